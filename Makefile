@@ -1,0 +1,67 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy"
+NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproject.toml
+
+.PHONY: build demo demo-emulated test test-all test-heavy bench lint format clean
+
+build: .venv/built
+
+demo: build
+	@$(BIN)/agentenv setup --if-kvm || echo "Going on without Firecracker."
+	@$(BIN)/agentenv demo
+
+demo-emulated: .venv/dev
+	tools/with-firecracker $(BIN)/agentenv demo --backend firecracker --num-envs 4 --episodes 24
+
+# $(call on-both-backends,PYTEST ARGUMENTS,MARKS)
+define on-both-backends
+	$(PYTEST) $(1) -m "not firecracker and ($(2))"
+	tools/with-firecracker $(PYTEST) $(1) -m "firecracker and ($(2))"
+endef
+
+test: .venv/dev
+	$(call on-both-backends,tests,not slow and not heavy)
+
+test-all: .venv/dev
+	$(call on-both-backends,tests,slow)
+	tools/as-ordinary-user $(PYTEST) $(AS_USER)
+	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
+	tools/check-install
+
+test-heavy: .venv/dev
+	$(call on-both-backends,tests,heavy)
+
+bench: .venv/dev
+	@rm -rf .benchmarks && mkdir .benchmarks
+	$(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
+	tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
+	$(BIN)/python -m bench.report .benchmarks
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*/*)
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	$(BIN)/clang-format -i $(wildcard csrc/*.h csrc/*/*)
+
+clean:
+	rm -rf .venv .cache .benchmarks build dist *.egg-info agentenv/_core/*.so agentenv/_core/guest-agent
+
+$(BIN)/pip:
+	@$(PYTHON) tools/check_python.py
+	$(PYTHON) -m venv .venv
+
+.venv/built: $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/dev: $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch .venv/built $@

@@ -1,0 +1,48 @@
+"""Firecracker microVMs as a Gymnasium vector environment.
+
+The names below are the public API. Every other module and name may change.
+"""
+
+from agentenv.envs.registry import make, make_vec
+from agentenv.envs.spaces import AnyText
+from agentenv.errors import (
+    AgentEnvError,
+    ArgumentError,
+    ArgumentTypeError,
+    GuestFileError,
+    HostError,
+    MachineError,
+    PoolTimeoutError,
+    SnapshotError,
+    TaskError,
+    UsageError,
+)
+from agentenv.pool import Pool
+from agentenv.sandbox.sandbox import Result, Sandbox
+from agentenv.sandbox.snapshot import Snapshot
+from agentenv.tasks.catalog import builtin_tasks
+from agentenv.tasks.task import Task
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AgentEnvError",
+    "AnyText",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "GuestFileError",
+    "HostError",
+    "MachineError",
+    "Pool",
+    "PoolTimeoutError",
+    "Result",
+    "Sandbox",
+    "Snapshot",
+    "SnapshotError",
+    "Task",
+    "TaskError",
+    "UsageError",
+    "builtin_tasks",
+    "make",
+    "make_vec",
+]

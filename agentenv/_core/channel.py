@@ -1,0 +1,93 @@
+"""Blocking calls to one guest agent."""
+
+import errno
+import os
+import select
+from typing import Any, NamedTuple
+
+from agentenv._core import ffi, lib
+from agentenv._core.results import PROBLEM_BYTES, call, milliseconds, problem_buffer
+from agentenv.errors import MachineError
+
+# How long past a request's own time-out the guest may stay silent before we call it dead.
+GRACE_SECONDS = 10.0
+
+_allocate = ffi.new_allocator(should_clear_after_alloc=False)
+
+
+class Reply(NamedTuple):
+    flags: int
+    status: int
+    arg: int
+    data: bytes
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+class Channel:
+    """Owns a connected descriptor, which the multiplexer may borrow between calls."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._link = ffi.new("struct link *", {"fd": fd})
+        self._buffers: tuple[Any, Any] | None = None  # what the link points into
+
+    def greet(self) -> None:
+        call(lib.link_greet, self.fd, True, milliseconds(60), problem=problem_buffer())
+
+    def request(
+        self,
+        op: int,
+        payload: bytes = b"",
+        *,
+        arg: int = 0,
+        limit: int = PROBLEM_BYTES,
+        timeout: float = 30,
+    ) -> Reply:
+        """Make one call. The reply may have WIRE_FAILED set."""
+        output = _allocate("char[]", limit)
+        reply = self._exchange(op, payload, output, arg, timeout)
+        return Reply(reply.flags, reply.status, reply.arg, ffi.unpack(output, reply.length))
+
+    def require(self, op: int, payload: bytes = b"", **options: Any) -> Reply:
+        """Make one call that only a broken machine would refuse."""
+        reply = self.request(op, payload, **options)
+        if reply.flags & lib.WIRE_FAILED:
+            raise MachineError(f"could not {reply.text}")
+        return reply
+
+    def read_into(self, op: int, target: memoryview) -> None:
+        """Make one call whose reply fills `target` exactly."""
+        reply = self._exchange(op, b"", ffi.from_buffer(target), 0, 30)
+        if reply.flags or reply.length != len(target):
+            raise MachineError(f"the guest sent {reply.length} bytes, not {len(target)}")
+
+    def _exchange(self, op: int, payload: bytes, output: Any, arg: int, timeout: float) -> Any:
+        self.settle()
+        link = self._link
+        link.request = (0, len(payload), op, milliseconds(timeout), len(output), arg)
+        self._buffers = (ffi.from_buffer(payload), output)
+        lib.link_begin(link, *self._buffers)
+        call(lib.link_finish, link, milliseconds(timeout + GRACE_SECONDS))
+        self._buffers = None
+        return link.reply
+
+    def settle(self) -> None:
+        """Cut short a call that an exception, such as Ctrl-C, left in flight."""
+        if self._buffers is not None:
+            call(lib.link_abandon, self._link, milliseconds(GRACE_SECONDS))
+            self._buffers = None
+
+    def has_hung_up(self) -> bool:
+        """Between calls, a healthy guest has nothing to say."""
+        poller = select.poll()
+        poller.register(self.fd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        lib.link_break(self._link, errno.ENOTCONN)
+        if fd >= 0:
+            os.close(fd)

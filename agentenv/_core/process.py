@@ -1,0 +1,58 @@
+"""A process that we started, held by pidfd so that no signal can reach another."""
+
+import os
+import select
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from agentenv._core import ffi, lib
+from agentenv._core.results import call, milliseconds
+
+_EXIT_TIMEOUT = 60
+
+
+class Process:
+    def __init__(self, pid: int, pidfd: int) -> None:
+        self.pid = pid
+        self.pidfd = pidfd
+
+    @classmethod
+    def start(
+        cls,
+        argv: Sequence[str | Path],
+        directory: Path,
+        *,
+        log: int,
+        control: int = -1,
+        max_descriptors: int,
+    ) -> Self:
+        """Run a program that dies with this process, whichever thread asked for it."""
+        words = [ffi.new("char[]", os.fsencode(word)) for word in argv]
+        pid = ffi.new("int *")
+        arguments = ([*words, ffi.NULL], os.fsencode(directory), log, control, max_descriptors)
+        pidfd = call(lib.launch_process, *arguments, pid)
+        return cls(pid[0], pidfd)
+
+    def has_exited(self, timeout: float = 0) -> bool:
+        poller = select.poll()
+        poller.register(self.pidfd, select.POLLIN)
+        return bool(poller.poll(milliseconds(timeout)))
+
+    def kill(self) -> None:
+        if self.pidfd >= 0:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
+    def close(self) -> None:
+        """Kill it, and wait until it is gone."""
+        if self.pidfd < 0:
+            return
+        self.kill()
+        self.has_exited(_EXIT_TIMEOUT)
+        with suppress(ChildProcessError):  # A namespace machine is its launcher's child.
+            os.waitid(os.P_PIDFD, self.pidfd, os.WEXITED | os.WNOHANG)
+        pidfd, self.pidfd = self.pidfd, -1
+        os.close(pidfd)

@@ -1,0 +1,52 @@
+"""The one place where the C core's results become exceptions."""
+
+import errno
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from agentenv._core import ffi
+from agentenv.errors import MachineError
+
+PROBLEM_BYTES = 512
+
+_MACHINE_FAULTS = {
+    errno.ECONNRESET: "the machine died",
+    errno.EPIPE: "the machine died",
+    errno.ESRCH: "the machine died",
+    errno.ENOTCONN: "the machine is gone",
+    errno.ETIMEDOUT: "the machine stopped answering",
+    errno.EPROTO: "the machine broke the protocol",
+    errno.EPROTONOSUPPORT: "the guest agent speaks a protocol that this release does not know",
+}
+
+
+def describe_fault(code: int) -> str:
+    return _MACHINE_FAULTS.get(code) or os.strerror(code)
+
+
+def call(function: Callable[..., int], *arguments: Any, problem: Any = None) -> int:
+    """Call into C, again after each signal whose handler returns.
+
+    `problem` is a buffer for the other side's own words, passed as the last two arguments.
+    """
+    if problem is not None:
+        arguments = (*arguments, problem, len(problem))
+    while (result := function(*arguments)) == -errno.EINTR:
+        continue
+    if result >= 0:
+        return result
+    if result == -errno.EREMOTEIO:
+        raise MachineError(f"could not {ffi.string(problem).decode(errors='replace')}")
+    if -result in _MACHINE_FAULTS:
+        raise MachineError(describe_fault(-result))
+    raise OSError(-result, os.strerror(-result))
+
+
+def problem_buffer() -> Any:
+    return ffi.new("char[]", PROBLEM_BYTES)
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)

@@ -1,0 +1,119 @@
+"""What both backends provide: a launcher makes machines, and a machine's state makes more."""
+
+import abc
+import dataclasses
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from agentenv._core import lib
+from agentenv._core.channel import Channel
+from agentenv._core.process import Process
+from agentenv.backends.window import Window
+from agentenv.errors import MachineError, TaskError
+from agentenv.images.image import Image
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A kind of machine, with nothing left open."""
+
+    backend: str
+    image: Image
+    vcpus: int
+    mem_size_mib: int
+    kernel_image: Path | None = None
+    frame_shape: tuple[int, ...] | None = None
+    cpu_affinity: tuple[int, ...] | None = None
+
+    @property
+    def max_processes(self) -> int:
+        return min(self.mem_size_mib, 4096)
+
+    @property
+    def frame_bytes(self) -> int:
+        return math.prod(self.frame_shape) if self.frame_shape else 0
+
+    def agent_settings(self) -> list[str]:
+        return [
+            f"max_processes={self.max_processes}",
+            f"memory_mib={self.mem_size_mib}",
+            f"window_bytes={self.frame_bytes}",
+        ]
+
+
+class State:
+    """A machine at one moment. It never changes, and depends on no path and no other machine.
+
+    `files` always has the machine's "image". The other files, and `facts`, are the backend's.
+    """
+
+    def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any]) -> None:
+        self.files = files
+        self.facts = facts
+        weakref.finalize(self, _close_all, list(files.values()))
+
+
+def _close_all(files: list[BinaryIO]) -> None:
+    for file in files:
+        file.close()
+
+
+class Machine(abc.ABC):
+    process: Process
+    channel: Channel
+    window: Window | None = None
+    has_shell = False
+    read_only: Sequence[str] = ()
+
+    def start_shell(self, read_only: Sequence[str] = ()) -> None:
+        """Put up a new wall, with a new shell inside it."""
+        reply = self.channel.request(
+            lib.WIRE_START, b"".join(os.fsencode(p) + b"\0" for p in read_only)
+        )
+        if reply.flags & lib.WIRE_FAILED:
+            if reply.text.startswith("read_only"):
+                raise TaskError(f"The task's {reply.text}")
+            raise MachineError(f"could not {reply.text}")
+        self.has_shell, self.read_only = True, read_only
+
+    @abc.abstractmethod
+    def capture(self, *, drop_processes: bool) -> State:
+        """Take its state, and leave it running. `channel` may be a new one afterwards."""
+
+    @abc.abstractmethod
+    def pause(self) -> None: ...
+
+    @abc.abstractmethod
+    def resume(self) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Launcher(abc.ABC):
+    """Does once what all machines of a spec share. Any thread may launch."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self._turns = itertools.count()
+
+    def pin(self, pid: int) -> None:
+        """Give a machine its CPUs, in turn. Threads and children that it starts inherit them."""
+        if cpus := self.spec.cpu_affinity:
+            first = next(self._turns) * self.spec.vcpus
+            os.sched_setaffinity(
+                pid, {cpus[(first + i) % len(cpus)] for i in range(self.spec.vcpus)}
+            )
+
+    @abc.abstractmethod
+    def launch(self, state: State | None) -> Machine:
+        """A greeted machine in that state, or a clean one, which may have no shell yet."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Call this only once its machines are closed."""

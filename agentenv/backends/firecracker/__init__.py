@@ -1,0 +1,1 @@
+"""Machines that are Firecracker microVMs, restored from memory-mapped snapshots."""

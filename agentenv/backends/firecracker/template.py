@@ -1,0 +1,96 @@
+"""Boots a clean machine once, and keeps its snapshot in the cache."""
+
+import platform
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from agentenv._core import GUEST_AGENT, lib
+from agentenv._core.channel import Channel
+from agentenv._storage import file_stamp, fingerprint, path_of, sha256_of
+from agentenv.backends.base import Spec
+from agentenv.backends.firecracker.host import Firecracker, snapshot_requirements
+from agentenv.backends.firecracker.vmm import DISK, PAUSE, VSOCK, WINDOW, Request, Vmm
+from agentenv.backends.window import Window
+from agentenv.images.kernel import modules_for, read_modules, read_vmlinux, write_initramfs
+
+_BOOT_TIMEOUT = 120
+
+# Where Firecracker puts its first pmem device.
+_WINDOW_ADDRESS = 512 << 30
+
+_KERNEL_ARGUMENTS = [
+    "console=ttyS0 loglevel=1",
+    "reboot=k panic=-1",  # so that a guest's end is the process's end
+    "i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce",
+    "transparent_hugepage=never",  # A clone pays for each page that it touches.
+]
+
+
+def shares_window(spec: Spec, firecracker: Firecracker) -> bool:
+    return bool(spec.frame_shape) and firecracker.shares_memory
+
+
+def template_key(spec: Spec, firecracker: Firecracker, kernel: Path) -> str:
+    return fingerprint(
+        snapshot_requirements(firecracker),
+        platform.release(),
+        file_stamp(kernel),
+        sha256_of(GUEST_AGENT),
+        spec.image.digest,
+        spec.vcpus,
+        spec.agent_settings(),
+        _KERNEL_ARGUMENTS,
+    )
+
+
+def write_boot_files(kernel: Path, folder: Path) -> None:
+    (folder / "vmlinux").write_bytes(read_vmlinux(kernel))
+    write_initramfs(folder / "initramfs", GUEST_AGENT, read_modules(modules_for(kernel)))
+
+
+def boot_requests(spec: Spec, boot_files: Path, *, shared_window: bool) -> list[Request]:
+    agent = ["vm", *spec.agent_settings(), f"window_address={_WINDOW_ADDRESS * shared_window}"]
+    source = {
+        "kernel_image_path": str(boot_files / "vmlinux"),
+        "initrd_path": str(boot_files / "initramfs"),
+        "boot_args": " ".join([*_KERNEL_ARGUMENTS, "--", *agent]),
+    }
+    disk = {"drive_id": DISK, "path_on_host": DISK, "is_root_device": False, "is_read_only": True}
+    requests: list[Request] = [
+        ("PUT", "/machine-config", {"vcpu_count": spec.vcpus, "mem_size_mib": spec.mem_size_mib}),
+        ("PUT", "/boot-source", source),
+        ("PUT", f"/drives/{DISK}", disk),
+        ("PUT", "/vsock", {"guest_cid": 3, "uds_path": VSOCK}),
+    ]
+    if shared_window:
+        requests.append(("PUT", f"/pmem/{WINDOW}", {"id": WINDOW, "path_on_host": WINDOW}))
+    return requests
+
+
+def boot(vmm: Vmm, spec: Spec, boot_files: Path, window: Window | None) -> Channel:
+    vmm.provide(DISK, spec.image.disk())
+    if window:
+        vmm.provide(WINDOW, path_of(window.file))
+    vmm.send(*boot_requests(spec, boot_files, shared_window=bool(window)))
+    vmm.send(("PUT", "/actions", {"action_type": "InstanceStart"}))
+    return vmm.reach_guest(renew=True, timeout=_BOOT_TIMEOUT)
+
+
+def snapshot_request(vmstate: Path, memory: Path) -> Request:
+    return "PUT", "/snapshot/create", {"snapshot_path": str(vmstate), "mem_file_path": str(memory)}
+
+
+def build_template(
+    target: Path, vmm: Vmm, spec: Spec, kernel: Path, *, shared_window: bool
+) -> None:
+    target.mkdir()
+    write_boot_files(kernel, target.parent)
+    with ExitStack() as stack:
+        window = None
+        if spec.frame_shape and shared_window:
+            window = stack.enter_context(closing(Window(spec.frame_shape, shared=True)))
+        with closing(boot(vmm, spec, target.parent, window)) as channel:
+            channel.require(lib.WIRE_START)
+            # What this reads from the disk, every clone then finds in shared memory.
+            channel.require(lib.WIRE_RUN, b"ls / >/dev/null; cat </dev/null")
+        vmm.send(PAUSE, snapshot_request(target / "vmstate", target / "memory"))

@@ -1,0 +1,100 @@
+"""One Firecracker process, in a directory of its own, and its API."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from agentenv._core import ffi, lib
+from agentenv._core.channel import Channel
+from agentenv._core.process import Process
+from agentenv._core.results import call, milliseconds, problem_buffer
+from agentenv._storage import OwnedDirectory
+from agentenv.errors import MachineError
+
+Request = tuple[str, str, Mapping[str, Any]]
+
+# Names in each process's directory. A snapshot records them, so they are part of its format.
+VSOCK, DISK, WINDOW = "vsock", "disk", "window"
+
+PAUSE: Request = ("PATCH", "/vm", {"state": "Paused"})
+RESUME: Request = ("PATCH", "/vm", {"state": "Resumed"})
+
+_API = "api"
+_API_TIMEOUT = 300
+
+# Firecracker grows its descriptor table to this limit when it starts.
+_MAX_DESCRIPTORS = 256
+
+
+class Vmm:
+    def __init__(self, binary: Path, home: OwnedDirectory, name: str) -> None:
+        self._directory = home.path / name
+        # A socket's path has 107 bytes at most, and TMPDIR may be longer.
+        self._short_path = f"/proc/self/fd/{home.fd}/{name}/".encode()
+        with ExitStack() as undo:
+            self._directory.mkdir()
+            undo.callback(shutil.rmtree, self._directory, ignore_errors=True)
+            # Read only after a failure. It never blocks, so a noisy guest fills it and no more.
+            self._log, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+            undo.callback(os.close, self._log)
+            try:
+                argv: list[str | Path] = [binary, "--api-sock", _API, "--level", "Error"]
+                self.process = Process.start(
+                    argv, self._directory, log=writer, max_descriptors=_MAX_DESCRIPTORS
+                )
+            finally:
+                os.close(writer)
+            undo.callback(self.process.close)
+            self.close = undo.pop_all().close
+
+    def provide(self, name: str, file: Path) -> None:
+        (self._directory / name).symlink_to(file)
+
+    def send(self, *requests: Request) -> None:
+        """Pipeline the requests. Later ones run even if an earlier one fails."""
+        words = [
+            [ffi.new("char[]", word.encode()) for word in (method, path, json.dumps(body))]
+            for method, path, body in requests
+        ]
+        reply = ffi.new("struct firecracker_reply *")
+        timeout = milliseconds(_API_TIMEOUT)
+        with self._explained():
+            api = call(
+                lib.firecracker_connect,
+                self._short_path + _API.encode(),
+                self.process.pidfd,
+                timeout,
+            )
+            try:
+                call(lib.firecracker_call, api, words, len(words), reply, timeout)
+            finally:
+                os.close(api)
+        if reply.status >= 300:
+            method, path, _ = requests[reply.request]
+            complaint = ffi.string(reply.body).decode(errors="replace")
+            with suppress(ValueError, KeyError):  # The HTTP parser's own errors are not JSON.
+                complaint = json.loads(complaint)["fault_message"]
+            raise MachineError(f"Firecracker refused {method} {path}: {complaint}")
+
+    def reach_guest(self, *, renew: bool, timeout: float = 60) -> Channel:
+        path = self._short_path + VSOCK.encode()
+        arguments = (path, self.process.pidfd, renew, milliseconds(timeout))
+        with self._explained():
+            return Channel(call(lib.firecracker_reach_guest, *arguments, problem=problem_buffer()))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Add the start of what Firecracker and the guest's console said."""
+        try:
+            yield
+        except MachineError as error:
+            log = ""
+            with suppress(BlockingIOError):
+                log = os.read(self._log, 1500).decode(errors="replace").strip()
+            raise MachineError(
+                f"{error}; its console said:\n{log}" if log else str(error)
+            ) from None

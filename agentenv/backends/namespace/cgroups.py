@@ -1,0 +1,131 @@
+"""Holds each machine to its memory, processes and CPUs, where the host lets us make cgroups."""
+
+import errno
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from agentenv._storage import OwnedDirectory
+from agentenv.backends.base import Spec
+
+_ROOT = Path("/sys/fs/cgroup")
+_NEEDED = {"memory", "pids"}
+_WANTED = ("memory", "pids", "cpu")
+_PERIOD_US = 100_000
+
+# Room for the guest agent and the verifier, beyond the policy's own RLIMIT_NPROC.
+_SPARE_PROCESSES = 64
+
+
+def _own_cgroups() -> dict[str, str]:
+    """Our cgroup by controller. Version 2's is under the empty name."""
+    rows = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+    return {name: path.lstrip("/") for _, names, path in rows for name in names.split(",")}
+
+
+def _find_v2_parent(own: Path) -> dict[str, Path]:
+    """A cgroup with processes cannot share out controllers, so this is usually an ancestor."""
+    for folder in (own, *own.parents):
+        if not folder.is_relative_to(_ROOT) or not os.access(folder / "cgroup.procs", os.W_OK):
+            break
+        control = folder / "cgroup.subtree_control"
+        if not (folder / "cgroup.type").exists():  # Only the true root lacks it.
+            for name in _WANTED:
+                with suppress(OSError):
+                    control.write_text(f"+{name}")
+        if os.access(folder, os.W_OK) and (enabled := set(control.read_text().split())) >= _NEEDED:
+            return {name: folder for name in _WANTED if name in enabled}
+    return {}
+
+
+def find_parents() -> dict[str, Path]:
+    """Where we may make cgroups, by controller. Empty unless memory and pids are among them."""
+    own = _own_cgroups()
+    if is_unified():
+        return _find_v2_parent(_ROOT / own.get("", ""))
+    folders = {name: (_ROOT / name / own[name]).resolve() for name in _WANTED if name in own}
+    parents = {name: folder for name, folder in folders.items() if os.access(folder, os.W_OK)}
+    return parents if parents.keys() >= _NEEDED else {}
+
+
+def is_unified() -> bool:
+    return (_ROOT / "cgroup.controllers").exists()
+
+
+def _limits(spec: Spec, controller: str) -> Iterator[tuple[str, object]]:
+    memory, quota = spec.mem_size_mib << 20, spec.vcpus * _PERIOD_US
+    if controller == "pids":
+        yield "pids.max", spec.max_processes + _SPARE_PROCESSES
+    elif controller == "cpu":
+        yield ("cpu.max", f"{quota} {_PERIOD_US}") if is_unified() else ("cpu.cfs_quota_us", quota)
+    elif is_unified():
+        yield from [("memory.max", memory), ("memory.swap.max", 0)]
+    else:
+        yield from [("memory.limit_in_bytes", memory), ("memory.memsw.limit_in_bytes", memory)]
+
+
+def _remove(folder: Path) -> None:
+    """A dying process can linger for a moment."""
+    with suppress(OSError):
+        for child in filter(Path.is_dir, folder.iterdir()):
+            _remove(child)
+    for _ in range(100):
+        with suppress(OSError):
+            folder.rmdir()
+        if not folder.exists():
+            return
+        time.sleep(0.01)
+
+
+class Cgroups:
+    """One cgroup for each live machine. They are reused, since making one is slow."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.unified = is_unified()
+        self._spec = spec
+        self._names = map(str, itertools.count())
+        self._free: list[str] = []
+        self._folders: dict[Path, list[str]] = {}  # each with its controllers
+        parents = find_parents()
+        with ExitStack() as stack:
+            for parent in dict.fromkeys(parents.values()):
+                folder = stack.enter_context(OwnedDirectory(parent, _remove)).path
+                names = self._folders[folder] = [n for n in parents if parents[n] == parent]
+                if self.unified:
+                    (folder / "cgroup.subtree_control").write_text("+" + " +".join(names))
+            self.close = stack.pop_all().close
+
+    def take(self) -> str:
+        with suppress(IndexError):
+            return self._free.pop()
+        name = next(self._names)
+        for folder, controllers in self._folders.items():
+            (folder / name).mkdir()
+            for controller in controllers:
+                for file, value in _limits(self._spec, controller):
+                    self._set(folder / name / file, value)
+        return name
+
+    @staticmethod
+    def _set(file: Path, value: object) -> None:
+        try:
+            if file.exists():  # Swap accounting and CPU quotas are kernel options.
+                file.write_text(str(value))
+        except OSError as error:
+            # Version 1 refuses a quota above its parent's, which then binds us anyway.
+            if (error.errno, file.name) != (errno.EINVAL, "cpu.cfs_quota_us"):
+                raise
+
+    def give_back(self, name: str) -> None:
+        self._free.append(name)
+
+    def entrances(self, name: str) -> Iterator[int]:
+        """Open what a machine joins the cgroup by."""
+        for folder in self._folders:
+            if self.unified:
+                yield os.open(f"{folder}/{name}", os.O_RDONLY | os.O_DIRECTORY)
+            else:
+                yield os.open(f"{folder}/{name}/tasks", os.O_WRONLY)

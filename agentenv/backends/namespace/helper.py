@@ -1,0 +1,43 @@
+"""Runs the guest agent's binary as a helper on the host, inside our id mapping."""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from agentenv._core import GUEST_AGENT, lib
+from agentenv._core.channel import Channel
+from agentenv._core.process import Process
+from agentenv.backends.namespace.ids import IdMap
+from agentenv.errors import HostError, MachineError
+
+# Guests inherit this limit.
+_MAX_DESCRIPTORS = 4096
+
+
+class Helper:
+    def __init__(self, arguments: Sequence[str], directory: Path, ids: IdMap) -> None:
+        with ExitStack() as undo:
+            ours, theirs = socket.socketpair()
+            self.channel = Channel(ours.detach())
+            undo.callback(self.channel.close)
+            with theirs, open(os.devnull, "wb") as log:
+                self.process = Process.start(
+                    [GUEST_AGENT, *arguments],
+                    directory,
+                    log=log.fileno(),
+                    control=theirs.fileno(),
+                    max_descriptors=_MAX_DESCRIPTORS,
+                )
+            undo.callback(self.process.close)
+            try:
+                self.channel.require(lib.WIRE_HELLO)
+                ids.apply(self.process.pid)
+                self.channel.require(lib.WIRE_MAPPED, arg=ids.count)
+            except (MachineError, PermissionError) as error:
+                raise HostError(
+                    f"User namespaces do not work here: {error}. "
+                    "`agentenv doctor` says how to mend that."
+                ) from error
+            self.close = undo.pop_all().close

@@ -1,0 +1,104 @@
+"""Forks namespace machines from a helper that has prepared their image."""
+
+import dataclasses
+import os
+import threading
+from contextlib import ExitStack
+
+from agentenv._core import ffi, lib
+from agentenv._core.channel import Channel
+from agentenv._core.process import Process
+from agentenv._core.results import call, problem_buffer
+from agentenv._storage import path_of
+from agentenv.backends.base import Launcher, Machine, Spec, State
+from agentenv.backends.namespace.cgroups import Cgroups
+from agentenv.backends.namespace.helper import Helper
+from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.backends.namespace.state import capture, restore
+from agentenv.backends.namespace.tree import unpacked
+from agentenv.backends.window import Window
+from agentenv.errors import host_errors
+
+
+class NamespaceLauncher(Launcher):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._lock = threading.Lock()
+        with host_errors("start the namespace backend"), ExitStack() as undo:
+            self.image = undo.enter_context(spec.image.source.open("rb"))
+            self._ids = choose_id_map()
+            self.cgroups = Cgroups(spec)
+            undo.callback(self.cgroups.close)
+            self._helper = self._start_helper()
+            undo.callback(lambda: self._helper.close())
+            self._resources = undo.pop_all()
+
+    def _start_helper(self) -> Helper:
+        image = dataclasses.replace(self.spec.image, source=path_of(self.image))
+        return Helper(
+            ["launcher", *self.spec.agent_settings()], unpacked(image, self._ids), self._ids
+        )
+
+    def launch(self, state: State | None) -> Machine:
+        with host_errors("start a machine"):
+            machine = NamespaceMachine(self)
+        try:
+            machine.channel.greet()
+            if state:
+                restore(machine, state)
+        except BaseException:
+            machine.close()
+            raise
+        return machine
+
+    def fork(self, cgroup: str, window: Window | None) -> tuple[Process, Channel]:
+        entrances: list[int] = []
+        channel, pid = ffi.new("int *"), ffi.new("int *")
+        try:
+            entrances.extend(self.cgroups.entrances(cgroup))
+            contents = lib.WIRE_LAUNCH_CGROUP2 if entrances and self.cgroups.unified else 0
+            contents |= lib.WIRE_LAUNCH_WINDOW if window else 0
+            passed = [window.file.fileno(), *entrances] if window else entrances
+            with self._lock:
+                if self._helper.process.has_exited():
+                    dead, self._helper = self._helper, self._start_helper()
+                    dead.close()
+                arguments = (self._helper.channel.fd, contents, passed, len(passed), channel, pid)
+                pidfd = call(lib.launch_namespace, *arguments, problem=problem_buffer())
+        finally:
+            for entrance in entrances:
+                os.close(entrance)
+        return Process(pid[0], pidfd), Channel(channel[0])
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class NamespaceMachine(Machine):
+    def __init__(self, launcher: NamespaceLauncher) -> None:
+        self._launcher = launcher
+        with ExitStack() as undo:
+            cgroup = launcher.cgroups.take()
+            undo.callback(launcher.cgroups.give_back, cgroup)
+            if shape := launcher.spec.frame_shape:
+                self.window = Window(shape, shared=True)
+                undo.callback(self.window.close)
+            self.process, self.channel = launcher.fork(cgroup, self.window)
+            undo.callback(self.process.close)
+            undo.callback(self.channel.close)
+            launcher.pin(self.process.pid)
+            self._resources = undo.pop_all()
+
+    def capture(self, *, drop_processes: bool) -> State:
+        max_bytes = self._launcher.spec.mem_size_mib << 20
+        with host_errors("take a snapshot"):
+            return capture(self, self._launcher.image, max_bytes, drop_processes=drop_processes)
+
+    def pause(self) -> None:
+        self.channel.require(lib.WIRE_FREEZE)
+
+    def resume(self) -> None:
+        self.channel.require(lib.WIRE_THAW)
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,89 @@
+"""A namespace machine's state: its changed files, and a script that rebuilds its shell."""
+
+import os
+import struct
+from contextlib import ExitStack
+from typing import BinaryIO
+
+from agentenv._core import lib
+from agentenv._storage import memory_file, path_of
+from agentenv.backends.base import Machine, State
+from agentenv.errors import MachineError, SnapshotError
+
+_LENGTH = struct.Struct("<I")
+
+# Options come first, as they change how the rest is parsed; aliases and `set -e` come last.
+_DESCRIBE_SHELL = rb"""(
+    __status=$?
+    \command echo 'unset PATH HOME USER TERM LC_CTYPE'
+    if \command test -z "${BASH_VERSION-}"; then
+        export -p
+        echo "cd '$(pwd | sed "s/'/'\\\\''/g")'; umask $(umask)"
+        exit
+    fi
+    \builtin shopt -p
+    \builtin printf 'cd -- %q\n' "$(\builtin pwd)"
+    \builtin umask -p
+    \builtin compgen -v | while IFS= \builtin read -r __name; do
+        case $__name in
+        BASH | BASH_[ACLSV]* | BASH_REMATCH | BASHOPTS | BASHPID | SHELLOPTS | _ | __name) ;;
+        __status | EPOCH*TIME | EPOCHSECONDS | SECONDS | RANDOM | SRANDOM | HOSTNAME | LINENO) ;;
+        UID | EUID | PPID | GROUPS | FUNCNAME | PIPESTATUS | DIRSTACK | HISTCMD) ;;
+        PROMPT_COMMAND | PS1) ;;
+        *) \builtin declare -p "$__name" ;;
+        esac
+    done
+    \builtin echo "set -- ${*@Q}"
+    \builtin trap -p
+    \builtin declare -f
+    \builtin alias -p
+    \builtin set +o | while \builtin read -r __line; do \builtin echo "\\builtin $__line"; done
+    \builtin echo "\\builtin return $__status"
+)"""
+
+
+def capture(machine: Machine, image: BinaryIO, max_bytes: int, *, drop_processes: bool) -> State:
+    channel = machine.channel
+    shell = channel.require(lib.WIRE_QUERY, _DESCRIBE_SHELL, limit=lib.WIRE_MAX_ACTION).data
+    if len(shell) == lib.WIRE_MAX_ACTION:
+        raise SnapshotError("The shell's variables and functions take more than 2 MiB")
+
+    with ExitStack() as undo:
+        files = {name: undo.enter_context(memory_file(name)) for name in ("changes", "shell")}
+        files["image"] = undo.enter_context(path_of(image).open("rb"))
+        files["shell"].write(shell)
+        try:
+            others = channel.require(lib.WIRE_FREEZE).text.splitlines()
+            if others and not drop_processes:
+                raise SnapshotError(
+                    f"The namespace backend cannot carry processes, and these are running: "
+                    f'{", ".join(others)}. End them, or pass processes="drop".'
+                )
+            _pack(machine, files["changes"], max_bytes)
+        finally:
+            channel.require(lib.WIRE_THAW)
+        undo.pop_all()
+    return State(files, {"read_only": list(machine.read_only)})
+
+
+def _pack(machine: Machine, changes: BinaryIO, max_bytes: int) -> None:
+    # Every chunk but the last is nearly full, so this bounds a guest that never ends.
+    for number in range(2 * max_bytes // lib.WIRE_CHUNK):
+        reply = machine.channel.request(lib.WIRE_PACK, arg=number, limit=lib.WIRE_CHUNK)
+        if reply.flags & lib.WIRE_FAILED:
+            raise SnapshotError(f"The guest could not {reply.text}")
+        changes.write(_LENGTH.pack(len(reply.data)) + reply.data)
+        if not reply.flags & lib.WIRE_MORE:
+            return
+    raise MachineError("the guest sent more files than its memory can hold")
+
+
+def restore(machine: Machine, state: State) -> None:
+    changes, offset = state.files["changes"].fileno(), 0
+    while header := os.pread(changes, _LENGTH.size, offset):
+        length = min(_LENGTH.unpack(header)[0], lib.WIRE_CHUNK)
+        machine.channel.require(lib.WIRE_UNPACK, os.pread(changes, length, offset + len(header)))
+        offset += len(header) + length
+    machine.start_shell(state.facts["read_only"])
+    shell = os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0)
+    machine.channel.require(lib.WIRE_RUN, shell)

@@ -1,0 +1,81 @@
+"""Turns what the user asked for into a spec, choosing the backend where they left it open."""
+
+import os
+import warnings
+
+from agentenv._storage import build_once, cache_directory
+from agentenv.backends.base import Spec
+from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
+from agentenv.backends.firecracker.template import template_key
+from agentenv.backends.registry import acquire_launcher, release_launcher
+from agentenv.config import BACKENDS, VmConfig, one_of
+from agentenv.errors import ArgumentError, HostError, MachineError, host_errors
+from agentenv.images.image import disk_image, named_image
+
+_warned = False
+
+
+def resolve(config: VmConfig) -> Spec:
+    if config.rootfs and config.image:
+        raise ArgumentError("Give either image or rootfs, not both")
+    if config.kernel_image and not config.kernel_image.is_file():
+        raise ArgumentError(f"kernel_image {config.kernel_image} is not a file")
+    image = disk_image(config.rootfs) if config.rootfs else named_image(config.image or "minimal")
+    return Spec(
+        backend=_choose_backend(config),
+        image=image,
+        vcpus=config.vcpus or 1,
+        mem_size_mib=config.mem_size_mib or image.default_mem_size_mib,
+        kernel_image=config.kernel_image,
+        frame_shape=config.frame_shape,
+        cpu_affinity=config.cpu_affinity,
+    )
+
+
+def _choose_backend(config: VmConfig) -> str:
+    global _warned
+    default = os.environ.get("AGENTENV_BACKEND") or "auto"
+    backend = config.backend or one_of("AGENTENV_BACKEND", default, BACKENDS)
+    if config.kernel_image or config.rootfs:
+        if backend == "namespace":
+            raise ArgumentError("kernel_image and rootfs need the firecracker backend")
+        return "firecracker"
+    if backend != "auto":
+        return backend
+    if not (problem := firecracker_problem()):
+        return "firecracker"
+    if not _warned:
+        _warned = True
+        warnings.warn(
+            f"agentenv is using the namespace backend, which shares this host's kernel. {problem} "
+            'Pass backend="namespace" to choose it without this warning.',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return "namespace"
+
+
+def firecracker_problem(*, retry: bool = False) -> str | None:
+    """Why no guest boots here, or None if one does. The verdict of a real boot is cached."""
+    try:
+        require_kvm()
+        spec = resolve(VmConfig(backend="firecracker"))
+        with host_errors("try Firecracker"):
+            key = template_key(spec, find_firecracker(), find_kernel(None))
+            note = cache_directory("verdicts") / key
+            if retry:
+                note.unlink(missing_ok=True)
+            return build_once(note, lambda to: to.write_text(_try_guest(spec))).read_text() or None
+    except HostError as error:
+        return str(error)
+
+
+def _try_guest(spec: Spec) -> str:
+    launcher = acquire_launcher(spec)
+    try:
+        launcher.launch(None).close()
+    except MachineError as error:
+        return f"No Firecracker guest boots here ({error}). `agentenv doctor` tries again."
+    finally:
+        release_launcher(spec)
+    return ""

@@ -1,0 +1,226 @@
+"""Reads and checks options, whether they come as arguments, a dict, or a YAML or TOML file."""
+
+import codecs
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from agentenv.errors import ArgumentError, ArgumentTypeError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = StrPath | Mapping[str, Any]
+
+BACKENDS = ("auto", "firecracker", "namespace")
+MAX_FILE_BYTES = 1 << 20
+MAX_SECONDS = 7 * 24 * 3600
+MAX_FRAME_BYTES = 1 << 28
+
+_ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
+_PATH_OPTIONS = ("kernel_image", "rootfs", "snapshot_path")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B|i)?)?", re.IGNORECASE)
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}")
+    if not least <= int(value) <= most:
+        raise ArgumentError(f"{name} must be from {least} to {most}, not {value}")
+    return int(value)
+
+
+def seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not (0 < float(value) <= MAX_SECONDS or (allow_zero and value == 0)):
+        raise ArgumentError(f"{name} must be above 0 and at most {MAX_SECONDS} s, not {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{name} must be a str, not {type(value).__name__}")
+    return value
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if text(name, value) not in choices:
+        raise ArgumentError(f"Unknown {name} {value!r}{suggest(value, choices)}")
+    return str(value)
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """The end of a sentence that names the nearest choice, or else the first few."""
+    names = sorted(choices)
+    if nearest := difflib.get_close_matches(wrong, names, n=1):
+        return f"; did you mean {nearest[0]!r}?"
+    return f"; choose from {', '.join(names[:25])}{', ...' if len(names) > 25 else ''}"
+
+
+def mebibytes(name: str, value: Any) -> int:
+    """A size such as 256, "256MiB" or "2G". Units are binary, and MiB where there is none."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value.strip())):
+            raise ArgumentError(f'{name} must be a size such as 256, "256MiB" or "2G": {value!r}')
+        scale = 1024.0 ** ("KMGT".index((match[2] or "M").upper()) - 1)
+        value = math.ceil(float(match[1]) * scale)
+    return whole_number(f"{name} in MiB", _as_typed(value), 32, 1 << 20)
+
+
+def _as_typed(value: Any) -> Any:
+    """People write 2 as "2" or 2.0 too."""
+    if isinstance(value, str) and re.fullmatch(r"\d{1,9}", value.strip()):
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentTypeError(f"{name} must be a path, not {value!r}")
+    return Path(value).expanduser().absolute()
+
+
+def _numbers(name: str, value: Any, least: int, most: int) -> tuple[int, ...]:
+    if isinstance(value, str | bytes) or not isinstance(value, Collection) or not len(value):
+        raise ArgumentTypeError(f"{name} must be a list of whole numbers, not {value!r}")
+    return tuple(whole_number(f"each of {name}", item, least, most) for item in value)
+
+
+def _frame_shape(name: str, value: Any) -> tuple[int, ...]:
+    shape = _numbers(name, value, 1, MAX_FRAME_BYTES)
+    if math.prod(shape) > MAX_FRAME_BYTES:
+        raise ArgumentError(f"{name} {shape} is more than {MAX_FRAME_BYTES >> 20} MiB")
+    return shape
+
+
+def _cpus(name: str, value: Any) -> tuple[int, ...]:
+    cpus = _numbers(name, value, 0, (os.cpu_count() or 1) - 1)
+    return tuple(sorted(set(cpus)))
+
+
+_VM_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "image": text,
+    "backend": lambda name, value: one_of(name, value, BACKENDS),
+    "vcpus": lambda name, value: whole_number(name, _as_typed(value), 1, 32),
+    "mem_size_mib": mebibytes,
+    "cpu_affinity": _cpus,
+    **dict.fromkeys(_PATH_OPTIONS, as_path),
+}
+VM_OPTIONS = tuple(_VM_CHECKS)
+
+
+@dataclasses.dataclass(frozen=True)
+class VmConfig:
+    """What the user asked of a machine. None means that they left it to us."""
+
+    image: str | None = None
+    backend: str | None = None
+    vcpus: int | None = None
+    mem_size_mib: int | None = None
+    cpu_affinity: tuple[int, ...] | None = None
+    kernel_image: Path | None = None
+    rootfs: Path | None = None
+    snapshot_path: Path | None = None
+    frame_shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any]) -> "VmConfig":
+        """Remove the machine's options from `options`, and check them."""
+        checks = {**_VM_CHECKS, "frame_shape": _frame_shape}
+        given = {name: options.pop(name, None) for name in checks}
+        return cls(**{k: checks[k](k, value) for k, value in given.items() if value is not None})
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """Read a TOML or YAML file as people save it."""
+    if (suffix := path.suffix.lower()) not in (".toml", ".yaml", ".yml"):
+        raise ArgumentError(f"{path}: the name must end in .toml, .yaml or .yml")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError("the file is larger than 1 MiB")
+        source = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
+        table = tomllib.loads(source) if suffix == ".toml" else _parse_yaml(source)
+    except RecursionError:
+        raise ArgumentError(f"{path}: the values are nested too deeply") from None
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(table, dict | None):
+        raise ArgumentError(f"{path}: expected keys and values, not a {type(table).__name__}")
+    return table or {}
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _parse_yaml(source: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if self.check_event(yaml.AliasEvent):  # A few of them can stand for gigabytes.
+                raise ValueError("YAML aliases are not supported")
+            return super().compose_node(parent, index)
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            keys = [str(key.value) for key, _ in node.value]
+            if len(set(keys)) < len(keys):
+                raise ValueError(f"{next(k for k in keys if keys.count(k) > 1)} is given twice")
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(source, Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+
+
+def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Flatten arguments, their `config` and their `vm_config` into one dict of known options."""
+    options: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+
+    def add(source: Any, origin: str, allowed: Collection[str], folder: Path | None) -> None:
+        if isinstance(source, str | os.PathLike):
+            path = (folder or Path()) / Path(source).expanduser()
+            source, origin, folder = read_table(path), str(path), path.absolute().parent
+        if not isinstance(source, Mapping):
+            raise ArgumentTypeError(f"{origin} must be a dict or a file's path, not {source!r}")
+        for key, value in source.items():
+            name = _ALIASES.get(key, str(key))
+            if name not in allowed:
+                choices = [*allowed, *(alias for alias, to in _ALIASES.items() if to in allowed)]
+                message = f"Unknown option {key!r} in {origin}{suggest(str(key), choices)}"
+                raise ArgumentTypeError(message)
+            if name in ("config", "vm_config"):
+                inner = VM_OPTIONS if name == "vm_config" else [*known, "vm_config"]
+                add({} if value is None else value, name, inner, folder)
+            elif name in origins:
+                message = f"{name} is given twice: as {origins[name]} and as {key} in {origin}"
+                raise ArgumentError(message)
+            elif value is not None or name not in VM_OPTIONS:
+                if folder and name in _PATH_OPTIONS and isinstance(value, str):
+                    value = folder / Path(value).expanduser()
+                options[name], origins[name] = value, f"{key} in {origin}"
+
+    add(arguments, "the arguments", [*known, "config", "vm_config"], None)
+    return options

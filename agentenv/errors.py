@@ -1,0 +1,68 @@
+"""Every exception that agentenv raises, split by whose fault it is."""
+
+import errno
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class AgentEnvError(Exception):
+    """The base of every exception of ours."""
+
+
+class ArgumentError(AgentEnvError, ValueError):
+    """An argument or option has a value that cannot work."""
+
+
+class ArgumentTypeError(AgentEnvError, TypeError):
+    """An argument or option has the wrong type, or does not exist."""
+
+
+class UsageError(AgentEnvError, RuntimeError):
+    """A call came at the wrong time, such as `step` before `reset`, or anything after `close`."""
+
+
+class HostError(AgentEnvError):
+    """This host lacks something or has hit a limit. `agentenv doctor` says more."""
+
+
+class MachineError(AgentEnvError):
+    """A machine died, fell silent or broke the protocol."""
+
+
+class GuestFileError(AgentEnvError, OSError):
+    """A file in the guest could not be read or written. `errno` is the guest's."""
+
+
+class TaskError(AgentEnvError):
+    """A task's set-up failed."""
+
+
+class SnapshotError(AgentEnvError):
+    """A snapshot could not be taken, saved or trusted."""
+
+
+class PoolTimeoutError(AgentEnvError, TimeoutError):
+    """No env of the pool came free in time."""
+
+
+def _describe_limit(error: OSError) -> str:
+    if error.errno == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return f"this process may open only {limit} descriptors; raise `ulimit -n`"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error}; free some disk, or point AGENTENV_HOME and TMPDIR at another"
+    if error.errno == errno.EAGAIN:
+        return "the limit on processes is reached; raise `ulimit -u` or the cgroup's pids.max"
+    return str(error)
+
+
+@contextmanager
+def host_errors(doing: str) -> Iterator[None]:
+    """Turn the host's `OSError`s into a `HostError` that names the stage and the limit."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, AgentEnvError):
+            raise
+        raise HostError(f"Could not {doing}: {_describe_limit(error)}") from error

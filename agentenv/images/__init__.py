@@ -1,0 +1,1 @@
+"""Root images and the guest kernel."""

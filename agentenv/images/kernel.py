@@ -1,0 +1,96 @@
+"""Turns a stock kernel into what Firecracker boots: an ELF image and an initramfs."""
+
+import lzma
+import re
+import stat
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from agentenv.errors import HostError
+from agentenv.images.recipe import read_recipe
+
+_ELF = b"\x7fELF"
+_LZ4_LEGACY = b"\x02\x21\x4c\x18"
+_LZ4_BLOCK = 8 << 20
+
+
+def _lz4_blocks(data: bytes) -> Iterator[bytes]:
+    import lz4.block
+
+    at = len(_LZ4_LEGACY)
+    while at + 4 < len(data):  # The last four bytes are the kernel's own note of its size.
+        (size,) = struct.unpack_from("<I", data, at)
+        yield lz4.block.decompress(data[at + 4 : at + 4 + size], uncompressed_size=_LZ4_BLOCK)
+        at += 4 + size
+
+
+def _decompress(data: bytes) -> bytes:
+    """Undo any compression that Debian or Ubuntu use for kernels and modules."""
+    import zstandard
+
+    if data.startswith(_LZ4_LEGACY):
+        return b"".join(_lz4_blocks(data))
+    if data.startswith(b"\x28\xb5\x2f\xfd"):
+        return zstandard.ZstdDecompressor().decompressobj().decompress(data)
+    if data.startswith(b"\xfd7zXZ"):
+        return lzma.LZMADecompressor().decompress(data)
+    if data.startswith(b"\x1f\x8b"):
+        return zlib.decompressobj(wbits=31).decompress(data)
+    return data
+
+
+def read_vmlinux(path: Path) -> bytes:
+    """The ELF kernel in a bzImage, or the file itself if it is one."""
+    data = path.read_bytes()
+    if data[0x202:0x206] == b"HdrS":
+        offset, length = struct.unpack_from("<II", data, 0x248)
+        start = (data[0x1F1] + 1) * 512 + offset
+        try:
+            data = _decompress(data[start : start + length])
+        except Exception as error:  # Each library has errors of its own.
+            raise HostError(f"The kernel {path} is damaged: {error}") from error
+    if not data.startswith(_ELF):
+        raise HostError(f"{path} is neither an ELF vmlinux nor a bzImage that we can unpack")
+    return data
+
+
+def read_modules(folder: Path) -> dict[str, bytes]:
+    """The recipe's modules under `folder`, each after those that it depends on."""
+    files = {path.name.split(".")[0].replace("-", "_"): path for path in folder.rglob("*.ko*")}
+    ordered: dict[str, bytes] = {}
+
+    def add(name: str) -> None:
+        if name in ordered or name not in files:  # Built in, if it is no file.
+            return
+        module = _decompress(files[name].read_bytes())
+        needs = re.search(rb"\0depends=([^\0]*)", module)
+        for dependency in needs[1].decode().split(",") if needs else []:
+            add(dependency.replace("-", "_"))
+        ordered[name] = module
+
+    for name in read_recipe("kernel")["modules"]:
+        add(name)
+    return ordered
+
+
+def modules_for(kernel: Path) -> Path:
+    """Where a kernel's modules are: beside it, or where a distribution installs them."""
+    version = kernel.name.partition("-")[2]
+    if version and (installed := kernel.parent.parent / "lib/modules" / version).is_dir():
+        return installed
+    return kernel.with_name("modules")
+
+
+def write_initramfs(target: Path, agent: Path, modules: dict[str, bytes]) -> None:
+    """Write a newc cpio archive with the guest agent as /init."""
+    entries = [("init", stat.S_IFREG | 0o755, agent.read_bytes()), ("modules", stat.S_IFDIR, b"")]
+    for order, (name, module) in enumerate(modules.items()):
+        entries.append((f"modules/{order:02}-{name}", stat.S_IFREG, module))
+    with target.open("wb") as archive:
+        for inode, (name, mode, data) in enumerate([*entries, ("TRAILER!!!", 0, b"")], start=1):
+            fields = (inode, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0)
+            header = f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode()
+            for part in (header, data):
+                archive.write(part + bytes(-len(part) % 4))

@@ -1,0 +1,1 @@
+"""Single machines, their snapshots, and the background work that keeps spares warm."""

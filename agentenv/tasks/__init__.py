@@ -1,0 +1,1 @@
+"""Tasks: what an episode asks, how it starts, and how it is graded."""

@@ -1,0 +1,1 @@
+"""The episode loop that every env shares, and its two Gymnasium faces."""

@@ -1,0 +1,317 @@
+"""The episode loop: actions out, replies in, then grading and resets where they are due.
+
+Ordinary steps stay in the Cython batch. This module sees a row only when something happens to it.
+"""
+
+import collections
+import resource
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from agentenv._core import Batch, lib
+from agentenv._core.channel import GRACE_SECONDS, Reply
+from agentenv._core.results import describe_fault, milliseconds
+from agentenv.backends.base import Machine
+from agentenv.errors import (
+    ArgumentTypeError,
+    TaskError,
+    UsageError,
+    host_errors,
+)
+from agentenv.sandbox.origin import Origin
+from agentenv.sandbox.supply import Order, Recipe, Supply
+from agentenv.tasks.grading import NO_VERIFIER, Grade, grade
+from agentenv.tasks.task import Task
+from agentenv.vector.lane import Lane, Planner
+from agentenv.vector.options import NOTE_BYTES, EnvOptions
+from agentenv.vector.rows import Ending, Rows
+
+DESCRIPTORS_PER_ENV = 10
+
+_TIMED_OUT = "[The command timed out and was stopped.]\n"
+_SHELL_LOST = "[The shell ended. A new one starts, without its directory and variables.]\n"
+_FAULT = "[The machine failed, and the episode is over.]\n"
+
+
+def allow_envs(count: int) -> None:
+    """Raise the soft limit on descriptors, often 1,024, if that many envs would reach it."""
+    wanted = 512 + DESCRIPTORS_PER_ENV * count
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(wanted, 65536), hard), hard))
+
+
+class Episodes:
+    """Rows of episodes. A row is `playing`, `over`, `busy`, or in need of a reset."""
+
+    def __init__(self, size: int, options: EnvOptions, autoreset: AutoresetMode) -> None:
+        self.options = options
+        self.playing: set[int] = set()  # waits for an action
+        self.over: set[int] = set()  # its last step was handed out
+        self.busy: set[int] = set()  # sent to, and not yet handed out
+
+        self._autoreset = autoreset
+        self._limits_hit: dict[int, str] = {}  # by rows that are being graded
+        self._bad_starts: dict[int, Ending] = {}
+        self._arrivals: collections.deque[tuple[int, Order]] = collections.deque()
+        self._time_limit_ms = options.episode_timeout and milliseconds(options.episode_timeout)
+
+        allow_envs(size)
+        self._planner = Planner(options)
+        self.backend = self._planner.origin.spec.backend
+        with host_errors("make the env"), ExitStack() as undo:
+            self._batch = Batch(
+                size,
+                row_bytes=options.max_observation_bytes,
+                output_limit=options.max_observation_bytes - NOTE_BYTES,
+                decode=options.obs_type == "text",
+                step_timeout_ms=milliseconds(options.step_timeout),
+                grace_ms=milliseconds(GRACE_SECONDS),
+                max_steps=options.max_episode_steps,
+            )
+            undo.callback(self._batch.close)
+            self.rows = Rows(self._batch)
+            self._supply = Supply(self)
+            undo.callback(self._supply.close)
+            self._supply.launcher(self._planner.origin.spec)
+            self._lanes = [Lane(self._planner, self._supply) for _ in range(size)]
+            undo.pop_all()
+
+    def check_usable(self) -> None:
+        self._supply.check_usable("env")
+
+    def close(self) -> None:
+        self._batch.close()
+        self._supply.close()
+        self._lanes.clear()
+        self._arrivals.clear()
+        self.__dict__.pop("_planner", None)  # It may hold a snapshot.
+
+    def reset(self, starts: Mapping[int, tuple[int | None, Task | None]]) -> None:
+        """Start new episodes in these rows, from a seed and a task where they are given."""
+        self.check_usable()
+        orders = {}
+        for row, (seed, task) in starts.items():
+            self._forget(row)
+            orders[row] = self._lanes[row].begin(seed, task)
+        problem = None
+        for row, order in orders.items():
+            if error := order.machine.exception():
+                problem = problem or self._name_task(row, error)
+            else:
+                self._start(row, order.machine.result())
+                self.playing.add(row)
+        # Only now, so that no row waits behind another's spare.
+        for row in orders:
+            self._lanes[row].prepare_next()
+        if problem:
+            raise problem
+
+    def clear(self, seeds: Mapping[int, int | None]) -> None:
+        """Drop these rows' episodes. A given seed decides the episodes that follow the next."""
+        for row, seed in seeds.items():
+            self._forget(row)
+            self._lanes[row].vacate()
+            if seed is not None:
+                self._lanes[row].reseed(seed)
+
+    def _name_task(self, row: int, error: BaseException) -> BaseException:
+        if isinstance(error, TaskError):
+            return TaskError(f"Task {self._lanes[row].plan.task.name!r}: {error}")
+        return error
+
+    def _forget(self, row: int) -> None:
+        """Drop the row's episode, with any result that is on its way."""
+        self._batch.detach(row)
+        if row in self.busy and row in self._batch.ready:
+            self._batch.ready.remove(row)
+        for rows in (self.playing, self.over, self.busy):
+            rows.discard(row)
+        for table in (self._limits_hit, self._bad_starts, self.rows.endings):
+            table.pop(row, None)
+
+    def _start(self, row: int, machine: Machine | None) -> None:
+        lane = self._lanes[row]
+        lane.machine, lane.incoming = machine, None
+        if machine:
+            self._batch.attach(row, machine.channel.fd)
+        task, seed = lane.plan
+        self._batch.begin_episode(row, task.instruction, self._time_limit_ms or None)
+        self.rows.describe_episode(row, task.name, seed)
+
+    def send(self, rows: list[int], actions: list[Any]) -> None:
+        """Start a step in each of these distinct rows, or in none if that raises."""
+        self.check_usable()
+        restarts: Sequence[int] = ()
+        if not self.playing.issuperset(rows):
+            restarts = self._rows_to_restart(rows)
+            actions = [a for row, a in zip(rows, actions, strict=True) if row in self.playing]
+            rows = [row for row in rows if row in self.playing]
+        try:
+            self._batch.send(rows, actions)
+        except TypeError:
+            wrong = next(action for action in actions if not isinstance(action, str))
+            raise ArgumentTypeError(f"An action must be a str, not {wrong!r:.80}") from None
+        self.playing.difference_update(rows)
+        self.busy.update(rows, restarts)
+        for row in restarts:
+            self.over.remove(row)
+            self._restart(row)
+
+    def _rows_to_restart(self, rows: list[int]) -> list[int]:
+        others = [row for row in rows if row not in self.playing]
+        for row in others:
+            if row in self.busy:
+                raise UsageError(f"Env {row} has a step in flight: call recv() or reset() first")
+            if row not in self.over:
+                raise UsageError(f"Env {row} has no episode: call reset() first")
+            if self._autoreset is not AutoresetMode.NEXT_STEP:
+                raise UsageError(f"The episode of env {row} is over: reset it first")
+        return others
+
+    def _restart(self, row: int) -> None:
+        self._batch.detach(row)
+        order = self._lanes[row].begin()
+        if order.machine.done():
+            self._arrive(row, order)
+            return
+        arrivals, batch = self._arrivals, self._batch
+
+        def announce(_: object) -> None:
+            arrivals.append((row, order))
+            batch.wake()
+
+        order.machine.add_done_callback(announce)
+
+    def _arrive(self, row: int, order: Order) -> None:
+        lane = self._lanes[row]
+        if lane.incoming is not order:  # A reset has overtaken it.
+            return
+        if error := order.machine.exception():
+            # A reset's row cannot carry a flag, so the episode is truncated by its first step.
+            reason = "setup_fault" if isinstance(error, TaskError) else "machine_fault"
+            self._bad_starts[row] = Ending.fault(reason, str(self._name_task(row, error)))
+        self._start(row, None if error else order.machine.result())
+        lane.prepare_next()
+        self._batch.ready.append(row)
+
+    def wait(self, count: int, timeout: float | None = None) -> list[int]:
+        """Hand out every ready row, once there are `count` of them or the time is up."""
+        batch, ready = self._batch, self._batch.ready
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            for event in batch.wait(max(count - len(ready), 0), timeout):
+                self._handle(*event)
+            while self._arrivals:
+                self._arrive(*self._arrivals.popleft())
+            if deadline is not None:
+                timeout = deadline - time.monotonic()
+            if len(ready) >= count or (timeout is not None and timeout <= 0):
+                break
+
+        rows = ready.copy()
+        ready.clear()
+        self.busy.difference_update(rows)
+        self.playing.update(rows)
+        if self.rows.endings and self._autoreset is not AutoresetMode.SAME_STEP:
+            ended = self.rows.endings.keys() & rows
+            self.playing -= ended
+            self.over |= ended
+        return rows
+
+    def _handle(
+        self, row: int, errno: int, flags: int, status: int, arg: int, verdict: bytes | None
+    ) -> None:
+        if errno:
+            fault = Ending.fault("machine_fault", describe_fault(errno).capitalize())
+            self._fail(row, self._bad_starts.pop(row, fault))
+        elif verdict is not None:
+            self._conclude(
+                row, grade(self._lanes[row].plan.task, Reply(flags, status, arg, verdict))
+            )
+        elif flags & lib.WIRE_FAILED:
+            problem = f"The machine could not {self.rows.text(row)}"
+            self._fail(row, Ending.fault("machine_fault", problem))
+        else:
+            self._review_step(row, flags)
+
+    def _review_step(self, row: int, flags: int) -> None:
+        batch, max_steps = self._batch, self.options.max_episode_steps
+        if flags & lib.WIRE_TIMED_OUT:
+            batch.append(row, _TIMED_OUT)
+        if flags & lib.WIRE_SHELL_LOST:
+            batch.append(row, _SHELL_LOST)
+
+        if flags & lib.WIRE_SUBMITTED:
+            self._grade(row, "")
+        elif batch.out_of_time(row):
+            self._grade(row, "time_limit")
+        elif max_steps and batch.steps[row] >= max_steps:
+            self._grade(row, "step_limit")
+        else:
+            batch.ready.append(row)
+
+    def _grade(self, row: int, limit: str) -> None:
+        task, seed = self._lanes[row].plan
+        self._limits_hit[row] = limit
+        if task.verify.strip():
+            self._batch.verify(row, task.verify.encode(), seed, milliseconds(task.verify_timeout))
+        else:
+            self._conclude(row, NO_VERIFIER)
+
+    def _conclude(self, row: int, result: Grade) -> None:
+        limit = self._limits_hit.pop(row)
+        if result.error:
+            self._end(row, Ending.fault("verifier_fault", result.error))
+        else:
+            self._end(row, Ending.graded(result.reward, limit))
+
+    def _fail(self, row: int, ending: Ending) -> None:
+        self._limits_hit.pop(row, None)
+        self._batch.detach(row)
+        self._batch.begin_episode(row, _FAULT, None)
+        self._lanes[row].vacate()
+        self._end(row, ending)
+
+    def _end(self, row: int, ending: Ending) -> None:
+        if self._autoreset is AutoresetMode.SAME_STEP:
+            self.rows.endings[row] = self.rows.with_final_step(row, ending)
+            self._restart(row)
+        else:
+            self.rows.endings[row] = ending
+            self._batch.ready.append(row)
+
+    def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
+        """Make the targets continue the source's episode. If this raises, they are as before."""
+        self.check_usable()
+        lane = self._lanes[source]
+        if source not in self.playing or not lane.machine:
+            raise UsageError(f"Env {source} must be in an episode, with no step in flight, to fork")
+        if busy := self.busy.intersection(targets):
+            raise UsageError(f"Env {min(busy)} has a step in flight: call recv() first")
+
+        self._batch.detach(source)
+        try:
+            state = lane.machine.capture(drop_processes=drop_processes)
+        finally:
+            if lane.machine.channel.fd >= 0:
+                self._batch.attach(source, lane.machine.channel.fd)
+        recipe = Recipe(Origin(self._planner.recipe(lane.plan).origin.spec, state))
+        with ExitStack() as undo:
+            orders = [self._supply.order(recipe) for _ in targets]
+            for order in orders:
+                undo.callback(self._supply.cancel, order)
+            machines = [order.machine.result() for order in orders]
+            undo.pop_all()
+
+        for row, machine in zip(targets, machines, strict=True):
+            self._forget(row)
+            self._lanes[row].vacate()
+            self._lanes[row].plan = lane.plan
+            self._start(row, machine)
+            self.rows.copy(source, row)
+            self.playing.add(row)

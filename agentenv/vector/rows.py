@@ -1,0 +1,136 @@
+"""Builds what Gymnasium's callers get from the batch's columns: observations, flags and info."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agentenv._core import Batch
+
+Info = dict[str, Any]
+Outcomes = tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
+
+
+class Ending(NamedTuple):
+    """How a step ended its episode. The defaults describe a step that did not."""
+
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    success: bool = False
+    failure_reason: str = ""
+    error: str = ""
+    final_step: Info | None = None  # when the row already shows its next episode
+
+    @classmethod
+    def fault(cls, reason: str, error: str) -> Self:
+        return cls(truncated=True, failure_reason=reason, error=error)
+
+    @classmethod
+    def graded(cls, reward: float, limit: str) -> Self:
+        reason = limit or ("" if reward >= 1 else "incorrect")
+        return cls(reward, not limit, bool(limit), reward >= 1, reason)
+
+
+ONGOING = Ending()
+_VERDICT_KEYS = ("success", "failure_reason", "error")
+
+
+def scatter(infos: Mapping[int, Info], size: int) -> Info:
+    """Join some rows' dicts into columns, each with the mask `_key` that Gymnasium expects."""
+    columns: Info = {}
+    for key, sample in next(iter(infos.values())).items():
+        values = {row: info[key] for row, info in infos.items()}
+        if isinstance(sample, dict):
+            columns[key] = scatter(values, size)
+        else:
+            is_number = isinstance(sample, int | float)
+            columns[key] = (
+                np.zeros(size, type(sample)) if is_number else np.full(size, None, object)
+            )
+            for row, value in values.items():
+                columns[key][row] = value
+        columns[f"_{key}"] = np.zeros(size, np.bool_)
+        columns[f"_{key}"][list(values)] = True
+    return columns
+
+
+class Rows:
+    def __init__(self, batch: Batch) -> None:
+        size = len(batch.rows)
+        self.endings: dict[int, Ending] = {}  # of steps not yet handed out
+        self._batch = batch
+        self._columns: dict[str, NDArray[Any]] = {
+            "task": np.full(size, "", object),
+            "seed": np.zeros(size, np.int64),
+            "exit_code": batch.exit_codes,
+            "timed_out": batch.timed_out,
+            "cut_bytes": batch.cut_bytes,
+            "success": np.zeros(size, np.bool_),
+            "failure_reason": np.full(size, "", object),
+            "error": np.full(size, "", object),
+        }
+        if batch.texts is None:
+            self._columns["length"] = batch.lengths
+        self._mask_keys = [f"_{key}" for key in self._columns]
+
+    def describe_episode(self, row: int, task: str, seed: int) -> None:
+        self._columns["task"][row] = task
+        self._columns["seed"][row] = seed
+
+    def copy(self, source: int, target: int) -> None:
+        batch = self._batch
+        for column in (*self._columns.values(), batch.rows, batch.lengths):
+            column[target] = column[source]
+        batch.steps[target], batch.deadlines[target] = batch.steps[source], batch.deadlines[source]
+        if batch.texts is not None:
+            batch.texts[target] = batch.texts[source]
+
+    def text(self, row: int) -> str:
+        return self._batch.rows[row, : self._batch.lengths[row]].tobytes().decode(errors="replace")
+
+    def observation(self, row: int) -> Any:
+        texts = self._batch.texts
+        return self._batch.rows[row].copy() if texts is None else texts[row]
+
+    def observations(self, rows: Sequence[int] | None, *, copy: bool) -> Any:
+        """Of the given rows, or of all. Only all of them can be a view."""
+        if (texts := self._batch.texts) is not None:
+            return tuple(texts) if rows is None else tuple([texts[row] for row in rows])
+        if rows is None and not copy:
+            view = self._batch.rows.view()
+            view.flags.writeable = False
+            return view
+        return self._batch.rows.copy() if rows is None else self._batch.rows.take(rows, axis=0)
+
+    def info(self, row: int, ending: Ending = ONGOING) -> Info:
+        info = {key: column.item(row) for key, column in self._columns.items()}
+        if ending is not ONGOING:
+            info.update((key, getattr(ending, key)) for key in _VERDICT_KEYS)
+        return info
+
+    def with_final_step(self, row: int, ending: Ending) -> Ending:
+        final_step = {"final_obs": self.observation(row), "final_info": self.info(row, ending)}
+        return ending._replace(final_step=final_step)
+
+    def take_outcomes(self, rows: NDArray[np.int64]) -> Outcomes:
+        """Rewards, flags and info for these rows, in arrays that nothing else refers to."""
+        size = len(rows)
+        rewards = np.zeros(size)
+        terminated, truncated = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
+        info = {key: column[rows] for key, column in self._columns.items()}
+        info.update(zip(self._mask_keys, np.ones((len(info), size), np.bool_), strict=True))
+
+        final_steps = {}
+        for at, row in enumerate(rows.tolist() if self.endings else ()):
+            if ending := self.endings.pop(row, None):
+                rewards[at], terminated[at], truncated[at] = ending[:3]
+                if ending.final_step:
+                    final_steps[at] = ending.final_step
+                    continue
+                for key in _VERDICT_KEYS:
+                    info[key][at] = getattr(ending, key)
+        if final_steps:
+            info |= scatter(final_steps, size)
+        return rewards, terminated, truncated, info

@@ -1,0 +1,55 @@
+/* Small helpers that host and guest share. */
+#pragma once
+
+#include <errno.h>
+#include <limits.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <time.h>
+#include <unistd.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define scoped_fd __attribute__((cleanup(close_and_clear)))
+#define scoped_memory __attribute__((cleanup(free_pointer)))
+
+/* Keeps errno, so that an early return still reports its cause. */
+static inline void close_and_clear(int *fd)
+{
+    int saved = errno;
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+    errno = saved;
+}
+
+static inline void free_pointer(void *pointer)
+{
+    free(*(void **)pointer);
+}
+
+/* Takes a descriptor out of its scope. */
+static inline int steal_fd(int *fd)
+{
+    int taken = *fd;
+    *fd = -1;
+    return taken;
+}
+
+#define NEVER INT64_MAX
+
+static inline int64_t now_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* A deadline as poll's time-out. */
+static inline int ms_until(int64_t deadline)
+{
+    if (deadline == NEVER)
+        return -1;
+    int64_t left = deadline - now_ms();
+    return left <= 0 ? 0 : (int)MIN(left, INT_MAX);
+}

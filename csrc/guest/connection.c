@@ -1,0 +1,82 @@
+/* Reads requests from the host and writes replies. */
+#include <string.h>
+#include <sys/socket.h>
+
+#include "agent.h"
+
+static char buffer[sizeof(struct wire_request) + WIRE_MAX_PAYLOAD + 1];
+
+static int fill(struct connection *connection, size_t wanted)
+{
+    while (connection->buffered < wanted) {
+        _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof connection->descriptors)];
+        struct iovec space = {buffer + connection->buffered,
+                              sizeof buffer - 1 - connection->buffered};
+        struct msghdr message = {.msg_iov = &space,
+                                 .msg_iovlen = 1,
+                                 .msg_control = control,
+                                 .msg_controllen = sizeof control};
+        ssize_t got = recvmsg(connection->fd, &message, MSG_CMSG_CLOEXEC);
+        if (got <= 0)
+            return -1;
+        connection->buffered += (size_t)got;
+
+        struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+        if (rights && rights->cmsg_type == SCM_RIGHTS) {
+            size_t size = rights->cmsg_len - CMSG_LEN(0);
+            memcpy(connection->descriptors, CMSG_DATA(rights), size);
+            connection->descriptor_count = size / sizeof(int);
+        }
+    }
+    return 0;
+}
+
+/* Blocks until a whole request is here. Returns -1 once the connection is useless. */
+int connection_receive(struct connection *connection, struct call *call)
+{
+    connection->buffered -= connection->consumed;
+    if (connection->buffered) {
+        buffer[connection->consumed] = connection->displaced;
+        memmove(buffer, buffer + connection->consumed, connection->buffered);
+    }
+    connection->consumed = connection->descriptor_count = 0;
+
+    if (fill(connection, sizeof call->request))
+        return -1;
+    *call = (struct call){.payload = buffer + sizeof call->request};
+    memcpy(&call->request, buffer, sizeof call->request);
+    size_t size = sizeof call->request + call->request.length;
+    if (call->request.length > WIRE_MAX_PAYLOAD || fill(connection, size))
+        return -1;
+
+    connection->consumed = size;
+    connection->displaced = buffer[size];
+    buffer[size] = '\0';
+    return 0;
+}
+
+bool connection_has_buffered(const struct connection *connection)
+{
+    return connection->buffered > connection->consumed;
+}
+
+/* Sends the handler's reply, or the recorded failure if its result was -1. */
+int connection_reply(struct connection *connection, struct call *call, int result)
+{
+    if (result < 0) {
+        call->output = failure();
+        call->reply = (struct wire_reply){
+            .flags = WIRE_FAILED,
+            .status = failure_errno(),
+            .length = (uint32_t)MIN(strlen(failure()), call->request.reply_limit),
+        };
+    }
+    call->reply.id = call->request.id;
+
+    struct iovec parts[] = {{&call->reply, sizeof call->reply},
+                            {(void *)call->output, call->reply.length}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
+    ssize_t sent = sendmsg(connection->fd, &message, MSG_NOSIGNAL);
+    /* A blocking send is short only when the connection breaks. */
+    return sent == (ssize_t)(sizeof call->reply + call->reply.length) ? 0 : -1;
+}

@@ -1,0 +1,81 @@
+/* Moves files, and frames that have no shared window, a piece at a time. */
+#include <fcntl.h>
+#include <linux/openat2.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "agent.h"
+
+/* The policy chooses where symlinks lead. It must not lead us into our own /proc entries, or to a
+ * pipe or device that never ends. */
+static int open_regular(const char *path, int flags)
+{
+    struct open_how how = {.flags = (unsigned)flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
+                           .mode = flags & O_CREAT ? 0644 : 0,
+                           .resolve = RESOLVE_NO_MAGICLINKS};
+    scoped_fd int fd = (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+    struct stat status, proc;
+    if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
+        return fail("%s", path);
+    if (!S_ISREG(status.st_mode) || status.st_dev == proc.st_dev) {
+        errno = S_ISDIR(status.st_mode) ? EISDIR : EINVAL;
+        return fail("%s is not a regular file", path);
+    }
+    return steal_fd(&fd);
+}
+
+static void make_parents(char *path)
+{
+    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0755);
+        *slash = '/';
+    }
+}
+
+int file_write(struct call *call)
+{
+    char *path = call->payload;
+    size_t skipped = MIN(strlen(path) + 1, call->request.length);
+    off_t offset = (off_t)call->request.arg;
+    if (!offset)
+        make_parents(path);
+    scoped_fd int fd = open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC));
+    if (fd < 0)
+        return -1;
+    if (lseek(fd, offset, SEEK_SET) < 0 ||
+        write_all(fd, path + skipped, call->request.length - skipped))
+        return fail("%s", path);
+    return 0;
+}
+
+int file_read(struct call *call)
+{
+    static char chunk[WIRE_CHUNK];
+    scoped_fd int fd = open_regular(call->payload, O_RDONLY);
+    if (fd < 0)
+        return -1;
+    size_t wanted = MIN(sizeof chunk, call->request.reply_limit);
+    ssize_t got = pread(fd, chunk, wanted, (off_t)call->request.arg);
+    if (got < 0)
+        return fail("%s", call->payload);
+    call->output = chunk;
+    call->reply.length = (uint32_t)got;
+    call->reply.flags = (size_t)got == wanted ? WIRE_MORE : 0;
+    return 0;
+}
+
+int frame_read(struct call *call)
+{
+    static void *pixels = MAP_FAILED;
+    if (pixels == MAP_FAILED)
+        pixels = mmap(NULL, machine.window_bytes, PROT_READ, MAP_SHARED, machine.window,
+                      (off_t)machine.window_offset);
+    if (pixels == MAP_FAILED)
+        return fail("map the window");
+    call->output = pixels;
+    call->reply.length = (uint32_t)MIN(machine.window_bytes, call->request.reply_limit);
+    return 0;
+}

@@ -1,0 +1,160 @@
+/* The namespace backend's counterpart of a snapshot: a small process that has done once what all
+ * machines of an image share, and forks a machine on request.
+ *
+ * Forking here and not in the trainer copies neither its page tables nor the host's mounts, and
+ * the ids are mapped once. The host starts it in the image's directory. */
+#include <fcntl.h>
+#include <grp.h>
+#include <linux/sched.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "agent.h"
+
+/* Any directory that every host has will do: the mount is private. */
+#define STAGE "/sys"
+
+static struct connection host = {.fd = CONTROL_FD};
+
+/* Answers WIRE_HELLO from a new user namespace, then waits for the host's WIRE_MAPPED. */
+static int enter_user_namespace(struct call *call)
+{
+    if (connection_receive(&host, call))
+        return -1;
+    int result = unshare(CLONE_NEWUSER | CLONE_NEWNS) ? fail("create a user namespace") : 0;
+    if (connection_reply(&host, call, result) || result || connection_receive(&host, call))
+        return -1;
+    machine.single_id = call->request.arg == 1;
+    return 0;
+}
+
+/* The kernel mounts a new /proc only where a whole one is visible, so the host's stays. */
+static int stage(void)
+{
+    if (mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) ||
+        mount("stage", STAGE, "tmpfs", 0, "mode=755"))
+        return fail("mount in a user namespace");
+    if (mkdir(STAGE "/image", 0755) || mount(".", STAGE "/image", NULL, MS_BIND, NULL) ||
+        mkdir(STAGE "/proc", 0755) || mount("/proc", STAGE "/proc", NULL, MS_BIND | MS_REC, NULL) ||
+        chdir(STAGE))
+        return fail("stage the image");
+    return root_stage() || root_switch(".") || seccomp_install() ? -1 : 0;
+}
+
+static int become_root(void)
+{
+    if (!machine.single_id && (setgroups(0, NULL) || setresgid(0, 0, 0) || setresuid(0, 0, 0)))
+        return fail("become the guest's root");
+    /* A change of id clears both. */
+    if (prctl(PR_SET_DUMPABLE, 1) || prctl(PR_SET_PDEATHSIG, SIGKILL))
+        return fail("tie the machine to its launcher");
+    return 0;
+}
+
+static int boot_machine(const int *cgroup_tasks, size_t cgroup_count)
+{
+    /* A thread that moves itself is spared the kernel's global migration lock. */
+    for (size_t i = 0; i < cgroup_count; i++)
+        if (write_all(cgroup_tasks[i], "0", 1) || close(cgroup_tasks[i]))
+            return fail("join a cgroup");
+    if (unshare(CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP))
+        return fail("create namespaces");
+    return become_root() || root_enter() ? -1 : 0;
+}
+
+static _Noreturn void run_machine(uint64_t contents)
+{
+    const int *next = host.descriptors, *end = next + host.descriptor_count;
+    struct connection channel = {.fd = *next++};
+    close(host.fd);
+    if (contents & WIRE_LAUNCH_WINDOW)
+        machine.window = *next++;
+    machine.needs_memory_rlimit = next == end;
+    if (contents & WIRE_LAUNCH_CGROUP2)
+        close(*next++);
+
+    /* The host speaks first, and only after our ids are mapped. */
+    poll(&(struct pollfd){.fd = channel.fd, .events = POLLIN}, 1, -1);
+    if (!boot_machine(next, (size_t)(end - next)) && !serve(channel.fd, -1))
+        _exit(0);
+    struct call hello;
+    if (!connection_receive(&channel, &hello))
+        connection_reply(&channel, &hello, -1);
+    _exit(1);
+}
+
+static int map_ids(pid_t pid)
+{
+    /* Two lines, because each must lie within one line of our own map. */
+    const char *map = machine.single_id ? "0 0 1" : "0 0 1\n1 1 65535";
+    char users[32], groups[32];
+    snprintf(users, sizeof users, "/proc/%d/uid_map", pid);
+    snprintf(groups, sizeof groups, "/proc/%d/gid_map", pid);
+    return write_file(users, map) || write_file(groups, map) ? -1 : 0;
+}
+
+static pid_t fork_machine(uint64_t contents)
+{
+    uint64_t flags = CLONE_NEWUSER | CLONE_NEWPID;
+    if (!(contents & WIRE_LAUNCH_CGROUP2)) /* Some containers forbid clone3. */
+        return (pid_t)syscall(SYS_clone, flags | SIGCHLD, 0, 0, 0, 0);
+    struct clone_args arguments = {.flags = flags | CLONE_INTO_CGROUP,
+                                   .exit_signal = SIGCHLD,
+                                   .cgroup = (unsigned)host.descriptors[host.descriptor_count - 1]};
+    return (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
+}
+
+static int launch(struct call *call)
+{
+    errno = EMFILE;
+    pid_t pid = host.descriptor_count ? fork_machine(call->request.arg) : -1;
+    if (pid == 0)
+        run_machine(call->request.arg);
+    for (size_t i = 0; i < host.descriptor_count; i++)
+        close_and_clear(&host.descriptors[i]);
+    if (pid < 0)
+        return fail("create a machine");
+    if (map_ids(pid)) {
+        kill(pid, SIGKILL);
+        return -1;
+    }
+    call->reply.status = pid;
+    return 0;
+}
+
+/* Answers WIRE_MAPPED with `prepare`, and every later request with `handle`. */
+static int serve_host(int (*prepare)(void), int (*handle)(struct call *))
+{
+    struct call call;
+    if (enter_user_namespace(&call))
+        return 1;
+    int result = prepare();
+    if (connection_reply(&host, &call, result) || result)
+        return 1;
+    while (!connection_receive(&host, &call) && !connection_reply(&host, &call, handle(&call)))
+        continue;
+    return 0;
+}
+
+int launcher_main(void)
+{
+    signal(SIGCHLD, SIG_IGN); /* The host watches each machine through a pidfd. */
+    return serve_host(stage, launch);
+}
+
+static int confine_here(void)
+{
+    return chroot(".") ? fail("enter the image's directory") : 0;
+}
+
+/* Unpacks an image inside the id mapping, where its owners exist and no path leads out. */
+int unpack_main(void)
+{
+    return serve_host(confine_here, archive_unpack);
+}

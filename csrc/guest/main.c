@@ -1,0 +1,57 @@
+/* One static binary with several roles, chosen by its name or its first argument. */
+#include <stdio.h>
+#include <string.h>
+
+#include "agent.h"
+
+struct machine machine = {.policy_cgroup = -1, .scratch = -1, .window = -1};
+
+static bool read_settings(char **arguments)
+{
+    for (; *arguments; arguments++) {
+        char name[32];
+        unsigned long long value;
+        if (sscanf(*arguments, "%31[a-z_]=%llu", name, &value) != 2)
+            return false;
+        if (!strcmp(name, "max_processes"))
+            machine.max_processes = (unsigned)value;
+        else if (!strcmp(name, "memory_mib"))
+            machine.memory_mib = (unsigned)value;
+        else if (!strcmp(name, "window_bytes"))
+            machine.window_bytes = value;
+        else if (!strcmp(name, "window_address"))
+            machine.window_offset = value;
+        else
+            return false;
+    }
+    return true;
+}
+
+static int run_role(int argc, char **argv)
+{
+    const char *name = basename(argv[0]);
+    if (!strcmp(name, "submit"))
+        return submit_main(argv + 1);
+    if (!strcmp(name, "untrusted"))
+        return untrusted_main(argv + 1);
+
+    if (argc >= 2 && read_settings(argv + 2)) {
+        if (!strcmp(argv[1], "vm") && getpid() == 1)
+            return vm_main();
+        if (!strcmp(argv[1], "launcher"))
+            return launcher_main();
+        if (!strcmp(argv[1], "unpack"))
+            return unpack_main();
+    }
+    errno = 0;
+    return fail("this program is started by agentenv, not by hand");
+}
+
+int main(int argc, char **argv)
+{
+    int status = run_role(argc, argv);
+    if (status >= 0)
+        return status;
+    fprintf(stderr, "%s: %s\n", basename(argv[0]), failure());
+    return 1;
+}

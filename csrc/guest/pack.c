@@ -1,0 +1,182 @@
+/* Turns a machine's changes, which are its overlay's upper layer and /dev/shm, into records. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+
+#include "agent.h"
+
+/* The walk is planned whole, so that a reply can stop anywhere in it. */
+struct step {
+    enum wire_record_kind kind;
+    char *source;     /* relative to the scratch space */
+    const char *path; /* as the guest sees it */
+    struct stat status;
+    size_t original; /* for a hard link, the step that created the file */
+};
+
+static struct step *steps;
+static size_t step_count, step_capacity, next_step;
+static off_t next_offset;
+
+static char chunk[WIRE_CHUNK];
+static size_t chunk_length;
+
+static int plan(enum wire_record_kind kind, const char *source, const struct stat *status)
+{
+    if (step_count == step_capacity) {
+        struct step *grown = reallocarray(steps, 2 * step_capacity + 64, sizeof *steps);
+        if (!grown)
+            return fail("list the changed files");
+        steps = grown;
+        step_capacity = 2 * step_capacity + 64;
+    }
+    bool shared_memory = !strncmp(source, "shm", 3);
+    char *copy;
+    if (asprintf(&copy, "%s%c%s%s", source, 0, shared_memory ? "/dev/" : "",
+                 shared_memory ? source : source + strlen("upper")) < 0)
+        return fail("list the changed files");
+    steps[step_count++] = (struct step){kind, copy, copy + strlen(copy) + 1, *status, 0};
+    return 0;
+}
+
+static int plan_file(const char *source, const struct stat *status)
+{
+    for (size_t i = 0; status->st_nlink > 1 && i < step_count; i++) {
+        if (steps[i].kind == WIRE_RECORD_CREATE && steps[i].status.st_ino == status->st_ino) {
+            if (plan(WIRE_RECORD_HARDLINK, source, status))
+                return -1;
+            steps[step_count - 1].original = i;
+            return 0;
+        }
+    }
+    if (plan(WIRE_RECORD_CREATE, source, status) ||
+        (S_ISREG(status->st_mode) && plan(WIRE_RECORD_DATA, source, status)))
+        return -1;
+    return plan(WIRE_RECORD_FINISH, source, status);
+}
+
+static int plan_entry(const char *source);
+
+static int plan_children(const char *source)
+{
+    struct dirent **entries;
+    int count = scandirat(machine.scratch, source, &entries, NULL, NULL);
+    if (count < 0)
+        return fail("list %s", source);
+    int result = 0;
+    for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        scoped_memory char *child = NULL;
+        if (!result && strcmp(name, ".") && strcmp(name, ".."))
+            result = asprintf(&child, "%s/%s", source, name) < 0 ? fail("list") : plan_entry(child);
+        free(entries[i]);
+    }
+    free(entries);
+    return result;
+}
+
+/* An opaque directory hides the image's directory of that name. */
+static bool is_opaque(const char *source)
+{
+    scoped_fd int fd = openat(machine.scratch, source, O_RDONLY | O_CLOEXEC);
+    char value;
+    return fgetxattr(fd, "user.overlay.opaque", &value, 1) == 1 && value == 'y';
+}
+
+static int plan_entry(const char *source)
+{
+    struct stat status;
+    if (!strcmp(source, "upper/dev") || !strcmp(source, "upper/proc"))
+        return 0;
+    if (fstatat(machine.scratch, source, &status, AT_SYMLINK_NOFOLLOW))
+        return fail("read %.200s", source);
+    if (S_ISCHR(status.st_mode)) /* a whiteout */
+        return plan(WIRE_RECORD_REMOVE, source, &status);
+    if (!S_ISDIR(status.st_mode))
+        return plan_file(source, &status);
+    if ((is_opaque(source) && plan(WIRE_RECORD_REMOVE, source, &status)) ||
+        plan(WIRE_RECORD_CREATE, source, &status) || plan_children(source))
+        return -1;
+    return plan(WIRE_RECORD_FINISH, source, &status);
+}
+
+static void forget_plan(void)
+{
+    while (step_count)
+        free(steps[--step_count].source);
+    next_step = 0;
+    next_offset = 0;
+}
+
+/* Reads the file's next extent, so that holes stay holes. */
+static ssize_t read_extent(const struct step *step, char *data, size_t room, int64_t *offset)
+{
+    scoped_fd int fd = openat(machine.scratch, step->source, O_RDONLY | O_NOATIME | O_CLOEXEC);
+    off_t start = lseek(fd, next_offset, SEEK_DATA);
+    if (start < 0)
+        return errno == ENXIO ? 0 : -1;
+    size_t extent = (size_t)(lseek(fd, start, SEEK_HOLE) - start);
+    ssize_t got = pread(fd, data, MIN(room, extent), start);
+    *offset = start;
+    next_offset = start + got;
+    return got;
+}
+
+static int emit_next(void)
+{
+    const struct step *step = &steps[next_step];
+    const struct stat *status = &step->status;
+    struct wire_record record = {
+        step->kind, status->st_mode, status->st_uid, status->st_gid, (uint32_t)strlen(step->path),
+        0,          status->st_size};
+    char *data = mempcpy(chunk + chunk_length + sizeof record, step->path, record.path_length);
+    size_t room = (size_t)(chunk + sizeof chunk - data);
+
+    ssize_t length = 0;
+    if (step->kind == WIRE_RECORD_DATA)
+        length = read_extent(step, data, room, &record.number);
+    else if (step->kind == WIRE_RECORD_HARDLINK)
+        length = stpcpy(data, steps[step->original].path) - data;
+    else if (step->kind == WIRE_RECORD_FINISH)
+        record.number = (int64_t)((uint64_t)status->st_mtim.tv_sec * 1000000000 +
+                                  (uint64_t)status->st_mtim.tv_nsec);
+    else if (step->kind == WIRE_RECORD_CREATE && S_ISLNK(status->st_mode))
+        length = readlinkat(machine.scratch, step->source, data, room);
+    if (length < 0)
+        return fail("read %.200s", step->path);
+
+    if (step->kind != WIRE_RECORD_DATA || length) {
+        record.data_length = (uint32_t)length;
+        memcpy(chunk + chunk_length, &record, sizeof record);
+        chunk_length = (size_t)(data + length - chunk);
+    }
+    if (step->kind != WIRE_RECORD_DATA || !length) {
+        next_step++;
+        next_offset = 0;
+    }
+    return 0;
+}
+
+int archive_pack(struct call *call)
+{
+    if (!call->request.arg) {
+        forget_plan();
+        if (plan_children("upper") || plan_children("shm"))
+            return -1;
+    }
+    chunk_length = 0;
+    while (next_step < step_count && sizeof chunk - chunk_length > 4 * PATH_MAX)
+        if (emit_next())
+            return -1;
+
+    call->output = chunk;
+    call->reply.length = (uint32_t)chunk_length;
+    if (next_step < step_count)
+        call->reply.flags = WIRE_MORE;
+    else
+        forget_plan();
+    return 0;
+}

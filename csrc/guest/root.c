@@ -1,0 +1,147 @@
+/* Builds the file tree that a machine lives in. Both backends start in a staging directory:
+ *
+ *   image/    the read-only root image
+ *   dev/      devices and our tools, read-only, made once
+ *   scratch/  a tmpfs for every change
+ *   root/     the overlay of the two, which becomes / */
+#include <fcntl.h>
+#include <net/if.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "agent.h"
+
+#define TEXT(token) #token
+#define FD_PATH(number) "/proc/self/fd/" TEXT(number)
+
+_Static_assert(SCRIPT_FD == 253, "the links below name it");
+
+static const char *const devices[] = {"null", "zero", "full", "random", "urandom", "tty"};
+static const char *const directories[] = {"dev/pts", "dev/shm", "." TOOLS_DIR, "." PRIVATE_DIR};
+static const char *const links[][2] = {
+    {"dev/fd", "/proc/self/fd"},
+    {"dev/stdin", FD_PATH(0)},
+    {"dev/stdout", FD_PATH(1)},
+    {"dev/stderr", FD_PATH(2)},
+    {"dev/ptmx", "pts/ptmx"},
+    {"." ACTION_PATH, FD_PATH(253)},
+    {"." TOOLS_DIR "/script", FD_PATH(253)},
+    {"." TOOLS_DIR "/untrusted", "submit"},
+};
+
+static int bind_device(const char *name)
+{
+    char source[32], target[32];
+    snprintf(source, sizeof source, "/dev/%s", name);
+    snprintf(target, sizeof target, "dev/%s", name);
+    if (mknod(target, S_IFREG, 0) || mount(source, target, NULL, MS_BIND, NULL))
+        return fail("bind %s", source);
+    return 0;
+}
+
+static int install_tools(void)
+{
+    scoped_fd int self = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
+    scoped_fd int copy = open("." TOOLS_DIR "/submit", O_WRONLY | O_CREAT | O_CLOEXEC, 0755);
+    ssize_t sent;
+    while ((sent = sendfile(copy, self, NULL, WIRE_CHUNK)) > 0)
+        continue;
+    return sent ? fail("install the guest's tools") : 0;
+}
+
+/* Lays out the current directory, but for image/. */
+int root_stage(void)
+{
+    umask(022);
+    if (mkdir("scratch", 0755) || mkdir("root", 0755) || mkdir("dev", 0755) ||
+        mount("dev", "dev", "tmpfs", MS_NOSUID, "mode=755"))
+        return fail("stage the root");
+    for (size_t i = 0; i < COUNT(directories); i++)
+        if (mkdir(directories[i], 0755))
+            return fail("create %s", directories[i]);
+    for (size_t i = 0; i < COUNT(links); i++)
+        if (symlink(links[i][1], links[i][0]))
+            return fail("link %s", links[i][0]);
+    for (size_t i = 0; i < COUNT(devices); i++)
+        if (bind_device(devices[i]))
+            return -1;
+    if (install_tools())
+        return -1;
+    return mount(NULL, "dev", NULL, MS_REMOUNT | MS_RDONLY | MS_NOSUID, NULL) ? fail("seal /dev")
+                                                                              : 0;
+}
+
+static int mount_overlay(void)
+{
+    /* Files live in memory, so they may take half of it. An inode costs about 1 KiB more. */
+    char options[96];
+    snprintf(options, sizeof options, "mode=755,size=%um,nr_inodes=%u", machine.memory_mib / 2,
+             machine.memory_mib * 128);
+    if (mount("scratch", "scratch", "tmpfs", 0, options))
+        return fail("mount the scratch space");
+    machine.scratch = open("scratch", O_PATH | O_CLOEXEC);
+    if (mkdir("scratch/upper", 0755) || mkdir("scratch/upper/dev", 0755) ||
+        mkdir("scratch/upper/proc", 0755) || mkdir("scratch/work", 0755) ||
+        mkdir("scratch/shm", 01777))
+        return fail("lay out the scratch space");
+
+    snprintf(options, sizeof options,
+             "lowerdir=image,upperdir=scratch/upper,workdir=scratch/work,%s",
+             machine.owns_kernel ? "redirect_dir=on" : "userxattr");
+    return mount("root", "root", "overlay", 0, options) ? fail("mount the overlay") : 0;
+}
+
+static int mount_kernel_files(void)
+{
+    if (mount("dev", "root/dev", NULL, MS_BIND | MS_REC, NULL) ||
+        mount("scratch/shm", "root/dev/shm", NULL, MS_BIND, NULL) ||
+        mount("pts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,max=64"))
+        return fail("mount /dev");
+    if (mount("proc", "root/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL))
+        return fail("mount /proc");
+    return 0;
+}
+
+/* Makes a mount point the root, and leaves no way back. */
+int root_switch(const char *directory)
+{
+    if (chdir(directory))
+        return fail("enter the new root");
+    /* An initramfs cannot be pivoted away, only covered. */
+    if (machine.owns_kernel ? mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".")
+                            : syscall(SYS_pivot_root, ".", ".") || umount2(".", MNT_DETACH))
+        return fail("switch to the new root");
+    return 0;
+}
+
+static int raise_loopback(void)
+{
+    scoped_fd int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    return fd < 0 || ioctl(fd, SIOCSIFFLAGS, &loopback) ? fail("bring up loopback") : 0;
+}
+
+/* Turns the staging directory into a running machine's root. */
+int root_enter(void)
+{
+    umask(0);
+    if (mount_overlay() || mount_kernel_files() || root_switch("root"))
+        return -1;
+    mkdir("/tmp", 01777);
+    mkdir("/root", 0700);
+    mkdir(WORKDIR, 0755);
+    umask(022);
+
+    /* A limit of 1 also keeps crashes from a host's core_pattern program; 0 would not. */
+    setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});
+    /* In a user namespace of its own, the policy would have every capability again. */
+    if (write_file("/proc/sys/user/max_user_namespaces", "0") && errno != ENOENT)
+        return -1;
+    return raise_loopback();
+}

@@ -1,0 +1,62 @@
+/* The main loop: answers the host's requests, one at a time. */
+#include <linux/vm_sockets.h>
+#include <sys/socket.h>
+
+#include "agent.h"
+
+static int (*const handlers[])(struct call *) = {
+    [WIRE_HELLO] = identity_renew, [WIRE_START] = shell_restart,  [WIRE_RUN] = shell_run,
+    [WIRE_SCRIPT] = script_run,    [WIRE_VERIFY] = script_verify, [WIRE_WRITE] = file_write,
+    [WIRE_READ] = file_read,       [WIRE_PACK] = archive_pack,    [WIRE_UNPACK] = archive_unpack,
+    [WIRE_FRAME] = frame_read,     [WIRE_THAW] = processes_thaw,  [WIRE_FREEZE] = processes_freeze,
+    [WIRE_QUERY] = shell_query,
+};
+
+static int answer_request(struct connection *host)
+{
+    struct call call;
+    if (connection_receive(host, &call))
+        return -1;
+    uint32_t op = call.request.op;
+    if (op == WIRE_CANCEL) /* It has done its work by waking the action's wait. */
+        return 0;
+    if (op >= COUNT(handlers) || !handlers[op]) {
+        errno = ENOSYS;
+        return connection_reply(host, &call, fail("request %u", op));
+    }
+    return connection_reply(host, &call, handlers[op](&call));
+}
+
+/* A snapshot kills the connection without always telling us, so the newest one wins. */
+static void accept_host(struct connection *host, int listener)
+{
+    struct sockaddr_vm peer = {0};
+    socklen_t length = sizeof peer;
+    scoped_fd int fd = accept4(listener, (struct sockaddr *)&peer, &length, SOCK_CLOEXEC);
+    if (fd < 0 || peer.svm_cid != VMADDR_CID_HOST || events_watch(fd, EVENT_REQUEST))
+        return;
+    events_forget(&host->fd);
+    *host = (struct connection){.fd = steal_fd(&fd)};
+}
+
+/* Serves on `channel` until it closes, or on whatever `listener` accepts, for ever. */
+int serve(int channel, int listener)
+{
+    struct connection host = {.fd = channel};
+    if (events_open() || shell_open() || script_open() || submission_open())
+        return -1;
+    if (listener >= 0 ? events_watch(listener, EVENT_CONNECTION)
+                      : events_watch(channel, EVENT_REQUEST))
+        return -1;
+
+    while (host.fd >= 0 || listener >= 0) {
+        unsigned events = connection_has_buffered(&host) ? EVENT_REQUEST : events_wait(NEVER);
+        if (events & EVENT_CONNECTION) {
+            accept_host(&host, listener);
+        } else if (events & EVENT_REQUEST && answer_request(&host)) {
+            events_forget(&host.fd);
+            host = (struct connection){.fd = -1};
+        }
+    }
+    return 0;
+}

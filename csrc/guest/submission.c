@@ -1,0 +1,55 @@
+/* Receives the answer that the `submit` command sends. The first one stands. */
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "agent.h"
+
+static int inbox = -1;
+
+/* An abstract socket: it has no file that the policy could delete. */
+static int open_submit_socket(int (*attach)(int, const struct sockaddr *, socklen_t))
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = SUBMIT_ADDRESS};
+    socklen_t length = offsetof(struct sockaddr_un, sun_path) + sizeof SUBMIT_ADDRESS - 1;
+    scoped_fd int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || attach(fd, (struct sockaddr *)&address, length))
+        return fail("open the socket for answers");
+    return steal_fd(&fd);
+}
+
+int submission_open(void)
+{
+    inbox = open_submit_socket(bind);
+    return inbox < 0 ? -1 : 0;
+}
+
+const char *submission_answer(void)
+{
+    static char answer[MAX_ANSWER + 1];
+    static bool submitted;
+    if (!submitted)
+        submitted = recv(inbox, answer, MAX_ANSWER, 0) >= 0;
+    return submitted ? answer : NULL;
+}
+
+/* The command `submit [WORD...]`. */
+int submit_main(char **words)
+{
+    static char answer[MAX_ANSWER + 1];
+    size_t length = 0;
+    for (char **word = words; *word; word++) {
+        if (word != words)
+            answer[length++] = ' ';
+        if (length + strlen(*word) > MAX_ANSWER) {
+            errno = 0;
+            return fail("the answer is longer than %d bytes, and was not submitted", MAX_ANSWER);
+        }
+        length = (size_t)(stpcpy(answer + length, *word) - answer);
+    }
+    scoped_fd int fd = open_submit_socket(connect);
+    if (fd < 0)
+        return -1;
+    /* A full queue means that an earlier answer stands. */
+    return send(fd, answer, length, 0) < 0 && errno != EAGAIN ? fail("send the answer") : 0;
+}

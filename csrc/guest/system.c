@@ -1,0 +1,68 @@
+/* Failure messages, and system calls that need a loop or a fallback. */
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+#include "agent.h"
+
+static char message[512];
+static int cause;
+
+/* Records the message, with errno's text unless errno is 0. */
+int fail(const char *format, ...)
+{
+    cause = errno;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message - 64, format, arguments);
+    va_end(arguments);
+    if (cause)
+        snprintf(message + strlen(message), 64, ": %s", strerror(cause));
+    errno = cause;
+    return -1;
+}
+
+const char *failure(void)
+{
+    return message;
+}
+
+int failure_errno(void)
+{
+    return cause;
+}
+
+int write_all(int fd, const void *data, size_t length)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t written = write(fd, (const char *)data + done, length - done);
+        if (written < 0)
+            return fail("write");
+        done += (size_t)written;
+    }
+    return 0;
+}
+
+int write_file(const char *path, const char *text)
+{
+    scoped_fd int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd < 0 || write_all(fd, text, strlen(text)))
+        return fail("write %s", path);
+    return 0;
+}
+
+/* Moves a descriptor, which may be a failed call's -1, to a fixed number. */
+int place_fd(int fd, int number)
+{
+    scoped_fd int original = fd;
+    if (original < 0 || dup3(original, number, O_CLOEXEC) < 0)
+        return fail("open descriptor %d", number);
+    return 0;
+}
+
+void close_from(unsigned first)
+{
+    syscall(SYS_close_range, first, ~0U, 0);
+}

@@ -1,0 +1,100 @@
+/* Applies records to the file tree under our root. */
+#include <fcntl.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "agent.h"
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *where)
+{
+    (void)status, (void)type, (void)where;
+    return remove(path);
+}
+
+static int remove_tree(const char *path)
+{
+    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) && errno != ENOENT ? -1 : 0;
+}
+
+static int create(const struct wire_record *record, const char *path, const char *target)
+{
+    struct stat existing;
+    if (!lstat(path, &existing)) {
+        if (S_ISDIR(record->mode) && S_ISDIR(existing.st_mode))
+            return 0;
+        if (remove_tree(path))
+            return -1;
+    }
+    if (record->kind == WIRE_RECORD_HARDLINK)
+        return link(target, path);
+    if (S_ISDIR(record->mode))
+        return mkdir(path, 0700);
+    if (S_ISLNK(record->mode))
+        return symlink(target, path);
+    if (mknod(path, (record->mode & S_IFMT) | 0600, 0))
+        return -1;
+    return S_ISREG(record->mode) ? truncate(path, record->number) : 0;
+}
+
+static int write_data(const struct wire_record *record, const char *path, const char *data)
+{
+    scoped_fd int fd = open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0 || lseek(fd, record->number, SEEK_SET) < 0)
+        return -1;
+    return write_all(fd, data, record->data_length);
+}
+
+/* The owner goes first, because changing it clears the set-id bits. */
+static int finish(const struct wire_record *record, const char *path)
+{
+    int64_t nanoseconds = (record->number % 1000000000 + 1000000000) % 1000000000;
+    struct timespec time = {record->number / 1000000000 - (record->number % 1000000000 < 0),
+                            nanoseconds};
+    if (!machine.single_id && lchown(path, record->uid, record->gid))
+        return -1;
+    if (!S_ISLNK(record->mode) && chmod(path, record->mode & 07777))
+        return -1;
+    return utimensat(AT_FDCWD, path, (struct timespec[]){time, time}, AT_SYMLINK_NOFOLLOW);
+}
+
+static int apply(const struct wire_record *record, const char *path, const char *data)
+{
+    char target[PATH_MAX];
+    switch (record->kind) {
+    case WIRE_RECORD_REMOVE:
+        return remove_tree(path);
+    case WIRE_RECORD_CREATE:
+    case WIRE_RECORD_HARDLINK:
+        snprintf(target, sizeof target, "%.*s", (int)record->data_length, data);
+        return create(record, path, target);
+    case WIRE_RECORD_DATA:
+        return write_data(record, path, data);
+    case WIRE_RECORD_FINISH:
+        return finish(record, path);
+    }
+    errno = EBADMSG;
+    return -1;
+}
+
+int archive_unpack(struct call *call)
+{
+    const char *next = call->payload, *end = next + call->request.length;
+    while (next < end) {
+        struct wire_record record = {0};
+        char path[PATH_MAX];
+        size_t left = (size_t)(end - next);
+        memcpy(&record, next, MIN(left, sizeof record));
+        size_t size = sizeof record + record.path_length + record.data_length;
+        if (size > left || record.path_length >= sizeof path) {
+            errno = EBADMSG;
+            return fail("unpack");
+        }
+        *(char *)mempcpy(path, next + sizeof record, record.path_length) = '\0';
+        if (apply(&record, path, next + sizeof record + record.path_length))
+            return fail("unpack %.200s", path);
+        next += size;
+    }
+    return 0;
+}

@@ -1,0 +1,133 @@
+/* The parent-death signal follows the thread that forked, and callers' threads may end. So one
+ * thread of our own, which never does, starts every process. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include "../common.h"
+#include "launch.h"
+
+static struct order {
+    char *const *argv;
+    const char *directory;
+    int log, control;
+    unsigned max_descriptors;
+    pid_t parent, child;
+    volatile int error;
+} order;
+
+static pthread_mutex_t order_lock = PTHREAD_MUTEX_INITIALIZER;
+static sem_t ordered, done;
+static bool thread_started;
+
+static int arrange_descriptors(void)
+{
+    /* Copies go above 3 first, since the originals may be among the numbers to fill. */
+    int sources[] = {open("/dev/null", O_RDONLY), order.log, order.log, order.control};
+    int count = order.control < 0 ? 3 : 4;
+    for (int i = 0; i < count; i++)
+        if (sources[i] < 4 && (sources[i] = fcntl(sources[i], F_DUPFD, 4)) < 0)
+            return -1;
+    for (int i = 0; i < count; i++)
+        if (dup2(sources[i], i) < 0)
+            return -1;
+
+    struct rlimit limit;
+    if (syscall(SYS_close_range, count, ~0U, 0) || getrlimit(RLIMIT_NOFILE, &limit))
+        return -1;
+    limit.rlim_cur = MIN(limit.rlim_max, order.max_descriptors);
+    return setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static void exec_order(void)
+{
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != order.parent || setsid() < 0 ||
+        chdir(order.directory) || arrange_descriptors())
+        return;
+    /* The parent's handlers must not run in memory that we still share with it. */
+    for (int number = 1; number < NSIG; number++)
+        signal(number, SIG_DFL);
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    execve(order.argv[0], order.argv, (char *[]){NULL});
+}
+
+static void wait_through_signals(sem_t *semaphore)
+{
+    while (sem_wait(semaphore))
+        continue;
+}
+
+static void *fill_orders(void *unused)
+{
+    for (;;) {
+        wait_through_signals(&ordered);
+        pid_t child = vfork();
+        if (child == 0) {
+            exec_order();
+            order.error = errno;
+            _exit(127);
+        }
+        if (child < 0)
+            order.error = errno;
+        order.child = child;
+        sem_post(&done);
+    }
+    return unused;
+}
+
+static void forget_thread(void)
+{
+    pthread_mutex_init(&order_lock, NULL);
+    thread_started = false;
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_thread);
+}
+
+static int start_thread(void)
+{
+    sem_init(&ordered, 0, 0);
+    sem_init(&done, 0, 0);
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, fill_orders, NULL);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    thread_started = !error;
+    return error;
+}
+
+int launch_process(char *const *argv, const char *directory, int log, int control,
+                   unsigned max_descriptors, int *pid)
+{
+    pthread_mutex_lock(&order_lock);
+    order = (struct order){argv, directory, log, control, max_descriptors, getpid(), -1, 0};
+    if (thread_started || !(order.error = start_thread())) {
+        sem_post(&ordered);
+        wait_through_signals(&done);
+    }
+    int error = order.error;
+    *pid = order.child;
+    pthread_mutex_unlock(&order_lock);
+
+    int pidfd = error ? -1 : (int)syscall(SYS_pidfd_open, *pid, 0);
+    if (pidfd >= 0)
+        return pidfd;
+    error = error ? error : errno;
+    if (*pid > 0) {
+        kill(*pid, SIGKILL);
+        waitpid(*pid, NULL, 0);
+    }
+    return -error;
+}

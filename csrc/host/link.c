@@ -1,0 +1,166 @@
+#include "link.h"
+
+#include <poll.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+
+#include "../common.h"
+#include "wait.h"
+
+enum { SLOW_GREETING_MS = 250, MAX_GREETINGS = 4 };
+
+void link_begin(struct link *link, const char *payload, char *output)
+{
+    static atomic_uint last_id;
+    if (link->state == LINK_BROKEN)
+        return;
+    link->request.id = ++last_id;
+    link->payload = payload;
+    link->output = output;
+    link->sent = link->received = 0;
+    link->state = LINK_SENDING;
+}
+
+int link_break(struct link *link, int error)
+{
+    if (link->state != LINK_BROKEN)
+        link->error = error;
+    link->state = LINK_BROKEN;
+    return -link->error;
+}
+
+/* Points `parts` at what remains of a header and a body after `done` bytes. */
+static struct msghdr remainder_of(struct iovec parts[2], size_t done)
+{
+    struct iovec *first = parts;
+    if (done >= first->iov_len)
+        done -= first++->iov_len;
+    first->iov_base = (char *)first->iov_base + done;
+    first->iov_len -= done;
+    return (struct msghdr){.msg_iov = first, .msg_iovlen = (size_t)(parts + 2 - first)};
+}
+
+static int send_some(struct link *link)
+{
+    struct iovec parts[] = {{&link->request, sizeof link->request},
+                            {(char *)link->payload, link->request.length}};
+    struct msghdr message = remainder_of(parts, link->sent);
+    ssize_t sent = sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0)
+        return errno == EAGAIN ? -EAGAIN : link_break(link, errno);
+    link->sent += (size_t)sent;
+    if (link->sent == sizeof link->request + link->request.length)
+        link->state = LINK_RECEIVING;
+    return -EAGAIN;
+}
+
+/* Only one reply can be on its way, so a single read takes header and body to their places. The
+ * guest's length is only compared; our own limit bounds every write. */
+static int receive_some(struct link *link)
+{
+    struct iovec parts[] = {{&link->reply, sizeof link->reply},
+                            {link->output, link->request.reply_limit}};
+    struct msghdr message = remainder_of(parts, link->received);
+    ssize_t got = recvmsg(link->fd, &message, MSG_DONTWAIT);
+    if (got < 0 && errno == EAGAIN)
+        return -EAGAIN;
+    if (got <= 0)
+        return link_break(link, got ? errno : ECONNRESET);
+    link->received += (size_t)got;
+    if (link->received < sizeof link->reply)
+        return -EAGAIN;
+
+    size_t body = link->received - sizeof link->reply;
+    if (link->reply.id != link->request.id || link->reply.length > link->request.reply_limit ||
+        body > link->reply.length)
+        return link_break(link, EPROTO);
+    if (body < link->reply.length)
+        return -EAGAIN;
+    link->state = LINK_IDLE;
+    return 0;
+}
+
+int link_advance(struct link *link)
+{
+    switch (link->state) {
+    case LINK_SENDING:
+        return send_some(link);
+    case LINK_RECEIVING:
+        return receive_some(link);
+    case LINK_BROKEN:
+        return -link->error;
+    default:
+        return 0;
+    }
+}
+
+static int block_while(struct link *link, enum link_state state, int64_t deadline)
+{
+    short event = state == LINK_SENDING ? POLLOUT : POLLIN;
+    if (link->state == state && state == LINK_SENDING)
+        link_advance(link);
+    while (link->state == state) {
+        int result = wait_for(link->fd, event, deadline);
+        if (result)
+            return result == -EINTR ? result : link_break(link, -result);
+        link_advance(link);
+    }
+    return link->state == LINK_BROKEN ? -link->error : 0;
+}
+
+int link_finish(struct link *link, int timeout_ms)
+{
+    int64_t deadline = now_ms() + timeout_ms;
+    int result = block_while(link, LINK_SENDING, deadline);
+    return result ? result : block_while(link, LINK_RECEIVING, deadline);
+}
+
+int link_abandon(struct link *link, int timeout_ms)
+{
+    int result = block_while(link, LINK_SENDING, now_ms() + timeout_ms);
+    if (result || link->state == LINK_IDLE)
+        return result;
+    struct wire_request cancel = {.op = WIRE_CANCEL};
+    if ((result = send_all(link->fd, &cancel, sizeof cancel, now_ms() + timeout_ms)))
+        return link_break(link, -result);
+    return link_finish(link, timeout_ms);
+}
+
+static int greet_once(int fd, int renew, int timeout_ms, char *problem, size_t problem_size)
+{
+    struct wire_hello hello;
+    struct timespec now;
+    if (getrandom(&hello, sizeof hello, 0) < 0)
+        return -errno;
+    clock_gettime(CLOCK_REALTIME, &now);
+    hello.realtime_ns = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    hello.identity = renew ? MAX(hello.identity, 1) : 0;
+
+    struct link link = {
+        .fd = fd,
+        .request = {.op = WIRE_HELLO, .length = sizeof hello, .reply_limit = problem_size - 1},
+    };
+    link_begin(&link, (const char *)&hello, problem);
+    int result;
+    while ((result = link_finish(&link, timeout_ms)) == -EINTR)
+        continue;
+    problem[result ? 0 : link.reply.length] = '\0';
+    if (result)
+        return result;
+    if (link.reply.flags & WIRE_FAILED)
+        return -EREMOTEIO;
+    return link.reply.status == WIRE_VERSION ? 0 : -EPROTONOSUPPORT;
+}
+
+int link_greet(int fd, int renew, int timeout_ms, char *problem, size_t problem_size)
+{
+    /* The time that a slow greeting brings is stale on arrival, so it is sent again. */
+    for (int round = 1;; round++, renew = 0) {
+        int64_t start = now_ms();
+        int result = greet_once(fd, renew, timeout_ms, problem, problem_size);
+        if (result || now_ms() - start < SLOW_GREETING_MS || round == MAX_GREETINGS)
+            return result;
+    }
+}

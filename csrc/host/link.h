@@ -1,0 +1,38 @@
+/* One request and its reply on a machine's channel, moved without ever blocking.
+ *
+ * Host functions return 0 or a descriptor on success, and a negative errno on failure. */
+#pragma once
+
+#include <stddef.h>
+
+#include "../wire.h"
+
+enum link_state { LINK_IDLE, LINK_SENDING, LINK_RECEIVING, LINK_BROKEN };
+
+struct link {
+    int fd;
+    enum link_state state;
+    int error; /* why it broke */
+    struct wire_request request;
+    struct wire_reply reply;
+    const char *payload; /* The caller keeps both alive until the link is idle or broken. */
+    char *output;        /* request.reply_limit bytes */
+    size_t sent, received;
+};
+
+/* Starts the request that the caller has put in link->request. */
+void link_begin(struct link *link, const char *payload, char *output);
+
+/* Moves what can move now. Returns 0 once the reply is whole, and -EAGAIN until then. */
+int link_advance(struct link *link);
+
+int link_break(struct link *link, int error);
+
+/* Blocks until the reply is whole. After -EINTR, call it again. */
+int link_finish(struct link *link, int timeout_ms);
+
+/* Cuts short a request whose caller has gone, and skips its reply. */
+int link_abandon(struct link *link, int timeout_ms);
+
+/* Gives a new machine the time and entropy, and with `renew` an identity. */
+int link_greet(int fd, int renew, int timeout_ms, char *problem, size_t problem_size);

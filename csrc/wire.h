@@ -1,0 +1,99 @@
+/* The protocol between host and guest agent: one request, then one reply, each a fixed header
+ * and a payload. Both ends run on one CPU, so fields are in its byte order.
+ *
+ * Saved snapshots hold an old guest agent: add ops and flags, never renumber them.
+ * cffi reads the declarations below as they stand, so they use no macro. */
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    WIRE_VERSION = 1,
+    WIRE_VSOCK_PORT = 52,
+    WIRE_MAX_ACTION = 2097152,
+    WIRE_MAX_PAYLOAD = 2101248, /* above WIRE_MAX_ACTION, so the guest can refuse an action */
+    WIRE_MAX_OUTPUT = 67108864,
+    WIRE_MIN_OUTPUT = 128,
+    WIRE_MAX_REWARD = 256,
+    WIRE_CHUNK = 1048576, /* files and archives move in pieces of this size */
+};
+
+enum wire_op {
+    WIRE_HELLO = 1,   /* wire_hello. Replies with WIRE_VERSION as its status. */
+    WIRE_START = 2,   /* NUL-ended read-only paths. Replaces the wall and its shell. */
+    WIRE_RUN = 3,     /* An action for the lasting shell. Replies with its output. */
+    WIRE_CANCEL = 4,  /* Ends a running action early. The only op with no reply. */
+    WIRE_SCRIPT = 5,  /* A script, run outside the wall; arg is the seed. */
+    WIRE_VERIFY = 6,  /* Likewise. The reply ends with its arg bytes of reward file. */
+    WIRE_WRITE = 7,   /* path, NUL, data; arg is the offset. */
+    WIRE_READ = 8,    /* path; arg is the offset. */
+    WIRE_PACK = 9,    /* Replies with the next wire_records of changed files; arg 0 rewinds. */
+    WIRE_UNPACK = 10, /* wire_records */
+    WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones. */
+    WIRE_THAW = 12,
+    WIRE_FRAME = 13,  /* Replies with the window's first bytes, where the host cannot map it. */
+    WIRE_QUERY = 14,  /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
+    WIRE_MAPPED = 15, /* To the launcher: its ids are mapped; arg is how many. */
+    WIRE_LAUNCH = 16, /* To the launcher, with descriptors; arg is a wire_launch mask. */
+};
+
+enum wire_flag {
+    WIRE_FAILED = 1, /* The payload says why, and the status is an errno. */
+    WIRE_TIMED_OUT = 2,
+    WIRE_SHELL_LOST = 4, /* The next action gets a new shell. */
+    WIRE_SUBMITTED = 8,
+    WIRE_SIGNALLED = 16, /* The status is a signal's number. */
+    WIRE_HAS_REWARD = 32,
+    WIRE_MORE = 64, /* Ask again for the rest. */
+};
+
+/* What follows the machine's channel in a WIRE_LAUNCH, in this order. */
+enum wire_launch {
+    WIRE_LAUNCH_WINDOW = 1,
+    WIRE_LAUNCH_CGROUP2 = 2, /* one directory; without it, the rest are cgroup v1 `tasks` files */
+};
+
+enum { WIRE_MAX_DESCRIPTORS = 8 };
+
+struct wire_request {
+    uint32_t id;
+    uint32_t length;
+    uint32_t op;
+    uint32_t timeout_ms;
+    uint64_t reply_limit;
+    uint64_t arg;
+};
+
+struct wire_reply {
+    uint32_t id;
+    uint32_t length;
+    uint32_t flags;
+    int32_t status;
+    uint64_t arg; /* for WIRE_RUN and WIRE_SCRIPT, the bytes cut from the output */
+};
+
+struct wire_hello {
+    int64_t realtime_ns;
+    uint8_t entropy[32];
+    uint32_t identity;
+    uint32_t shell_seed;
+};
+
+enum wire_record_kind {
+    WIRE_RECORD_REMOVE = 1,
+    WIRE_RECORD_CREATE = 2,   /* data is a symlink's target; number is a file's size */
+    WIRE_RECORD_DATA = 3,     /* number is the offset */
+    WIRE_RECORD_HARDLINK = 4, /* data is the existing path */
+    WIRE_RECORD_FINISH = 5,   /* sets owner, mode and time; number is the mtime in ns */
+};
+
+/* One change to a file tree, followed by its path and its data. */
+struct wire_record {
+    uint32_t kind;
+    uint32_t mode;
+    uint32_t uid;
+    uint32_t gid;
+    uint32_t path_length;
+    uint32_t data_length;
+    int64_t number;
+};

@@ -1,0 +1,20 @@
+"""The cffi binding of the blocking, per-machine calls. Its declarations are the C headers."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+HEADERS = ["wire.h", "host/link.h", "host/launch.h", "host/firecracker.h"]
+SOURCES = ["link", "launch_process", "launch_namespace", "firecracker", "http"]
+
+ffi = FFI()
+for header in HEADERS:
+    lines = (Path("csrc") / header).read_text().splitlines()
+    ffi.cdef("\n".join(line for line in lines if not line.startswith("#")))
+
+ffi.set_source(
+    "agentenv._core.host",
+    "\n".join(f'#include "{header}"' for header in HEADERS),
+    sources=[f"csrc/host/{name}.c" for name in SOURCES],
+    include_dirs=["csrc"],
+)

@@ -1,0 +1,106 @@
+import ctypes
+import gc
+import os
+import platform
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+import agentenv
+from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
+from agentenv.backends.namespace.cgroups import find_parents
+from tests.support import AMPLE, descendants
+
+PR_SET_CHILD_SUBREAPER = 36
+EXCUSE = "needs a newer Firecracker"
+
+
+def pytest_configure():
+    # Orphans then become our children, where the leak check sees them.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("firecracker"):
+        try:
+            require_kvm(), find_firecracker(), find_kernel(None)
+        except agentenv.HostError as error:
+            pytest.skip(str(error))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    strict = os.environ.get("CI") and platform.machine() == "x86_64"
+    if report.skipped and strict and EXCUSE not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
+    return report
+
+
+def _holdings(temporary):
+    descriptors = []
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            descriptors.append(os.readlink(f"/proc/self/fd/{name}"))
+    return {
+        "processes": descendants(),
+        "descriptors": sorted(descriptors),
+        "mounts": Path("/proc/self/mountinfo").read_text(),
+        "temporary files": os.listdir(temporary),
+        "cgroups": {
+            path for parent in find_parents().values() for path in parent.glob("agentenv*")
+        },
+    }
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(monkeypatch, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("tmpdir")
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.delenv("AGENTENV_BACKEND", raising=False)
+    before = _holdings(temporary)
+    yield temporary
+    if _holdings(temporary) != before:
+        gc.collect()  # A snapshot holds its files for as long as anything refers to it.
+        after = _holdings(temporary)
+        after["cgroups"] |= before["cgroups"]  # The test may have swept up after a killed run.
+        assert after == before
+
+
+@pytest.fixture(params=["namespace", pytest.param("firecracker", marks=pytest.mark.firecracker)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def closing():
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def box(backend):
+    with agentenv.Sandbox(backend=backend) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def defaults(backend):
+    """Options for an env whose task is quick to start, and passes on `submit yes`."""
+    task = agentenv.Task("Say yes.", verify='test "$ANSWER" = yes')
+    return {"backend": backend, "tasks": [task], "step_timeout": AMPLE}
+
+
+@pytest.fixture
+def make_env(defaults, closing):
+    return lambda **options: closing(agentenv.make("Terminal-v0", **defaults | options))
+
+
+@pytest.fixture
+def make_envs(defaults, closing):
+    return lambda size, **options: closing(
+        agentenv.make_vec("Terminal-v0", size, **defaults | options)
+    )

@@ -1,0 +1,77 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import agentenv
+from tests.support import AMPLE, eventually
+
+
+@pytest.fixture
+def pool():
+    with agentenv.Pool("Terminal-v0", size=1, backend="namespace") as pool:
+        yield pool
+
+
+def test_threads_share_the_envs_and_each_finds_a_clean_one(defaults):
+    def rollout(number):
+        task = agentenv.Task(f"Say {number}.", verify=f'test "$ANSWER" = {number}')
+        env = pool.acquire(timeout=AMPLE)
+        observation, _ = env.reset(options={"task": task})
+        reward = env.step(f"submit $(ls){number}; touch litter")[1]
+        pool.release(env)
+        return observation, reward
+
+    with agentenv.Pool("Terminal-v0", size=2, **defaults) as pool, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(rollout, range(4))) == [(f"Say {n}.", 1) for n in range(4)]
+
+
+def test_an_empty_pool_times_out(pool):
+    with pool.acquire(), pytest.raises(TimeoutError, match=r"0\.05 s"):
+        pool.acquire(timeout=0.05)
+    pool.acquire(timeout=0)
+
+
+def test_a_released_env_is_beyond_its_last_holder(pool):
+    old = pool.acquire()
+    old.reset()
+    pool.release(old)
+    new = pool.acquire()
+    with pytest.raises(agentenv.UsageError, match="reset"):
+        new.step("ls")
+    new.reset()
+    with pytest.raises(agentenv.UsageError, match="released"):
+        old.step("ls")
+    with pytest.raises(agentenv.ArgumentError, match="not on loan"):
+        pool.release(old)
+    old.close()
+    assert new.step("echo mine")[0] == "mine\n"
+
+
+def test_waiters_are_served_in_order(pool):
+    served = []
+
+    def wait_in_line(number):
+        with pool.acquire():
+            served.append(number)
+
+    threads = [threading.Thread(target=wait_in_line, args=[number]) for number in range(5)]
+    with pool.acquire():
+        for waiting, thread in enumerate(threads, start=1):
+            thread.start()
+            eventually(lambda waiting=waiting: len(pool._queue) == waiting)
+    for thread in threads:
+        thread.join()
+    assert served == list(range(5))
+
+
+def test_closing_wakes_those_who_wait_and_those_who_step(pool):
+    env = pool.acquire()
+    env.reset()
+    with ThreadPoolExecutor(2) as threads:
+        waiter, stepper = threads.submit(pool.acquire), threads.submit(env.step, "sleep 999")
+        eventually(lambda: pool._queue and env.unwrapped._episodes.busy)
+        pool.close()
+        for future in (waiter, stepper):
+            with pytest.raises(agentenv.UsageError, match="closed"):
+                future.result()
