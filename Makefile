@@ -4,6 +4,9 @@ PYTEST := $(BIN)/python -m pytest
 AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy"
 NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproject.toml
 
+# Compiling Python again under emulation would take minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: build demo demo-emulated test test-all test-heavy bench lint format clean
 
 build: .venv/built
@@ -18,7 +21,7 @@ demo-emulated: .venv/dev
 # $(call on-both-backends,PYTEST ARGUMENTS,MARKS)
 define on-both-backends
 	$(PYTEST) $(1) -m "not firecracker and ($(2))"
-	tools/with-firecracker $(PYTEST) $(1) -m "firecracker and ($(2))"
+	tools/with-firecracker --split $(PYTEST) $(1) -m "firecracker and ($(2))"
 endef
 
 test: .venv/dev
@@ -36,7 +39,7 @@ test-heavy: .venv/dev
 bench: .venv/dev
 	@rm -rf .benchmarks && mkdir .benchmarks
 	$(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
-	tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
+	EMULATED_CPUS=2 tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
 	$(BIN)/python -m bench.report .benchmarks
 
 lint: .venv/dev

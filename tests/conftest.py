@@ -22,6 +22,13 @@ def pytest_configure():
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Emulated hosts that run side by side each take a share."""
+    index, count = map(int, os.environ.get("SHARE", "0/1").split("/"))
+    items[:] = items[index::count]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("firecracker"):
         try:

@@ -110,6 +110,9 @@ class Launcher(abc.ABC):
                 pid, {cpus[(first + i) % len(cpus)] for i in range(self.spec.vcpus)}
             )
 
+    def anticipate(self) -> None:  # noqa: B027 (optional)
+        """Use an idle moment to get ahead with the next launch."""
+
     @abc.abstractmethod
     def launch(self, state: State | None) -> Machine:
         """A greeted machine in that state, or a clean one, which may have no shell yet."""

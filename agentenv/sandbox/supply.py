@@ -113,7 +113,7 @@ class Supply:
 
     def discard(self, machine: Machine) -> None:
         with suppress(RuntimeError):  # At exit there are no workers, and `close` will do it.
-            self._submit(self._destroy, machine)
+            self._submit(self._retire, machine)
 
     def _submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
         future = _workers.submit(job, *arguments)
@@ -138,6 +138,11 @@ class Supply:
             self._destroy(machine)
             raise
         return machine
+
+    def _retire(self, machine: Machine) -> None:
+        self._destroy(machine)
+        for launcher in list(self._launchers.values()):
+            launcher.anticipate()
 
     def _destroy(self, machine: Machine) -> None:
         with self._lock:

@@ -31,6 +31,8 @@ static int arrange_descriptors(void)
     /* Copies go above 3 first, since the originals may be among the numbers to fill. */
     int sources[] = {open("/dev/null", O_RDONLY), order.log, order.log, order.control};
     int count = order.control < 0 ? 3 : 4;
+    if (sources[0] < 0)
+        return -1;
     for (int i = 0; i < count; i++)
         if (sources[i] < 4 && (sources[i] = fcntl(sources[i], F_DUPFD, 4)) < 0)
             return -1;

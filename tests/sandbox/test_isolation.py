@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import agentenv
-from tests.support import BRIEFLY, descendants, machine_of
+from tests.support import BRIEFLY, descendants, eventually, machine_of
 
 CAPABILITIES = {"SYS_MODULE": 16, "SYS_RAWIO": 17, "SYS_PTRACE": 19, "SYS_ADMIN": 21, "MKNOD": 27}
 
@@ -109,10 +109,9 @@ def test_the_policys_memory_and_processes_are_limited(backend, closing):
     box = closing(agentenv.Sandbox(backend=backend, mem_size_mib=160))
     assert box.run("head -c 200M /dev/zero | tail", 200).exit_code
     assert "No space left" in box.run("head -c 100M /dev/zero >big; rm big", 200).output
-    # xargs, unlike bash, goes on at once when it cannot fork.
-    box.run("seq 300 | xargs -P 300 -I{} sleep 999 2>&- &")
+    box.run(": >complaints; (for _ in {1..300}; do sleep 999 & done) 2>complaints &")
+    eventually(lambda: b"fork: retry" in box.read("complaints"))
     count = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
-    box.run(f"sleep {10 * BRIEFLY}", trusted=True)
     assert 0 < int(box.run(count, trusted=True).output) < 160
 
 

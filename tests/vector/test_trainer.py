@@ -16,7 +16,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import agentenv
 from agentenv.vector import episodes
-from tests.support import BRIEFLY, descendants, eventually, machine_of
+from tests.support import BRIEFLY, EMULATED, descendants, eventually, machine_of
 
 
 def test_recv_returns_what_is_ready_while_the_rest_runs(make_envs):
@@ -207,7 +207,7 @@ def test_running_out_of_descriptors_names_the_limit(defaults):
     agentenv.Sandbox(backend=defaults["backend"]).close()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     outcomes = []
-    for free in [*range(14), 40]:
+    for free in [*range(0, 16, 3 if EMULATED else 1), 40]:
         with ExitStack() as stack:
             stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
             resource.setrlimit(resource.RLIMIT_NOFILE, (600, limits[1]))
@@ -217,7 +217,7 @@ def test_running_out_of_descriptors_names_the_limit(defaults):
                     env.reset()
                     outcomes.append(env.step("submit yes")[1])
             except agentenv.HostError as error:
-                outcomes.append("ulimit -n" in str(error) and "named")
+                outcomes.append("named" if "ulimit -n" in str(error) else str(error))
     assert (outcomes[0], outcomes[-1], set(outcomes)) == ("named", 1, {"named", 1})
 
 

@@ -15,7 +15,9 @@ from agentenv.images.downloads import installed_firecracker, installed_kernel
 
 _OLDEST = (1, 12, 0)
 _BROKEN = (1, 16, 0)
+_FIRST_WITH_TRACK_DIRTY_PAGES = (1, 13, 0)
 _FIRST_WITH_PMEM = (1, 14, 0)
+_FIRST_WITH_LARGE_DIFFS = (1, 14, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,16 @@ class Firecracker:
     @property
     def release(self) -> str:
         return ".".join(map(str, self.version))
+
+    @property
+    def dirty_tracking_field(self) -> str:
+        """Its name in a load request, which refuses fields that it does not know."""
+        is_recent = self.version >= _FIRST_WITH_TRACK_DIRTY_PAGES
+        return "track_dirty_pages" if is_recent else "enable_diff_snapshots"
+
+    def takes_diffs_of(self, mem_size_mib: int) -> bool:
+        """Older releases corrupt a diff of memory above 3 GiB."""
+        return mem_size_mib <= 3072 or self.version >= _FIRST_WITH_LARGE_DIFFS
 
     @property
     def shares_memory(self) -> bool:

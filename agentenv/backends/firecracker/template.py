@@ -9,7 +9,7 @@ from agentenv._core.channel import Channel
 from agentenv._storage import file_stamp, fingerprint, path_of, sha256_of
 from agentenv.backends.base import Spec
 from agentenv.backends.firecracker.host import Firecracker, snapshot_requirements
-from agentenv.backends.firecracker.vmm import DISK, PAUSE, VSOCK, WINDOW, Request, Vmm
+from agentenv.backends.firecracker.vmm import DISK, VSOCK, WINDOW, Request, Vmm
 from agentenv.backends.window import Window
 from agentenv.images.kernel import modules_for, read_modules, read_vmlinux, write_initramfs
 
@@ -39,6 +39,7 @@ def template_key(spec: Spec, firecracker: Firecracker, kernel: Path) -> str:
         spec.image.digest,
         spec.vcpus,
         spec.agent_settings(),
+        shares_window(spec, firecracker),
         _KERNEL_ARGUMENTS,
     )
 
@@ -56,8 +57,9 @@ def boot_requests(spec: Spec, boot_files: Path, *, shared_window: bool) -> list[
         "boot_args": " ".join([*_KERNEL_ARGUMENTS, "--", *agent]),
     }
     disk = {"drive_id": DISK, "path_on_host": DISK, "is_root_device": False, "is_read_only": True}
+    size = {"vcpu_count": spec.vcpus, "mem_size_mib": spec.mem_size_mib}
     requests: list[Request] = [
-        ("PUT", "/machine-config", {"vcpu_count": spec.vcpus, "mem_size_mib": spec.mem_size_mib}),
+        ("PUT", "/machine-config", {**size, "track_dirty_pages": True}),
         ("PUT", "/boot-source", source),
         ("PUT", f"/drives/{DISK}", disk),
         ("PUT", "/vsock", {"guest_cid": 3, "uds_path": VSOCK}),
@@ -76,21 +78,17 @@ def boot(vmm: Vmm, spec: Spec, boot_files: Path, window: Window | None) -> Chann
     return vmm.reach_guest(renew=True, timeout=_BOOT_TIMEOUT)
 
 
-def snapshot_request(vmstate: Path, memory: Path) -> Request:
-    return "PUT", "/snapshot/create", {"snapshot_path": str(vmstate), "mem_file_path": str(memory)}
-
-
-def build_template(
-    target: Path, vmm: Vmm, spec: Spec, kernel: Path, *, shared_window: bool
-) -> None:
+def build_template(target: Path, vmm: Vmm, spec: Spec, kernel: Path) -> None:
     target.mkdir()
     write_boot_files(kernel, target.parent)
     with ExitStack() as stack:
         window = None
-        if spec.frame_shape and shared_window:
+        if spec.frame_shape and shares_window(spec, vmm.firecracker):
             window = stack.enter_context(closing(Window(spec.frame_shape, shared=True)))
         with closing(boot(vmm, spec, target.parent, window)) as channel:
             channel.require(lib.WIRE_START)
             # What this reads from the disk, every clone then finds in shared memory.
             channel.require(lib.WIRE_RUN, b"ls / >/dev/null; cat </dev/null")
-        vmm.send(PAUSE, snapshot_request(target / "vmstate", target / "memory"))
+        # The first diff of a booted VM is whole, with holes where memory was never used.
+        diff = vmm.firecracker.takes_diffs_of(spec.mem_size_mib)
+        vmm.pause_and_snapshot(target / "vmstate", target / "memory", diff=diff)

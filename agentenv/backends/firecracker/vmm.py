@@ -13,15 +13,13 @@ from agentenv._core.channel import Channel
 from agentenv._core.process import Process
 from agentenv._core.results import call, milliseconds, problem_buffer
 from agentenv._storage import OwnedDirectory
+from agentenv.backends.firecracker.host import Firecracker
 from agentenv.errors import MachineError
 
 Request = tuple[str, str, Mapping[str, Any]]
 
 # Names in each process's directory. A snapshot records them, so they are part of its format.
 VSOCK, DISK, WINDOW = "vsock", "disk", "window"
-
-PAUSE: Request = ("PATCH", "/vm", {"state": "Paused"})
-RESUME: Request = ("PATCH", "/vm", {"state": "Resumed"})
 
 _API = "api"
 _API_TIMEOUT = 300
@@ -31,7 +29,8 @@ _MAX_DESCRIPTORS = 256
 
 
 class Vmm:
-    def __init__(self, binary: Path, home: OwnedDirectory, name: str) -> None:
+    def __init__(self, firecracker: Firecracker, home: OwnedDirectory, name: str) -> None:
+        self.firecracker = firecracker
         self._directory = home.path / name
         # A socket's path has 107 bytes at most, and TMPDIR may be longer.
         self._short_path = f"/proc/self/fd/{home.fd}/{name}/".encode()
@@ -42,7 +41,7 @@ class Vmm:
             self._log, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             undo.callback(os.close, self._log)
             try:
-                argv: list[str | Path] = [binary, "--api-sock", _API, "--level", "Error"]
+                argv: list[str | Path] = [firecracker.path, "--api-sock", _API, "--level", "Error"]
                 self.process = Process.start(
                     argv, self._directory, log=writer, max_descriptors=_MAX_DESCRIPTORS
                 )
@@ -53,6 +52,27 @@ class Vmm:
 
     def provide(self, name: str, file: Path) -> None:
         (self._directory / name).symlink_to(file)
+
+    def load(self, vmstate: Path, memory: Path) -> None:
+        body = {
+            "snapshot_path": str(vmstate),
+            "mem_backend": {"backend_type": "File", "backend_path": str(memory)},
+            "resume_vm": True,
+            self.firecracker.dirty_tracking_field: True,
+        }
+        self.send(("PUT", "/snapshot/load", body))
+
+    def pause_and_snapshot(self, vmstate: Path, memory: Path, *, diff: bool) -> None:
+        """A diff writes into `memory` only the pages changed since the last load or snapshot."""
+        body = {
+            "snapshot_path": str(vmstate),
+            "mem_file_path": str(memory),
+            "snapshot_type": "Diff" if diff else "Full",
+        }
+        self.send(("PATCH", "/vm", {"state": "Paused"}), ("PUT", "/snapshot/create", body))
+
+    def resume(self) -> None:
+        self.send(("PATCH", "/vm", {"state": "Resumed"}))
 
     def send(self, *requests: Request) -> None:
         """Pipeline the requests. Later ones run even if an earlier one fails."""

@@ -1,0 +1,96 @@
+"""One microVM. It moves to a new Firecracker process when it is paused and resumed."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import BinaryIO
+
+from agentenv._storage import cache_directory, copy_sparse, memory_file, path_of
+from agentenv.backends.base import Machine, Spec, State
+from agentenv.backends.firecracker.vmm import DISK, WINDOW, Vmm
+from agentenv.backends.window import Window
+from agentenv.errors import host_errors
+
+
+class FirecrackerMachine(Machine):
+    has_shell = True
+
+    def __init__(self, spec: Spec, start_vmm: Callable[[], Vmm], state: State) -> None:
+        self._spec = spec
+        self._start_vmm = start_vmm
+        self._state = state  # the last one loaded or taken, which the next diff builds on
+        self._running = ExitStack()
+        if spec.frame_shape:
+            self.window = Window(spec.frame_shape, shared=state.facts["shared_window"])
+        try:
+            self._restore(renew=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def _restore(self, *, renew: bool) -> None:
+        files = self._state.files
+        with ExitStack() as undo:
+            self._vmm = undo.enter_context(closing(self._start_vmm()))
+            self.process = self._vmm.process
+            self._vmm.provide(DISK, path_of(files["image"]))
+            if self.window and self.window.shared:
+                self._vmm.provide(WINDOW, path_of(self.window.file))
+            self._vmm.load(path_of(files["vmstate"]), path_of(files["memory"]))
+            self._can_diff = self._vmm.firecracker.takes_diffs_of(self._spec.mem_size_mib)
+            self.channel = self._vmm.reach_guest(renew=renew)
+            undo.callback(lambda: self.channel.close())
+            self._running = undo.pop_all()
+
+    def _snapshot(self, new_file: Callable[[str], BinaryIO]) -> None:
+        """Replace `_state`, and leave the VM paused. After a failure it runs on."""
+        self.channel.settle()
+        with host_errors("take a snapshot"), ExitStack() as undo:
+            files = {name: undo.enter_context(new_file(name)) for name in ("vmstate", "memory")}
+            files["image"] = undo.enter_context(path_of(self._state.files["image"]).open("rb"))
+            if diff := self._can_diff:
+                copy_sparse(self._state.files["memory"], files["memory"])
+
+            self.channel.close()  # A snapshot resets vsock, in the original too.
+            try:
+                self._vmm.pause_and_snapshot(
+                    path_of(files["vmstate"]), path_of(files["memory"]), diff=diff
+                )
+                self._state = State(files, self._state.facts)
+            except BaseException:
+                self._can_diff = False  # Firecracker may have forgotten which pages changed.
+                self._carry_on()
+                raise
+            undo.pop_all()
+
+    def _carry_on(self) -> None:
+        self._vmm.resume()
+        self.channel = self._vmm.reach_guest(renew=False)
+
+    def capture(self, *, drop_processes: bool) -> State:
+        self._snapshot(memory_file)
+        with host_errors("resume after a snapshot"):
+            self._carry_on()
+        return self._state
+
+    def pause(self) -> None:
+        """Move the machine to disk. That also avoids a plain resume, which hangs 1.16.1's vsock."""
+        self._snapshot(_nameless_file_on_disk)
+        self._running.close()
+        os.posix_fadvise(self._state.files["memory"].fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def resume(self) -> None:
+        with host_errors("resume a machine"):
+            self._restore(renew=False)
+
+    def close(self) -> None:
+        self._running.close()
+        if self.window:
+            self.window.close()
+        self.window = None
+        del self._state
+
+
+def _nameless_file_on_disk(name: str) -> BinaryIO:
+    return tempfile.TemporaryFile(prefix=name, dir=cache_directory(), buffering=0)

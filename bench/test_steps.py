@@ -1,0 +1,79 @@
+"""Steps on the namespace backend, where the cost is ours and not a hypervisor's."""
+
+import random
+import time
+
+import pytest
+
+import agentenv
+from bench.support import EMULATED, PLAIN, vector_env
+
+SYSTEMS = ["agentenv", "bubblewrap-async", "bubblewrap-sync"]
+
+
+def time_steps(benchmark, envs, command, batches):
+    actions = [command] * envs.num_envs
+    envs.reset()
+    assert not envs.step(actions)[4]["exit_code"].any()
+    time.sleep(20 if EMULATED else 2)  # Spares are still being made.
+
+    def step():
+        for _ in range(batches):
+            envs.step(actions)
+
+    cpu, count = time.process_time(), 20
+    benchmark.pedantic(step, rounds=count)
+    benchmark.extra_info["count"] = batches * envs.num_envs
+    benchmark.extra_info["trainer_cpu"] = (time.process_time() - cpu) / count
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_echo_steps(benchmark, system):
+    with vector_env(system, 64) as envs:
+        time_steps(benchmark, envs, "echo x", batches=32)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_ls_steps(benchmark, system):
+    with vector_env(system, 64) as envs:
+        time_steps(benchmark, envs, "ls /", batches=2)
+
+
+@pytest.mark.parametrize("size", [16, 256])
+def test_echo_steps_by_size(benchmark, size):
+    with vector_env("agentenv", size) as envs:
+        time_steps(benchmark, envs, "echo x", batches=2048 // size)
+
+
+@pytest.mark.firecracker
+def test_echo_steps_on_firecracker(benchmark):
+    with agentenv.make_vec("Terminal-v0", 4, backend="firecracker", **PLAIN) as envs:
+        time_steps(benchmark, envs, "echo x", batches=16)
+
+
+@pytest.mark.parametrize("style", ["recv", "lockstep"])
+def test_steps_with_stragglers(benchmark, style):
+    size, steps, dice = 64, 64 * 40, random.Random(0)
+
+    def commands(count):
+        return ["sleep 0.1" if dice.random() < 0.1 else "echo x" for _ in range(count)]
+
+    def lockstep():
+        for _ in range(steps // size):
+            envs.step(commands(size))
+
+    def recv():
+        envs.send(commands(size))
+        sent, received = size, 0
+        while received < steps:
+            ready = envs.recv()[4]["env_id"]
+            received += len(ready)
+            again = ready[: steps - sent]
+            envs.send(commands(len(again)), again)
+            sent += len(again)
+
+    with vector_env("agentenv", size) as envs:
+        envs.reset()
+        time.sleep(2)
+        benchmark.pedantic({"recv": recv, "lockstep": lockstep}[style], rounds=3)
+    benchmark.extra_info["count"] = steps

@@ -1,0 +1,67 @@
+"""What only the firecracker backend has."""
+
+import shutil
+import subprocess
+from contextlib import closing
+
+import pytest
+
+import agentenv
+from agentenv.backends.firecracker.launcher import FirecrackerLauncher
+from agentenv.backends.selection import resolve
+from agentenv.config import VmConfig
+from agentenv.images.downloads import installed_kernel
+from agentenv.images.image import named_image
+
+pytestmark = pytest.mark.firecracker
+
+
+def test_the_shell_outlives_a_lost_connection():
+    with agentenv.Sandbox(backend="firecracker") as box:
+        box.run("kept=yes")
+        box._machine.channel.close()
+        box._machine.channel = box._machine._vmm.reach_guest(renew=False)
+        assert box.run("echo $kept").output == "yes\n"
+
+
+def test_a_refused_request_is_named_and_the_api_goes_on():
+    spec = resolve(VmConfig(backend="firecracker"))
+    good = ("PUT", "/machine-config", {"vcpu_count": 1, "mem_size_mib": 64})
+    with closing(FirecrackerLauncher(spec)) as launcher, closing(launcher.start_vmm()) as vmm:
+        with pytest.raises(agentenv.MachineError, match=r"PUT /vsock: .*unknown field `typo`"):
+            vmm.send(good, ("PUT", "/vsock", {"typo": 1}), good)
+        vmm.send(good)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mke2fs"), reason="needs e2fsprogs")
+def test_a_users_own_kernel_and_rootfs_with_nothing_but_sh(tmp_path):
+    tree = tmp_path / "tree"
+    tree.mkdir()
+    subprocess.run(["tar", "-xf", named_image("minimal").source, "-C", tree], check=True)
+    for name in ("bash", "sh"):
+        (tree / "usr/bin" / name).unlink()
+    shutil.copy("/bin/dash", tree / "usr/bin/sh")
+    subprocess.run(
+        ["mke2fs", "-q", "-t", "ext4", "-d", tree, tmp_path / "root.ext4", "64M"], check=True
+    )
+    shutil.copytree(installed_kernel().parent, tmp_path / "kernel")
+    (tmp_path / "vm.toml").write_text(
+        'kernel_image = "kernel/vmlinux"\nrootfs = "root.ext4"\nmem_size_mib = 192\n'
+    )
+
+    task = agentenv.Task("", setup="echo 4 >number", verify='test "$ANSWER" = 4')
+    options = {"tasks": [task], "step_timeout": 5, "warm_spares": False}
+    with agentenv.make("Terminal-v0", vm_config=tmp_path / "vm.toml", **options) as env:
+        env.reset()
+        assert env.step("kept=yes; echo [$BASH_VERSION]; false")[0] == "[]\n"
+        assert "Syntax error" in env.step("if then")[0]
+        assert env.step("sleep 999; kept=no")[4]["timed_out"]
+        assert env.step("echo $kept; submit $(cat number)")[:2] == ("yes\n", 1)
+
+
+@pytest.mark.slow
+def test_a_boot_that_fails_shows_the_guests_own_words(tmp_path):
+    (tmp_path / "junk").write_bytes(bytes(1 << 20))
+    with pytest.raises(agentenv.MachineError, match="no squashfs, ext4 or erofs"):
+        agentenv.Sandbox(rootfs=tmp_path / "junk", mem_size_mib=192)
