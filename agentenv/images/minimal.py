@@ -4,16 +4,23 @@ import io
 import os
 import re
 import shutil
+import struct
 import subprocess
 import tarfile
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from agentenv._storage import file_stamp, fingerprint
 from agentenv.errors import HostError
 from agentenv.images.recipe import read_recipe
 
+# Raise this when `assemble` makes a different image from the same recipe.
+_ASSEMBLY_VERSION = 1
+
 _LIBRARY = re.compile(r"^\t(?:\S+ => )?(/\S+) \(0x", re.MULTILINE)
 _LIBRARY_INDEX = Path("/etc/ld.so.cache")
+_INDEX_MAGIC = b"glibc-ld.so.cache1.1"
+_INDEX_HEADER, _INDEX_ENTRY = struct.Struct("=20s2I20x"), struct.Struct("=i2I12x")
 
 
 def _find(name: str) -> Path | None:
@@ -26,7 +33,13 @@ def host_fingerprint() -> str:
     """Changes when the recipe does, or the host upgrades a main program or any library."""
     recipe = read_recipe("minimal")
     watched = [*map(_find, recipe["required"]), _LIBRARY_INDEX]
-    return fingerprint(recipe, [file_stamp(path) for path in watched if path and path.exists()])
+    return fingerprint(
+        recipe, _ASSEMBLY_VERSION, [file_stamp(path) for path in watched if path and path.exists()]
+    )
+
+
+def _in_usr(path: str) -> str:
+    return re.sub("^/lib", "/usr/lib", path)
 
 
 def _host_files() -> dict[str, Path]:
@@ -44,13 +57,38 @@ def _host_files() -> dict[str, Path]:
         ["ldd", *programs.values()], capture_output=True, text=True, check=False, env={}
     ).stdout
     others = [*set(_LIBRARY.findall(listing)), *filter(os.path.exists, recipe["host_files"])]
-    return programs | {re.sub("^/lib", "/usr/lib", path): Path(path) for path in others}
+    return programs | {_in_usr(path): Path(path) for path in others}
+
+
+def _library_index(paths: Collection[str]) -> bytes:
+    """The host's ld.so.cache, cut down to these files. It saves each exec some 20 failed opens."""
+    index = _LIBRARY_INDEX.read_bytes() if _LIBRARY_INDEX.exists() else b""
+    if (start := index.find(_INDEX_MAGIC)) < 0:
+        return b""
+    index = index[start:]
+    count = _INDEX_HEADER.unpack_from(index)[1]
+    kept = []
+    for flags, *offsets in _INDEX_ENTRY.iter_unpack(
+        index[_INDEX_HEADER.size :][: count * _INDEX_ENTRY.size]
+    ):
+        name, path = (index[at : index.index(b"\0", at) + 1] for at in offsets)
+        if _in_usr(os.fsdecode(path[:-1])) in paths:
+            kept.append((flags, name, path))
+
+    entries = strings = b""
+    for flags, name, path in kept:
+        at = _INDEX_HEADER.size + len(kept) * _INDEX_ENTRY.size + len(strings)
+        entries += _INDEX_ENTRY.pack(flags, at, at + len(name))
+        strings += name + path
+    return _INDEX_HEADER.pack(_INDEX_MAGIC, len(kept), len(strings)) + entries + strings
 
 
 def assemble(target: Path) -> None:
     recipe = read_recipe("minimal")
     copies = _host_files()
-    paths = [*copies, *recipe["files"], *recipe["symlinks"], *recipe["directories"]]
+    written = {path: text.encode() for path, text in recipe["files"].items()}
+    written[str(_LIBRARY_INDEX)] = _library_index(copies)
+    paths = [*copies, *written, *recipe["symlinks"], *recipe["directories"]]
     parents = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
     first_copies: dict[Path, str] = {}
 
@@ -60,8 +98,8 @@ def assemble(target: Path) -> None:
             entry.mode = 0o755
             if path in recipe["symlinks"]:
                 entry.type, entry.linkname = tarfile.SYMTYPE, recipe["symlinks"][path]
-            elif path in recipe["files"]:
-                entry.mode, content = 0o644, recipe["files"][path].encode()
+            elif path in written:
+                entry.mode, content = 0o644, written[path]
             elif path not in copies:
                 entry.type = tarfile.DIRTYPE
             elif (first := first_copies.setdefault(copies[path].resolve(), path)) != path:

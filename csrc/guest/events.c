@@ -60,7 +60,7 @@ unsigned events_wait(int64_t deadline)
 
     if (events & EVENT_SHELL_PROMPT)
         shell_on_prompt();
-    if (events & EVENT_SHELL_OUTPUT)
+    if (events & (EVENT_SHELL_PROMPT | EVENT_SHELL_OUTPUT)) /* all that came before the prompt */
         shell_on_output();
     if (events & EVENT_SCRIPT_OUTPUT)
         script_on_output();

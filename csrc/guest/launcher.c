@@ -145,6 +145,8 @@ static int serve_host(int (*prepare)(void), int (*handle)(struct call *))
 int launcher_main(void)
 {
     signal(SIGCHLD, SIG_IGN); /* The host watches each machine through a pidfd. */
+    /* A guest that wakes then waits its turn, and the trainer gets a whole batch out at once. */
+    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
     return serve_host(stage, launch);
 }
 

@@ -161,7 +161,9 @@ static void exec_shell(const char *path, int commands, int prompts)
                                  "+o",   "history", "+m",          "-i",          NULL};
     static char *const sh[] = {"sh", "+m", "-i", NULL};
     char *environment[MAX_ENVIRONMENT];
-    default_environment(environment);
+    char shell_variable[32]; /* Without it, bash looks the user up. */
+    snprintf(shell_variable, sizeof shell_variable, "SHELL=%s", path);
+    environment[default_environment(environment)] = shell_variable;
     if (wall_enter(WORKDIR))
         return;
     if (dup2(commands, 0) >= 0 && dup2(output[1], 1) >= 0 && dup2(prompts, 2) >= 0 &&
@@ -306,7 +308,8 @@ static int run_action(struct call *call)
     if (begin_action(call->payload, call->request.length))
         return -1;
     bool finished = await_prompt(now_ms() + call->request.timeout_ms, EVENT_HOST);
-    shell_on_output();
+    if (!shell.at_prompt)
+        shell_on_output();
     call->reply.status = finished ? shell.status : STATUS_TIMED_OUT;
     if (!finished) {
         call->reply.flags |= WIRE_TIMED_OUT;

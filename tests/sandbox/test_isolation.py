@@ -17,7 +17,11 @@ def test_nothing_of_the_host_is_visible(backend, closing, monkeypatch, tmp_path)
     box = closing(agentenv.Sandbox(backend=backend))
     assert "hunter2" not in box.run("env; cat /proc/*/environ", trusted=True).output
     assert box.run(f"ls {tmp_path} || ls {__file__}").exit_code
-    assert box.run("ls /etc").output.split() == ["group", "hosts", "nsswitch.conf", "passwd"]
+    assert (
+        box.run("echo /etc/*").output
+        == "/etc/group /etc/hosts /etc/ld.so.cache /etc/nsswitch.conf /etc/passwd\n"
+    )
+    assert box.run("grep -ao '/[[:graph:]]*' /etc/ld.so.cache | xargs ls").exit_code == 0
     assert box.run("find /home /root /tmp /var /opt -mindepth 1").output == ""
     assert box.run("find /dev -type b").output == ""
     assert box.run("echo $HOSTNAME").output.strip() != socket.gethostname()
