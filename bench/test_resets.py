@@ -44,6 +44,15 @@ def test_reset_with_an_unexpected_seed(benchmark, backend):
     time_resets(benchmark, env, backend, seeds=itertools.count())
 
 
+def test_step_after_thinking(benchmark, backend):
+    """The floor of a warm reset: its first command alone, on a machine that sat idle as long."""
+    with agentenv.make("Terminal-v0", backend=backend, **PLAIN) as env:
+        env.reset()
+        benchmark.pedantic(
+            lambda: env.step("echo x"), setup=lambda: think(backend), rounds=rounds(backend)
+        )
+
+
 def test_reset_of_bubblewrap(benchmark):
     time_resets(benchmark, BubblewrapEnv(), "namespace")
 

@@ -1,0 +1,39 @@
+"""The code in the README, the guides and the examples runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from examples import frames
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SNIPPETS = [
+    pytest.param(code, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_with_no_kvm(monkeypatch, tmp_path, nothing_is_left):
+    monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("code", SNIPPETS)
+def test_a_snippet_runs_and_its_own_assertions_hold(code):
+    assert "assert " in code
+    exec(code, {})
+
+
+def test_the_frames_example_shows_what_was_drawn(capsys):
+    frames.main()
+    assert capsys.readouterr().out == "".join(f"(720, 1280, 3) {n}\n" for n in (10, 20, 30))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
