@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy"
+# Tests read only their data.
+TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproject.toml
 
 # Compiling Python again under emulation would take minutes.
@@ -67,4 +69,5 @@ $(BIN)/pip:
 
 .venv/dev: $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python $(TASK_SUITES)
 	@touch .venv/built $@

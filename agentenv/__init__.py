@@ -3,6 +3,7 @@
 The names below are the public API. Every other module and name may change.
 """
 
+from agentenv import builder as _builder  # noqa: F401 (it lets images be Dockerfiles)
 from agentenv.envs.registry import make, make_vec
 from agentenv.envs.spaces import AnyText
 from agentenv.errors import (
@@ -11,6 +12,7 @@ from agentenv.errors import (
     ArgumentTypeError,
     GuestFileError,
     HostError,
+    ImageError,
     MachineError,
     PoolTimeoutError,
     SnapshotError,
@@ -21,6 +23,8 @@ from agentenv.pool import Pool
 from agentenv.sandbox.sandbox import Result, Sandbox
 from agentenv.sandbox.snapshot import Snapshot
 from agentenv.tasks.catalog import builtin_tasks
+from agentenv.tasks.loading import load_tasks
+from agentenv.tasks.outcome import Outcome
 from agentenv.tasks.task import Task
 
 __version__ = "0.1.0"
@@ -32,7 +36,9 @@ __all__ = [
     "ArgumentTypeError",
     "GuestFileError",
     "HostError",
+    "ImageError",
     "MachineError",
+    "Outcome",
     "Pool",
     "PoolTimeoutError",
     "Result",
@@ -43,6 +49,7 @@ __all__ = [
     "TaskError",
     "UsageError",
     "builtin_tasks",
+    "load_tasks",
     "make",
     "make_vec",
 ]

@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -48,6 +49,21 @@ def path_of(file: BinaryIO) -> Path:
 
 def memory_file(name: str, flags: int = 0) -> BinaryIO:
     return open(os.memfd_create(name, os.MFD_CLOEXEC | flags), "r+b", buffering=0)
+
+
+def nameless_file(name: str) -> BinaryIO:
+    """Like `memory_file`, but on the cache's disk."""
+    return tempfile.TemporaryFile(prefix=name, dir=cache_directory(), buffering=0)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Readers see the old text or the new."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
+    try:
+        draft.write_text(text, "utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def copy_sparse(source: BinaryIO, target: BinaryIO) -> None:
@@ -134,14 +150,16 @@ def sync_to_disk(path: Path) -> None:
                 os.fsync(opened.fileno())
 
 
-def build_once(target: Path, build: Callable[[Path], object]) -> Path:
+def build_once(
+    target: Path, build: Callable[[Path], object], remove: Callable[[Path], None] = _remove_tree
+) -> Path:
     """Return `target`. If it is missing, `build` makes it under another name first."""
     if target.exists():
         return target
     with target.with_name(f".{target.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            with OwnedDirectory(target.parent) as workshop:
+            with OwnedDirectory(target.parent, remove) as workshop:
                 draft = workshop.path / target.name
                 build(draft)
                 sync_to_disk(draft)

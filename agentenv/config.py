@@ -18,12 +18,16 @@ StrPath: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = StrPath | Mapping[str, Any]
 
 BACKENDS = ("auto", "firecracker", "namespace")
+TABLE_SUFFIXES = (".toml", ".yaml", ".yml")
 MAX_FILE_BYTES = 1 << 20
 MAX_SECONDS = 7 * 24 * 3600
 MAX_FRAME_BYTES = 1 << 28
 
-_ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
+ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
 _PATH_OPTIONS = ("kernel_image", "rootfs", "snapshot_path")
+_FILE_SUFFIX = re.compile(
+    r"\.(tar|tgz|gz|zst|xz|bz2|toml|ya?ml|[Dd]ockerfile)$|(Docker|Container)file$"
+)
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B|i)?)?", re.IGNORECASE)
 
 
@@ -61,12 +65,40 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     return str(value)
 
 
+def nearest(wrong: str, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(wrong, list(choices), n=1)), None)
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """The end of a sentence that names the nearest choice, or else the first few."""
     names = sorted(choices)
-    if nearest := difflib.get_close_matches(wrong, names, n=1):
-        return f"; did you mean {nearest[0]!r}?"
+    if name := nearest(wrong, names):
+        return f"; did you mean {name!r}?"
     return f"; choose from {', '.join(names[:25])}{', ...' if len(names) > 25 else ''}"
+
+
+def table(name: str, value: Any, keys: Collection[str] | None = None) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ArgumentTypeError(f"{name} must be a table of keys and values, not {value!r:.80}")
+    for key in value:
+        if keys is not None and key not in keys:
+            raise ArgumentError(f"Unknown key {key!r} in {name}{suggest(str(key), keys)}")
+        text(f"each key of {name}", key)
+    return value
+
+
+def texts(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise ArgumentTypeError(f"{name} must be a list of strings, not {value!r:.80}")
+    return tuple(text(f"each of {name}", item) for item in value)
+
+
+def finite(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r:.80}")
+    if not abs(value) < 1e300:  # type: ignore[operator]
+        raise ArgumentError(f"{name} must be finite, not {value!r:.80}")
+    return float(value)
 
 
 def mebibytes(name: str, value: Any) -> int:
@@ -110,11 +142,37 @@ def _cpus(name: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted(set(cpus)))
 
 
-_VM_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "image": text,
-    "backend": lambda name, value: one_of(name, value, BACKENDS),
+def image_name(name: str, value: Any) -> str:
+    return str(as_path(name, value)) if isinstance(value, os.PathLike) else text(name, value)
+
+
+def is_image_path(name: str) -> bool:
+    """By its spelling alone, so that a folder called `ubuntu` never stands in for the image."""
+    is_file_name = _FILE_SUFFIX.search(name.partition("#")[0])
+    return name.startswith(("/", ".", "~")) or name.endswith("/") or bool(is_file_name)
+
+
+def image_beside(folder: Path, name: Any) -> Any:
+    """An image's name as a file in `folder` means it."""
+    is_path = isinstance(name, str) and is_image_path(name)
+    return str(folder / Path(name).expanduser()) if is_path else name
+
+
+QUOTA_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "vcpus": lambda name, value: whole_number(name, _as_typed(value), 1, 32),
     "mem_size_mib": mebibytes,
+    "disk_mib": mebibytes,
+    "max_processes": lambda name, value: whole_number(name, _as_typed(value), 8, 1 << 16),
+}
+TIME_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "step_timeout": seconds,
+    "episode_timeout": seconds,
+    "max_episode_steps": lambda name, value: whole_number(name, _as_typed(value), 1, 1 << 62),
+}
+_VM_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "image": image_name,
+    "backend": lambda name, value: one_of(name, value, BACKENDS),
+    **QUOTA_CHECKS,
     "cpu_affinity": _cpus,
     **dict.fromkeys(_PATH_OPTIONS, as_path),
 }
@@ -129,6 +187,8 @@ class VmConfig:
     backend: str | None = None
     vcpus: int | None = None
     mem_size_mib: int | None = None
+    disk_mib: int | None = None
+    max_processes: int | None = None
     cpu_affinity: tuple[int, ...] | None = None
     kernel_image: Path | None = None
     rootfs: Path | None = None
@@ -143,24 +203,32 @@ class VmConfig:
         return cls(**{k: checks[k](k, value) for k, value in given.items() if value is not None})
 
 
-def read_table(path: Path) -> dict[str, Any]:
-    """Read a TOML or YAML file as people save it."""
-    if (suffix := path.suffix.lower()) not in (".toml", ".yaml", ".yml"):
-        raise ArgumentError(f"{path}: the name must end in .toml, .yaml or .yml")
+def read_text(path: Path) -> str:
+    """Read a text file as people save it."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError("the file is larger than 1 MiB")
-        source = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
-        table = tomllib.loads(source) if suffix == ".toml" else _parse_yaml(source)
-    except RecursionError:
-        raise ArgumentError(f"{path}: the values are nested too deeply") from None
+        return _decode(data).replace("\r\n", "\n").replace("\r", "\n")
     except (OSError, ValueError) as error:
         raise ArgumentError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    if not isinstance(table, dict | None):
-        raise ArgumentError(f"{path}: expected keys and values, not a {type(table).__name__}")
-    return table or {}
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """Read a TOML or YAML file."""
+    if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
+        raise ArgumentError(f"{path}: the name must end in .toml, .yaml or .yml")
+    source = read_text(path)
+    try:
+        content = tomllib.loads(source) if suffix == ".toml" else _parse_yaml(source)
+    except RecursionError:
+        raise ArgumentError(f"{path}: the values are nested too deeply") from None
+    except ValueError as error:
+        raise ArgumentError(f"{path}: {error}") from error
+    if not isinstance(content, dict | None):
+        raise ArgumentError(f"{path}: expected keys and values, not a {type(content).__name__}")
+    return content or {}
 
 
 def _decode(data: bytes) -> str:
@@ -206,9 +274,9 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
         if not isinstance(source, Mapping):
             raise ArgumentTypeError(f"{origin} must be a dict or a file's path, not {source!r}")
         for key, value in source.items():
-            name = _ALIASES.get(key, str(key))
+            name = ALIASES.get(key, str(key))
             if name not in allowed:
-                choices = [*allowed, *(alias for alias, to in _ALIASES.items() if to in allowed)]
+                choices = [*allowed, *(alias for alias, to in ALIASES.items() if to in allowed)]
                 message = f"Unknown option {key!r} in {origin}{suggest(str(key), choices)}"
                 raise ArgumentTypeError(message)
             if name in ("config", "vm_config"):
@@ -218,7 +286,13 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
                 message = f"{name} is given twice: as {origins[name]} and as {key} in {origin}"
                 raise ArgumentError(message)
             elif value is not None or name not in VM_OPTIONS:
-                if folder and name in _PATH_OPTIONS and isinstance(value, str):
+                if folder and name == "image":
+                    value = image_beside(folder, value)
+                elif (
+                    folder
+                    and name in (*_PATH_OPTIONS, "policy_file", "tasks")
+                    and isinstance(value, str)
+                ):
                     value = folder / Path(value).expanduser()
                 options[name], origins[name] = value, f"{key} in {origin}"
 

@@ -35,7 +35,11 @@ class GuestFileError(AgentEnvError, OSError):
 
 
 class TaskError(AgentEnvError):
-    """A task's set-up failed."""
+    """A task cannot be loaded, or its set-up failed."""
+
+
+class ImageError(AgentEnvError):
+    """An image could not be found, pulled, built or trusted."""
 
 
 class SnapshotError(AgentEnvError):

@@ -83,7 +83,8 @@ def main(folder: Path) -> None:
         results = {result["name"].removeprefix("test_"): result for result in run["benchmarks"]}
         title = backend + ", emulated" * run["machine_info"]["emulated"]
         print(
-            f"\n## {title}\n\n| Measure | agentenv | Baseline | Ratio | Target |\n|---|---|---|---|---|"
+            f"\n## {title}\n\n| Measure | agentenv | Baseline | Ratio | Target |\n"
+            "|---|---|---|---|---|"
         )
         for row in comparisons:
             if row.ours in results and row.baseline in results:

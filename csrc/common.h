@@ -5,7 +5,9 @@
 #include <limits.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
+#include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -34,6 +36,19 @@ static inline int steal_fd(int *fd)
     int taken = *fd;
     *fd = -1;
     return taken;
+}
+
+/* `control` is aligned as a cmsghdr, with CMSG_SPACE for the descriptors. */
+static inline void attach_descriptors(struct msghdr *message, char *control, const int *descriptors,
+                                      size_t count)
+{
+    message->msg_controllen = CMSG_SPACE(count * sizeof(int));
+    message->msg_control = memset(control, 0, message->msg_controllen);
+    struct cmsghdr *rights = CMSG_FIRSTHDR(message);
+    rights->cmsg_len = CMSG_LEN(count * sizeof(int));
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(rights), descriptors, count * sizeof(int));
 }
 
 #define NEVER INT64_MAX

@@ -10,11 +10,15 @@
 enum {
     WIRE_VERSION = 1,
     WIRE_VSOCK_PORT = 52,
+    WIRE_PROXY_PORT = 61080, /* on the guest's loopback, above the ephemeral ports, and on vsock */
     WIRE_MAX_ACTION = 2097152,
     WIRE_MAX_PAYLOAD = 2101248, /* above WIRE_MAX_ACTION, so the guest can refuse an action */
     WIRE_MAX_OUTPUT = 67108864,
     WIRE_MIN_OUTPUT = 128,
-    WIRE_MAX_REWARD = 256,
+    WIRE_MAX_REWARD = 1048576,
+    WIRE_MAX_ANSWER = 65536,
+    WIRE_MAX_PROFILE = 131072,
+    WIRE_MAX_VARIABLES = 1000,
     WIRE_CHUNK = 1048576, /* files and archives move in pieces of this size */
 };
 
@@ -27,14 +31,20 @@ enum wire_op {
     WIRE_VERIFY = 6,  /* Likewise. The reply ends with its arg bytes of reward file. */
     WIRE_WRITE = 7,   /* path, NUL, data; arg is the offset. */
     WIRE_READ = 8,    /* path; arg is the offset. */
-    WIRE_PACK = 9,    /* Replies with the next wire_records of changed files; arg 0 rewinds. */
+    WIRE_PACK = 9,    /* The next wire_records of a path, or of all changes; arg 0 rewinds. */
     WIRE_UNPACK = 10, /* wire_records */
     WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones. */
     WIRE_THAW = 12,
-    WIRE_FRAME = 13,  /* Replies with the window's first bytes, where the host cannot map it. */
-    WIRE_QUERY = 14,  /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
-    WIRE_MAPPED = 15, /* To the launcher: its ids are mapped; arg is how many. */
-    WIRE_LAUNCH = 16, /* To the launcher, with descriptors; arg is a wire_launch mask. */
+    WIRE_FRAME = 13,   /* Replies with the window's first bytes, where the host cannot map it. */
+    WIRE_QUERY = 14,   /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
+    WIRE_MAPPED = 15,  /* To the launcher: its ids are mapped; arg is how many. */
+    WIRE_LAUNCH = 16,  /* To the launcher, with descriptors; arg is a wire_launch mask. */
+    WIRE_PROFILE = 17, /* NUL-ended directory, user and NAME=VALUEs, for what starts from now on. */
+    WIRE_SERVICE = 18, /* Like WIRE_SCRIPT, but WIRE_FREEZE does not name what it leaves running. */
+    WIRE_STAGE = 19,   /* wire_records with relative paths, for the next verifier alone */
+    WIRE_ANSWER = 20,  /* Replies with what the policy submitted. */
+    WIRE_LISTEN = 21,  /* The reply carries the socket that listens on WIRE_PROXY_PORT. */
+    WIRE_CLOCK = 22,   /* The reply's arg is the ms that actions took since the last such call. */
 };
 
 enum wire_flag {
@@ -51,6 +61,7 @@ enum wire_flag {
 enum wire_launch {
     WIRE_LAUNCH_WINDOW = 1,
     WIRE_LAUNCH_CGROUP2 = 2, /* one directory; without it, the rest are cgroup v1 `tasks` files */
+    WIRE_LAUNCH_DISK_SHIFT = 8, /* The bits above hold the number of its folder on disk. */
 };
 
 enum { WIRE_MAX_DESCRIPTORS = 8 };
@@ -85,6 +96,7 @@ enum wire_record_kind {
     WIRE_RECORD_DATA = 3,     /* number is the offset */
     WIRE_RECORD_HARDLINK = 4, /* data is the existing path */
     WIRE_RECORD_FINISH = 5,   /* sets owner, mode and time; number is the mtime in ns */
+    WIRE_RECORD_PLACE = 6,    /* Like CREATE, but makes parents, and keeps a link to a directory. */
 };
 
 /* One change to a file tree, followed by its path and its data. */

@@ -4,6 +4,7 @@
 An ordinary step starts and ends here. Anything else is handed to Python as an event.
 """
 
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.errno cimport EINTR
@@ -19,7 +20,7 @@ import numpy as np
 from agentenv.errors import UsageError
 
 cdef enum:
-    VERDICT_BYTES = 4096
+    VERDICT_BYTES = 4096 + WIRE_MAX_REWARD
     # A signal that lands just before the wait, or on another thread, does not end it.
     SIGNAL_CHECK_MS = 200
 
@@ -34,23 +35,21 @@ cdef class Batch:
     cdef mux mux
     cdef bint is_open, is_waiting
     cdef size_t output_limit
-    cdef int step_timeout_ms, grace_ms
-    cdef int64_t max_steps
+    cdef int grace_ms
     cdef list payloads, verdicts  # what the links point into
 
     cdef readonly object rows, lengths, exit_codes, timed_out, cut_bytes, steps, deadlines
+    cdef readonly object step_timeouts_ms, quiet_steps  # Steps from that number on are events.
     cdef readonly list texts, ready
     cdef uint8_t[:, ::1] _rows
-    cdef int64_t[::1] _lengths, _exit_codes, _cut_bytes, _steps, _deadlines
+    cdef int64_t[::1] _lengths, _exit_codes, _cut_bytes, _steps, _deadlines, _step_timeouts_ms, _quiet_steps
     cdef uint8_t[::1] _timed_out
 
-    def __init__(self, size, *, row_bytes, output_limit, decode, step_timeout_ms, grace_ms, max_steps):
+    def __init__(self, size, *, row_bytes, output_limit, decode, grace_ms):
         if output_limit > row_bytes:
             raise ValueError("a reply must fit its row")
         self.output_limit = output_limit
-        self.step_timeout_ms = step_timeout_ms
         self.grace_ms = grace_ms
-        self.max_steps = NEVER if max_steps is None else max_steps
         self.payloads = [None] * size
         self.verdicts = [None] * size
         self.texts = [""] * size if decode else None
@@ -62,6 +61,8 @@ cdef class Batch:
         self._cut_bytes = self.cut_bytes = np.zeros(size, np.int64)
         self._steps = self.steps = np.zeros(size, np.int64)
         self._deadlines = self.deadlines = np.zeros(size, np.int64)
+        self._step_timeouts_ms = self.step_timeouts_ms = np.zeros(size, np.int64)
+        self._quiet_steps = self.quiet_steps = np.zeros(size, np.int64)
         self.timed_out = np.zeros(size, np.bool_)
         self._timed_out = self.timed_out.view(np.uint8)
 
@@ -155,7 +156,7 @@ cdef class Batch:
             link.request.op = WIRE_RUN
             # One byte too many is enough for the guest to refuse it.
             link.request.length = min(len(payload), WIRE_MAX_ACTION + 1)
-            link.request.timeout_ms = max(1, min(self.step_timeout_ms, self._deadlines[slot] - now))
+            link.request.timeout_ms = max(1, min(self._step_timeouts_ms[slot], self._deadlines[slot] - now))
             link.request.reply_limit = self.output_limit
             self.payloads[slot] = payload
             self._steps[slot] += 1
@@ -164,7 +165,7 @@ cdef class Batch:
     def verify(self, uint32_t slot, bytes script, uint64_t seed, int timeout_ms):
         """Start the verifier. Its reply leaves the slot's observation alone."""
         cdef link *link = self.link_of(slot)
-        cdef bytearray verdict = bytearray(VERDICT_BYTES)
+        cdef bytes verdict = PyBytes_FromStringAndSize(NULL, VERDICT_BYTES)  # costs only what is written
         link.request.op = WIRE_VERIFY
         link.request.length = len(script)
         link.request.timeout_ms = timeout_ms
@@ -214,7 +215,7 @@ cdef class Batch:
             events.append((slot, link.error, 0, 0, 0, None))
             return 0
         if link.request.op == WIRE_VERIFY:
-            output = bytes(self.verdicts[slot][:reply.length])
+            output, self.verdicts[slot] = self.verdicts[slot][:reply.length], None
             events.append((slot, 0, reply.flags, reply.status, reply.arg, output))
             return 0
 
@@ -224,7 +225,7 @@ cdef class Batch:
         self._timed_out[slot] = reply.flags & WIRE_TIMED_OUT != 0
         if self.texts is not None:
             self.texts[slot] = PyUnicode_DecodeUTF8(<char *>&self._rows[slot, 0], reply.length, "replace")
-        if reply.flags or self._steps[slot] >= self.max_steps or now >= self._deadlines[slot]:
+        if reply.flags or self._steps[slot] >= self._quiet_steps[slot] or now >= self._deadlines[slot]:
             events.append((slot, 0, reply.flags, reply.status, reply.arg, None))
         else:
             self.ready.append(slot)

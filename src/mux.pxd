@@ -8,6 +8,7 @@ cdef extern from "common.h" nogil:
 
 cdef extern from "host/mux.h" nogil:
     enum:
+        WIRE_MAX_REWARD
         WIRE_MAX_ACTION
         WIRE_RUN
         WIRE_VERIFY

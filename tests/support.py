@@ -68,4 +68,4 @@ def reap_orphans():
 
 
 def machine_of(envs, env_id=0):
-    return envs.unwrapped._episodes._lanes[env_id].machine
+    return envs.unwrapped._episodes.lanes[env_id].machine

@@ -9,6 +9,8 @@ class Batch:
     cut_bytes: NDArray[np.int64]
     steps: NDArray[np.int64]
     deadlines: NDArray[np.int64]
+    step_timeouts_ms: NDArray[np.int64]
+    quiet_steps: NDArray[np.int64]
     texts: list[str] | None
     ready: list[int]
 
@@ -19,9 +21,7 @@ class Batch:
         row_bytes: int,
         output_limit: int,
         decode: bool,
-        step_timeout_ms: int,
         grace_ms: int,
-        max_steps: int | None,
     ) -> None: ...
     def close(self) -> None: ...
     def attach(self, slot: int, fd: int) -> None: ...

@@ -3,6 +3,9 @@
 import errno
 import os
 import select
+import socket
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agentenv._core import ffi, lib
@@ -64,6 +67,31 @@ class Channel:
         if reply.flags or reply.length != len(target):
             raise MachineError(f"the guest sent {reply.length} bytes, not {len(target)}")
 
+    def pack(self, max_bytes: int, path: bytes = b"") -> Iterator[bytes]:
+        """The records of a path, or of all the machine's changes."""
+        # Every chunk but the last is nearly full, so this bounds a guest that never ends.
+        for number in range(1 + max_bytes // lib.WIRE_CHUNK):
+            reply = self.require(lib.WIRE_PACK, path, arg=number, limit=lib.WIRE_CHUNK, timeout=300)
+            yield reply.data
+            if not reply.flags & lib.WIRE_MORE:
+                return
+        raise MachineError(f"the guest has more than {max_bytes >> 20} MiB of files to send")
+
+    def receive_socket(self, op: int) -> socket.socket:
+        """Make one call whose reply brings a socket."""
+        self.settle()
+        request = ffi.new("struct wire_request *", {"op": op})
+        with socket.socket(fileno=os.dup(self.fd)) as connection:
+            connection.sendall(ffi.buffer(request), socket.MSG_NOSIGNAL)
+            if self._can_read(GRACE_SECONDS):
+                size = ffi.sizeof("struct wire_reply")
+                _, rights, *_ = connection.recvmsg(
+                    size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+                )
+                if rights:
+                    return socket.socket(fileno=int.from_bytes(rights[0][2], sys.byteorder))
+        raise MachineError("the guest could not open the proxy's port")
+
     def _exchange(self, op: int, payload: bytes, output: Any, arg: int, timeout: float) -> Any:
         self.settle()
         link = self._link
@@ -82,9 +110,12 @@ class Channel:
 
     def has_hung_up(self) -> bool:
         """Between calls, a healthy guest has nothing to say."""
+        return self._can_read(0)
+
+    def _can_read(self, timeout: float) -> bool:
         poller = select.poll()
         poller.register(self.fd, select.POLLIN)
-        return bool(poller.poll(0))
+        return bool(poller.poll(milliseconds(timeout)))
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1

@@ -5,17 +5,21 @@ import dataclasses
 import itertools
 import math
 import os
+import socket
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from agentenv._core import lib
 from agentenv._core.channel import Channel
 from agentenv._core.process import Process
+from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
-from agentenv.errors import MachineError, TaskError
+from agentenv.errors import MachineError, TaskError, host_errors
 from agentenv.images.image import Image
+from agentenv.network.proxy import Gate
+from agentenv.network.rules import Rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +30,17 @@ class Spec:
     image: Image
     vcpus: int
     mem_size_mib: int
+    max_processes: int
+    disk_mib: int | None = None  # None keeps changed files in memory
     kernel_image: Path | None = None
     frame_shape: tuple[int, ...] | None = None
     cpu_affinity: tuple[int, ...] | None = None
+    building: bool = False  # its changes will become an image
 
     @property
-    def max_processes(self) -> int:
-        return min(self.mem_size_mib, 4096)
+    def max_changed_bytes(self) -> int:
+        """What its changes can take as records, whose headers count too."""
+        return 2 * (self.mem_size_mib + (self.disk_mib or 0)) << 20
 
     @property
     def frame_bytes(self) -> int:
@@ -42,6 +50,8 @@ class Spec:
         return [
             f"max_processes={self.max_processes}",
             f"memory_mib={self.mem_size_mib}",
+            f"disk_mib={self.disk_mib or 0}",
+            f"building={self.building:d}",
             f"window_bytes={self.frame_bytes}",
         ]
 
@@ -63,12 +73,47 @@ def _close_all(files: list[BinaryIO]) -> None:
         file.close()
 
 
+class Service(NamedTuple):
+    name: str
+    script: str  # starts it, and ends once it is healthy
+    timeout: float
+
+
 class Machine(abc.ABC):
+    spec: Spec
     process: Process
     channel: Channel
     window: Window | None = None
+    gate: Gate | None = None
+    profile = Profile()
     has_shell = False
     read_only: Sequence[str] = ()
+    services: tuple[Service, ...] = ()
+    stopped_services: tuple[Service, ...] = ()  # those that its snapshot could not carry
+
+    def set_profile(self, profile: Profile) -> None:
+        """For what starts from now on."""
+        if profile != self.profile:
+            reply = self.channel.request(lib.WIRE_PROFILE, profile.encode())
+            if reply.flags & lib.WIRE_FAILED:
+                raise TaskError(f"Could not {reply.text}")
+            self.profile = profile
+
+    def open_gate(self, rules: Rules) -> None:
+        if self.gate:
+            self.gate.rules = rules
+            return
+        with host_errors("open the proxy"):
+            self.gate = Gate(self._listen(), rules)
+
+    def _close_gate(self) -> None:
+        gate, self.gate = self.gate, None
+        if gate:
+            gate.close()
+
+    @abc.abstractmethod
+    def _listen(self) -> socket.socket:
+        """Where the guest's connections to the proxy arrive."""
 
     def start_shell(self, read_only: Sequence[str] = ()) -> None:
         """Put up a new wall, with a new shell inside it."""

@@ -1,10 +1,12 @@
 """Shares one launcher among all of this process's users of a spec."""
 
-import collections
+import dataclasses
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
-from agentenv.backends.base import Launcher, Spec
+from agentenv.backends.base import Launcher, Machine, Spec
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.backends.namespace.launcher import NamespaceLauncher
 
@@ -13,31 +15,58 @@ _KINDS: dict[str, type[FirecrackerLauncher | NamespaceLauncher]] = {
     "namespace": NamespaceLauncher,
 }
 
+
+@dataclasses.dataclass
+class _Entry:
+    users: int = 0
+    launcher: Launcher | None = None
+    # Starting one can mean unpacking an image, which must not hold up the others.
+    starting: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
 _lock = threading.Lock()
-_launchers: dict[Spec, Launcher] = {}
-_users: collections.Counter[Spec] = collections.Counter()
+_entries: dict[Spec, _Entry] = {}
 
 
 def acquire_launcher(spec: Spec) -> Launcher:
     with _lock:
-        if spec not in _launchers:
-            _launchers[spec] = _KINDS[spec.backend](spec)
-        _users[spec] += 1
-        return _launchers[spec]
+        entry = _entries.get(spec) or _entries.setdefault(spec, _Entry())
+        entry.users += 1
+    try:
+        with entry.starting:
+            entry.launcher = entry.launcher or _KINDS[spec.backend](spec)
+            return entry.launcher
+    except BaseException:
+        release_launcher(spec)
+        raise
 
 
 def release_launcher(spec: Spec) -> None:
     with _lock:
-        _users[spec] -= 1
-        if not _users[spec]:
-            del _users[spec]
-            _launchers.pop(spec).close()
+        entry = _entries[spec]
+        entry.users -= 1
+        if entry.users:
+            return
+        del _entries[spec]
+    if entry.launcher:
+        entry.launcher.close()
+
+
+@contextmanager
+def lone_machine(spec: Spec) -> Iterator[Machine]:
+    """A clean machine, started on this thread."""
+    launcher = acquire_launcher(spec)
+    try:
+        with closing(launcher.launch(None)) as machine:
+            yield machine
+    finally:
+        release_launcher(spec)
 
 
 def _start_afresh() -> None:
-    global _lock, _launchers, _users
-    _inherited.append(_launchers)
-    _lock, _launchers, _users = threading.Lock(), {}, collections.Counter()
+    global _lock, _entries
+    _inherited.append(_entries)
+    _lock, _entries = threading.Lock(), {}
 
 
 # A forked child must neither use its parent's launchers nor let them be collected.

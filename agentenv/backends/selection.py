@@ -7,32 +7,53 @@ from agentenv._storage import build_once, cache_directory
 from agentenv.backends.base import Spec
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.backends.firecracker.template import template_key
-from agentenv.backends.registry import acquire_launcher, release_launcher
+from agentenv.backends.namespace.quotas import unenforced_quotas
+from agentenv.backends.registry import lone_machine
 from agentenv.config import BACKENDS, VmConfig, one_of
 from agentenv.errors import ArgumentError, HostError, MachineError, host_errors
-from agentenv.images.image import disk_image, named_image
+from agentenv.images.image import disk_image
+from agentenv.images.sources import BuildOptions, find_image
+from agentenv.network.rules import Allowlist
 
 _warned = False
 
 
-def resolve(config: VmConfig) -> Spec:
+def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Spec:
+    """This pulls or builds the image, if the cache lacks it."""
     if config.rootfs and config.image:
         raise ArgumentError("Give either image or rootfs, not both")
     if config.kernel_image and not config.kernel_image.is_file():
         raise ArgumentError(f"kernel_image {config.kernel_image} is not a file")
-    image = disk_image(config.rootfs) if config.rootfs else named_image(config.image or "minimal")
-    return Spec(
-        backend=_choose_backend(config),
+    backend = choose_backend(config)
+    if config.rootfs:
+        image = disk_image(config.rootfs)
+    else:
+        options = BuildOptions(
+            backend,
+            config.kernel_image,
+            build_network,
+            max(config.mem_size_mib or 0, BuildOptions.mem_size_mib),
+        )
+        image = find_image(config.image or "minimal", options)
+    mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
+    spec = Spec(
+        backend=backend,
         image=image,
         vcpus=config.vcpus or 1,
-        mem_size_mib=config.mem_size_mib or image.default_mem_size_mib,
+        mem_size_mib=mem_size_mib,
+        max_processes=config.max_processes or min(mem_size_mib, 4096),
+        disk_mib=config.disk_mib,
         kernel_image=config.kernel_image,
         frame_shape=config.frame_shape,
         cpu_affinity=config.cpu_affinity,
     )
+    if backend == "namespace":
+        for shortfall in unenforced_quotas(config, spec):
+            warnings.warn(f"This host cannot enforce {shortfall}", RuntimeWarning, stacklevel=2)
+    return spec
 
 
-def _choose_backend(config: VmConfig) -> str:
+def choose_backend(config: VmConfig) -> str:
     global _warned
     default = os.environ.get("AGENTENV_BACKEND") or "auto"
     backend = config.backend or one_of("AGENTENV_BACKEND", default, BACKENDS)
@@ -71,11 +92,8 @@ def firecracker_problem(*, retry: bool = False) -> str | None:
 
 
 def _try_guest(spec: Spec) -> str:
-    launcher = acquire_launcher(spec)
     try:
-        launcher.launch(None).close()
+        with lone_machine(spec):
+            return ""
     except MachineError as error:
         return f"No Firecracker guest boots here ({error}). `agentenv doctor` tries again."
-    finally:
-        release_launcher(spec)
-    return ""

@@ -6,9 +6,13 @@ import warnings
 from collections.abc import Sequence
 
 import agentenv
-from agentenv.cli import demo, doctor, setup, shell
+from agentenv.cli import check, demo, doctor, image, setup, shell
+from agentenv.cli.terminal import printable
 
-_COMMANDS = {"demo": demo, "doctor": doctor, "setup": setup, "shell": shell}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (demo, doctor, setup, shell, image, check)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
             return int(_COMMANDS[arguments.command].run(arguments))
     except agentenv.AgentEnvError as error:
-        print(f"agentenv {arguments.command}: {error}", file=sys.stderr)
+        print(printable(f"agentenv {arguments.command}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

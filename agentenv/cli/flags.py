@@ -1,8 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
 
 from agentenv.config import BACKENDS
+from agentenv.network.rules import PHASES
 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +16,31 @@ def add_machine_flags(parser: argparse.ArgumentParser) -> None:
 
 def machine_options(arguments: argparse.Namespace) -> dict[str, str | None]:
     return {"backend": arguments.backend, "vm_config": arguments.vm_config}
+
+
+def add_network_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="[PHASE=]HOST",
+        help=f"open a host, in every phase or in one of {', '.join(PHASES)}; may be repeated",
+    )
+    parser.add_argument("--policy-file", metavar="FILE", help="network rules and read-only paths")
+
+
+def allowed_domains(arguments: argparse.Namespace) -> dict[str, list[str]] | None:
+    table: dict[str, list[str]] = {}
+    for entry in arguments.allow:
+        phase, _, host = entry.rpartition("=")
+        for each in [phase] if phase else PHASES:
+            table.setdefault(each, []).append(host)
+    return table or None
+
+
+def env_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    network = {"allowed_domains": allowed_domains(arguments), "policy_file": arguments.policy_file}
+    return {**machine_options(arguments), **network}
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

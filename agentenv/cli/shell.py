@@ -13,34 +13,40 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import agentenv
-from agentenv.cli.flags import add_machine_flags, machine_options
+from agentenv.cli.flags import add_machine_flags, add_network_flags, allowed_domains, env_options
+from agentenv.cli.terminal import printable
 from agentenv.config import seconds
-
-# What a guest prints must not drive the user's terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", dest="line", metavar="COMMAND", help="run this, and exit as it does")
-    parser.add_argument("--task", metavar="NAME", help="play a built-in task")
+    parser.add_argument("--task", help="play the task at this path, or a built-in one by name")
+    parser.add_argument("--image", help="default: the task's, or minimal")
     parser.add_argument("--seed", type=int, help="the task's seed")
     parser.add_argument(
         "--timeout", type=float, default=60, help="seconds per command; default: 60"
     )
     add_machine_flags(parser)
+    add_network_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     timeout = seconds("--timeout", arguments.timeout)
-    if arguments.seed is not None and not arguments.task:
-        raise agentenv.ArgumentError("--seed needs --task")
+    for flag, value in (("--seed", arguments.seed), ("--policy-file", arguments.policy_file)):
+        if value is not None and not arguments.task:
+            raise agentenv.ArgumentError(f"{flag} needs --task")
     commands = _read_commands() if arguments.line is None else iter([arguments.line])
     return (_play_task if arguments.task else _explore)(arguments, commands, timeout)
 
 
 def _explore(arguments: argparse.Namespace, commands: Iterator[str], timeout: float) -> int:
     status = 0
-    with agentenv.Sandbox(backend=arguments.backend, vm_config=arguments.vm_config) as box:
+    with agentenv.Sandbox(
+        arguments.image,
+        backend=arguments.backend,
+        vm_config=arguments.vm_config,
+        allowed_domains=allowed_domains(arguments),
+    ) as box:
         for command in commands:
             try:
                 result = box.run(command, timeout)
@@ -58,9 +64,14 @@ def _explore(arguments: argparse.Namespace, commands: Iterator[str], timeout: fl
 
 
 def _play_task(arguments: argparse.Namespace, commands: Iterator[str], timeout: float) -> int:
-    options = {"step_timeout": timeout, "max_episode_steps": None, **machine_options(arguments)}
-    with agentenv.make("Terminal-v0", warm_spares=False, **options) as env:
-        _show(env.reset(seed=arguments.seed, options={"task": arguments.task})[0])
+    options = {"step_timeout": timeout, "max_episode_steps": None, **env_options(arguments)}
+    task: str | agentenv.Task = arguments.task
+    if os.path.exists(arguments.task) or "/" in arguments.task:
+        if len(tasks := agentenv.load_tasks(arguments.task)) > 1:
+            raise agentenv.ArgumentError(f"{arguments.task} holds {len(tasks)} tasks: name one")
+        task = tasks[0]
+    with agentenv.make("Terminal-v0", image=arguments.image, warm_spares=False, **options) as env:
+        _show(env.reset(seed=arguments.seed, options={"task": task})[0])
         for command in commands:
             observation, reward, terminated, truncated, info = env.step(command)
             _show(observation)
@@ -72,7 +83,7 @@ def _play_task(arguments: argparse.Namespace, commands: Iterator[str], timeout: 
 
 def _show(text: str) -> None:
     if sys.stdout.isatty():
-        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+        text = printable(text)
     print(text, end="" if text.endswith("\n") or not text else "\n", flush=True)
 
 

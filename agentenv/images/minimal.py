@@ -1,18 +1,18 @@
 """Assembles the `minimal` image from the host's own programs."""
 
-import io
 import os
 import re
 import shutil
+import stat
 import struct
 import subprocess
-import tarfile
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from agentenv._storage import file_stamp, fingerprint
 from agentenv.errors import HostError
 from agentenv.images.recipe import read_recipe
+from agentenv.images.tree import FileTree, Node
 
 # Raise this when `assemble` makes a different image from the same recipe.
 _ASSEMBLY_VERSION = 1
@@ -83,28 +83,18 @@ def _library_index(paths: Collection[str]) -> bytes:
     return _INDEX_HEADER.pack(_INDEX_MAGIC, len(kept), len(strings)) + entries + strings
 
 
-def assemble(target: Path) -> None:
-    recipe = read_recipe("minimal")
+def assemble() -> FileTree:
+    recipe, tree = read_recipe("minimal"), FileTree()
     copies = _host_files()
-    written = {path: text.encode() for path, text in recipe["files"].items()}
-    written[str(_LIBRARY_INDEX)] = _library_index(copies)
-    paths = [*copies, *written, *recipe["symlinks"], *recipe["directories"]]
-    parents = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
-    first_copies: dict[Path, str] = {}
-
-    with tarfile.open(target, "w") as archive:
-        for path in sorted({*paths, *parents} - {"/"}):
-            entry, content = tarfile.TarInfo(path[1:]), b""
-            entry.mode = 0o755
-            if path in recipe["symlinks"]:
-                entry.type, entry.linkname = tarfile.SYMTYPE, recipe["symlinks"][path]
-            elif path in written:
-                entry.mode, content = 0o644, written[path]
-            elif path not in copies:
-                entry.type = tarfile.DIRTYPE
-            elif (first := first_copies.setdefault(copies[path].resolve(), path)) != path:
-                entry.type, entry.linkname = tarfile.LNKTYPE, first[1:]
-            else:
-                content = copies[path].read_bytes()
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
+    sources = {source.resolve() for source in copies.values()}
+    nodes = {source: Node.file(source.read_bytes(), 0o755) for source in sources}
+    for path, source in copies.items():
+        tree.put(path, nodes[source.resolve()])
+    for path, text in recipe["files"].items():
+        tree.put(path, Node.file(text.encode()))
+    tree.put(str(_LIBRARY_INDEX), Node.file(_library_index(copies)))
+    for path in recipe["directories"]:
+        tree.put(path, Node.directory())
+    for path, target in recipe["symlinks"].items():
+        tree.put(path, Node(stat.S_IFLNK | 0o777, target=target))
+    return tree

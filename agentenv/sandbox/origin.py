@@ -1,37 +1,37 @@
 """Where a user's machines come from: a clean image, or a snapshot."""
 
 import dataclasses
-from contextlib import closing
 
 from agentenv.backends.base import Spec, State
-from agentenv.backends.registry import acquire_launcher, release_launcher
+from agentenv.backends.registry import lone_machine
 from agentenv.backends.selection import resolve
-from agentenv.config import VmConfig
+from agentenv.config import QUOTA_CHECKS, VmConfig
 from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv.network.rules import Rules
 from agentenv.sandbox.snapshot import Snapshot
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Origin:
     spec: Spec
     state: State | None = None
 
 
-def find_origin(config: VmConfig, snapshot: Snapshot | None = None) -> Origin:
+def find_origin(config: VmConfig, network: Rules, snapshot: Snapshot | None = None) -> Origin:
     if snapshot is not None and not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"snapshot must be a Snapshot, not {snapshot!r}; see Snapshot.load")
     if path := config.snapshot_path:
         if snapshot:
             raise ArgumentError("Give either snapshot or snapshot_path, not both")
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-            _snapshot_clean_machine(resolve(config)).save(path)
+            _snapshot_clean_machine(resolve(config, network.build)).save(path)
         snapshot = Snapshot.load(path)
     elif snapshot and (config.image or config.rootfs or config.kernel_image):
         raise ArgumentError("A snapshot brings its own image and kernel")
     if not snapshot:
-        return Origin(resolve(config))
+        return Origin(resolve(config, network.build))
 
-    for name in ("backend", "vcpus", "mem_size_mib", "frame_shape"):
+    for name in ("backend", "frame_shape", *QUOTA_CHECKS):
         wanted, actual = getattr(config, name), getattr(snapshot._spec, name)
         if wanted not in (None, "auto", actual):
             raise ArgumentError(f"{name} is {wanted!r}, but the snapshot's is {actual!r}")
@@ -40,10 +40,6 @@ def find_origin(config: VmConfig, snapshot: Snapshot | None = None) -> Origin:
 
 
 def _snapshot_clean_machine(spec: Spec) -> Snapshot:
-    launcher = acquire_launcher(spec)
-    try:
-        with closing(launcher.launch(None)) as machine:
-            machine.start_shell()
-            return Snapshot(spec, machine.capture(drop_processes=False))
-    finally:
-        release_launcher(spec)
+    with lone_machine(spec) as machine:
+        machine.start_shell()
+        return Snapshot(spec, machine.capture(drop_processes=False))

@@ -1,8 +1,6 @@
 """One disposable Linux machine."""
 
 import dataclasses
-import errno
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Literal, Self
@@ -12,18 +10,19 @@ from numpy.typing import NDArray
 
 from agentenv import config
 from agentenv._core import lib
-from agentenv._core.channel import Reply
 from agentenv.backends.base import Machine
 from agentenv.config import Source, StrPath, VmConfig
-from agentenv.errors import ArgumentError, ArgumentTypeError, GuestFileError, UsageError
+from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
+from agentenv.network.rules import Domains, Rules
+from agentenv.sandbox.files import read_file, write_file
 from agentenv.sandbox.origin import Origin, find_origin
+from agentenv.sandbox.recipe import Recipe
 from agentenv.sandbox.snapshot import Snapshot
-from agentenv.sandbox.supply import Order, Recipe, Supply
+from agentenv.sandbox.supply import Order, Supply
 
 Processes = Literal["keep", "drop"]
 
 _MAX_FORKS = 4096
-_MAX_PATH_BYTES = 4095
 _STATUS_TIMED_OUT = 124
 
 
@@ -47,18 +46,21 @@ def drops_processes(processes: Processes) -> bool:
 
 
 class Sandbox:
-    """A machine with one lasting shell, which starts in /app. Use it from one thread at a time.
+    """A machine with one lasting shell, for one thread at a time.
 
     docs/reference.md describes the options.
     """
 
     def __init__(
         self,
-        image: str | None = None,
+        image: StrPath | None = None,
         *,
         backend: str | None = None,
         vcpus: int | None = None,
         mem_size_mib: int | str | None = None,
+        disk_mib: int | str | None = None,
+        max_processes: int | None = None,
+        allowed_domains: Domains | None = None,
         kernel_image: StrPath | None = None,
         rootfs: StrPath | None = None,
         snapshot_path: StrPath | None = None,
@@ -72,6 +74,8 @@ class Sandbox:
             "backend": backend,
             "vcpus": vcpus,
             "mem_size_mib": mem_size_mib,
+            "disk_mib": disk_mib,
+            "max_processes": max_processes,
             "kernel_image": kernel_image,
             "rootfs": rootfs,
             "snapshot_path": snapshot_path,
@@ -80,15 +84,17 @@ class Sandbox:
             "frame_shape": frame_shape,
         }
         options = config.gather_options(arguments, [*config.VM_OPTIONS, "frame_shape"])
-        self._order_first_machine(find_origin(VmConfig.take_from(options), snapshot))
+        network = Rules.parse(allowed_domains)
+        origin = find_origin(VmConfig.take_from(options), network, snapshot)
+        self._order_first_machine(Recipe(origin, Rules(agent=network.agent)))
         try:
             self._take_delivery()
         except BaseException:
             self.close()
             raise
 
-    def _order_first_machine(self, origin: Origin) -> None:
-        self._recipe = Recipe(origin)
+    def _order_first_machine(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self._supply = Supply(self)
         self._machine: Machine | None = None
         self._paused = False
@@ -141,28 +147,16 @@ class Sandbox:
         return Result(reply.text, exit_code, timed_out, shell_lost, reply.arg)
 
     def write(self, path: StrPath, data: bytes | bytearray | memoryview | str) -> None:
-        """Write a file, making its folders. A relative path starts at /app."""
-        channel = self._live_machine().channel
+        """Write a file, making its folders. A relative path starts where the shell did."""
         if not isinstance(data, bytes | bytearray | memoryview | str):
             raise ArgumentTypeError(f"data must be bytes or a str, not {type(data).__name__}")
-        content = data.encode() if isinstance(data, str) else bytes(data)
-        name = _guest_path(path)
-        for offset in range(0, len(content) or 1, lib.WIRE_CHUNK):
-            piece = content[offset : offset + lib.WIRE_CHUNK]
-            _check_file(channel.request(lib.WIRE_WRITE, name + b"\0" + piece, arg=offset))
+        write_file(
+            self._live_machine(), path, data.encode() if isinstance(data, str) else bytes(data)
+        )
 
     def read(self, path: StrPath, *, max_bytes: int = 1 << 30) -> bytes:
-        """Read a regular file of at most `max_bytes`. A relative path starts at /app."""
-        channel = self._live_machine().channel
-        name, content = _guest_path(path), bytearray()
-        config.whole_number("max_bytes", max_bytes, 0, 1 << 62)
-        while True:
-            reply = channel.request(lib.WIRE_READ, name, arg=len(content), limit=lib.WIRE_CHUNK)
-            content += _check_file(reply).data
-            if len(content) > max_bytes:
-                raise GuestFileError(errno.EFBIG, f"{path} is larger than max_bytes={max_bytes}")
-            if len(reply.data) < lib.WIRE_CHUNK:
-                return bytes(content)
+        """Read a regular file of at most `max_bytes`."""
+        return read_file(self._live_machine(), path, max_bytes)
 
     def frame(self, *, copy: bool = True) -> NDArray[np.uint8]:
         """The pixels that a trusted program drew in the window, as an array of `frame_shape`.
@@ -189,11 +183,11 @@ class Sandbox:
         """Make independent copies from one snapshot. Their `reset` returns to this moment."""
         config.whole_number("count", count, 1, _MAX_FORKS)
         snapshot = self.snapshot(processes=processes)
-        origin = Origin(snapshot._spec, snapshot._state)
+        recipe = Recipe(Origin(snapshot._spec, snapshot._state), self._recipe.network)
         children = [object.__new__(type(self)) for _ in range(count)]
         with ExitStack() as undo:
             for child in children:
-                child._order_first_machine(origin)
+                child._order_first_machine(recipe)
                 undo.callback(child.close)
             for child in children:
                 child._take_delivery()
@@ -238,18 +232,3 @@ class Sandbox:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _guest_path(path: StrPath) -> bytes:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"path must be a str, not {type(path).__name__}")
-    name = os.path.join(b"/app", os.fsencode(path))
-    if b"\0" in name or len(name) > _MAX_PATH_BYTES:
-        raise ArgumentError(f"A path has no NUL and at most {_MAX_PATH_BYTES} bytes: {path!r:.80}")
-    return name
-
-
-def _check_file(reply: Reply) -> Reply:
-    if reply.flags & lib.WIRE_FAILED:
-        raise GuestFileError(reply.status, reply.text)
-    return reply

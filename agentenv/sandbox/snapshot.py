@@ -12,13 +12,14 @@ from agentenv._storage import OwnedDirectory, copy_sparse, path_of, publish, sha
 from agentenv.backends.base import Spec, State
 from agentenv.config import StrPath, VmConfig, as_path
 from agentenv.errors import SnapshotError, host_errors
-from agentenv.images.image import Image
+from agentenv.images.image import Image, Settings
 
 FORMAT = 1
 
 _MANIFEST = "snapshot.json"
 _MAX_MANIFEST_BYTES = 1 << 20
-_SETTINGS = ("backend", "vcpus", "mem_size_mib", "frame_shape")
+_SETTINGS = ("backend", "vcpus", "mem_size_mib", "disk_mib", "max_processes", "frame_shape")
+_DISK = "scratch"
 _FILES = {"firecracker": {"image", "memory", "vmstate"}, "namespace": {"image", "changes", "shell"}}
 
 
@@ -60,6 +61,7 @@ class Snapshot:
                 copy_sparse(file, copy)
         content = {
             **{name: getattr(self._spec, name) for name in _SETTINGS},
+            "image": dataclasses.asdict(self._spec.image.settings),
             "facts": self._state.facts,
             "files": {name: sha256_of(folder / name) for name in self._state.files},
         }
@@ -74,19 +76,30 @@ class Snapshot:
         try:
             with ExitStack() as undo:
                 content = _read_manifest(folder / _MANIFEST)
-                files = {
-                    name: undo.enter_context((folder / name).open("rb"))
-                    for name in _FILES[content["backend"]]
-                }
+                names = _FILES[content["backend"]] | (content["files"].keys() & {_DISK})
+                files = {name: undo.enter_context((folder / name).open("rb")) for name in names}
                 for name, file in files.items():
                     if sha256_of(path_of(file)) != content["files"][name]:
                         raise ValueError(f"its file {name!r} was cut short or altered")
                 config = VmConfig.take_from({name: content[name] for name in _SETTINGS})
+                image_settings = Settings.from_json(content["image"])
                 undo.pop_all()
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             raise SnapshotError(f"{folder} is no usable snapshot: {error}") from error
 
-        image = Image(content["files"]["image"], Path(), is_disk=config.backend == "firecracker")
+        image = Image(
+            content["files"]["image"],
+            Path(),
+            image_settings,
+            is_disk=config.backend == "firecracker",
+        )
         settings = {name: getattr(config, name) for name in _SETTINGS}
         return cls(Spec(image=image, **settings), State(files, content["facts"]))
 
@@ -109,4 +122,4 @@ def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
     names = set(os.listdir(path))
-    return not names or (_MANIFEST in names and names <= {_MANIFEST}.union(*_FILES.values()))
+    return not names or (_MANIFEST in names and names <= {_MANIFEST, _DISK}.union(*_FILES.values()))

@@ -9,26 +9,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from agentenv._core import lib
-from agentenv._core.channel import Reply
-from agentenv.backends.base import Launcher, Machine, Spec
+from agentenv.backends.base import Launcher, Machine, Spec, State
 from agentenv.backends.registry import acquire_launcher, release_launcher
-from agentenv.errors import TaskError, UsageError
-from agentenv.sandbox.origin import Origin
+from agentenv.errors import UsageError
+from agentenv.sandbox.recipe import Preparation, Recipe
 
 _Result = TypeVar("_Result")
 
-_SETUP_OUTPUT_BYTES = 4096
-
-
-class Recipe(NamedTuple):
-    """How to prepare a machine. Equal recipes give machines that can stand in for each other."""
-
-    origin: Origin
-    setup: str = ""
-    seed: int = 0
-    setup_timeout: float = 0
-    read_only: tuple[str, ...] = ()
+# So many launchers stay while they have no machine, in case their image comes round again.
+_KEPT_LAUNCHERS = 16
 
 
 class Order(NamedTuple):
@@ -47,17 +36,6 @@ _new_workers()
 os.register_at_fork(after_in_child=_new_workers)
 
 
-def describe_ending(reply: Reply, timeout: float) -> str:
-    """How a set-up or verifier script ended."""
-    if reply.flags & lib.WIRE_FAILED:
-        return "could not be started"
-    if reply.flags & lib.WIRE_TIMED_OUT:
-        return f"timed out after {timeout:g} s"
-    if reply.flags & lib.WIRE_SIGNALLED:
-        return f"died of signal {reply.status}"
-    return f"exited with status {reply.status}"
-
-
 class Supply:
     """Owns every machine that it makes, until `discard` or `close`.
 
@@ -68,9 +46,8 @@ class Supply:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
-        self._launchers: dict[Spec, Launcher] = {}
-        self._launchers_lock = threading.Lock()
-        self._machines: set[Machine] = set()
+        self._kept: dict[Spec, None] = {}  # from the least recently used
+        self._machines: dict[Machine, Launcher] = {}
         self._jobs: set[Future[Any]] = set()
         self._finalizer = weakref.finalize(owner, self._close_unattended)
 
@@ -80,20 +57,25 @@ class Supply:
         if self._pid != os.getpid():
             raise UsageError(f"The {what} belongs to the parent process; make one in this process")
 
-    def launcher(self, spec: Spec) -> Launcher:
-        with self._launchers_lock:
-            if spec not in self._launchers:
-                self._launchers[spec] = acquire_launcher(spec)
-            return self._launchers[spec]
+    def keep_launcher(self, spec: Spec) -> None:
+        acquire_launcher(spec)
+        with self._lock:
+            surplus = [spec] if self._kept.pop(spec, True) is None else []
+            self._kept[spec] = None
+            if len(self._kept) > _KEPT_LAUNCHERS:
+                del self._kept[oldest := next(iter(self._kept))]
+                surplus.append(oldest)
+        for each in surplus:
+            release_launcher(each)
 
     def order(self, recipe: Recipe, spare: Order | None = None) -> Order:
         """Get a machine for the recipe, by way of `spare` if that can serve. It is used up."""
         if spare and not self._has_failed(spare):
             if spare.recipe == recipe:
                 return spare
-            if spare.recipe == Recipe(recipe.origin):
-                return Order(recipe, self._submit(self._prepare, recipe, spare.machine))
-        order = Order(recipe, self._submit(self._prepare, recipe, None))
+            if spare.recipe == recipe.bare:
+                return Order(recipe, self.submit(self.make, recipe, spare.machine))
+        order = Order(recipe, self.submit(self.make, recipe))
         if spare:
             self.cancel(spare)
         return order
@@ -108,48 +90,67 @@ class Supply:
             order.machine.add_done_callback(self._discard_result)
 
     def _discard_result(self, future: Future[Machine]) -> None:
-        if not future.exception():
+        if not future.cancelled() and not future.exception():
             self.discard(future.result())
 
     def discard(self, machine: Machine) -> None:
         with suppress(RuntimeError):  # At exit there are no workers, and `close` will do it.
-            self._submit(self._retire, machine)
+            self.submit(self._destroy, machine, True)
 
-    def _submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
+    def submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
+        """Run a job that `close` waits for. It may `make` machines, but not wait for orders."""
         future = _workers.submit(job, *arguments)
         self._jobs.add(future)
         future.add_done_callback(self._jobs.discard)
         return future
 
-    def _prepare(self, recipe: Recipe, clean: Future[Machine] | None) -> Machine:
+    def make(self, recipe: Recipe, bare: Future[Machine] | None = None) -> Machine:
         self.check_usable("env")
-        # `clean` was submitted before this job, so waiting for it cannot deadlock.
-        origin = recipe.origin
-        machine = clean.result() if clean else self.launcher(origin.spec).launch(origin.state)
-        with self._lock:
-            self._machines.add(machine)
+        # `bare` was submitted before this job, so waiting for it cannot deadlock.
+        machine = bare.result() if bare else self._launch(recipe)
         try:
             self.check_usable("env")
-            if recipe.setup:
-                _run_setup(machine, recipe)
-            if recipe.setup or recipe.read_only or not machine.has_shell:
-                machine.start_shell(recipe.read_only)
+            recipe.follow(machine)
         except BaseException:
             self._destroy(machine)
             raise
         return machine
 
-    def _retire(self, machine: Machine) -> None:
-        self._destroy(machine)
-        for launcher in list(self._launchers.values()):
-            launcher.anticipate()
-
-    def _destroy(self, machine: Machine) -> None:
+    def _launch(self, recipe: Recipe) -> Machine:
+        spec, state = recipe.origin.spec, recipe.origin.state
+        if recipe.preparation:
+            state = self._prepared_state(recipe, recipe.preparation)
+        self.keep_launcher(spec)
+        launcher = acquire_launcher(spec)
+        try:
+            machine = launcher.launch(state)
+        except BaseException:
+            release_launcher(spec)
+            raise
         with self._lock:
-            if machine not in self._machines:
+            self._machines[machine] = launcher
+        return machine
+
+    def _prepared_state(self, recipe: Recipe, preparation: Preparation) -> State:
+        with preparation.lock:
+            if not preparation.state:
+                machine = self.make(Recipe(recipe.origin, recipe.network, setup=preparation.work))
+                try:
+                    preparation.state = machine.capture(drop_processes=True)
+                finally:
+                    self._destroy(machine)
+            return preparation.state
+
+    def _destroy(self, machine: Machine, expect_another: bool = False) -> None:
+        with self._lock:
+            if not (launcher := self._machines.pop(machine, None)):
                 return
-            self._machines.remove(machine)
-        machine.close()
+        try:
+            machine.close()
+            if expect_another:
+                launcher.anticipate()
+        finally:
+            release_launcher(launcher.spec)
 
     def close(self) -> None:
         """Returns once every machine is gone. In a forked child, it leaves them alone."""
@@ -166,8 +167,8 @@ class Supply:
             self._jobs -= jobs
         for machine in self._machines.copy():
             self._destroy(machine)
-        while self._launchers:
-            release_launcher(self._launchers.popitem()[0])
+        while self._kept:
+            release_launcher(self._kept.popitem()[0])
         self._finalizer.detach()
 
     def _close_unattended(self) -> None:
@@ -176,16 +177,3 @@ class Supply:
             _thread.start_new_thread(self.close, ())
         else:
             self.close()
-
-
-def _run_setup(machine: Machine, recipe: Recipe) -> None:
-    reply = machine.channel.request(
-        lib.WIRE_SCRIPT,
-        recipe.setup.encode(),
-        arg=recipe.seed,
-        limit=_SETUP_OUTPUT_BYTES,
-        timeout=recipe.setup_timeout,
-    )
-    if reply.flags or reply.status:
-        ending = describe_ending(reply, recipe.setup_timeout)
-        raise TaskError(f"The set-up {ending} with seed {recipe.seed}:\n{reply.text}".rstrip())

@@ -4,12 +4,10 @@ import functools
 import tomllib
 from pathlib import Path
 
+from agentenv.tasks.start import SYSTEM
 from agentenv.tasks.task import Task
 
 _FOLDER = Path(__file__).with_name("builtin")
-
-# Every program and library that the verifiers run, and /etc, where ld.so.preload would go.
-_SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 
 
 @functools.cache
@@ -28,7 +26,7 @@ def builtin_tasks() -> tuple[Task, ...]:
                 setup=f"{facts}\nset -e\n{fields['setup']}",
                 verify=f"{facts}\n{fields['verify']}",
                 solution=fields["solution"].strip(),
-                read_only=_SYSTEM,
+                read_only=SYSTEM,
             )
             tasks.append(task)
     return tuple(tasks)

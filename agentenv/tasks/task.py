@@ -1,75 +1,93 @@
 """The description of a task."""
 
 import dataclasses
-import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 from agentenv import config
-from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv._frozen import Frozen
+from agentenv.errors import ArgumentError
+from agentenv.network.rules import Domains
+from agentenv.tasks import fields
+from agentenv.tasks.outcome import Outcome
 
-MAX_TEXT_BYTES = 1 << 20
-MAX_READ_ONLY_PATHS = 256
+Files: TypeAlias = Mapping[str, str | bytes | Path]
+
+_NOTHING: Any = Frozen()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    """A goal, with the shell scripts that prepare and grade it. docs/tasks.md is the guide.
-
-    Attributes:
-        instruction: The first observation.
-        setup: Runs before the episode, and sees `AGENTENV_SEED`.
-        verify: Runs after it, and also sees `ANSWER`. Status 0 is reward 1, and 1 to 125 is
-            reward 0. A number written to `$REWARD_FILE` overrides both.
-        solution: One action that earns full reward.
-        name: Reported as `info["task"]`.
-        image: Replaces the env's image for this task.
-        read_only: Absolute paths that the policy cannot change, rename or replace.
-        setup_timeout: In seconds.
-        verify_timeout: In seconds.
-    """
+    """A goal, with what prepares and grades it. docs/tasks.md describes each field."""
 
     instruction: str = dataclasses.field(kw_only=False)
-    setup: str = ""
-    verify: str = ""
-    solution: str = ""
     name: str = "task"
-    image: str | None = None
+    tags: Sequence[str] = ()
+    solution: str = ""
+
+    # The machine
+    image: str | Path | None = None
+    limits: Mapping[str, float | str] = _NOTHING
+    allowed_domains: Domains | None = None
+    workdir: str | None = None
+    user: str | None = None
+    env: Mapping[str, str] = _NOTHING
     read_only: Sequence[str] = ()
+
+    # The start, in this order
+    accounts: Sequence[str] = ()
+    files: Files = _NOTHING
+    prepare: str = ""
+    prepare_timeout: float = 600
+    services: Mapping[str, Mapping[str, Any]] = _NOTHING
+    setup: str = ""
     setup_timeout: float = 60
+
+    # The reward
+    tests: Files = _NOTHING
+    verify: str = ""
     verify_timeout: float = 60
+    verify_image: str | Path | None = None
+    artifacts: Sequence[str] = ()
+    reward: Callable[[Outcome], float | Mapping[str, float]] | None = None
+    weights: Mapping[str, float] = _NOTHING
+    step_penalty: float = 0
+    time_penalty: float = 0
+    dense: bool = False
 
     def __post_init__(self) -> None:
-        for field in ("instruction", "name", "setup", "verify", "solution"):
-            _check_text(field, getattr(self, field))
-        if self.image is not None:
-            config.text("image", self.image)
-        config.seconds("setup_timeout", self.setup_timeout)
-        config.seconds("verify_timeout", self.verify_timeout)
-        object.__setattr__(self, "read_only", _clean_paths(self.read_only))
-        for field in ("setup", "verify", "solution"):  # as read from a file saved on Windows
-            script = getattr(self, field).removeprefix("\ufeff").replace("\r\n", "\n")
-            object.__setattr__(self, field, script)
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(self, field.name, _CHECKS[field.name](field.name, value))
+        if self.artifacts and not self.verify_image:
+            raise ArgumentError("artifacts go to the verifier's own machine: give a verify_image")
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Gymnasium copies an env's options, and must not copy a reward callable."""
+        return self
+
+    def __repr__(self) -> str:
+        given = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
+        return f"Task({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
 
-def _check_text(field: str, value: str) -> None:
-    try:
-        data = config.text(field, value).encode()
-    except UnicodeEncodeError as error:
-        raise ArgumentError(f"{field} is not valid Unicode: {error}") from None
-    if len(data) > MAX_TEXT_BYTES or b"\0" in data:
-        raise ArgumentError(f"{field} must be at most 1 MiB, with no NUL")
-
-
-def _clean_paths(paths: Sequence[str]) -> tuple[str, ...]:
-    if isinstance(paths, str) or not isinstance(paths, Iterable):
-        raise ArgumentTypeError(f"read_only must be a list of paths, not {paths!r}")
-    cleaned = []
-    for path in paths:
-        _check_text("a read_only path", path)
-        clean = "/" + posixpath.normpath(path).lstrip("/")
-        if not path.startswith("/") or clean == "/" or len(clean) > 1024:
-            raise ArgumentError(f"A read_only path is absolute, below /, and short: {path!r:.80}")
-        cleaned.append(clean)
-    if len(cleaned) > MAX_READ_ONLY_PATHS:
-        raise ArgumentError(f"read_only has more than {MAX_READ_ONLY_PATHS} paths")
-    return tuple(cleaned)
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("instruction", "name", "workdir", "user"), fields.text),
+    **dict.fromkeys(("prepare", "setup", "verify", "solution"), fields.script),
+    **dict.fromkeys(("prepare_timeout", "setup_timeout", "verify_timeout"), config.seconds),
+    **dict.fromkeys(("image", "verify_image"), config.image_name),
+    **dict.fromkeys(("read_only", "artifacts"), fields.absolute_paths),
+    **dict.fromkeys(("step_penalty", "time_penalty"), fields.penalty),
+    "tags": config.texts,
+    "limits": fields.limits,
+    "allowed_domains": fields.domains,
+    "env": fields.variables,
+    "accounts": fields.accounts,
+    "files": fields.files,
+    "tests": fields.tests,
+    "services": fields.services,
+    "reward": fields.function,
+    "weights": fields.weights,
+    "dense": config.flag,
+}

@@ -4,9 +4,12 @@ Ordinary steps stay in the Cython batch. This module sees a row only when someth
 """
 
 import collections
+import dataclasses
+import functools
 import resource
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,20 +21,25 @@ from agentenv._core.results import describe_fault, milliseconds
 from agentenv.backends.base import Machine
 from agentenv.errors import (
     ArgumentTypeError,
+    HostError,
+    MachineError,
     TaskError,
     UsageError,
     host_errors,
 )
 from agentenv.sandbox.origin import Origin
-from agentenv.sandbox.supply import Order, Recipe, Supply
-from agentenv.tasks.grading import NO_VERIFIER, Grade, grade
+from agentenv.sandbox.recipe import Recipe
+from agentenv.sandbox.supply import Supply
 from agentenv.tasks.task import Task
-from agentenv.vector.lane import Lane, Planner
+from agentenv.vector.lane import Lane
 from agentenv.vector.options import NOTE_BYTES, EnvOptions
+from agentenv.vector.planner import Planner
+from agentenv.vector.referee import Account, Referee
 from agentenv.vector.rows import Ending, Rows
 
 DESCRIPTORS_PER_ENV = 10
 
+_NO_LIMIT = 1 << 62
 _TIMED_OUT = "[The command timed out and was stopped.]\n"
 _SHELL_LOST = "[The shell ended. A new one starts, without its directory and variables.]\n"
 _FAULT = "[The machine failed, and the episode is over.]\n"
@@ -45,6 +53,18 @@ def allow_envs(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(wanted, 65536), hard), hard))
 
 
+def _announce(
+    finished: collections.deque[tuple[int, Future[Any]]], batch: Batch, row: int, job: Future[Any]
+) -> None:
+    """Have the loop woken when a worker has done this job for this row."""
+
+    def wake(_: object) -> None:
+        finished.append((row, job))
+        batch.wake()
+
+    job.add_done_callback(wake)
+
+
 class Episodes:
     """Rows of episodes. A row is `playing`, `over`, `busy`, or in need of a reset."""
 
@@ -55,10 +75,8 @@ class Episodes:
         self.busy: set[int] = set()  # sent to, and not yet handed out
 
         self._autoreset = autoreset
-        self._limits_hit: dict[int, str] = {}  # by rows that are being graded
         self._bad_starts: dict[int, Ending] = {}
-        self._arrivals: collections.deque[tuple[int, Order]] = collections.deque()
-        self._time_limit_ms = options.episode_timeout and milliseconds(options.episode_timeout)
+        self._finished: collections.deque[tuple[int, Future[Any]]] = collections.deque()
 
         allow_envs(size)
         self._planner = Planner(options)
@@ -69,16 +87,16 @@ class Episodes:
                 row_bytes=options.max_observation_bytes,
                 output_limit=options.max_observation_bytes - NOTE_BYTES,
                 decode=options.obs_type == "text",
-                step_timeout_ms=milliseconds(options.step_timeout),
                 grace_ms=milliseconds(GRACE_SECONDS),
-                max_steps=options.max_episode_steps,
             )
             undo.callback(self._batch.close)
             self.rows = Rows(self._batch)
             self._supply = Supply(self)
             undo.callback(self._supply.close)
-            self._supply.launcher(self._planner.origin.spec)
-            self._lanes = [Lane(self._planner, self._supply) for _ in range(size)]
+            self._supply.keep_launcher(self._planner.origin.spec)
+            self.lanes = [Lane(self._planner, self._supply) for _ in range(size)]
+            self._announce = functools.partial(_announce, self._finished, self._batch)
+            self.referee = Referee(self._batch, self.rows, self.lanes, self._supply, self._announce)
             undo.pop_all()
 
     def check_usable(self) -> None:
@@ -87,8 +105,8 @@ class Episodes:
     def close(self) -> None:
         self._batch.close()
         self._supply.close()
-        self._lanes.clear()
-        self._arrivals.clear()
+        self.lanes.clear()
+        self._finished.clear()
         self.__dict__.pop("_planner", None)  # It may hold a snapshot.
 
     def reset(self, starts: Mapping[int, tuple[int | None, Task | None]]) -> None:
@@ -97,7 +115,7 @@ class Episodes:
         orders = {}
         for row, (seed, task) in starts.items():
             self._forget(row)
-            orders[row] = self._lanes[row].begin(seed, task)
+            orders[row] = self.lanes[row].begin(seed, task)
         problem = None
         for row, order in orders.items():
             if error := order.machine.exception():
@@ -107,7 +125,7 @@ class Episodes:
                 self.playing.add(row)
         # Only now, so that no row waits behind another's spare.
         for row in orders:
-            self._lanes[row].prepare_next()
+            self.lanes[row].prepare_next()
         if problem:
             raise problem
 
@@ -115,13 +133,13 @@ class Episodes:
         """Drop these rows' episodes. A given seed decides the episodes that follow the next."""
         for row, seed in seeds.items():
             self._forget(row)
-            self._lanes[row].vacate()
+            self.lanes[row].vacate()
             if seed is not None:
-                self._lanes[row].reseed(seed)
+                self.lanes[row].reseed(seed)
 
     def _name_task(self, row: int, error: BaseException) -> BaseException:
         if isinstance(error, TaskError):
-            return TaskError(f"Task {self._lanes[row].plan.task.name!r}: {error}")
+            return TaskError(f"Task {self.lanes[row].plan.course.task.name!r}: {error}")
         return error
 
     def _forget(self, row: int) -> None:
@@ -131,17 +149,23 @@ class Episodes:
             self._batch.ready.remove(row)
         for rows in (self.playing, self.over, self.busy):
             rows.discard(row)
-        for table in (self._limits_hit, self._bad_starts, self.rows.endings):
+        for table in (self._bad_starts, self.rows.endings):
             table.pop(row, None)
 
     def _start(self, row: int, machine: Machine | None) -> None:
-        lane = self._lanes[row]
+        lane = self.lanes[row]
         lane.machine, lane.incoming = machine, None
         if machine:
             self._batch.attach(row, machine.channel.fd)
-        task, seed = lane.plan
-        self._batch.begin_episode(row, task.instruction, self._time_limit_ms or None)
-        self.rows.describe_episode(row, task.name, seed)
+        task, _, _, limits = lane.plan.course
+        time_limit = limits.episode_timeout
+        self._batch.begin_episode(
+            row, task.instruction, milliseconds(time_limit) if time_limit else None
+        )
+        self._batch.step_timeouts_ms[row] = milliseconds(limits.step_timeout)
+        self._batch.quiet_steps[row] = 0 if task.dense else limits.max_episode_steps or _NO_LIMIT
+        self.referee.accounts[row] = Account()
+        self.rows.describe_episode(row, task.name, lane.plan.seed)
 
     def send(self, rows: list[int], actions: list[Any]) -> None:
         """Start a step in each of these distinct rows, or in none if that raises."""
@@ -175,28 +199,29 @@ class Episodes:
 
     def _restart(self, row: int) -> None:
         self._batch.detach(row)
-        order = self._lanes[row].begin()
-        if order.machine.done():
-            self._arrive(row, order)
-            return
-        arrivals, batch = self._arrivals, self._batch
+        arrival = self.lanes[row].begin().machine
+        if arrival.done():
+            self._arrive(row, arrival)
+        else:
+            self._announce(row, arrival)
 
-        def announce(_: object) -> None:
-            arrivals.append((row, order))
-            batch.wake()
+    def _on_finished(self, row: int, job: Future[Any]) -> None:
+        """A job that is neither of these has been overtaken by a reset."""
+        lane = self.lanes[row]
+        if lane.incoming and lane.incoming.machine is job:
+            self._arrive(row, job)
+        elif lane.examination is job:
+            self._settle(row, self.referee.on_staged(row))
 
-        order.machine.add_done_callback(announce)
-
-    def _arrive(self, row: int, order: Order) -> None:
-        lane = self._lanes[row]
-        if lane.incoming is not order:  # A reset has overtaken it.
-            return
-        if error := order.machine.exception():
+    def _arrive(self, row: int, arrival: Future[Machine]) -> None:
+        if error := arrival.exception():
             # A reset's row cannot carry a flag, so the episode is truncated by its first step.
-            reason = "setup_fault" if isinstance(error, TaskError) else "machine_fault"
+            reason = (
+                "machine_fault" if isinstance(error, MachineError | HostError) else "setup_fault"
+            )
             self._bad_starts[row] = Ending.fault(reason, str(self._name_task(row, error)))
-        self._start(row, None if error else order.machine.result())
-        lane.prepare_next()
+        self._start(row, None if error else arrival.result())
+        self.lanes[row].prepare_next()
         self._batch.ready.append(row)
 
     def wait(self, count: int, timeout: float | None = None) -> list[int]:
@@ -206,8 +231,8 @@ class Episodes:
         while True:
             for event in batch.wait(max(count - len(ready), 0), timeout):
                 self._handle(*event)
-            while self._arrivals:
-                self._arrive(*self._arrivals.popleft())
+            while self._finished:
+                self._on_finished(*self._finished.popleft())
             if deadline is not None:
                 timeout = deadline - time.monotonic()
             if len(ready) >= count or (timeout is not None and timeout <= 0):
@@ -218,7 +243,9 @@ class Episodes:
         self.busy.difference_update(rows)
         self.playing.update(rows)
         if self.rows.endings and self._autoreset is not AutoresetMode.SAME_STEP:
-            ended = self.rows.endings.keys() & rows
+            ended = {
+                row for row in self.rows.endings.keys() & rows if self.rows.endings[row].is_last
+            }
             self.playing -= ended
             self.over |= ended
         return rows
@@ -228,57 +255,45 @@ class Episodes:
     ) -> None:
         if errno:
             fault = Ending.fault("machine_fault", describe_fault(errno).capitalize())
-            self._fail(row, self._bad_starts.pop(row, fault))
+            self._settle(row, self._bad_starts.pop(row, fault))
         elif verdict is not None:
-            self._conclude(
-                row, grade(self._lanes[row].plan.task, Reply(flags, status, arg, verdict))
-            )
+            self._settle(row, self.referee.on_verdict(row, Reply(flags, status, arg, verdict)))
         elif flags & lib.WIRE_FAILED:
-            problem = f"The machine could not {self.rows.text(row)}"
-            self._fail(row, Ending.fault("machine_fault", problem))
+            self._settle(
+                row, Ending.fault("machine_fault", f"The machine could not {self.rows.text(row)}")
+            )
         else:
             self._review_step(row, flags)
 
     def _review_step(self, row: int, flags: int) -> None:
-        batch, max_steps = self._batch, self.options.max_episode_steps
+        batch, course = self._batch, self.lanes[row].plan.course
         if flags & lib.WIRE_TIMED_OUT:
             batch.append(row, _TIMED_OUT)
         if flags & lib.WIRE_SHELL_LOST:
             batch.append(row, _SHELL_LOST)
 
         if flags & lib.WIRE_SUBMITTED:
-            self._grade(row, "")
+            limit = ""
         elif batch.out_of_time(row):
-            self._grade(row, "time_limit")
-        elif max_steps and batch.steps[row] >= max_steps:
-            self._grade(row, "step_limit")
+            limit = "time_limit"
+        elif batch.steps[row] >= (course.limits.max_episode_steps or _NO_LIMIT):
+            limit = "step_limit"
+        elif course.task.dense:
+            limit = None
         else:
             batch.ready.append(row)
+            return
+        self._settle(row, self.referee.begin(row, limit))
 
-    def _grade(self, row: int, limit: str) -> None:
-        task, seed = self._lanes[row].plan
-        self._limits_hit[row] = limit
-        if task.verify.strip():
-            self._batch.verify(row, task.verify.encode(), seed, milliseconds(task.verify_timeout))
-        else:
-            self._conclude(row, NO_VERIFIER)
-
-    def _conclude(self, row: int, result: Grade) -> None:
-        limit = self._limits_hit.pop(row)
-        if result.error:
-            self._end(row, Ending.fault("verifier_fault", result.error))
-        else:
-            self._end(row, Ending.graded(result.reward, limit))
-
-    def _fail(self, row: int, ending: Ending) -> None:
-        self._limits_hit.pop(row, None)
-        self._batch.detach(row)
-        self._batch.begin_episode(row, _FAULT, None)
-        self._lanes[row].vacate()
-        self._end(row, ending)
-
-    def _end(self, row: int, ending: Ending) -> None:
-        if self._autoreset is AutoresetMode.SAME_STEP:
+    def _settle(self, row: int, ending: Ending | None) -> None:
+        """Make the row's step ready, unless its grading is still under way."""
+        if not ending:
+            return
+        if ending.failure_reason in ("machine_fault", "setup_fault"):
+            self._batch.detach(row)
+            self._batch.begin_episode(row, _FAULT, None)
+            self.lanes[row].vacate()
+        if ending.is_last and self._autoreset is AutoresetMode.SAME_STEP:
             self.rows.endings[row] = self.rows.with_final_step(row, ending)
             self._restart(row)
         else:
@@ -288,7 +303,7 @@ class Episodes:
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""
         self.check_usable()
-        lane = self._lanes[source]
+        lane = self.lanes[source]
         if source not in self.playing or not lane.machine:
             raise UsageError(f"Env {source} must be in an episode, with no step in flight, to fork")
         if busy := self.busy.intersection(targets):
@@ -296,11 +311,12 @@ class Episodes:
 
         self._batch.detach(source)
         try:
+            self.referee.read_clock(source)
             state = lane.machine.capture(drop_processes=drop_processes)
         finally:
             if lane.machine.channel.fd >= 0:
                 self._batch.attach(source, lane.machine.channel.fd)
-        recipe = Recipe(Origin(self._planner.recipe(lane.plan).origin.spec, state))
+        recipe = Recipe(Origin(lane.machine.spec, state), lane.plan.recipe.network)
         with ExitStack() as undo:
             orders = [self._supply.order(recipe) for _ in targets]
             for order in orders:
@@ -310,8 +326,9 @@ class Episodes:
 
         for row, machine in zip(targets, machines, strict=True):
             self._forget(row)
-            self._lanes[row].vacate()
-            self._lanes[row].plan = lane.plan
+            self.lanes[row].vacate()
+            self.lanes[row].plan = lane.plan
             self._start(row, machine)
             self.rows.copy(source, row)
+            self.referee.accounts[row] = dataclasses.replace(self.referee.accounts[source])
             self.playing.add(row)

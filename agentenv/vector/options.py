@@ -1,45 +1,89 @@
 """The options of an env."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 from agentenv import config
 from agentenv._core import lib
-from agentenv.config import VmConfig
+from agentenv.config import StrPath, VmConfig
 from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv.tasks.loading import TaskSet, load_tasks
 from agentenv.tasks.task import Task
+from agentenv.vector.policy import Policy
 
 # The end of each row is kept for our notes on time-outs and lost shells.
 NOTE_BYTES = 160
+
+
+_OPTIONS = [
+    *[
+        "tasks",
+        "allowed_domains",
+        "policy_file",
+        "max_observation_bytes",
+        "obs_type",
+        "warm_spares",
+        "render_mode",
+    ],
+    *config.TIME_CHECKS,
+]
+_DEFAULT_LIMITS: dict[str, Any] = {
+    "step_timeout": 10,
+    "episode_timeout": None,
+    "max_episode_steps": 50,
+}
+
+
+class Limits(NamedTuple):
+    step_timeout: float
+    episode_timeout: float | None
+    max_episode_steps: int | None
+
+
+def _lower(ours: Any, theirs: Any) -> Any:
+    return min((limit for limit in (ours, theirs) if limit is not None), default=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvOptions:
     vm: VmConfig
     tasks: Sequence[Task]
-    step_timeout: float = 10
-    episode_timeout: float | None = None
-    max_episode_steps: int | None = 50
+    policy: Policy
+    limits: Mapping[str, Any]  # only those that were given
     max_observation_bytes: int = 16384
     obs_type: str = "text"
     warm_spares: bool = True
     render_mode: None = None
 
     def __post_init__(self) -> None:
-        config.seconds("step_timeout", self.step_timeout)
-        if self.episode_timeout is not None:
-            config.seconds("episode_timeout", self.episode_timeout)
-        if self.max_episode_steps is not None:
-            config.whole_number("max_episode_steps", self.max_episode_steps, 1, 1 << 62)
         limit = self.max_observation_bytes
         config.whole_number("max_observation_bytes", limit, 512, lib.WIRE_MAX_OUTPUT)
         config.one_of("obs_type", self.obs_type, ["text", "array"])
         config.flag("warm_spares", self.warm_spares)
         if self.render_mode is not None:
             raise ArgumentError(f"This env has no render modes, so not {self.render_mode!r}")
-        for task in self.tasks:
+        for task in () if isinstance(self.tasks, TaskSet) else self.tasks:
             self.check_task(task)
+
+    def limits_for(self, task: Task) -> Limits:
+        """A task's limit replaces a default. Where the env was given one too, the lower holds."""
+        given = {
+            k: _lower(self.limits.get(k), task.limits.get(k))
+            for k in _DEFAULT_LIMITS
+            if k in self.limits or k in task.limits
+        }
+        return Limits(**_DEFAULT_LIMITS | given)
+
+    def vm_for(self, task: Task, image: StrPath | None) -> VmConfig:
+        quotas = {k: _lower(getattr(self.vm, k), task.limits.get(k)) for k in config.QUOTA_CHECKS}
+        own: dict[str, Any] = (
+            {"image": str(image), "rootfs": None, "snapshot_path": None}
+            if image and image != self.vm.image
+            else {}
+        )
+        return dataclasses.replace(self.vm, **quotas, **own)
 
     def check_task(self, task: Task) -> None:
         if not isinstance(task, Task):
@@ -48,6 +92,8 @@ class EnvOptions:
             raise ArgumentError(f"The instruction of {task.name!r} exceeds max_observation_bytes")
 
     def find_task(self, wanted: Task | str) -> Task:
+        if isinstance(wanted, str) and isinstance(self.tasks, TaskSet):
+            return self.tasks._find(wanted)
         if isinstance(wanted, str):
             by_name = {task.name: task for task in self.tasks}
             return by_name[config.one_of("task", wanted, by_name)]
@@ -56,19 +102,28 @@ class EnvOptions:
 
     @classmethod
     def gather(cls, arguments: Mapping[str, Any], extra: Iterable[str] = ()) -> dict[str, Any]:
-        own = [field.name for field in dataclasses.fields(cls) if field.name != "vm"]
-        return config.gather_options(arguments, [*own, *config.VM_OPTIONS, *extra])
+        return config.gather_options(arguments, [*_OPTIONS, *config.VM_OPTIONS, *extra])
 
     @classmethod
     def of(cls, gathered: Mapping[str, Any], default_tasks: Sequence[Task]) -> Self:
         options = dict(gathered)
         tasks = options.pop("tasks", None)
-        if tasks is None:
-            tasks = default_tasks
-        elif isinstance(tasks, Task):
-            tasks = [tasks]
-        elif isinstance(tasks, str) or not isinstance(tasks, Iterable):
-            raise ArgumentTypeError(f"tasks must be a list of Tasks, not {tasks!r:.80}")
-        if not (tasks := tuple(tasks)):
-            raise ArgumentError("tasks is empty")
-        return cls(VmConfig.take_from(options), tasks, **options)
+        limits = {name: options.pop(name) for name in config.TIME_CHECKS if name in options}
+        for name, limit in limits.items():
+            if limit is not None or name == "step_timeout":
+                limits[name] = config.TIME_CHECKS[name](name, limit)
+        policy = Policy.of(options.pop("allowed_domains", None), options.pop("policy_file", None))
+        tasks = default_tasks if tasks is None else _as_tasks(tasks)
+        return cls(VmConfig.take_from(options), tasks, policy, limits, **options)
+
+
+def _as_tasks(tasks: Any) -> Sequence[Task]:
+    if isinstance(tasks, str | os.PathLike):
+        return load_tasks(tasks)
+    if not isinstance(tasks, Task | Iterable):
+        raise ArgumentTypeError(f"tasks must be a list of Tasks or a path, not {tasks!r:.80}")
+    if not isinstance(tasks, TaskSet):
+        tasks = (tasks,) if isinstance(tasks, Task) else tuple(tasks)
+    if not tasks:
+        raise ArgumentError("tasks is empty")
+    return cast(Sequence[Task], tasks)

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentenv._core import Batch
+from agentenv.tasks.grading import NO_PARTS, Grade
 
 Info = dict[str, Any]
 Outcomes = tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
 
 
 class Ending(NamedTuple):
-    """How a step ended its episode. The defaults describe a step that did not."""
+    """How a step was graded, or failed. The defaults describe an ordinary step."""
 
     reward: float = 0.0
     terminated: bool = False
@@ -21,6 +22,7 @@ class Ending(NamedTuple):
     success: bool = False
     failure_reason: str = ""
     error: str = ""
+    reward_parts: Mapping[str, float] = NO_PARTS
     final_step: Info | None = None  # when the row already shows its next episode
 
     @classmethod
@@ -28,13 +30,18 @@ class Ending(NamedTuple):
         return cls(truncated=True, failure_reason=reason, error=error)
 
     @classmethod
-    def graded(cls, reward: float, limit: str) -> Self:
-        reason = limit or ("" if reward >= 1 else "incorrect")
-        return cls(reward, not limit, bool(limit), reward >= 1, reason)
+    def graded(cls, reward: float, grade: Grade, limit: str) -> Self:
+        success = grade.score >= 1
+        reason = limit or ("" if success else "incorrect")
+        return cls(reward, not limit, bool(limit), success, reason, reward_parts=grade.parts)
+
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
 
 
 ONGOING = Ending()
-_VERDICT_KEYS = ("success", "failure_reason", "error")
+_VERDICT_KEYS = ("success", "failure_reason", "error", "reward_parts")
 
 
 def scatter(infos: Mapping[int, Info], size: int) -> Info:
@@ -70,7 +77,9 @@ class Rows:
             "success": np.zeros(size, np.bool_),
             "failure_reason": np.full(size, "", object),
             "error": np.full(size, "", object),
+            "reward_parts": np.empty(size, object),
         }
+        self._columns["reward_parts"].fill(NO_PARTS)
         if batch.texts is None:
             self._columns["length"] = batch.lengths
         self._mask_keys = [f"_{key}" for key in self._columns]

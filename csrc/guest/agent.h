@@ -14,11 +14,13 @@
 #define ACTION_PATH TOOLS_DIR "/action"
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
-#define MAX_ANSWER 65536
+#define AS_USER_PATH TOOLS_DIR "/as-user"
+#define ONLY_ROOT "this host maps only root into guests; see `agentenv doctor`"
 
 /* Descriptors with fixed numbers, above those that scripts choose for themselves. */
 enum {
     CONTROL_FD = 3,
+    PROFILE_FD = 248,
     WINDOW_FD = 249,
     WALL_PIDS_FD = 250,
     WALL_MOUNTS_FD = 251,
@@ -32,9 +34,12 @@ extern struct machine {
     bool single_id;
     unsigned max_processes;
     unsigned memory_mib;
+    unsigned disk_mib;        /* 0 keeps the changes in memory */
+    const char *disks;        /* the host's folder for namespace machines' changes */
+    bool building;            /* the changes will become an image */
     bool needs_memory_rlimit; /* no cgroup holds the policy to memory_mib */
     int policy_cgroup;        /* a cgroup.procs file */
-    int scratch;              /* the tmpfs that holds every change */
+    int scratch;              /* the file system that holds every change */
     int window;
     uint64_t window_offset;
     uint64_t window_bytes;
@@ -46,6 +51,7 @@ struct call {
     char *payload; /* NUL-ended */
     struct wire_reply reply;
     const void *output;
+    int descriptor; /* sent with the reply, and closed */
 };
 
 /* system.c */
@@ -56,6 +62,8 @@ int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
 int place_fd(int fd, int number);
 void close_from(unsigned first);
+void make_parents(char *path);
+int remove_tree(const char *path);
 
 /* boot_vm.c, launcher.c, submission.c, untrusted.c: the programs that this binary can be */
 int vm_main(void);
@@ -64,10 +72,36 @@ int unpack_main(void);
 int submit_main(char **words);
 int untrusted_main(char **command);
 
+/* account.c */
+struct account {
+    uid_t uid;
+    gid_t gid, groups[64];
+    size_t group_count;
+    char name[64], home[256];
+};
+int account_find(const char *name, struct account *account);
+int as_user_main(char **words);
+
+/* profile.c */
+#define MAX_ENVIRONMENT (WIRE_MAX_VARIABLES + 24)
+int profile_set(struct call *call);
+const char *profile_directory(void);
+const char *profile_user(void); /* empty for root */
+void profile_environment(char *environment[MAX_ENVIRONMENT]);
+int profile_bequeath(void);
+int profile_inherit(void);
+void environment_put(char **environment, const char *variable);
+__attribute__((format(printf, 2, 3))) void environment_export(char **environment,
+                                                              const char *format, ...);
+
+/* relay.c */
+int relay_start(void);
+int relay_hand_over(struct call *call);
+
 /* root.c */
 int root_stage(void);
 int root_switch(const char *directory);
-int root_enter(void);
+int root_enter(const char *disk); /* a device or a folder; NULL for memory */
 
 /* seccomp.c */
 int seccomp_install(void);
@@ -127,11 +161,10 @@ struct process_list processes_children(pid_t parent);
 void processes_kill_below(pid_t root, const struct process_list *spared);
 int processes_freeze(struct call *call);
 int processes_thaw(struct call *call);
+void processes_mark_as_service(void);
 void processes_reset_signals(void);
 
 /* wall.c */
-#define MAX_ENVIRONMENT 16
-size_t default_environment(char *environment[MAX_ENVIRONMENT]);
 int wall_build(const char *read_only, size_t length);
 pid_t wall_init_pid(void);
 int wall_aim_children(bool inside);
@@ -148,6 +181,7 @@ int shell_restart(struct call *call);
 int shell_run(struct call *call);
 int shell_run_quietly(const char *lines);
 int shell_query(struct call *call);
+int shell_read_clock(struct call *call);
 void shell_on_output(void);
 void shell_on_prompt(void);
 void shell_on_exit(int wait_status);
@@ -155,6 +189,7 @@ void shell_on_exit(int wait_status);
 /* submission.c */
 int submission_open(void);
 const char *submission_answer(void); /* NULL until the policy has submitted */
+int submission_read(struct call *call);
 
 /* script.c */
 int script_open(void);
@@ -162,6 +197,12 @@ int script_run(struct call *call);
 int script_verify(struct call *call);
 void script_on_output(void);
 void script_on_exit(pid_t pid, int wait_status);
+
+/* verifier.c */
+int verifier_open(void);
+int verifier_stage(struct call *call);
+int verifier_become(char **environment);
+void verifier_close(struct wire_reply *reply, char *text);
 
 /* files.c */
 int file_write(struct call *call);

@@ -101,7 +101,9 @@ int vm_main(void)
         return -1;
     if (mkdir("/stage", 0755) || chdir("/stage"))
         return fail("create the staging directory");
-    if (mount_image() || root_stage() || create_policy_cgroup() || open_window() || root_enter())
+    if (mount_image() || root_stage() || create_policy_cgroup() || open_window())
+        return -1;
+    if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL) || relay_start())
         return -1;
     int listener = listen_on_vsock();
     if (listener < 0 || seccomp_install())

@@ -43,7 +43,7 @@ int connection_receive(struct connection *connection, struct call *call)
 
     if (fill(connection, sizeof call->request))
         return -1;
-    *call = (struct call){.payload = buffer + sizeof call->request};
+    *call = (struct call){.payload = buffer + sizeof call->request, .descriptor = -1};
     memcpy(&call->request, buffer, sizeof call->request);
     size_t size = sizeof call->request + call->request.length;
     if (call->request.length > WIRE_MAX_PAYLOAD || fill(connection, size))
@@ -76,7 +76,11 @@ int connection_reply(struct connection *connection, struct call *call, int resul
     struct iovec parts[] = {{&call->reply, sizeof call->reply},
                             {(void *)call->output, call->reply.length}};
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    if (call->descriptor >= 0)
+        attach_descriptors(&message, control, &call->descriptor, 1);
     ssize_t sent = sendmsg(connection->fd, &message, MSG_NOSIGNAL);
+    close_and_clear(&call->descriptor);
     /* A blocking send is short only when the connection breaks. */
     return sent == (ssize_t)(sizeof call->reply + call->reply.length) ? 0 : -1;
 }

@@ -26,15 +26,6 @@ static int open_regular(const char *path, int flags)
     return steal_fd(&fd);
 }
 
-static void make_parents(char *path)
-{
-    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(path, 0755);
-        *slash = '/';
-    }
-}
-
 int file_write(struct call *call)
 {
     char *path = call->payload;

@@ -21,6 +21,7 @@
 #define STAGE "/sys"
 
 static struct connection host = {.fd = CONTROL_FD};
+static char disk[32]; /* of the machine that is being launched */
 
 /* Answers WIRE_HELLO from a new user namespace, then waits for the host's WIRE_MAPPED. */
 static int enter_user_namespace(struct call *call)
@@ -44,6 +45,9 @@ static int stage(void)
         mkdir(STAGE "/proc", 0755) || mount("/proc", STAGE "/proc", NULL, MS_BIND | MS_REC, NULL) ||
         chdir(STAGE))
         return fail("stage the image");
+    if (machine.disks &&
+        (mkdir("disks", 0755) || mount(machine.disks, "disks", NULL, MS_BIND, NULL)))
+        return fail("stage the disks");
     return root_stage() || root_switch(".") || seccomp_install() ? -1 : 0;
 }
 
@@ -65,7 +69,7 @@ static int boot_machine(const int *cgroup_tasks, size_t cgroup_count)
             return fail("join a cgroup");
     if (unshare(CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP))
         return fail("create namespaces");
-    return become_root() || root_enter() ? -1 : 0;
+    return become_root() || root_enter(machine.disks ? disk : NULL) ? -1 : 0;
 }
 
 static _Noreturn void run_machine(uint64_t contents)
@@ -110,10 +114,20 @@ static pid_t fork_machine(uint64_t contents)
     return (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
 }
 
+static int make_disk(uint64_t contents)
+{
+    if (!machine.disks)
+        return 0;
+    snprintf(disk, sizeof disk, "disks/%u", (unsigned)(contents >> WIRE_LAUNCH_DISK_SHIFT));
+    return mkdir(disk, 0755) || chown(disk, 0, 0) ? -1 : 0;
+}
+
 static int launch(struct call *call)
 {
     errno = EMFILE;
-    pid_t pid = host.descriptor_count ? fork_machine(call->request.arg) : -1;
+    pid_t pid = host.descriptor_count && !make_disk(call->request.arg)
+                    ? fork_machine(call->request.arg)
+                    : -1;
     if (pid == 0)
         run_machine(call->request.arg);
     for (size_t i = 0; i < host.descriptor_count; i++)
@@ -155,7 +169,8 @@ static int confine_here(void)
     return chroot(".") ? fail("enter the image's directory") : 0;
 }
 
-/* Unpacks an image inside the id mapping, where its owners exist and no path leads out. */
+/* Unpacks or removes files inside the id mapping, where their owners exist and no path leads out.
+ */
 int unpack_main(void)
 {
     return serve_host(confine_here, archive_unpack);

@@ -11,12 +11,20 @@ static bool read_settings(char **arguments)
     for (; *arguments; arguments++) {
         char name[32];
         unsigned long long value;
+        if (!strncmp(*arguments, "disks=", strlen("disks="))) {
+            machine.disks = *arguments + strlen("disks=");
+            continue;
+        }
         if (sscanf(*arguments, "%31[a-z_]=%llu", name, &value) != 2)
             return false;
         if (!strcmp(name, "max_processes"))
             machine.max_processes = (unsigned)value;
         else if (!strcmp(name, "memory_mib"))
             machine.memory_mib = (unsigned)value;
+        else if (!strcmp(name, "disk_mib"))
+            machine.disk_mib = (unsigned)value;
+        else if (!strcmp(name, "building"))
+            machine.building = value;
         else if (!strcmp(name, "window_bytes"))
             machine.window_bytes = value;
         else if (!strcmp(name, "window_address"))
@@ -34,6 +42,8 @@ static int run_role(int argc, char **argv)
         return submit_main(argv + 1);
     if (!strcmp(name, "untrusted"))
         return untrusted_main(argv + 1);
+    if (!strcmp(name, "as-user"))
+        return as_user_main(argv + 1);
 
     if (argc >= 2 && read_settings(argv + 2)) {
         if (!strcmp(argv[1], "vm") && getpid() == 1)

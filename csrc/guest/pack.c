@@ -1,4 +1,5 @@
-/* Turns a machine's changes, which are its overlay's upper layer and /dev/shm, into records. */
+/* Turns a path into records, or all of a machine's changes: its overlay's upper layer and /dev/shm.
+ */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -11,7 +12,7 @@
 /* The walk is planned whole, so that a reply can stop anywhere in it. */
 struct step {
     enum wire_record_kind kind;
-    char *source;     /* relative to the scratch space */
+    char *source;     /* absolute, or relative to the scratch space */
     const char *path; /* as the guest sees it */
     struct stat status;
     size_t original; /* for a hard link, the step that created the file */
@@ -33,10 +34,10 @@ static int plan(enum wire_record_kind kind, const char *source, const struct sta
         steps = grown;
         step_capacity = 2 * step_capacity + 64;
     }
-    bool shared_memory = !strncmp(source, "shm", 3);
+    const char *parent = strncmp(source, "shm", 3) ? "" : "/dev/";
+    size_t skipped = strncmp(source, "upper", 5) ? 0 : 5;
     char *copy;
-    if (asprintf(&copy, "%s%c%s%s", source, 0, shared_memory ? "/dev/" : "",
-                 shared_memory ? source : source + strlen("upper")) < 0)
+    if (asprintf(&copy, "%s%c%s%s", source, 0, parent, source + skipped) < 0)
         return fail("list the changed files");
     steps[step_count++] = (struct step){kind, copy, copy + strlen(copy) + 1, *status, 0};
     return 0;
@@ -82,8 +83,9 @@ static int plan_children(const char *source)
 static bool is_opaque(const char *source)
 {
     scoped_fd int fd = openat(machine.scratch, source, O_RDONLY | O_CLOEXEC);
+    const char *name = machine.owns_kernel ? "trusted.overlay.opaque" : "user.overlay.opaque";
     char value;
-    return fgetxattr(fd, "user.overlay.opaque", &value, 1) == 1 && value == 'y';
+    return fgetxattr(fd, name, &value, 1) == 1 && value == 'y';
 }
 
 static int plan_entry(const char *source)
@@ -164,7 +166,9 @@ int archive_pack(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
-        if (plan_children("upper") || plan_children("shm"))
+        struct stat status;
+        if (*call->payload ? !lstat(call->payload, &status) && plan_entry(call->payload)
+                           : plan_children("upper") || plan_children("shm"))
             return -1;
     }
     chunk_length = 0;

@@ -4,10 +4,11 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "agent.h"
 
-enum { KERNEL_THREAD = 0x00200000, MAX_PASSES = 50 };
+enum { KERNEL_THREAD = 0x00200000, MAX_PASSES = 50, SERVICE_MARK = 0x5E41CE };
 
 static struct process_list stopped_before_freeze;
 static bool frozen;
@@ -102,6 +103,18 @@ void processes_kill_below(pid_t root, const struct process_list *spared)
     free(doomed.items);
 }
 
+/* The kernel ignores this limit, and even a daemon passes it on to its children. */
+void processes_mark_as_service(void)
+{
+    setrlimit(RLIMIT_LOCKS, &(struct rlimit){SERVICE_MARK, SERVICE_MARK});
+}
+
+static bool is_service(pid_t pid)
+{
+    struct rlimit locks;
+    return !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_max == SERVICE_MARK;
+}
+
 int processes_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];
@@ -111,7 +124,8 @@ int processes_freeze(struct call *call)
         struct process process = all.items[i];
         if (process.state == 'T' && !frozen)
             append(&stopped_before_freeze, process);
-        bool ours = process.pid == shell_pid() || process.pid == wall_init_pid();
+        bool ours =
+            process.pid == shell_pid() || process.pid == wall_init_pid() || is_service(process.pid);
         if (!ours && length + sizeof process.name + 1 <= sizeof names)
             length += (size_t)sprintf(names + length, "%s\n", process.name);
     }

@@ -2,7 +2,7 @@
  *
  *   image/    the read-only root image
  *   dev/      devices and our tools, read-only, made once
- *   scratch/  a tmpfs for every change
+ *   scratch/  a tmpfs or a private disk, for every change
  *   root/     the overlay of the two, which becomes / */
 #include <fcntl.h>
 #include <net/if.h>
@@ -33,6 +33,7 @@ static const char *const links[][2] = {
     {"." ACTION_PATH, FD_PATH(253)},
     {"." TOOLS_DIR "/script", FD_PATH(253)},
     {"." TOOLS_DIR "/untrusted", "submit"},
+    {"." AS_USER_PATH, "submit"},
 };
 
 static int bind_device(const char *name)
@@ -77,13 +78,22 @@ int root_stage(void)
                                                                               : 0;
 }
 
-static int mount_overlay(void)
+static int mount_scratch(const char *disk)
 {
+    if (disk && machine.owns_kernel)
+        return mount(disk, "scratch", "ext4", MS_NOATIME, "noinit_itable,nobarrier");
+    if (disk)
+        return mount(disk, "scratch", NULL, MS_BIND, NULL);
     /* Files live in memory, so they may take half of it. An inode costs about 1 KiB more. */
     char options[96];
-    snprintf(options, sizeof options, "mode=755,size=%um,nr_inodes=%u", machine.memory_mib / 2,
-             machine.memory_mib * 128);
-    if (mount("scratch", "scratch", "tmpfs", 0, options))
+    unsigned mib = machine.disk_mib ? machine.disk_mib : machine.memory_mib / 2;
+    snprintf(options, sizeof options, "mode=755,size=%um,nr_inodes=%u", mib, mib * 256);
+    return mount("scratch", "scratch", "tmpfs", 0, options);
+}
+
+static int mount_overlay(const char *disk)
+{
+    if (mount_scratch(disk))
         return fail("mount the scratch space");
     machine.scratch = open("scratch", O_PATH | O_CLOEXEC);
     if (mkdir("scratch/upper", 0755) || mkdir("scratch/upper/dev", 0755) ||
@@ -91,9 +101,12 @@ static int mount_overlay(void)
         mkdir("scratch/shm", 01777))
         return fail("lay out the scratch space");
 
+    /* A redirect lets an image's directory be renamed, but pack.c cannot follow one. */
+    const char *vm_options = machine.building ? "redirect_dir=off" : "redirect_dir=on";
+    char options[96];
     snprintf(options, sizeof options,
              "lowerdir=image,upperdir=scratch/upper,workdir=scratch/work,%s",
-             machine.owns_kernel ? "redirect_dir=on" : "userxattr");
+             machine.owns_kernel ? vm_options : "userxattr");
     return mount("root", "root", "overlay", 0, options) ? fail("mount the overlay") : 0;
 }
 
@@ -128,14 +141,15 @@ static int raise_loopback(void)
 }
 
 /* Turns the staging directory into a running machine's root. */
-int root_enter(void)
+int root_enter(const char *disk)
 {
     umask(0);
-    if (mount_overlay() || mount_kernel_files() || root_switch("root"))
+    if (mount_overlay(disk) || mount_kernel_files() || root_switch("root"))
         return -1;
     mkdir("/tmp", 01777);
     mkdir("/root", 0700);
-    mkdir(WORKDIR, 0755);
+    if (!machine.building)
+        mkdir(WORKDIR, 0755);
     umask(022);
 
     /* A limit of 1 also keeps crashes from a host's core_pattern program; 0 would not. */

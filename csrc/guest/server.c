@@ -5,11 +5,16 @@
 #include "agent.h"
 
 static int (*const handlers[])(struct call *) = {
-    [WIRE_HELLO] = identity_renew, [WIRE_START] = shell_restart,  [WIRE_RUN] = shell_run,
-    [WIRE_SCRIPT] = script_run,    [WIRE_VERIFY] = script_verify, [WIRE_WRITE] = file_write,
-    [WIRE_READ] = file_read,       [WIRE_PACK] = archive_pack,    [WIRE_UNPACK] = archive_unpack,
-    [WIRE_FRAME] = frame_read,     [WIRE_THAW] = processes_thaw,  [WIRE_FREEZE] = processes_freeze,
-    [WIRE_QUERY] = shell_query,
+    [WIRE_HELLO] = identity_renew,   [WIRE_START] = shell_restart,
+    [WIRE_RUN] = shell_run,          [WIRE_SCRIPT] = script_run,
+    [WIRE_VERIFY] = script_verify,   [WIRE_WRITE] = file_write,
+    [WIRE_READ] = file_read,         [WIRE_PACK] = archive_pack,
+    [WIRE_UNPACK] = archive_unpack,  [WIRE_FRAME] = frame_read,
+    [WIRE_THAW] = processes_thaw,    [WIRE_FREEZE] = processes_freeze,
+    [WIRE_QUERY] = shell_query,      [WIRE_PROFILE] = profile_set,
+    [WIRE_SERVICE] = script_run,     [WIRE_STAGE] = verifier_stage,
+    [WIRE_ANSWER] = submission_read, [WIRE_LISTEN] = relay_hand_over,
+    [WIRE_CLOCK] = shell_read_clock,
 };
 
 static int answer_request(struct connection *host)

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include "agent.h"
@@ -37,6 +38,7 @@ static const char trigger[] = "\\command . " ACTION_PATH " </dev/null 2>&1 >&2\n
 static int output[2], action_file;
 static struct capture captured;
 static bool discarding_output;
+static int64_t busy_ms;
 
 static struct {
     pid_t pid;
@@ -56,6 +58,7 @@ int shell_open(void)
     /* The output pipe outlives each shell, because background jobs keep writing to it. */
     if (action_file < 0 || pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
         return fail("create the shell's files");
+    fchmod(output[1], 0622); /* so that any user can open /dev/stdout */
     if (capture_resize(&captured, DEFAULT_OUTPUT))
         return -1;
     return events_watch(output[0], EVENT_SHELL_OUTPUT);
@@ -157,18 +160,23 @@ static bool await_prompt(int64_t deadline, unsigned interruptions)
 
 static void exec_shell(const char *path, int commands, int prompts)
 {
-    static char *const bash[] = {"bash", "--norc",  "--noprofile", "--noediting", "+H",
-                                 "+o",   "history", "+m",          "-i",          NULL};
-    static char *const sh[] = {"sh", "+m", "-i", NULL};
-    char *environment[MAX_ENVIRONMENT];
+    /* Changing user here would mark the memory that we share with the agent as undumpable. */
+    char *user = (char *)profile_user(), *program = (char *)path;
+    char *bash[] = {"as-user", user, program,   "--norc", "--noprofile", "--noediting",
+                    "+H",      "+o", "history", "+m",     "-i",          NULL};
+    char *sh[] = {"as-user", user, program, "+m", "-i", NULL};
+    char **words = shell.is_bash ? bash : sh, *environment[MAX_ENVIRONMENT];
     char shell_variable[32]; /* Without it, bash looks the user up. */
     snprintf(shell_variable, sizeof shell_variable, "SHELL=%s", path);
-    environment[default_environment(environment)] = shell_variable;
-    if (wall_enter(WORKDIR))
+    profile_environment(environment);
+    environment_put(environment, shell_variable);
+    if (!*user)
+        *(words += 2) = basename(program);
+    if (wall_enter(profile_directory()))
         return;
     if (dup2(commands, 0) >= 0 && dup2(output[1], 1) >= 0 && dup2(prompts, 2) >= 0 &&
         dup2(action_file, SCRIPT_FD) >= 0)
-        execve(path, shell.is_bash ? bash : sh, environment);
+        execve(*user ? AS_USER_PATH : path, words, environment);
     fail("start the shell %s", path);
 }
 
@@ -307,7 +315,9 @@ static int run_action(struct call *call)
         return -1;
     if (begin_action(call->payload, call->request.length))
         return -1;
-    bool finished = await_prompt(now_ms() + call->request.timeout_ms, EVENT_HOST);
+    int64_t start = now_ms();
+    bool finished = await_prompt(start + call->request.timeout_ms, EVENT_HOST);
+    busy_ms += now_ms() - start;
     if (!shell.at_prompt)
         shell_on_output();
     call->reply.status = finished ? shell.status : STATUS_TIMED_OUT;
@@ -375,5 +385,12 @@ int shell_query(struct call *call)
         return fail("ask the shell");
     call->output = answer;
     call->reply.length = (uint32_t)got;
+    return 0;
+}
+
+int shell_read_clock(struct call *call)
+{
+    call->reply.arg = (uint64_t)busy_ms;
+    busy_ms = 0;
     return 0;
 }

@@ -26,24 +26,33 @@ int submission_open(void)
 
 const char *submission_answer(void)
 {
-    static char answer[MAX_ANSWER + 1];
+    static char answer[WIRE_MAX_ANSWER + 1];
     static bool submitted;
     if (!submitted)
-        submitted = recv(inbox, answer, MAX_ANSWER, 0) >= 0;
+        submitted = recv(inbox, answer, WIRE_MAX_ANSWER, 0) >= 0;
     return submitted ? answer : NULL;
+}
+
+int submission_read(struct call *call)
+{
+    const char *answer = submission_answer();
+    call->output = answer;
+    call->reply.length = answer ? (uint32_t)MIN(strlen(answer), call->request.reply_limit) : 0;
+    return 0;
 }
 
 /* The command `submit [WORD...]`. */
 int submit_main(char **words)
 {
-    static char answer[MAX_ANSWER + 1];
+    static char answer[WIRE_MAX_ANSWER + 1];
     size_t length = 0;
     for (char **word = words; *word; word++) {
         if (word != words)
             answer[length++] = ' ';
-        if (length + strlen(*word) > MAX_ANSWER) {
+        if (length + strlen(*word) > WIRE_MAX_ANSWER) {
             errno = 0;
-            return fail("the answer is longer than %d bytes, and was not submitted", MAX_ANSWER);
+            return fail("the answer is longer than %d bytes, and was not submitted",
+                        WIRE_MAX_ANSWER);
         }
         length = (size_t)(stpcpy(answer + length, *word) - answer);
     }

@@ -1,8 +1,10 @@
 /* Failure messages, and system calls that need a loop or a fallback. */
+#include <dirent.h>
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "agent.h"
@@ -65,4 +67,56 @@ int place_fd(int fd, int number)
 void close_from(unsigned first)
 {
     syscall(SYS_close_range, first, ~0U, 0);
+}
+
+void make_parents(char *path)
+{
+    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0755);
+        *slash = '/';
+    }
+}
+
+/* Deletes entries until one is a directory with something in it, which it opens. */
+static int clear_or_descend(int directory)
+{
+    DIR *listing = fdopendir(openat(directory, ".", O_RDONLY | O_CLOEXEC));
+    if (!listing)
+        return -1;
+    int child = -1, problem = 0;
+    for (struct dirent *entry; child < 0 && !problem && (entry = readdir(listing));) {
+        const char *name = entry->d_name;
+        if (!strcmp(name, ".") || !strcmp(name, "..") || !unlinkat(directory, name, 0) ||
+            (errno == EISDIR && !unlinkat(directory, name, AT_REMOVEDIR)))
+            continue;
+        if (errno == ENOTEMPTY)
+            child = openat(directory, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        problem = child < 0 ? errno : 0;
+    }
+    closedir(listing);
+    errno = problem;
+    return child;
+}
+
+/* Holds one descriptor and no path, since the policy can nest directories without end. */
+int remove_tree(const char *path)
+{
+    if (!remove(path) || errno == ENOENT)
+        return 0;
+    scoped_fd int here = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    for (size_t depth = 1; here >= 0;) {
+        int next = clear_or_descend(here);
+        if (next >= 0)
+            depth++;
+        else if (errno)
+            return -1;
+        else if (--depth)
+            next = openat(here, "..", O_RDONLY | O_CLOEXEC);
+        else
+            return rmdir(path);
+        close(here);
+        here = next;
+    }
+    return -1;
 }

@@ -1,36 +1,30 @@
 /* Applies records to the file tree under our root. */
 #include <fcntl.h>
-#include <ftw.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "agent.h"
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *where)
-{
-    (void)status, (void)type, (void)where;
-    return remove(path);
-}
-
-static int remove_tree(const char *path)
-{
-    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) && errno != ENOENT ? -1 : 0;
-}
-
-static int create(const struct wire_record *record, const char *path, const char *target)
+static int create(const struct wire_record *record, char *path, const char *target)
 {
     struct stat existing;
+    bool keeps_links = record->kind == WIRE_RECORD_PLACE && S_ISDIR(record->mode);
+    if (keeps_links && !stat(path, &existing) && S_ISDIR(existing.st_mode))
+        return 0;
     if (!lstat(path, &existing)) {
         if (S_ISDIR(record->mode) && S_ISDIR(existing.st_mode))
             return 0;
         if (remove_tree(path))
             return -1;
+    } else if (record->kind == WIRE_RECORD_PLACE) {
+        make_parents(path);
     }
     if (record->kind == WIRE_RECORD_HARDLINK)
         return link(target, path);
     if (S_ISDIR(record->mode))
-        return mkdir(path, 0700);
+        return keeps_links ? mkdir(path, 0) || chmod(path, record->mode & 07777)
+                           : mkdir(path, 0700);
     if (S_ISLNK(record->mode))
         return symlink(target, path);
     if (mknod(path, (record->mode & S_IFMT) | 0600, 0))
@@ -59,13 +53,14 @@ static int finish(const struct wire_record *record, const char *path)
     return utimensat(AT_FDCWD, path, (struct timespec[]){time, time}, AT_SYMLINK_NOFOLLOW);
 }
 
-static int apply(const struct wire_record *record, const char *path, const char *data)
+static int apply(const struct wire_record *record, char *path, const char *data)
 {
     char target[PATH_MAX];
     switch (record->kind) {
     case WIRE_RECORD_REMOVE:
         return remove_tree(path);
     case WIRE_RECORD_CREATE:
+    case WIRE_RECORD_PLACE:
     case WIRE_RECORD_HARDLINK:
         snprintf(target, sizeof target, "%.*s", (int)record->data_length, data);
         return create(record, path, target);

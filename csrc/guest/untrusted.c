@@ -11,12 +11,17 @@
 static _Noreturn void exec_inside(char **command, const char *directory)
 {
     static char *environment[MAX_ENVIRONMENT];
-    default_environment(environment);
+    profile_environment(environment);
     environ = environment;
     if (!prctl(PR_SET_PDEATHSIG, SIGKILL) && !wall_enter(directory)) {
         close_from(3);
-        execvp(command[0], command);
-        fail("%s", command[0]);
+        if (*profile_user()) {
+            *--command = (char *)profile_user(); /* over our own name */
+            as_user_main(command);
+        } else {
+            execvp(command[0], command);
+            fail("%s", command[0]);
+        }
     }
     fprintf(stderr, "untrusted: %s\n", failure());
     _exit(1);
@@ -29,7 +34,7 @@ int untrusted_main(char **command)
     errno = 0;
     if (!command[0])
         return fail("usage: untrusted COMMAND [ARGUMENT...]");
-    if (wall_aim_children(true)) {
+    if (wall_aim_children(true) || profile_inherit()) {
         errno = 0;
         return fail("only a task's verifier can use this command");
     }
@@ -39,7 +44,7 @@ int untrusted_main(char **command)
     scoped_memory char *directory = getcwd(NULL, 0);
     pid_t pid = fork();
     if (pid == 0)
-        exec_inside(command, directory ? directory : WORKDIR);
+        exec_inside(command, directory ? directory : profile_directory());
     int status;
     if (pid < 0 || waitpid(pid, &status, 0) < 0)
         return fail("run %s", command[0]);

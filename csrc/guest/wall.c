@@ -24,23 +24,6 @@ static const uint64_t kept_capabilities =
 static pid_t init_pid;
 static int own_pids = -1;
 
-/* Returns how many it set; the rest of the array is NULL. */
-size_t default_environment(char *environment[MAX_ENVIRONMENT])
-{
-    static char *const defaults[MAX_ENVIRONMENT] = {
-        "PATH=" TOOLS_DIR ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-        "HOME=/root",
-        "USER=root",
-        "TERM=dumb",
-        "LC_CTYPE=C.UTF-8",
-    };
-    memcpy(environment, defaults, sizeof defaults);
-    size_t count = 0;
-    while (environment[count])
-        count++;
-    return count;
-}
-
 static int arrange_mounts(const char *read_only, size_t length)
 {
     /* Read-only, because in a VM root could write core_pattern and so run code outside. */
@@ -122,6 +105,10 @@ static int apply_limits(void)
         setrlimit(RLIMIT_NPROC, &processes);
     if (machine.needs_memory_rlimit)
         setrlimit(RLIMIT_DATA, &data);
+    /* A folder of the host has no quota, but no one file need outgrow it. */
+    struct rlimit file = {(rlim_t)machine.disk_mib << 20, (rlim_t)machine.disk_mib << 20};
+    if (machine.disks)
+        setrlimit(RLIMIT_FSIZE, &file);
     return write_file("/proc/self/oom_score_adj", "1000");
 }
 

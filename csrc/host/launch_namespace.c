@@ -10,17 +10,10 @@ enum { LAUNCH_TIMEOUT_MS = 60000 };
 
 static int send_with_descriptors(struct link *link, const int *descriptors, size_t count)
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_DESCRIPTORS * sizeof(int))] = {0};
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_DESCRIPTORS * sizeof(int))];
     struct iovec header = {&link->request, sizeof link->request};
-    struct msghdr message = {.msg_iov = &header,
-                             .msg_iovlen = 1,
-                             .msg_control = control,
-                             .msg_controllen = CMSG_SPACE(count * sizeof(int))};
-    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
-    rights->cmsg_len = CMSG_LEN(count * sizeof(int));
-    rights->cmsg_level = SOL_SOCKET;
-    rights->cmsg_type = SCM_RIGHTS;
-    memcpy(CMSG_DATA(rights), descriptors, count * sizeof(int));
+    struct msghdr message = {.msg_iov = &header, .msg_iovlen = 1};
+    attach_descriptors(&message, control, descriptors, count);
     if (sendmsg(link->fd, &message, MSG_NOSIGNAL) < 0)
         return -errno;
     link->state = LINK_RECEIVING;

@@ -11,7 +11,7 @@ from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.backends.selection import resolve
 from agentenv.config import VmConfig
 from agentenv.images.downloads import installed_kernel
-from agentenv.images.image import named_image
+from agentenv.images.sources import minimal_image
 
 pytestmark = pytest.mark.firecracker
 
@@ -38,7 +38,7 @@ def test_a_refused_request_is_named_and_the_api_goes_on():
 def test_a_users_own_kernel_and_rootfs_with_nothing_but_sh(tmp_path):
     tree = tmp_path / "tree"
     tree.mkdir()
-    subprocess.run(["tar", "-xf", named_image("minimal").source, "-C", tree], check=True)
+    subprocess.run(["tar", "-xf", minimal_image().source, "-C", tree], check=True)
     for name in ("bash", "sh"):
         (tree / "usr/bin" / name).unlink()
     shutil.copy("/bin/dash", tree / "usr/bin/sh")

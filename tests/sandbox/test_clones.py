@@ -8,7 +8,7 @@ import pytest
 
 import agentenv
 from agentenv._storage import sha256_of
-from agentenv.images.image import named_image
+from agentenv.images.sources import minimal_image
 from tests.support import AMPLE, descendants, eventually, is_running
 
 CHANGES = r"""
@@ -21,7 +21,8 @@ rm /usr/bin/tac; rm -r /var; echo more >>/etc/hosts; rm /usr/bin/tr; echo new >/
 (exit 9)
 """
 DESCRIBE = r"""
-echo $? $PWD $outer "${list[1]}" "${text@Q}" "[$HOME]" "$@"; g; shopt extglob; echo $SHELLOPTS; umask
+echo $? $PWD $outer "${list[1]}" "${text@Q}" "[$HOME]" "$@"; g; shopt extglob
+echo $SHELLOPTS; umask
 find . /dev/shm/* -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\n' | sort
 md5sum random; stat -c %s sparse; tail -c 4 sparse; cat hard /dev/shm/s /etc/hosts /usr/bin/tr
 ls /usr/bin/tac /var
@@ -57,7 +58,7 @@ def test_clones_differ_in_randomness_and_know_the_time(box, closing):
 
 
 def test_siblings_each_read_their_own_and_the_image_is_unchanged(backend, closing):
-    image = named_image("minimal")
+    image = minimal_image()
     before = sha256_of(image.source), sha256_of(image.disk())
     siblings = [closing(agentenv.Sandbox(backend=backend)) for _ in range(2)]
     for number, sibling in enumerate(siblings):

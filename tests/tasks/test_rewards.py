@@ -70,7 +70,8 @@ def test_the_policy_finds_neither_the_scripts_nor_the_seed(play):
     )
     search = (
         "{ set; cat /proc/*/{environ,cmdline} /dev/agentenv/private/*; "
-        "grep -rh '' /app /tmp /root /etc /var /dev/shm; } 2>&- | grep -ac 'hidde[n]-\\|98765432[1]'"
+        "grep -rh '' /app /tmp /root /etc /var /dev/shm; } 2>&- "
+        "| grep -ac 'hidde[n]-\\|98765432[1]'"
     )
     assert play(task, search, seed=987654321)[0] == "0\n"
 

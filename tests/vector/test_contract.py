@@ -119,7 +119,7 @@ def test_gymnasiums_own_constructors_and_a_config_dict_work(closing):
         ({"timeout": 1, "config": {"step_timeout": 2}}, "given twice"),
         ({"tasks": []}, "empty"),
         ({"tasks": ["ls"]}, "Expected a Task"),
-        ({"tasks": [agentenv.Task("", image="minimul")]}, "did you mean 'minimal'"),
+        ({"image": "No Such"}, "neither a reference nor a path"),
         ({"max_episode_steps": 0}, "max_episode_steps"),
         ({"autoreset_mode": "next_step"}, "did you mean 'NextStep'"),
         ({"num_envs": 0}, "num_envs"),

@@ -178,7 +178,7 @@ def test_a_silent_machine_is_given_up(make_env, monkeypatch):
 def test_the_env_recovers_when_all_its_processes_are_killed(make_env):
     env = make_env()
     env.reset()
-    spare = env.unwrapped._episodes._lanes[0]._spare.machine.result()
+    spare = env.unwrapped._episodes.lanes[0]._spare.machine.result()
     for pid in descendants():
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

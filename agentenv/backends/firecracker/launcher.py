@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from agentenv._storage import OwnedDirectory, build_once, cache_directory
+from agentenv._storage import OwnedDirectory, build_once
 from agentenv.backends.base import Launcher, Machine, Spec, State
 from agentenv.backends.firecracker import template
 from agentenv.backends.firecracker.host import (
@@ -17,7 +17,9 @@ from agentenv.backends.firecracker.host import (
 )
 from agentenv.backends.firecracker.machine import FirecrackerMachine
 from agentenv.backends.firecracker.vmm import Vmm
+from agentenv.backends.profile import Profile
 from agentenv.errors import SnapshotError, host_errors
+from agentenv.images import store
 
 
 class FirecrackerLauncher(Launcher):
@@ -28,10 +30,12 @@ class FirecrackerLauncher(Launcher):
         self._standby: list[Vmm] = []
         self._template: State | None = None
         self._template_lock = threading.Lock()
-        with host_errors("start the firecracker backend"):
+        with host_errors("start the firecracker backend"), ExitStack() as undo:
             self._firecracker = find_firecracker()
             self._requirements = snapshot_requirements(self._firecracker)
-            self._home = OwnedDirectory(Path(tempfile.gettempdir()))
+            self._home = undo.enter_context(OwnedDirectory(Path(tempfile.gettempdir())))
+            store.hold(spec.image, undo)
+            self._resources = undo.pop_all()
 
     def start_vmm(self) -> Vmm:
         """A Firecracker process that has loaded nothing yet."""
@@ -70,16 +74,13 @@ class FirecrackerLauncher(Launcher):
                 template.build_template(target, vmm, self.spec, kernel)
 
         key = template.template_key(self.spec, self._firecracker, kernel)
-        folder = build_once(cache_directory("templates") / key, build)
-        paths = {
-            "image": self.spec.image.disk(),
-            "vmstate": folder / "vmstate",
-            "memory": folder / "memory",
-        }
+        folder = build_once(self.spec.image.derived(f"template-{key}"), build)
+        paths = {"image": self.spec.image.disk()} | {path.name: path for path in folder.iterdir()}
         with ExitStack() as undo:
             files = {name: undo.enter_context(path.open("rb")) for name, path in paths.items()}
             undo.pop_all()
-        return State(files, {"requires": self._requirements, "shared_window": shared_window})
+        facts = {"requires": self._requirements, "shared_window": shared_window}
+        return State(files, {**facts, "profile": Profile.of(self.spec.image.settings)})
 
     def launch(self, state: State | None) -> Machine:
         with host_errors("start a machine"):
@@ -95,4 +96,4 @@ class FirecrackerLauncher(Launcher):
         self._template = None
         while self._standby:
             self._standby.pop().close()
-        self._home.close()
+        self._resources.close()

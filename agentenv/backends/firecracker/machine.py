@@ -1,14 +1,16 @@
 """One microVM. It moves to a new Firecracker process when it is paused and resumed."""
 
 import os
-import tempfile
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import BinaryIO
 
-from agentenv._storage import cache_directory, copy_sparse, memory_file, path_of
+from agentenv._core import lib
+from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
 from agentenv.backends.base import Machine, Spec, State
-from agentenv.backends.firecracker.vmm import DISK, WINDOW, Vmm
+from agentenv.backends.firecracker.vmm import DISK, SCRATCH, WINDOW, Vmm
+from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
 from agentenv.errors import host_errors
 
@@ -17,10 +19,11 @@ class FirecrackerMachine(Machine):
     has_shell = True
 
     def __init__(self, spec: Spec, start_vmm: Callable[[], Vmm], state: State) -> None:
-        self._spec = spec
+        self.spec = spec
         self._start_vmm = start_vmm
         self._state = state  # the last one loaded or taken, which the next diff builds on
         self._running = ExitStack()
+        self.profile = Profile.from_json(state.facts["profile"])
         if spec.frame_shape:
             self.window = Window(spec.frame_shape, shared=state.facts["shared_window"])
         try:
@@ -35,10 +38,14 @@ class FirecrackerMachine(Machine):
             self._vmm = undo.enter_context(closing(self._start_vmm()))
             self.process = self._vmm.process
             self._vmm.provide(DISK, path_of(files["image"]))
+            if SCRATCH in files:
+                self._scratch = undo.enter_context(nameless_file(SCRATCH))
+                copy_sparse(files[SCRATCH], self._scratch)
+                self._vmm.provide(SCRATCH, path_of(self._scratch))
             if self.window and self.window.shared:
                 self._vmm.provide(WINDOW, path_of(self.window.file))
             self._vmm.load(path_of(files["vmstate"]), path_of(files["memory"]))
-            self._can_diff = self._vmm.firecracker.takes_diffs_of(self._spec.mem_size_mib)
+            self._can_diff = self._vmm.firecracker.takes_diffs_of(self.spec.mem_size_mib)
             self.channel = self._vmm.reach_guest(renew=renew)
             undo.callback(lambda: self.channel.close())
             self._running = undo.pop_all()
@@ -57,7 +64,10 @@ class FirecrackerMachine(Machine):
                 self._vmm.pause_and_snapshot(
                     path_of(files["vmstate"]), path_of(files["memory"]), diff=diff
                 )
-                self._state = State(files, self._state.facts)
+                if SCRATCH in self._state.files:
+                    files[SCRATCH] = undo.enter_context(nameless_file(SCRATCH))
+                    copy_sparse(self._scratch, files[SCRATCH])
+                self._state = State(files, {**self._state.facts, "profile": self.profile})
             except BaseException:
                 self._can_diff = False  # Firecracker may have forgotten which pages changed.
                 self._carry_on()
@@ -68,6 +78,9 @@ class FirecrackerMachine(Machine):
         self._vmm.resume()
         self.channel = self._vmm.reach_guest(renew=False)
 
+    def _listen(self) -> socket.socket:
+        return self._vmm.listen(lib.WIRE_PROXY_PORT)
+
     def capture(self, *, drop_processes: bool) -> State:
         self._snapshot(memory_file)
         with host_errors("resume after a snapshot"):
@@ -76,21 +89,21 @@ class FirecrackerMachine(Machine):
 
     def pause(self) -> None:
         """Move the machine to disk. That also avoids a plain resume, which hangs 1.16.1's vsock."""
-        self._snapshot(_nameless_file_on_disk)
+        self._snapshot(nameless_file)
         self._running.close()
         os.posix_fadvise(self._state.files["memory"].fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def resume(self) -> None:
         with host_errors("resume a machine"):
             self._restore(renew=False)
+        if gate := self.gate:  # It listens in the old process's directory.
+            self._close_gate()
+            self.open_gate(gate.rules)
 
     def close(self) -> None:
+        self._close_gate()
         self._running.close()
         if self.window:
             self.window.close()
         self.window = None
         del self._state
-
-
-def _nameless_file_on_disk(name: str) -> BinaryIO:
-    return tempfile.TemporaryFile(prefix=name, dir=cache_directory(), buffering=0)

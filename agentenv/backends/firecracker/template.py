@@ -1,6 +1,9 @@
 """Boots a clean machine once, and keeps its snapshot in the cache."""
 
+import os
 import platform
+import shutil
+import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -9,8 +12,10 @@ from agentenv._core.channel import Channel
 from agentenv._storage import file_stamp, fingerprint, path_of, sha256_of
 from agentenv.backends.base import Spec
 from agentenv.backends.firecracker.host import Firecracker, snapshot_requirements
-from agentenv.backends.firecracker.vmm import DISK, VSOCK, WINDOW, Request, Vmm
+from agentenv.backends.firecracker.vmm import DISK, SCRATCH, VSOCK, WINDOW, Request, Vmm
+from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
+from agentenv.errors import HostError
 from agentenv.images.kernel import modules_for, read_modules, read_vmlinux, write_initramfs
 
 _BOOT_TIMEOUT = 120
@@ -37,6 +42,7 @@ def template_key(spec: Spec, firecracker: Firecracker, kernel: Path) -> str:
         file_stamp(kernel),
         sha256_of(GUEST_AGENT),
         spec.image.digest,
+        Profile.of(spec.image.settings),
         spec.vcpus,
         spec.agent_settings(),
         shares_window(spec, firecracker),
@@ -64,6 +70,9 @@ def boot_requests(spec: Spec, boot_files: Path, *, shared_window: bool) -> list[
         ("PUT", f"/drives/{DISK}", disk),
         ("PUT", "/vsock", {"guest_cid": 3, "uds_path": VSOCK}),
     ]
+    if spec.disk_mib:
+        scratch = {"drive_id": SCRATCH, "path_on_host": SCRATCH, "is_read_only": False}
+        requests.append(("PUT", f"/drives/{SCRATCH}", {**disk, **scratch}))
     if shared_window:
         requests.append(("PUT", f"/pmem/{WINDOW}", {"id": WINDOW, "path_on_host": WINDOW}))
     return requests
@@ -78,14 +87,33 @@ def boot(vmm: Vmm, spec: Spec, boot_files: Path, window: Window | None) -> Chann
     return vmm.reach_guest(renew=True, timeout=_BOOT_TIMEOUT)
 
 
+def _format_scratch(path: Path, size_mib: int) -> None:
+    """With no journal and no tables written yet, it is nearly all holes, and quick to copy."""
+    if not (mke2fs := shutil.which("mke2fs", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")):
+        raise HostError("A private disk on Firecracker needs mke2fs: install e2fsprogs")
+    with path.open("wb") as file:
+        file.truncate(size_mib << 20)
+    options = "-q -t ext4 -b 4096 -m 0 -O ^has_journal,^resize_inode,sparse_super2"
+    options += " -E lazy_itable_init=1,nodiscard,num_backup_sb=0"
+    done = subprocess.run(
+        [mke2fs, *options.split(), path], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        raise HostError(f"Could not format the private disk: {done.stderr.strip()}")
+
+
 def build_template(target: Path, vmm: Vmm, spec: Spec, kernel: Path) -> None:
     target.mkdir()
     write_boot_files(kernel, target.parent)
+    if spec.disk_mib:
+        _format_scratch(target / SCRATCH, spec.disk_mib)
+        vmm.provide(SCRATCH, target / SCRATCH)
     with ExitStack() as stack:
         window = None
         if spec.frame_shape and shares_window(spec, vmm.firecracker):
             window = stack.enter_context(closing(Window(spec.frame_shape, shared=True)))
         with closing(boot(vmm, spec, target.parent, window)) as channel:
+            channel.require(lib.WIRE_PROFILE, Profile.of(spec.image.settings).encode())
             channel.require(lib.WIRE_START)
             # What this reads from the disk, every clone then finds in shared memory.
             channel.require(lib.WIRE_RUN, b"ls / >/dev/null; cat </dev/null")

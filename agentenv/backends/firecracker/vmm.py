@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from agentenv.errors import MachineError
 Request = tuple[str, str, Mapping[str, Any]]
 
 # Names in each process's directory. A snapshot records them, so they are part of its format.
-VSOCK, DISK, WINDOW = "vsock", "disk", "window"
+VSOCK, DISK, SCRATCH, WINDOW = "vsock", "disk", "scratch", "window"
 
 _API = "api"
 _API_TIMEOUT = 300
@@ -105,6 +106,15 @@ class Vmm:
         arguments = (path, self.process.pidfd, renew, milliseconds(timeout))
         with self._explained():
             return Channel(call(lib.firecracker_reach_guest, *arguments, problem=problem_buffer()))
+
+    def listen(self, port: int) -> socket.socket:
+        """For the guest's connections to this vsock port."""
+        with ExitStack() as undo:
+            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(self._short_path + f"{VSOCK}_{port}".encode())
+            listener.listen(128)
+            undo.pop_all()
+        return listener
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

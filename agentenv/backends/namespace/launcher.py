@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+import socket
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from agentenv._core import ffi, lib
 from agentenv._core.channel import Channel
@@ -12,12 +13,15 @@ from agentenv._core.results import call, problem_buffer
 from agentenv._storage import path_of
 from agentenv.backends.base import Launcher, Machine, Spec, State
 from agentenv.backends.namespace.cgroups import Cgroups
+from agentenv.backends.namespace.disks import Disks, uses_folder
 from agentenv.backends.namespace.helper import Helper
 from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.backends.namespace.state import capture, restore
 from agentenv.backends.namespace.tree import unpacked
+from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
 from agentenv.errors import host_errors
+from agentenv.images import store
 
 
 class NamespaceLauncher(Launcher):
@@ -26,7 +30,11 @@ class NamespaceLauncher(Launcher):
         self._lock = threading.Lock()
         with host_errors("start the namespace backend"), ExitStack() as undo:
             self.image = undo.enter_context(spec.image.source.open("rb"))
+            store.hold(spec.image, undo)
             self._ids = choose_id_map()
+            self.disks = (
+                undo.enter_context(closing(Disks(self._ids))) if uses_folder(spec) else None
+            )
             self.cgroups = Cgroups(spec)
             undo.callback(self.cgroups.close)
             self._helper = self._start_helper()
@@ -35,9 +43,10 @@ class NamespaceLauncher(Launcher):
 
     def _start_helper(self) -> Helper:
         image = dataclasses.replace(self.spec.image, source=path_of(self.image))
-        return Helper(
-            ["launcher", *self.spec.agent_settings()], unpacked(image, self._ids), self._ids
-        )
+        settings = self.spec.agent_settings()
+        if self.disks:
+            settings.append(f"disks={self.disks.path}")
+        return Helper(["launcher", *settings], unpacked(image, self._ids), self._ids)
 
     def launch(self, state: State | None) -> Machine:
         with host_errors("start a machine"):
@@ -46,18 +55,21 @@ class NamespaceLauncher(Launcher):
             machine.channel.greet()
             if state:
                 restore(machine, state)
+            else:
+                machine.set_profile(Profile.of(self.spec.image.settings))
         except BaseException:
             machine.close()
             raise
         return machine
 
-    def fork(self, cgroup: str, window: Window | None) -> tuple[Process, Channel]:
+    def fork(self, cgroup: str, window: Window | None, disk: int) -> tuple[Process, Channel]:
         entrances: list[int] = []
         channel, pid = ffi.new("int *"), ffi.new("int *")
         try:
             entrances.extend(self.cgroups.entrances(cgroup))
             contents = lib.WIRE_LAUNCH_CGROUP2 if entrances and self.cgroups.unified else 0
             contents |= lib.WIRE_LAUNCH_WINDOW if window else 0
+            contents |= disk << lib.WIRE_LAUNCH_DISK_SHIFT
             passed = [window.file.fileno(), *entrances] if window else entrances
             with self._lock:
                 if self._helper.process.has_exited():
@@ -76,23 +88,29 @@ class NamespaceLauncher(Launcher):
 
 class NamespaceMachine(Machine):
     def __init__(self, launcher: NamespaceLauncher) -> None:
-        self._launcher = launcher
+        self.spec = launcher.spec
+        self._image = launcher.image
         with ExitStack() as undo:
+            disk = launcher.disks.take() if launcher.disks else 0
+            if launcher.disks:
+                undo.callback(launcher.disks.give_back, disk)
             cgroup = launcher.cgroups.take()
             undo.callback(launcher.cgroups.give_back, cgroup)
             if shape := launcher.spec.frame_shape:
                 self.window = Window(shape, shared=True)
                 undo.callback(self.window.close)
-            self.process, self.channel = launcher.fork(cgroup, self.window)
+            self.process, self.channel = launcher.fork(cgroup, self.window, disk)
             undo.callback(self.process.close)
             undo.callback(self.channel.close)
             launcher.pin(self.process.pid)
             self._resources = undo.pop_all()
 
+    def _listen(self) -> socket.socket:
+        return self.channel.receive_socket(lib.WIRE_LISTEN)
+
     def capture(self, *, drop_processes: bool) -> State:
-        max_bytes = self._launcher.spec.mem_size_mib << 20
         with host_errors("take a snapshot"):
-            return capture(self, self._launcher.image, max_bytes, drop_processes=drop_processes)
+            return capture(self, self._image, drop_processes=drop_processes)
 
     def pause(self) -> None:
         self.channel.require(lib.WIRE_FREEZE)
@@ -101,4 +119,5 @@ class NamespaceMachine(Machine):
         self.channel.require(lib.WIRE_THAW)
 
     def close(self) -> None:
+        self._close_gate()
         self._resources.close()

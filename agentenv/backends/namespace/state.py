@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from typing import BinaryIO
 
 from agentenv._core import lib
-from agentenv._storage import memory_file, path_of
-from agentenv.backends.base import Machine, State
+from agentenv._storage import memory_file, nameless_file, path_of
+from agentenv.backends.base import Machine, Service, State
+from agentenv.backends.namespace.disks import outgrows_memory
+from agentenv.backends.profile import Profile
 from agentenv.errors import MachineError, SnapshotError
 
 _LENGTH = struct.Struct("<I")
@@ -42,14 +44,16 @@ _DESCRIBE_SHELL = rb"""(
 )"""
 
 
-def capture(machine: Machine, image: BinaryIO, max_bytes: int, *, drop_processes: bool) -> State:
-    channel = machine.channel
-    shell = channel.require(lib.WIRE_QUERY, _DESCRIBE_SHELL, limit=lib.WIRE_MAX_ACTION).data
+def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State:
+    channel, shell = machine.channel, b""
+    if machine.has_shell:
+        shell = channel.require(lib.WIRE_QUERY, _DESCRIBE_SHELL, limit=lib.WIRE_MAX_ACTION).data
     if len(shell) == lib.WIRE_MAX_ACTION:
         raise SnapshotError("The shell's variables and functions take more than 2 MiB")
 
     with ExitStack() as undo:
-        files = {name: undo.enter_context(memory_file(name)) for name in ("changes", "shell")}
+        new_file = nameless_file if outgrows_memory(machine.spec) else memory_file
+        files = {name: undo.enter_context(new_file(name)) for name in ("changes", "shell")}
         files["image"] = undo.enter_context(path_of(image).open("rb"))
         files["shell"].write(shell)
         try:
@@ -59,23 +63,24 @@ def capture(machine: Machine, image: BinaryIO, max_bytes: int, *, drop_processes
                     f"The namespace backend cannot carry processes, and these are running: "
                     f'{", ".join(others)}. End them, or pass processes="drop".'
                 )
-            _pack(machine, files["changes"], max_bytes)
+            _pack(machine, files["changes"])
         finally:
             channel.require(lib.WIRE_THAW)
         undo.pop_all()
-    return State(files, {"read_only": list(machine.read_only)})
+    facts = {
+        "read_only": machine.read_only,
+        "profile": machine.profile,
+        "services": machine.services,
+    }
+    return State(files, facts)
 
 
-def _pack(machine: Machine, changes: BinaryIO, max_bytes: int) -> None:
-    # Every chunk but the last is nearly full, so this bounds a guest that never ends.
-    for number in range(2 * max_bytes // lib.WIRE_CHUNK):
-        reply = machine.channel.request(lib.WIRE_PACK, arg=number, limit=lib.WIRE_CHUNK)
-        if reply.flags & lib.WIRE_FAILED:
-            raise SnapshotError(f"The guest could not {reply.text}")
-        changes.write(_LENGTH.pack(len(reply.data)) + reply.data)
-        if not reply.flags & lib.WIRE_MORE:
-            return
-    raise MachineError("the guest sent more files than its memory can hold")
+def _pack(machine: Machine, changes: BinaryIO) -> None:
+    try:
+        for payload in machine.channel.pack(machine.spec.max_changed_bytes):
+            changes.write(_LENGTH.pack(len(payload)) + payload)
+    except MachineError as error:
+        raise SnapshotError(f"The files could not be captured: {error}") from error
 
 
 def restore(machine: Machine, state: State) -> None:
@@ -84,6 +89,8 @@ def restore(machine: Machine, state: State) -> None:
         length = min(_LENGTH.unpack(header)[0], lib.WIRE_CHUNK)
         machine.channel.require(lib.WIRE_UNPACK, os.pread(changes, length, offset + len(header)))
         offset += len(header) + length
-    machine.start_shell(state.facts["read_only"])
-    shell = os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0)
-    machine.channel.require(lib.WIRE_RUN, shell)
+    machine.set_profile(Profile.from_json(state.facts["profile"]))
+    machine.stopped_services = tuple(Service(*each) for each in state.facts["services"])
+    if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):
+        machine.start_shell(state.facts["read_only"])
+        machine.channel.require(lib.WIRE_RUN, shell)

@@ -1,0 +1,47 @@
+"""Folders of the host that hold machines' changes, where memory is too small for them."""
+
+import functools
+import itertools
+import os
+from pathlib import Path
+
+from agentenv._storage import OwnedDirectory, cache_directory
+from agentenv.backends.base import Spec
+from agentenv.backends.namespace.ids import IdMap
+from agentenv.backends.namespace.tree import remove_guest_files
+
+_NO_UPPER_LAYERS = {"overlay", "nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "fuse", "lustre"}
+
+
+def outgrows_memory(spec: Spec) -> bool:
+    return (spec.disk_mib or 0) > spec.mem_size_mib // 2
+
+
+def uses_folder(spec: Spec) -> bool:
+    if not outgrows_memory(spec):
+        return False
+    device = cache_directory().stat().st_dev
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            return line.partition(" - ")[2].split()[0].partition(".")[0] not in _NO_UPPER_LAYERS
+    return True
+
+
+class Disks:
+    """The launcher makes a numbered folder here for each machine."""
+
+    def __init__(self, ids: IdMap) -> None:
+        self._remove = functools.partial(remove_guest_files, ids=ids)
+        self._directory = OwnedDirectory(cache_directory("disks"), self._remove)
+        self._numbers = itertools.count()
+        self.path = self._directory.path
+        self.path.chmod(0o711)  # A guest's root may be a stranger to it. Its parent is private.
+
+    def take(self) -> int:
+        return next(self._numbers) % (1 << 32)
+
+    def give_back(self, number: int) -> None:
+        self._remove(self.path / str(number))
+
+    def close(self) -> None:
+        self._directory.close()

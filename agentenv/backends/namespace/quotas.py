@@ -1,0 +1,25 @@
+"""Tells which of the quotas that a user asked for this host cannot hold a machine to."""
+
+from collections.abc import Iterator
+
+from agentenv.backends.base import Spec
+from agentenv.backends.namespace import cgroups, disks
+from agentenv.config import VmConfig
+
+
+def unenforced_quotas(config: VmConfig, spec: Spec) -> Iterator[str]:
+    controllers = cgroups.find_parents() if config.vcpus or config.mem_size_mib else {}
+    if config.vcpus and "cpu" not in controllers:
+        yield "vcpus: it gives us no cpu cgroup. `agentenv doctor` says how to mend that."
+    if config.mem_size_mib and "memory" not in controllers:
+        yield "mem_size_mib, but for each process alone. `agentenv doctor` says how to mend that."
+    if disks.uses_folder(spec):
+        yield (
+            "disk_mib above half of the memory, but for each file alone: the namespace backend "
+            "then keeps files in a folder of the host."
+        )
+    elif disks.outgrows_memory(spec):
+        yield (
+            "disk_mib: files count against memory, as the cache's file system cannot hold an "
+            "overlay. Point AGENTENV_HOME at a local disk."
+        )

@@ -1,0 +1,169 @@
+"""A whole build: its stages, each made only if it is needed, and the images they start from."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from agentenv import config
+from agentenv.builder import dockerfile, words
+from agentenv.builder.context import read_context
+from agentenv.builder.dockerfile import Instruction
+from agentenv.builder.instructions import Interpreter, declare
+from agentenv.builder.recipes import Recipe, read_recipe
+from agentenv.builder.stage import Stage, blaming
+from agentenv.errors import ArgumentError, ImageError
+from agentenv.images import store
+from agentenv.images.archives import read_tar
+from agentenv.images.image import Image
+from agentenv.images.oci import ARCHITECTURE
+from agentenv.images.recipe import image_recipes
+from agentenv.images.sources import BuildOptions, find_image
+from agentenv.images.tree import FileTree
+
+MAX_STAGES = 32
+MAX_NESTED_BUILDS = 4
+
+_PLATFORM = {
+    f"{side}{what}": value
+    for side in ("BUILD", "TARGET")
+    for what, value in {
+        "PLATFORM": f"linux/{ARCHITECTURE}",
+        "OS": "linux",
+        "ARCH": ARCHITECTURE,
+    }.items()
+}
+
+
+class _Part(NamedTuple):
+    start: Instruction
+    base: str
+    name: str
+    instructions: list[Instruction]
+    arguments: dict[str, str]
+
+
+class _Build:
+    def __init__(
+        self, path: Path, recipe: Recipe | None, options: BuildOptions, place: Path
+    ) -> None:
+        self.options = options
+        self.place = place
+        self.global_arguments = dict(_PLATFORM)
+        self._path = path
+        self._recipe = recipe
+        self._parts: list[_Part] = []
+        self._built: dict[int, Image] = {}
+        self._visible = 0  # A stage can use only those before it.
+        for instruction in dockerfile.parse(
+            recipe.dockerfile if recipe else config.read_text(path)
+        ):
+            with blaming(instruction):
+                self._sort(instruction)
+        if not 0 < len(self._parts) <= MAX_STAGES:
+            raise ImageError(f"There must be from 1 to {MAX_STAGES} FROM instructions")
+
+    def _sort(self, instruction: Instruction) -> None:
+        expand = functools.partial(words.expand, variables=self.global_arguments)
+        if instruction.name == "FROM":
+            for flag, value in instruction.flags:
+                if flag != "platform" or not expand(value).startswith(f"linux/{ARCHITECTURE}"):
+                    raise ImageError(f"--{flag}={value:.40} cannot be had on linux/{ARCHITECTURE}")
+            match [expand(word) for word in words.split(instruction.text)]:
+                case [base]:
+                    self._parts.append(_Part(instruction, base, "", [], {}))
+                case [base, keyword, name] if keyword.upper() == "AS":
+                    self._parts.append(_Part(instruction, base, name.lower(), [], {}))
+                case _:
+                    raise ImageError("expected FROM IMAGE, or FROM IMAGE AS NAME")
+        elif self._parts:
+            self._parts[-1].instructions.append(instruction)
+        elif instruction.name == "ARG":
+            declare(instruction, self.global_arguments, expand, self.options.arguments, {})
+        else:
+            raise ImageError("only ARG may come before the first FROM")
+
+    def result(self) -> Image:
+        names, target = [part.name for part in self._parts], self.options.target.lower()
+        if target and target not in names:
+            raise ImageError(
+                f"There is no stage {target!r}{config.suggest(target, filter(None, names))}"
+            )
+        return self._stage(names.index(target) if target else len(names) - 1)
+
+    def _stage(self, index: int) -> Image:
+        if index not in self._built:
+            part, outer, self._visible = self._parts[index], self._visible, index
+            with blaming(part.start):
+                stage = Stage(
+                    None if part.base == "scratch" else self._image(part.base), self.options
+                )
+            if (parent := self._index_of(part.base)) is not None:
+                part.arguments.update(self._parts[parent].arguments)
+            interpreter = Interpreter(stage, self, part.arguments)
+            for instruction in part.instructions:
+                with blaming(instruction):
+                    interpreter.follow(instruction)
+            self._built[index], self._visible = stage.commit(), outer
+        return self._built[index]
+
+    def _index_of(self, name: str) -> int | None:
+        parts = enumerate(self._parts[: self._visible])
+        return next(
+            (at for at, part in parts if name and name.lower() in (part.name, str(at))), None
+        )
+
+    def _image(self, name: str) -> Image:
+        if (index := self._index_of(name)) is not None:
+            return self._stage(index)
+        if self._recipe and name == "bootstrap":
+            return self._recipe.bootstrap(refresh=self.options.refresh)
+        if config.is_image_path(name):
+            # A task's Dockerfile may come from anyone, and must not read this host's folders.
+            raise ImageError(f"{name!r:.80} is a path: name that image with `agentenv image alias`")
+        if name in ("minimal", *image_recipes()):  # Here it means what it does to Docker.
+            name += ":latest"
+        options = dataclasses.replace(
+            self.options,
+            arguments={},
+            target="",
+            context=None,
+            within=(*self.options.within, self._path),
+        )
+        try:
+            return find_image(name, options)
+        except ArgumentError as error:
+            raise ImageError(str(error)) from error
+
+    def files_of(self, source: str | None) -> FileTree:
+        return read_tar(self._image(source).source) if source else self._context
+
+    @functools.cached_property
+    def _context(self) -> FileTree:
+        if self._recipe:
+            return self._recipe.context(self.place)
+        return read_context(self.options.context or self._path.parent, self._path)
+
+
+def build(path: Path, options: BuildOptions) -> Image:
+    """`path` is a Dockerfile or a recipe. Every step that can be is taken from the cache."""
+    if path in options.within or len(options.within) > MAX_NESTED_BUILDS:
+        raise ImageError(f"{path} is built from itself, or from over {MAX_NESTED_BUILDS} others")
+    label = f"{path}#{options.target}".removesuffix("#")
+
+    def make(recipe: Recipe | None) -> Image:
+        with store.workshop() as place:
+            return _Build(path, recipe, options, place).result()
+
+    if path.suffix.lower() not in config.TABLE_SUFFIXES:
+        return store.remember(label, make(None), label=label)
+    recipe = read_recipe(path)
+    if path in image_recipes().values():
+        label = path.stem
+    return store.cached(
+        label,
+        lambda: recipe.finish(make(recipe)),
+        stamp=(recipe, sorted(options.arguments.items())),
+        label=label,
+        refresh=options.refresh,
+    )

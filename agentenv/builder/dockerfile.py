@@ -1,0 +1,104 @@
+"""Splits a Dockerfile into instructions. Nothing here runs one."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from agentenv.errors import ImageError
+
+MAX_INSTRUCTIONS = 2000
+
+_DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=\s*(\S.*)", re.IGNORECASE)
+_FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|'[^']*'|[^\s"'])*))?(?:\s+|$)""")
+_SHELL_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*+"|'[^']*+'|\\.|\S)++""")
+_HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([^<\s"']+)\2""")
+
+
+class Heredoc(NamedTuple):
+    marker: str  # as the instruction has it
+    name: str
+    body: str
+    expands: bool
+
+
+class Instruction(NamedTuple):
+    line: int
+    name: str
+    flags: tuple[tuple[str, str], ...]
+    text: str
+    heredocs: tuple[Heredoc, ...] = ()
+
+    @property
+    def json_words(self) -> list[str] | None:
+        """The arguments, if they are in the exec form."""
+        with suppress(ValueError, RecursionError):
+            words = json.loads(self.text)
+            if isinstance(words, list) and all(isinstance(word, str) for word in words):
+                return words
+        return None
+
+    def __str__(self) -> str:
+        return f"line {self.line}, {self.name:.20} {' '.join(self.text.split()):.60}"
+
+
+Lines = Iterator[tuple[int, str]]
+
+
+def parse(source: str) -> list[Instruction]:
+    """`source` has Unix line ends."""
+    if "\0" in source:
+        raise ImageError("The Dockerfile holds a NUL")
+    lines = source.split("\n")
+    for line in lines:
+        if not (directive := _DIRECTIVE.fullmatch(line.strip())):
+            break
+        if directive[1].lower() == "escape" and directive[2] != "\\":
+            raise ImageError("The directive `escape` is not supported: use backslashes")
+
+    instructions = []
+    remaining = enumerate(lines, start=1)
+    for number, line in remaining:
+        if _is_code(line) and (whole := _join_continued(line, remaining).strip()):
+            instructions.append(_read_instruction(number, whole, remaining))
+        if len(instructions) > MAX_INSTRUCTIONS:
+            raise ImageError(f"There are more than {MAX_INSTRUCTIONS} instructions")
+    return instructions
+
+
+def _is_code(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith("#")
+
+
+def _join_continued(line: str, remaining: Lines) -> str:
+    pieces = []
+    while (trimmed := line.rstrip(" \t")).endswith("\\"):
+        pieces.append(trimmed[:-1])
+        line = next((later for _, later in remaining if _is_code(later)), "")
+    return "".join([*pieces, line])
+
+
+def _read_instruction(number: int, line: str, remaining: Lines) -> Instruction:
+    name, text, *_ = *line.split(maxsplit=1), ""
+    flags, at = [], 0
+    while match := _FLAG.match(text, at):
+        flags.append((match[1], match[2] or ""))
+        at = match.end()
+    instruction = Instruction(number, name.upper(), tuple(flags), text[at:])
+    if instruction.name not in ("RUN", "COPY", "ADD") or instruction.json_words is not None:
+        return instruction
+    markers = filter(None, map(_HEREDOC.fullmatch, _SHELL_WORD.findall(instruction.text)))
+    return instruction._replace(
+        heredocs=tuple(_read_heredoc(m, number, remaining) for m in markers)
+    )
+
+
+def _read_heredoc(marker: re.Match[str], number: int, remaining: Lines) -> Heredoc:
+    strips_tabs, quote, name = marker.groups()
+    body: list[str] = []
+    for _, raw in remaining:
+        if (line := raw.lstrip("\t") if strips_tabs else raw) == name:
+            return Heredoc(marker[0], name, "".join(body), expands=not quote)
+        body.append(f"{line}\n")
+    raise ImageError(f"line {number}: the here-document {name!r:.40} never ends")

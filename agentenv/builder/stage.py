@@ -1,0 +1,122 @@
+"""One stage of a build: an image so far, and the steps that are still to be applied to it.
+
+Each commit stores a whole image, so steps are gathered: copies, then commands, then folders.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from agentenv._core import lib
+from agentenv.backends.base import Spec
+from agentenv.backends.registry import lone_machine
+from agentenv.builder.steps import Copy, Run
+from agentenv.errors import ImageError, MachineError, TaskError
+from agentenv.images import records, store
+from agentenv.images.archives import read_tar
+from agentenv.images.image import Image, Settings
+from agentenv.images.sources import BuildOptions
+from agentenv.images.tree import FileTree
+from agentenv.network.proxy import proxy_variables
+from agentenv.network.rules import Rules
+
+DISK_MIB = 32 << 10
+
+
+@contextmanager
+def blaming(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (ImageError, MachineError, TaskError) as error:
+        if str(error).startswith("line "):  # A step that was put off has failed.
+            raise
+        raise ImageError(f"{where}: {error}") from error
+
+
+class Stage:
+    def __init__(self, base: Image | None, options: BuildOptions) -> None:
+        # The small memory of `minimal` says nothing of what is built on it.
+        self.settings = (
+            dataclasses.replace(base.settings, mem_size_mib=Settings.mem_size_mib)
+            if base
+            else Settings()
+        )
+        self._base = base
+        self._options = options
+        self._before: list[Copy] = []
+        self._runs: list[Run] = []
+        self._after: list[Copy] = []
+
+    def copy(self, step: Copy) -> None:
+        if self._runs:  # so that a change of these files does not run those commands again
+            self.commit()
+        self._before.append(step)
+
+    def make_folder(self, step: Copy) -> None:
+        (self._after if self._runs else self._before).append(step)
+
+    def run(self, step: Run) -> None:
+        if self._after:
+            self.commit()
+        self._runs.append(step)
+
+    def commit(self) -> Image:
+        if self._before or self._runs or not self._base:
+            steps = [
+                [step.key for step in each] for each in (self._before, self._runs, self._after)
+            ]
+            key = ("steps", self._base and self._base.digest, steps)
+            self._base = store.cached(key, self._apply, refresh=self._options.refresh)
+            self._before, self._runs, self._after = [], [], []
+        return dataclasses.replace(self._base, settings=self.settings)
+
+    def _apply(self) -> Image:
+        tree = read_tar(self._base.source) if self._base else FileTree()
+        base = self._base if tree.get("/bin/sh") or tree.get("/bin/bash") else None
+        changed = _copy_all(self._before, tree)
+        with store.workshop() as place:
+            if self._runs and base:
+                self._run_all(base, tree, changed, place / "changes")
+            elif self._runs:  # The shell is among the copied files.
+                self._run_all(store.add(tree, Settings()), tree, set(), place / "changes")
+            _copy_all(self._after, tree)
+            return store.add(tree, Settings())
+
+    def _run_all(self, base: Image, tree: FileTree, changed: set[str], spool: Path) -> None:
+        options, network = self._options, Rules(build=self._options.network)
+        spec = Spec(
+            options.backend,
+            dataclasses.replace(base, settings=Settings(workdir="/")),
+            vcpus=min(len(os.sched_getaffinity(0)), 8),
+            mem_size_mib=options.mem_size_mib,
+            max_processes=4096,
+            disk_mib=DISK_MIB,
+            kernel_image=options.kernel_image,
+            building=True,
+        )
+        entries = [(path, node) for path, node in tree.root.walk() if path in changed]
+        with blaming(self._runs[0].where), lone_machine(spec) as machine:
+            if network.needs_proxy:
+                machine.open_gate(network)
+            for payload in records.encode(entries):
+                machine.channel.require(lib.WIRE_UNPACK, payload)
+            with tqdm(self._runs, disable=None, leave=False, unit="step") as bar:
+                for step in bar:
+                    bar.set_description(step.where)
+                    with blaming(step.where):
+                        step.apply(machine, proxy_variables(network, "build"))
+            machine.start_shell()
+            records.apply(tree, machine.channel.pack(spec.max_changed_bytes), spool)
+        tree.remove("/dev/shm")
+
+
+def _copy_all(steps: Sequence[Copy], tree: FileTree) -> set[str]:
+    changed: set[str] = set()
+    for step in steps:
+        with blaming(step.where):
+            changed |= step.apply(tree)
+    return changed

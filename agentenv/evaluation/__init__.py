@@ -1,0 +1,1 @@
+"""Judges tasks and policies by running them."""

@@ -1,0 +1,85 @@
+"""The shell scripts that a task's declarations stand for. Any POSIX shell can run them."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentenv.backends.base import Service
+from agentenv.images.image import Settings
+from agentenv.network.proxy import proxy_variables
+from agentenv.network.rules import Rules
+from agentenv.sandbox.recipe import exports, log_of
+
+_SERVICE_TIMEOUT = 60
+
+# Images need have no useradd. The last line fails by name where the host maps only root.
+_ADD_ACCOUNT = """
+add_account() {
+    if ! grep -q "^$1:" /etc/passwd; then
+        id=1000
+        while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+        echo "$1:x:$id:$id::/home/$1:$(command -v bash || echo /bin/sh)" >>/etc/passwd
+        echo "$1:x:$id:" >>/etc/group
+        test ! -e /etc/shadow || echo "$1:*:1::::::" >>/etc/shadow
+        mkdir -p "/home/$1" && chown "$id:$id" "/home/$1" && chmod 750 "/home/$1"
+    fi && as-user "$1" true
+}
+set -e
+"""
+
+# A command that ends well has put itself in the background.
+_AWAIT_HEALTH = """
+until {{ {health}; }} >/dev/null 2>&1; do
+    if test "$pid" && ! kill -0 "$pid" 2>/dev/null; then
+        wait "$pid" || exit
+        pid=
+    fi
+    sleep 0.05
+done
+"""
+
+
+def add_accounts(names: Sequence[str]) -> str:
+    return _ADD_ACCOUNT + "".join(f"add_account {name}\n" for name in names)
+
+
+def give_to(user: str, directory: str, trees: Sequence[str]) -> str:
+    """Make the working directory and the task's files an account's own."""
+    owner = f'"$(id -u {user}):$(id -g {user})"'
+    return f"chown {owner} {shlex.quote(directory)}" + "".join(
+        f" && chown -hR {owner} {shlex.quote(path)}" for path in trees
+    )
+
+
+def network_prelude(network: Rules, phase: str) -> str:
+    """Swap the policy's way to the proxy for this phase's."""
+    if variables := proxy_variables(network, phase):
+        return exports(variables)
+    inherited = proxy_variables(network, "agent")
+    return f"unset {' '.join(inherited)}; " * bool(inherited)
+
+
+def _image_functions(image: Settings) -> str:
+    """`entrypoint [ARGUMENT...]` and `healthcheck` do what Docker would."""
+    return (
+        f"entrypoint() {{ test $# != 0 || set -- {shlex.join(image.cmd)}; "
+        f'exec {shlex.join(image.entrypoint)} "$@"; }}; '
+        f"healthcheck() {{ {shlex.join(image.healthcheck) or ':'}; }}; "
+    )
+
+
+def service(name: str, declared: Mapping[str, Any], image: Settings) -> Service:
+    user = declared.get("user", image.user)
+
+    def in_new_shell(command: str) -> str:
+        as_user = f"as-user {shlex.quote(user)} " * bool(user)
+        return f'{as_user}"${{BASH:-/bin/sh}}" -c {shlex.quote(_image_functions(image) + command)}'
+
+    # The log is removed first, as in a fork the policy may have left a symlink there.
+    log = log_of(name)
+    script = (
+        f"mkdir -p /var/log; rm -f {log}\n{in_new_shell(declared['command'])} >{log} 2>&1 & pid=$!"
+    )
+    if health := declared.get("health"):
+        script += _AWAIT_HEALTH.format(health=in_new_shell(health))
+    return Service(name, script, declared.get("timeout", _SERVICE_TIMEOUT))

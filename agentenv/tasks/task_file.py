@@ -1,0 +1,52 @@
+"""Reads a task from our own TOML or YAML."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agentenv import config
+from agentenv.errors import ArgumentError
+from agentenv.tasks.task import Task
+
+FORMAT = 1
+
+_KEYS = ["format", *(field.name for field in dataclasses.fields(Task) if field.name != "reward")]
+_TEXTS = ("instruction", "prepare", "setup", "verify", "solution")
+
+
+def _source(name: str, value: Any, folder: Path) -> Path:
+    """The file that `{from = "path"}` names."""
+    if "from" not in value and len(value) == 1:  # TOML reads a.txt = "x" as a = {txt = "x"}.
+        hint = "; put a file's name in quotes if it has a dot" * ("[" in name)
+        raise ArgumentError(f"{name} has the key {next(iter(value))!r} and no 'from'{hint}")
+    relative = config.text(f"{name}.from", config.table(name, value, ["from"]).get("from"))
+    path = folder / relative
+    if not path.exists():
+        raise ArgumentError(f"{name} comes from {path}, which does not exist")
+    return path
+
+
+def _files(name: str, table: Any, folder: Path) -> dict[str, Any]:
+    if config.table(name, table).keys() == {"from"}:  # a whole folder
+        table = {".": table}
+    return {
+        path: _source(f"{name}[{path!r}]", each, folder) if isinstance(each, Mapping) else each
+        for path, each in table.items()
+    }
+
+
+def read_task_file(table: Mapping[str, Any], folder: Path, name: str) -> Task:
+    fields = {k: v for k, v in config.table("the task", table, _KEYS).items() if v is not None}
+    if (version := fields.pop("format", FORMAT)) != FORMAT:
+        raise ArgumentError(f"It has format {version!r}, and this release reads {FORMAT}")
+    if "instruction" not in fields:
+        raise ArgumentError("The task has no instruction")
+    for key, value in fields.items():
+        if key in _TEXTS and isinstance(value, Mapping):
+            fields[key] = config.read_text(_source(key, value, folder))
+        elif key in ("files", "tests"):
+            fields[key] = _files(key, value, folder)
+        elif key in ("image", "verify_image"):
+            fields[key] = config.image_beside(folder, value)
+    return Task(**{"name": name, **fields})

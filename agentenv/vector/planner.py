@@ -1,0 +1,105 @@
+"""Turns seeds into tasks, and tasks into all that an env needs to run them."""
+
+import dataclasses
+from typing import NamedTuple
+
+from agentenv.config import StrPath, VmConfig
+from agentenv.errors import AgentEnvError
+from agentenv.network.rules import Allowlist, Rules
+from agentenv.sandbox.origin import Origin, find_origin
+from agentenv.sandbox.recipe import Recipe
+from agentenv.tasks.examination import Examiner
+from agentenv.tasks.loading import name_at
+from agentenv.tasks.start import recipe_for, verifier_recipe_for
+from agentenv.tasks.task import Task
+from agentenv.vector.options import EnvOptions, Limits
+
+_KEPT_COURSES = 1024
+_KEPT_PREPARATIONS = 32  # Each holds a snapshot in memory.
+
+
+def scramble(number: int) -> int:
+    """SplitMix64's output function. Unlike NumPy's generators, it can never change."""
+    number = (number + 0x9E3779B97F4A7C15) % (1 << 64)
+    number = (number ^ number >> 30) * 0xBF58476D1CE4E5B9 % (1 << 64)
+    number = (number ^ number >> 27) * 0x94D049BB133111EB % (1 << 64)
+    return number ^ number >> 31
+
+
+class Course(NamedTuple):
+    """A task as this env runs it."""
+
+    task: Task
+    recipe: Recipe
+    examiner: Examiner
+    limits: Limits
+
+
+class Plan(NamedTuple):
+    course: Course
+    seed: int
+    problem: AgentEnvError | None = None  # why the task cannot start; `course` only names it
+
+    @property
+    def recipe(self) -> Recipe:
+        """With no set-up, any seed's machine will do."""
+        recipe = self.course.recipe
+        return recipe._replace(seed=self.seed) if self.course.task.setup else recipe
+
+
+class Planner:
+    def __init__(self, options: EnvOptions) -> None:
+        self.options = options
+        self.origin = find_origin(options.vm, options.policy.network)
+        self._origins: dict[tuple[VmConfig, Allowlist | None], Origin] = {}
+        self._courses: dict[int, Course] = {}  # by the task's id, from the least recently used
+        self._prepared: dict[int, Course] = {}  # likewise
+        self.blank = Plan(self._new_course(Task("")), 0)
+
+    def plan(self, seed: int, task: Task | None = None) -> Plan:
+        """This may read a task's file, and pull or build its image."""
+        tasks = self.options.tasks
+        index = scramble(seed) % len(tasks)
+        try:
+            task = task or tasks[index]
+            return Plan(self._course(task), seed)
+        except AgentEnvError as error:
+            name = task.name if task else name_at(tasks, index)
+            return Plan(self.blank.course._replace(task=Task("", name=name)), seed, error)
+
+    def _course(self, task: Task) -> Course:
+        key = id(task)
+        course = (
+            self._courses.pop(key, None) or self._prepared.pop(key, None) or self._new_course(task)
+        )
+        kept, most = (
+            (self._prepared, _KEPT_PREPARATIONS)
+            if course.recipe.preparation
+            else (self._courses, _KEPT_COURSES)
+        )
+        kept[key] = course
+        if len(kept) > most:
+            del kept[next(iter(kept))]
+        return course
+
+    def _new_course(self, task: Task) -> Course:
+        options = self.options
+        options.check_task(task)
+        network = options.policy.network_for(task)
+        origin, apart = self._origin(task, task.image, network), None
+        if task.verify_image:
+            apart = verifier_recipe_for(
+                task, self._origin(task, task.verify_image, network), network
+            )
+        recipe = recipe_for(task, origin, network, options.policy.read_only)
+        return Course(
+            task, recipe, Examiner(task, origin, network, apart), options.limits_for(task)
+        )
+
+    def _origin(self, task: Task, image: StrPath | None, network: Rules) -> Origin:
+        if (vm := self.options.vm_for(task, image)) == self.options.vm:
+            return self.origin
+        if (key := (vm, network.build)) not in self._origins:
+            vm = dataclasses.replace(vm, backend=self.origin.spec.backend)
+            self._origins[key] = find_origin(vm, network)
+        return self._origins[key]

@@ -1,0 +1,35 @@
+"""The rules that hold for every task of an env or a pool."""
+
+from typing import Any, NamedTuple, Self
+
+from agentenv import config
+from agentenv.errors import AgentEnvError, ArgumentError
+from agentenv.network.rules import Rules
+from agentenv.tasks import fields
+from agentenv.tasks.task import Task
+
+
+class Policy(NamedTuple):
+    network: Rules
+    read_only: tuple[str, ...] = ()
+    is_final: bool = False  # No task may open a phase that `network` leaves out.
+
+    @classmethod
+    def of(cls, allowed_domains: Any, policy_file: Any) -> Self:
+        if policy_file is None:
+            return cls(Rules.parse(allowed_domains))
+        if allowed_domains is not None:
+            raise ArgumentError("Give allowed_domains either in the policy_file or as an option")
+        path = config.as_path("policy_file", policy_file)
+        table = config.read_table(path)
+        try:
+            config.table("the policy", table, ["allowed_domains", "read_only"])
+            read_only = fields.absolute_paths("read_only", table.get("read_only") or ())
+            return cls(Rules.parse(table.get("allowed_domains")), read_only, is_final=True)
+        except AgentEnvError as error:
+            raise ArgumentError(f"{path}: {error}") from None
+
+    def network_for(self, task: Task) -> Rules:
+        if self.is_final or task.allowed_domains is None:
+            return self.network
+        return self.network.over(Rules.parse(task.allowed_domains))

@@ -1,0 +1,94 @@
+/* The directory, user and variables that programs start with, as the host last described them. */
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "agent.h"
+
+static const char *const defaults[] = {
+    "PATH=" TOOLS_DIR ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME=/root",
+    "USER=root",
+    "TERM=dumb",
+    "LC_CTYPE=C.UTF-8",
+};
+
+/* NUL-ended strings: the directory, the user, then each NAME=VALUE. */
+static char text[WIRE_MAX_PROFILE + 2] = WORKDIR;
+static size_t length = sizeof WORKDIR + 1;
+
+const char *profile_directory(void)
+{
+    return text;
+}
+
+const char *profile_user(void)
+{
+    return text + strlen(text) + 1;
+}
+
+void environment_put(char **environment, const char *variable)
+{
+    size_t name_length = strcspn(variable, "=") + 1, at = 0;
+    while (environment[at] && strncmp(environment[at], variable, name_length))
+        at++;
+    if (!environment[at] && at + 1 == MAX_ENVIRONMENT)
+        return;
+    if (!environment[at])
+        environment[at + 1] = NULL;
+    environment[at] = (char *)variable;
+}
+
+/* For a child that is about to exec, which need not free it. */
+void environment_export(char **environment, const char *format, ...)
+{
+    char *variable;
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&variable, format, arguments) >= 0)
+        environment_put(environment, variable);
+    va_end(arguments);
+}
+
+void profile_environment(char *environment[MAX_ENVIRONMENT])
+{
+    environment[0] = NULL;
+    for (size_t i = 0; i < COUNT(defaults); i++)
+        environment_put(environment, defaults[i]);
+    const char *user = profile_user();
+    for (const char *next = user + strlen(user) + 1; next < text + length; next += strlen(next) + 1)
+        environment_put(environment, next);
+}
+
+int profile_set(struct call *call)
+{
+    if (call->request.length > WIRE_MAX_PROFILE) {
+        errno = E2BIG;
+        return fail("set the variables");
+    }
+    length = call->request.length;
+    memset(mempcpy(text, call->payload, length), 0, 2);
+    make_parents(text);
+    mkdir(text, 0755);
+    struct account account;
+    return *profile_user() ? account_find(profile_user(), &account) : 0;
+}
+
+/* Leaves the profile open for `untrusted`, which is another process. */
+int profile_bequeath(void)
+{
+    scoped_fd int fd = memfd_create("profile", MFD_CLOEXEC);
+    if (fd < 0 || write_all(fd, text, length) || dup2(fd, PROFILE_FD) < 0)
+        return fail("pass on the policy's profile");
+    return 0;
+}
+
+int profile_inherit(void)
+{
+    ssize_t got = pread(PROFILE_FD, text, WIRE_MAX_PROFILE, 0);
+    length = (size_t)MAX(got, 0);
+    return got < 0 ? fail("read the policy's profile") : 0;
+}
