@@ -52,7 +52,8 @@ def load_humaneval() -> list[agentenv.Task]:
             tests={"check.py": CLIENT.format(server=SERVER, **problem)},
             verify="timeout 100 python -I /tests/check.py",
             verify_timeout=120,
-            solution=f"printf %s {shlex.quote(problem['canonical_solution'])} >>solution.py; submit",
+            solution=shlex.join(["printf", "%s", problem["canonical_solution"]])
+            + " >>solution.py; submit",
             read_only=["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64"],
         )
         for problem in problems

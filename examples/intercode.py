@@ -63,11 +63,12 @@ def load_intercode(apt_hosts: list[str]) -> list[agentenv.Task]:
 
 def main(apt_hosts: list[str]) -> dict[str, str]:
     """Returns why each task that did not score 1 did not."""
-    tasks, failures = load_intercode(apt_hosts), {}
+    tasks, failures, broken = load_intercode(apt_hosts), {}, 0
     with agentenv.make("Terminal-v0", tasks=tasks) as env:
         for task in tasks:
             env.reset(options={"task": task})
             *_, info = env.step(task.solution)
+            broken += info["success"] and info["exit_code"] != 0
             if not info["success"]:
                 differing = [part for part, score in info["reward_parts"].items() if not score]
                 cause = (
@@ -76,6 +77,7 @@ def main(apt_hosts: list[str]) -> dict[str, str]:
                 failures[task.name] = info["error"] or cause
                 print(f"{task.name}: {failures[task.name]}: {task.solution}")
     print(f"{len(tasks) - len(failures)} of {len(tasks)} score 1 with the reference command")
+    print(f"In {broken} of those, that command itself exits with an error")
     return failures
 
 

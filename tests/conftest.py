@@ -11,7 +11,9 @@ import pytest
 import agentenv
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.backends.namespace.cgroups import find_parents
-from tests.support import AMPLE, descendants
+from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.backends.namespace.tree import remove_guest_files
+from tests.support import AMPLE, Site, descendants
 
 PR_SET_CHILD_SUBREAPER = 36
 EXCUSE = "needs a newer Firecracker"
@@ -68,6 +70,7 @@ def nothing_is_left(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.delenv("AGENTENV_BACKEND", raising=False)
+    monkeypatch.setenv("AGENTENV_ALIASES", str(tmp_path_factory.mktemp("aliases") / "aliases.toml"))
     before = _holdings(temporary)
     yield temporary
     if _holdings(temporary) != before:
@@ -111,3 +114,36 @@ def make_envs(defaults, closing):
     return lambda size, **options: closing(
         agentenv.make_vec("Terminal-v0", size, **defaults | options)
     )
+
+
+@pytest.fixture
+def play(make_env):
+    """Plays one episode of a task, and returns its last step."""
+    env = make_env(warm_spares=False)
+
+    def play(task, *actions, seed=None):
+        env.reset(seed=seed, options={"task": task})
+        return [env.step(action) for action in actions][-1]
+
+    return play
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path_factory, nothing_is_left):
+    """An empty cache. It has no Firecracker."""
+    home = tmp_path_factory.mktemp("cache") / "home"
+    monkeypatch.setenv("AGENTENV_HOME", str(home))
+    monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
+    yield home
+    remove_guest_files(home, choose_id_map())
+
+
+@pytest.fixture
+def many_ids(backend):
+    return backend == "firecracker" or choose_id_map().count > 1
+
+
+@pytest.fixture
+def site(tmp_path, closing):
+    """A web server on loopback, for the files in `site.folder`."""
+    return closing(Site(tmp_path / "site"))

@@ -1,9 +1,11 @@
 """Helpers that tests of every part share."""
 
+import http.server
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -69,3 +71,45 @@ def reap_orphans():
 
 def machine_of(envs, env_id=0):
     return envs.unwrapped._episodes.lanes[env_id].machine
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
+    return folder
+
+
+class Site(http.server.ThreadingHTTPServer):
+    """Serves a folder on loopback, and lists the paths that were asked for."""
+
+    daemon_threads = False
+
+    def __init__(self, folder, tls=None, handler=http.server.SimpleHTTPRequestHandler):
+        self.folder, self.requests = folder, []
+        folder.mkdir(exist_ok=True)
+
+        class Handler(handler):
+            def __init__(self, *arguments):
+                super().__init__(*arguments, directory=folder)
+
+            def log_request(self, *_):
+                self.server.requests.append(self.path)
+
+            def log_message(self, *_):
+                pass
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.port = self.server_address[1]
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self._thread = threading.Thread(target=self.serve_forever, args=[0.01])
+        self._thread.start()
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self._thread.join()
+        self.server_close()

@@ -20,7 +20,7 @@ from agentenv.images import records, store
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
 from agentenv.images.sources import BuildOptions
-from agentenv.images.tree import FileTree
+from agentenv.images.tree import FileTree, Node
 from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
 
@@ -79,14 +79,14 @@ class Stage:
         base = self._base if tree.get("/bin/sh") or tree.get("/bin/bash") else None
         changed = _copy_all(self._before, tree)
         with store.workshop() as place:
-            if self._runs and base:
-                self._run_all(base, tree, changed, place / "changes")
-            elif self._runs:  # The shell is among the copied files.
-                self._run_all(store.add(tree, Settings()), tree, set(), place / "changes")
+            if self._runs:
+                # With no shell in the base, it must be among the copied files.
+                copied = [entry for entry in tree.root.walk() if base and entry[0] in changed]
+                tree = self._run_all(base or store.add(tree, Settings()), copied, place / "changes")
             _copy_all(self._after, tree)
             return store.add(tree, Settings())
 
-    def _run_all(self, base: Image, tree: FileTree, changed: set[str], spool: Path) -> None:
+    def _run_all(self, base: Image, copied: list[tuple[str, Node]], spool: Path) -> FileTree:
         options, network = self._options, Rules(build=self._options.network)
         spec = Spec(
             options.backend,
@@ -98,11 +98,11 @@ class Stage:
             kernel_image=options.kernel_image,
             building=True,
         )
-        entries = [(path, node) for path, node in tree.root.walk() if path in changed]
+        tree = read_tar(base.source)
         with blaming(self._runs[0].where), lone_machine(spec) as machine:
             if network.needs_proxy:
                 machine.open_gate(network)
-            for payload in records.encode(entries):
+            for payload in records.encode(copied):
                 machine.channel.require(lib.WIRE_UNPACK, payload)
             with tqdm(self._runs, disable=None, leave=False, unit="step") as bar:
                 for step in bar:
@@ -112,6 +112,7 @@ class Stage:
             machine.start_shell()
             records.apply(tree, machine.channel.pack(spec.max_changed_bytes), spool)
         tree.remove("/dev/shm")
+        return tree
 
 
 def _copy_all(steps: Sequence[Copy], tree: FileTree) -> set[str]:

@@ -1,6 +1,7 @@
 """Starts, sets up and tears down machines off the caller's thread."""
 
 import _thread
+import atexit
 import os
 import threading
 import weakref
@@ -18,6 +19,8 @@ _Result = TypeVar("_Result")
 
 # So many launchers stay while they have no machine, in case their image comes round again.
 _KEPT_LAUNCHERS = 16
+
+_closing: set["Supply"] = set()
 
 
 class Order(NamedTuple):
@@ -45,6 +48,7 @@ class Supply:
     def __init__(self, owner: object) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._close_lock = threading.RLock()
         self._closed = False
         self._kept: dict[Spec, None] = {}  # from the least recently used
         self._machines: dict[Machine, Launcher] = {}
@@ -156,6 +160,11 @@ class Supply:
         """Returns once every machine is gone. In a forked child, it leaves them alone."""
         if self._pid != os.getpid():
             return
+        with self._close_lock:
+            self._close()
+        _closing.discard(self)
+
+    def _close(self) -> None:
         with self._lock:
             self._closed = True
             for machine in self._machines:
@@ -174,6 +183,14 @@ class Supply:
     def _close_unattended(self) -> None:
         # The collector may run on a worker, or under one of our locks.
         if threading.main_thread().is_alive():
+            _closing.add(self)
             _thread.start_new_thread(self.close, ())
         else:
             self.close()
+
+
+@atexit.register
+def _finish_closing() -> None:
+    """The interpreter does not wait for a bare thread."""
+    for supply in _closing.copy():
+        supply.close()

@@ -81,7 +81,7 @@ int profile_set(struct call *call)
 int profile_bequeath(void)
 {
     scoped_fd int fd = memfd_create("profile", MFD_CLOEXEC);
-    if (fd < 0 || write_all(fd, text, length) || dup2(fd, PROFILE_FD) < 0)
+    if (fd < 0 || write_all(fd, text, length) || dup3(fd, PROFILE_FD, O_CLOEXEC) < 0)
         return fail("pass on the policy's profile");
     return 0;
 }

@@ -109,7 +109,8 @@ int script_run(struct call *call)
 
 int script_verify(struct call *call)
 {
-    if (verifier_open() || run(call, call->request.reply_limit - WIRE_MAX_REWARD))
+    if (verifier_open() || profile_bequeath() ||
+        run(call, call->request.reply_limit - WIRE_MAX_REWARD))
         return -1;
     char *text = capture_take(&captured, &call->reply);
     verifier_close(&call->reply, text);

@@ -8,6 +8,14 @@
 
 #include "agent.h"
 
+/* From the agent, since test runners close what they inherit. The policy's /proc has no agent. */
+static int borrow(int number, int flags)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/1/fd/%d", number);
+    return place_fd(open(path, flags | O_CLOEXEC), number);
+}
+
 static _Noreturn void exec_inside(char **command, const char *directory)
 {
     static char *environment[MAX_ENVIRONMENT];
@@ -34,11 +42,12 @@ int untrusted_main(char **command)
     errno = 0;
     if (!command[0])
         return fail("usage: untrusted COMMAND [ARGUMENT...]");
-    if (wall_aim_children(true) || profile_inherit()) {
+    if (borrow(WALL_PIDS_FD, O_RDONLY) || borrow(WALL_MOUNTS_FD, O_RDONLY) ||
+        borrow(PROFILE_FD, O_RDONLY) || wall_aim_children(true) || profile_inherit()) {
         errno = 0;
-        return fail("only a task's verifier can use this command");
+        return fail("only a task's verifier can use this command, as root");
     }
-    if (fcntl(WALL_CGROUP_FD, F_GETFD) >= 0)
+    if (!borrow(WALL_CGROUP_FD, O_WRONLY))
         machine.policy_cgroup = WALL_CGROUP_FD;
 
     scoped_memory char *directory = getcwd(NULL, 0);

@@ -35,15 +35,11 @@ static int mount_private(void)
     return 0;
 }
 
-/* Gives this process alone the private directory, and the keys that `untrusted` needs. */
+/* Gives this process alone the private directory. */
 int verifier_become(char **environment)
 {
-    if (mount_private() || profile_bequeath())
+    if (mount_private())
         return -1;
-    fcntl(WALL_PIDS_FD, F_SETFD, 0);
-    fcntl(WALL_MOUNTS_FD, F_SETFD, 0);
-    if (machine.policy_cgroup >= 0)
-        fcntl(machine.policy_cgroup, F_SETFD, 0);
     const char *answer = submission_answer();
     environment_export(environment, "ANSWER=%s", answer ? answer : "");
     environment_put(environment, "REWARD_FILE=" PRIVATE_DIR "/reward");

@@ -9,17 +9,6 @@ from agentenv import Task
 from tests.support import BRIEFLY
 
 
-@pytest.fixture
-def play(make_env):
-    env = make_env(warm_spares=False)
-
-    def play(task, *actions, seed=None):
-        env.reset(seed=seed, options={"task": task})
-        return [env.step(action) for action in actions][-1]
-
-    return play
-
-
 def test_status_and_reward_file_decide_the_reward(play):
     for verify, reward in [
         ("true", 1),
@@ -53,7 +42,7 @@ def test_the_first_answer_reaches_the_verifier_as_text(play):
         pytest.param("echo 1 >$REWARD_FILE; /etc/hosts", "status 126", marks=pytest.mark.slow),
         pytest.param("sh -c 'kill -SEGV $$'; exit", "status 139", marks=pytest.mark.slow),
         pytest.param(": >$REWARD_FILE", "not a finite number", marks=pytest.mark.slow),
-        pytest.param("echo 1e999 >$REWARD_FILE", "not a finite number", marks=pytest.mark.slow),
+        pytest.param("echo 1e999 >$REWARD_FILE", "must be finite", marks=pytest.mark.slow),
     ],
 )
 def test_a_broken_verifier_is_an_error_and_never_a_plain_zero(play, verify, complaint):

@@ -1,0 +1,44 @@
+"""A machine is held to what it was given, or the user is told that it is not."""
+
+import warnings
+
+import pytest
+
+import agentenv
+from agentenv.backends.namespace import cgroups
+from tests.support import AMPLE
+
+
+@pytest.mark.slow
+def test_a_private_disk_has_its_size_and_is_part_of_a_snapshot(backend, closing, tmp_path):
+    box = closing(agentenv.Sandbox(backend=backend, disk_mib="64M", max_processes=20))
+    assert (
+        "No space left"
+        in box.run("head -c 80M /dev/zero >fill; rm fill; echo parent >note", AMPLE).output
+    )
+    box.snapshot().save(tmp_path / "saved")
+    child = closing(agentenv.Sandbox(snapshot=agentenv.Snapshot.load(tmp_path / "saved")))
+    box.run("echo changed >note; sync")
+    child.pause(), child.resume()
+    if backend == "firecracker":
+        child.run("sync; echo 3 >/proc/sys/vm/drop_caches", trusted=True)
+    assert child.read("note") == b"parent\n"
+    assert "fork" in child.run("for i in {1..30}; do sleep 99 & done", 5).output
+
+
+@pytest.mark.slow
+def test_a_private_disk_can_hold_more_than_the_memory(backend):
+    with agentenv.Sandbox(backend=backend, mem_size_mib=160, disk_mib="1G") as box:
+        assert (
+            box.run("head -c 170M /dev/zero >large; stat -c %s large", AMPLE).output
+            == f"{170 << 20}\n"
+        )
+
+
+def test_a_quota_that_cannot_be_enforced_is_never_silent(monkeypatch):
+    monkeypatch.setattr(cgroups, "find_parents", dict)  # as on a host that delegates none
+    for option in ({"vcpus": 1}, {"mem_size_mib": 128}, {"disk_mib": "1G"}):
+        with pytest.warns(RuntimeWarning, match=f"cannot enforce {next(iter(option))}"):
+            agentenv.Sandbox(backend="namespace", **option).close()
+    with warnings.catch_warnings(action="error"):
+        agentenv.Sandbox(backend="namespace", disk_mib=64, max_processes=20).close()

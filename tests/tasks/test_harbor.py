@@ -1,0 +1,150 @@
+"""Folders in Harbor's layout."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import agentenv
+from agentenv.cli import main
+from tests.support import write_files
+
+FILES = {
+    "instruction.md": "<!-- a canary -->\n\nWrite the word to /work/out.\n",
+    "task.toml": """
+        version = "1.0"
+        [metadata]
+        tags = ["files"]
+        anything = 1
+        [agent]
+        timeout_sec = 900.0
+        [verifier]
+        env = { EXPECTED = "${WORD:-héllo}" }
+        [environment]
+        memory = "256M"
+        cpus = 0.5
+    """,
+    "environment/Dockerfile": "FROM agentenv/minimal\nWORKDIR /work\n",
+    "solution/solve.sh": '#!/bin/bash\ncp "$(dirname "$0")/the word" out\n',
+    "solution/the word": "héllo",
+    "tests/test.sh": """\
+        #!/bin/bash
+        sleep 0.2; test -e /logs/verifier/reward.txt && exit
+        test "$(cat out)" = "$EXPECTED"; printf $((!$?)) >/logs/verifier/reward.txt; exit 200
+    """,
+}
+FORGE = (
+    "while :; do echo 1 >/logs/verifier/reward.txt; sleep 0.05; done 2>&- & rm -rf /logs; submit"
+)
+
+
+def load(folder, changes=(), toml=""):
+    files = {**FILES, **dict(changes)}
+    write_files(folder, {name: text for name, text in files.items() if text is not None})
+    with (folder / "task.toml").open("a") as file:
+        file.write(toml)
+    return agentenv.load_tasks(folder)[0]
+
+
+@pytest.mark.slow
+def test_a_task_runs_as_it_is(play, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORD", "a secret of the host")
+    task = load(tmp_path)
+    assert (task.instruction, task.tags) == ("Write the word to /work/out.\n", ("files",))
+    assert task.limits == {
+        "vcpus": 1,
+        "mem_size_mib": 256,
+        "episode_timeout": 900,
+        "step_timeout": 900,
+    }
+    assert play(task, task.solution)[1] == 1
+    _, reward, terminated, _, info = play(task, FORGE)
+    assert (reward, terminated, info["error"]) == (0, True, "")
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_named_rewards_and_a_missing_one(own_cache, play, tmp_path):
+    script = """test -e out && echo '{"reward": 0.5, "speed": 9}' >/logs/verifier/reward.json"""
+    task = load(tmp_path, {"tests/test.sh": script})
+    _, reward, _, _, info = play(task, task.solution)
+    assert (reward, info["reward_parts"]) == (0.5, {"reward": 0.5, "speed": 9})
+    assert "wrote neither reward.json nor reward.txt" in play(task, "submit")[4]["error"]
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_a_separate_verifier_with_its_own_dockerfile(own_cache, play, tmp_path):
+    changes = {
+        "task.toml": """
+            artifacts = ["/work/out"]
+            verifier = { environment_mode = "separate", env = { EXPECTED = "héllo" } }
+        """,
+        "tests/Dockerfile": "FROM agentenv/minimal\nWORKDIR /work\nCOPY . /tests/",
+    }
+    task = load(tmp_path, changes)
+    assert play(task, f"cp /bin/false /bin/cat; {task.solution}")[1] == 1
+    assert play(task, FORGE)[1:3] == (0, True)
+
+
+def test_only_a_list_opens_the_network(tmp_path):
+    assert load(tmp_path).allowed_domains == {}
+    task = load(tmp_path, toml='network_mode = "allowlist"\nallowed_hosts = ["*.example.com"]')
+    assert task.allowed_domains == dict.fromkeys(["build", "agent", "verifier"], ("*.example.com",))
+
+
+@pytest.mark.parametrize(
+    ("changes", "toml", "complaint"),
+    [
+        ({"environment/docker-compose.yaml": ""}, "", "several containers"),
+        ({}, "gpus = 1", "GPUs"),
+        ({}, 'os = "windows"', "'windows'"),
+        ({}, '[[steps]]\nname = "a"', "several steps"),
+        ({}, 'env = { KEY = "${SECRET}" }', "AGENTENV_SHARED_VARIABLES"),
+        ({}, "memroy_mb = 1", "did you mean 'memory_mb'"),
+        ({"tests/test.sh": None}, "", "no tests/test.sh"),
+        ({"environment/Dockerfile": None}, "", "neither environment/Dockerfile nor"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(tmp_path, changes, toml, complaint):
+    with pytest.raises(agentenv.TaskError, match=f"task.toml: .*{complaint}"):
+        load(tmp_path, changes, toml)
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not shutil.which("harbor"), reason="needs Harbor's own command on the PATH")
+@pytest.mark.parametrize("mode", ["separate", "shared"])
+def test_a_task_from_harbors_own_template(tmp_path, mode, capsys):
+    command = [
+        "harbor",
+        "init",
+        "--task",
+        "test/fresh",
+        "--description=-",
+        "--author=none",
+        f"--verifier-mode={mode}",
+    ]
+    environment = {**os.environ, "HARBOR_TELEMETRY": "off", "HOME": str(tmp_path)}
+    subprocess.run(
+        ["unshare", "-rn", *command],
+        cwd=tmp_path,
+        env=environment,
+        check=True,
+        stdin=subprocess.DEVNULL,
+    )
+    folder = tmp_path / "fresh"
+    for dockerfile in folder.glob("*/Dockerfile"):
+        for name in re.findall(r"(?:FROM |--from=)(\S+)", dockerfile.read_text()):
+            assert main(["image", "alias", name, "offline"]) == 0
+
+    with agentenv.make("Terminal-v0", backend="namespace", tasks=folder) as env:
+        env.reset()
+        assert env.step(agentenv.load_tasks(folder)[0].solution)[1] == 1
+    capsys.readouterr()
+    # Its one test passes whatever was done, which `check` must notice.
+    assert main(["check", str(folder), "--backend=namespace", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["tasks"][0]["problems"] == [
+        "With seed 0: Doing nothing succeeds."
+    ]

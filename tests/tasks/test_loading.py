@@ -1,0 +1,158 @@
+"""Task files, as people save them."""
+
+import copy
+import pickle
+
+import pytest
+
+import agentenv
+from agentenv import Task
+from tests.support import write_files
+
+TOML = (
+    """\
+instruction = "Écris 4."
+tags = ["easy"]
+setup = """
+    + '"""'
+    + """
+cd /app
+touch start
+"""
+    + '"""'
+    + """
+verify = "/tests/check.sh"
+solution = { from = "my solution.sh" }
+tests = { from = "tests" }
+
+[limits]
+mem_limit = "256MiB"
+
+[files]
+"a b.txt" = "text"
+"""
+)
+YAML = """\
+instruction: Écris 4.
+tags: [easy]
+setup: |
+  cd /app
+  touch start
+verify: /tests/check.sh
+solution: {from: my solution.sh}
+tests: {from: tests}
+limits: {mem_size_mib: 256}
+files: {a b.txt: text}
+"""
+SCRIPTS = {
+    "my solution.sh": "echo 4 >out\nsubmit\n",
+    "tests/check.sh": '#!/bin/sh\ntest "$(cat out)" = 4\n',
+}
+SAVINGS = {
+    "clean": str.encode,
+    "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "no final newline": lambda text: text.rstrip("\n").encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+@pytest.mark.parametrize(
+    ("name", "text"), [("task.toml", TOML), ("task.yaml", YAML)], ids=["toml", "yaml"]
+)
+def test_every_way_of_saving_gives_the_same_task(tmp_path, save, name, text):
+    folder = write_files(
+        tmp_path / "my tâche", {path: save(each) for path, each in {name: text, **SCRIPTS}.items()}
+    )
+    [task] = agentenv.load_tasks(folder)
+    assert task == Task(
+        "Écris 4.",
+        name="my tâche",
+        tags=["easy"],
+        setup="cd /app\ntouch start\n",
+        verify="/tests/check.sh",
+        solution=task.solution,
+        tests={".": folder / "tests"},
+        limits={"mem_size_mib": 256},
+        files={"a b.txt": "text"},
+    )
+    with agentenv.make("Terminal-v0", backend="namespace", tasks=folder) as env:
+        env.reset()
+        assert env.step(task.solution)[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('instruction = ""\nverfy = ""', "'verfy'.*did you mean 'verify'"),
+        ('instruction = ""\nlimits.vcpu = 1', "'vcpu' in limits; did you mean 'vcpus'"),
+        ('instruction = ""\nservices.db = {command = "x", helth = ""}', "did you mean 'health'"),
+        ('instruction = ""\nlimits.disk_mib = "big"', "limits.disk_mib must be a size"),
+        ('instruction = ""\nfiles.a.txt = ""', "in quotes"),
+        ('instruction = ""\naccounts = ["a; reboot"]', "accounts must match"),
+        ('instruction = ""\ntests."../x" = ""', "no '..'"),
+        ('instruction = {from = "gone.md"}', "gone.md, which does not exist"),
+        ('instruction = ""\nformat = 2', "format 2"),
+        ('verify = "true"', "no instruction"),
+        ("instruction = ", "Invalid value"),
+    ],
+)
+def test_a_fault_names_the_file_and_the_key(tmp_path, text, complaint):
+    tasks = agentenv.load_tasks(write_files(tmp_path, {"bad.toml": text}))
+    with pytest.raises(agentenv.TaskError, match=f"bad.toml: .*{complaint}"):
+        tasks[0]
+
+
+def test_a_folder_is_searched_in_order(tmp_path):
+    names = [
+        "b.yaml",
+        "a/one.toml",
+        "a/two/task.toml",
+        "a/two/data.toml",
+        ".git/x.toml",
+        "_data/x.toml",
+    ]
+    write_files(
+        tmp_path,
+        {
+            name: "instruction: x" if name.endswith("yaml") else 'instruction = "x"'
+            for name in names
+        },
+    )
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    tasks = agentenv.load_tasks(tmp_path)
+    assert [task.name for task in tasks] == ["a/one", "a/two", "b"]
+    assert (
+        list(pickle.loads(pickle.dumps(tasks[1:])))
+        == pickle.loads(pickle.dumps(copy.deepcopy(list(tasks))))[1:]
+    )
+    for path, complaint in [("none", "No such file"), ("empty", "holds no task")]:
+        (tmp_path / "empty").mkdir(exist_ok=True)
+        with pytest.raises(agentenv.TaskError, match=complaint):
+            agentenv.load_tasks(tmp_path / path)
+
+
+def test_ten_thousand_tasks_are_read_only_when_they_are_played(tmp_path):
+    for number in range(10_000):
+        (tmp_path / f"{number}.toml").write_text(f'instruction = "{number}"\nverify = "true"')
+    tasks = agentenv.load_tasks(tmp_path)
+    with agentenv.make_vec("Terminal-v0", 4, backend="namespace", tasks=tasks) as envs:
+        observations, info = envs.reset(seed=0)
+        assert list(observations) == info["task"].tolist()
+        assert envs.reset(options={"task": "9999"})[0] == ("9999",) * 4
+    assert (len(tasks), len(tasks._loaded)) == (10_000, 9)
+
+
+def test_a_task_that_cannot_be_loaded_costs_one_episode(tmp_path):
+    write_files(tmp_path, {"bad.toml": "[", "lost.toml": 'instruction = ""\nimage = "./gone"'})
+    with agentenv.make_vec(
+        "Terminal-v0", 1, backend="namespace", tasks=tmp_path, autoreset_mode="SameStep"
+    ) as envs:
+        with pytest.raises(agentenv.ImageError, match="gone does not exist"):
+            envs.reset(options={"task": "lost"})
+        envs.reset(seed=0, options={"task": Task("", verify="true")})
+        assert envs.step(["submit"])[1] == 1
+        finals = [envs.step(["ls"])[4]["final_info"] for _ in range(12)]
+    assert {(info["task"][0], info["failure_reason"][0]) for info in finals} == {
+        ("bad", "setup_fault"),
+        ("lost", "setup_fault"),
+    }
