@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+import agentenv
+from agentenv.cli import main
 from examples import frames
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(code, id=f"{page.name}-{number}", marks=[pytest.mark.slow] * ('"python"' in code))
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
@@ -37,3 +39,11 @@ def test_the_frames_example_shows_what_was_drawn(capsys):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_example_task_is_sound_and_pays_a_share():
+    assert main(["check", str(ROOT / "examples/tasks")]) == 0
+    with agentenv.make("Terminal-v0", tasks=ROOT / "examples/tasks") as env:
+        env.reset()
+        assert env.step("submit")[1] == 0.5
