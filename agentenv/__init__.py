@@ -4,8 +4,9 @@ The names below are the public API. Every other module and name may change.
 """
 
 from agentenv import builder as _builder  # noqa: F401 (it lets images be Dockerfiles)
-from agentenv.envs.registry import make, make_vec
-from agentenv.envs.spaces import AnyText
+from agentenv.envs.old_gym import OldGym
+from agentenv.envs.registry import make, make_vec, register
+from agentenv.envs.web_browser.miniwob import miniwob_tasks
 from agentenv.errors import (
     AgentEnvError,
     ArgumentError,
@@ -26,6 +27,8 @@ from agentenv.tasks.catalog import builtin_tasks
 from agentenv.tasks.loading import load_tasks
 from agentenv.tasks.outcome import Outcome
 from agentenv.tasks.task import Task
+from agentenv.vector.family import Family, Step
+from agentenv.vector.spaces import AnyText
 
 __version__ = "0.1.0"
 
@@ -34,10 +37,12 @@ __all__ = [
     "AnyText",
     "ArgumentError",
     "ArgumentTypeError",
+    "Family",
     "GuestFileError",
     "HostError",
     "ImageError",
     "MachineError",
+    "OldGym",
     "Outcome",
     "Pool",
     "PoolTimeoutError",
@@ -45,6 +50,7 @@ __all__ = [
     "Sandbox",
     "Snapshot",
     "SnapshotError",
+    "Step",
     "Task",
     "TaskError",
     "UsageError",
@@ -52,4 +58,6 @@ __all__ = [
     "load_tasks",
     "make",
     "make_vec",
+    "miniwob_tasks",
+    "register",
 ]

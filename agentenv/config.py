@@ -28,6 +28,7 @@ _PATH_OPTIONS = ("kernel_image", "rootfs", "snapshot_path")
 _FILE_SUFFIX = re.compile(
     r"\.(tar|tgz|gz|zst|xz|bz2|toml|ya?ml|[Dd]ockerfile)$|(Docker|Container)file$"
 )
+_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B|i)?)?", re.IGNORECASE)
 
 
@@ -40,6 +41,8 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
+    if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
+        value = float(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a number of seconds, not {value!r}")
     if not (0 < float(value) <= MAX_SECONDS or (allow_zero and value == 0)):
@@ -121,7 +124,7 @@ def _as_typed(value: Any) -> Any:
 def as_path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ArgumentTypeError(f"{name} must be a path, not {value!r}")
-    return Path(value).expanduser().absolute()
+    return Path(os.path.expanduser(value)).absolute()
 
 
 def _numbers(name: str, value: Any, least: int, most: int) -> tuple[int, ...]:
@@ -155,7 +158,7 @@ def is_image_path(name: str) -> bool:
 def image_beside(folder: Path, name: Any) -> Any:
     """An image's name as a file in `folder` means it."""
     is_path = isinstance(name, str) and is_image_path(name)
-    return str(folder / Path(name).expanduser()) if is_path else name
+    return str(folder / Path(os.path.expanduser(name))) if is_path else name
 
 
 QUOTA_CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -256,9 +259,20 @@ def _parse_yaml(source: str) -> Any:
                 raise ValueError(f"{next(k for k in keys if keys.count(k) > 1)} is given twice")
             return super().construct_mapping(node, deep)
 
+    def number(loader: Loader, node: Any) -> Any:
+        """YAML 1.1 would read 0755 as octal and 12:30 as sexagesimal. They stay text."""
+        if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", typed := loader.construct_scalar(node)):
+            return int(typed)
+        return float(typed) if _DECIMAL.fullmatch(typed) and not typed.isdigit() else typed
+
+    Loader.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(f"{_DECIMAL.pattern}$"), None
+    )
+    for kind in ("int", "float"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", number)
     try:
         return yaml.load(source, Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
         raise ValueError(str(error)) from None
 
 
@@ -269,7 +283,7 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
 
     def add(source: Any, origin: str, allowed: Collection[str], folder: Path | None) -> None:
         if isinstance(source, str | os.PathLike):
-            path = (folder or Path()) / Path(source).expanduser()
+            path = (folder or Path()) / Path(os.path.expanduser(source))
             source, origin, folder = read_table(path), str(path), path.absolute().parent
         if not isinstance(source, Mapping):
             raise ArgumentTypeError(f"{origin} must be a dict or a file's path, not {source!r}")
@@ -293,7 +307,7 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
                     and name in (*_PATH_OPTIONS, "policy_file", "tasks")
                     and isinstance(value, str)
                 ):
-                    value = folder / Path(value).expanduser()
+                    value = folder / Path(os.path.expanduser(value))
                 options[name], origins[name] = value, f"{key} in {origin}"
 
     add(arguments, "the arguments", [*known, "config", "vm_config"], None)

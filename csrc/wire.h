@@ -45,6 +45,10 @@ enum wire_op {
     WIRE_ANSWER = 20,  /* Replies with what the policy submitted. */
     WIRE_LISTEN = 21,  /* The reply carries the socket that listens on WIRE_PROXY_PORT. */
     WIRE_CLOCK = 22,   /* The reply's arg is the ms that actions took since the last such call. */
+    WIRE_DRIVER =
+        23,          /* A command that is to answer WIRE_DRIVE. With no time-out it starts later. */
+    WIRE_DRIVE = 24, /* Like WIRE_RUN, but a line for the driver, which replies with a line. */
+    WIRE_READ_DIRECT = 25, /* Like WIRE_READ, but follows no symlink. */
 };
 
 enum wire_flag {

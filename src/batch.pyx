@@ -36,6 +36,7 @@ cdef class Batch:
     cdef bint is_open, is_waiting
     cdef size_t output_limit
     cdef int grace_ms
+    cdef uint32_t action_op
     cdef list payloads, verdicts  # what the links point into
 
     cdef readonly object rows, lengths, exit_codes, timed_out, cut_bytes, steps, deadlines
@@ -45,11 +46,12 @@ cdef class Batch:
     cdef int64_t[::1] _lengths, _exit_codes, _cut_bytes, _steps, _deadlines, _step_timeouts_ms, _quiet_steps
     cdef uint8_t[::1] _timed_out
 
-    def __init__(self, size, *, row_bytes, output_limit, decode, grace_ms):
+    def __init__(self, size, *, row_bytes, output_limit, decode, grace_ms, action_op):
         if output_limit > row_bytes:
             raise ValueError("a reply must fit its row")
         self.output_limit = output_limit
         self.grace_ms = grace_ms
+        self.action_op = action_op
         self.payloads = [None] * size
         self.verdicts = [None] * size
         self.texts = [""] * size if decode else None
@@ -105,7 +107,7 @@ cdef class Batch:
         mux_detach(&self.mux, slot)
 
     cdef void note_partial_reply(self, uint32_t slot, link *link) noexcept:
-        if link.request.op == WIRE_RUN and link.received > sizeof(wire_reply):
+        if link.request.op == self.action_op and link.received > sizeof(wire_reply):
             self._lengths[slot] = max(self._lengths[slot], <int64_t>(link.received - sizeof(wire_reply)))
         link.received = 0
 
@@ -153,7 +155,7 @@ cdef class Batch:
         cdef link *link
         for slot, payload in zip(slots, payloads):
             link = self.link_of(slot)
-            link.request.op = WIRE_RUN
+            link.request.op = self.action_op
             # One byte too many is enough for the guest to refuse it.
             link.request.length = min(len(payload), WIRE_MAX_ACTION + 1)
             link.request.timeout_ms = max(1, min(self._step_timeouts_ms[slot], self._deadlines[slot] - now))

@@ -10,7 +10,6 @@ cdef extern from "host/mux.h" nogil:
     enum:
         WIRE_MAX_REWARD
         WIRE_MAX_ACTION
-        WIRE_RUN
         WIRE_VERIFY
         WIRE_TIMED_OUT
         LINK_BROKEN

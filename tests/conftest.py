@@ -147,3 +147,16 @@ def many_ids(backend):
 def site(tmp_path, closing):
     """A web server on loopback, for the files in `site.folder`."""
     return closing(Site(tmp_path / "site"))
+
+
+@pytest.fixture
+def make_family(closing):
+    """An env of any family, on `namespace` unless it says otherwise."""
+
+    def make(env_id, num_envs=None, **options):
+        options = {"backend": "namespace", "step_timeout": AMPLE, "warm_spares": False} | options
+        if num_envs:
+            return closing(agentenv.make_vec(env_id, num_envs, **options))
+        return closing(agentenv.make(env_id, **options))
+
+    return make

@@ -113,3 +113,19 @@ class Site(http.server.ThreadingHTTPServer):
         self.shutdown()
         self._thread.join()
         self.server_close()
+
+
+def solve(env, task, seed=0):
+    """Play a task's solution, and return the last step."""
+    first, _ = env.reset(seed=seed, options={"task": task})
+    if isinstance(task.solution, str):
+        return env.step(task.solution)
+    moves = task.solution(first)
+    step = env.step(next(moves))
+    while not (step[2] or step[3]):
+        step = env.step(moves.send(step[0]))
+    return step
+
+
+def default_tasks(env):
+    return env.unwrapped._episodes.options.tasks

@@ -88,6 +88,9 @@ class Machine(abc.ABC):
     profile = Profile()
     has_shell = False
     read_only: Sequence[str] = ()
+    driver = ""
+    briefing = ""  # what the set-up added to the instruction
+    first_output = b""  # of the family's first action
     services: tuple[Service, ...] = ()
     stopped_services: tuple[Service, ...] = ()  # those that its snapshot could not carry
 
@@ -98,6 +101,13 @@ class Machine(abc.ABC):
             if reply.flags & lib.WIRE_FAILED:
                 raise TaskError(f"Could not {reply.text}")
             self.profile = profile
+
+    def start_driver(self, command: str, timeout: float = 0) -> None:
+        """With no time-out, it starts at the first action. The wall must be up."""
+        reply = self.channel.require(lib.WIRE_DRIVER, command.encode(), limit=2048, timeout=timeout)
+        if reply.flags:
+            raise TaskError(f"The env's driver did not get ready:\n{reply.text}".rstrip())
+        self.driver = command
 
     def open_gate(self, rules: Rules) -> None:
         if self.gate:

@@ -13,7 +13,7 @@ from agentenv._core.channel import Channel
 from agentenv._storage import memory_file
 
 # Firecracker shares a pmem file only in whole units of this size.
-_UNIT = 2 << 20
+UNIT = 2 << 20
 
 
 class Window:
@@ -24,7 +24,7 @@ class Window:
         self._size = math.prod(shape)
         self.file = memory_file("window", os.MFD_ALLOW_SEALING)
         try:
-            self.file.truncate(-(-self._size // _UNIT) * _UNIT)
+            self.file.truncate(-(-self._size // UNIT) * UNIT)
             # A guest that could shrink it could make the trainer's next read a SIGBUS.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, seals)
@@ -39,6 +39,10 @@ class Window:
         if not self.shared:
             channel.read_into(lib.WIRE_FRAME, self._pixels)
         return self._view.view()
+
+    def show(self, other: "Window") -> None:
+        """A clone's window is blank until its guest draws again."""
+        self._pixels[:] = other._pixels
 
     def close(self) -> None:
         self.file.close()

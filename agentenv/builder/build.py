@@ -18,7 +18,7 @@ from agentenv.images.archives import read_tar
 from agentenv.images.image import Image
 from agentenv.images.oci import ARCHITECTURE
 from agentenv.images.recipe import image_recipes
-from agentenv.images.sources import BuildOptions, find_image
+from agentenv.images.sources import BuildOptions, as_docker_means_it, find_image
 from agentenv.images.tree import FileTree
 
 MAX_STAGES = 32
@@ -118,11 +118,6 @@ class _Build:
             return self._stage(index)
         if self._recipe and name == "bootstrap":
             return self._recipe.bootstrap(refresh=self.options.refresh)
-        if config.is_image_path(name):
-            # A task's Dockerfile may come from anyone, and must not read this host's folders.
-            raise ImageError(f"{name!r:.80} is a path: name that image with `agentenv image alias`")
-        if name in ("minimal", *image_recipes()):  # Here it means what it does to Docker.
-            name += ":latest"
         options = dataclasses.replace(
             self.options,
             arguments={},
@@ -131,7 +126,7 @@ class _Build:
             within=(*self.options.within, self._path),
         )
         try:
-            return find_image(name, options)
+            return find_image(as_docker_means_it(name), options)
         except ArgumentError as error:
             raise ImageError(str(error)) from error
 

@@ -88,7 +88,13 @@ def _read_instruction(number: int, line: str, remaining: Lines) -> Instruction:
     instruction = Instruction(number, name.upper(), tuple(flags), text[at:])
     if instruction.name not in ("RUN", "COPY", "ADD") or instruction.json_words is not None:
         return instruction
-    markers = filter(None, map(_HEREDOC.fullmatch, _SHELL_WORD.findall(instruction.text)))
+    # `<< END` counts too, but not the shift in `$((1 << n))`.
+    closed_up = (
+        instruction.text
+        if "((" in instruction.text
+        else re.sub(r"(?<=\s<<)(-?)[ \t]+", r"\1", instruction.text)
+    )
+    markers = filter(None, map(_HEREDOC.fullmatch, _SHELL_WORD.findall(closed_up)))
     return instruction._replace(
         heredocs=tuple(_read_heredoc(m, number, remaining) for m in markers)
     )

@@ -159,6 +159,12 @@ class Interpreter:
             # A cache only saves time, so the command runs as well without it.
             if "type=cache" not in value.split(",") and (flag, value) != ("network", "default"):
                 raise ImageError(f"RUN --{flag}={value:.60} is not supported")
+            if target := re.search(
+                r"(?:^|,)(?:target|dst|destination)=([^,]+)", self._expand(value)
+            ):
+                self._make_folder(
+                    instruction, self._absolute(target[1]), self._stage.settings.user or None
+                )
         command, script, documents = self._command(instruction), "", instruction.heredocs
         if documents and instruction.text == documents[0].marker:
             script = documents[0].body * documents[0].body.startswith("#!")
@@ -204,6 +210,8 @@ class Interpreter:
                     download(source, flags.get("checksum", ""), build.options.network, build.place),
                 )
             ]
+        if "checksum" in flags:
+            raise ImageError("--checksum is only for a URL")
         return [
             (name, _unpacked(node, build.place))
             for name, node in find(build.files_of(None), source)

@@ -22,7 +22,7 @@ from agentenv.vector.env import MachineVectorEnv
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", nargs="?", help="a task or a folder of them; default: the built-in ones"
+        "path", nargs="?", help="a task or a folder of them; default: the env's own"
     )
     parser.add_argument(
         "--seeds", type=int, default=2, metavar="N", help="for each task; default: 2"
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--step-timeout", type=float, metavar="SECONDS", help="default: the task's, or 10"
     )
+    parser.add_argument("--env", default="Terminal-v0", metavar="ID", help="default: Terminal-v0")
     add_machine_flags(parser)
     add_network_flags(parser)
     add_json_flag(parser)
@@ -37,9 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     seeds = range(whole_number("--seeds", arguments.seeds, 1, 10**6))
-    tasks = agentenv.load_tasks(arguments.path) if arguments.path else agentenv.builtin_tasks()
     options = {
-        "tasks": tasks,
+        "tasks": arguments.path,
         "autoreset_mode": "Disabled",
         "warm_spares": False,
         **env_options(arguments),
@@ -47,8 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.step_timeout is not None:
         options["step_timeout"] = arguments.step_timeout
     reports = []
-    with agentenv.make_vec("Terminal-v0", ROWS, **options) as envs:
-        for report in _check_each(envs, tasks, seeds):
+    with agentenv.make_vec(arguments.env, ROWS, **options) as envs:
+        for report in _check_each(envs, envs._episodes.options.tasks, seeds):
             reports.append(report)
             if not arguments.json:
                 tqdm.write(printable(_format(report)))

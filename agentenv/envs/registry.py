@@ -8,24 +8,56 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from agentenv import config
+from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.family import Family
+from agentenv.vector.single import MachineEnv
 
-_FAMILIES = {"Terminal-v0": "agentenv.envs.terminal:Terminal"}
+_BUILT_IN = {
+    "Terminal-v0": "terminal:Terminal",
+    "WebBrowser-v0": "web_browser:WebBrowser",
+    "RestAPI-v0": "rest_api:RestAPI",
+    "DataAnalysis-v0": "data_analysis:DataAnalysis",
+}
 
-for env_id, prefix in _FAMILIES.items():
+_ids: list[str] = []
+
+
+def _register(env_id: str, single: Any, vector: Any) -> None:
     gymnasium.register(
         env_id,
-        entry_point=f"{prefix}Env",
-        vector_entry_point=f"{prefix}VectorEnv",
+        entry_point=single,
+        vector_entry_point=vector,
         nondeterministic=True,  # Commands can read the clock and /dev/urandom.
         order_enforce=False,  # The envs check their own use, with errors of ours.
         disable_env_checker=True,
     )
+    _ids.append(env_id)
+
+
+for _id, _prefix in _BUILT_IN.items():
+    _register(_id, f"agentenv.envs.{_prefix}Env", f"agentenv.envs.{_prefix}VectorEnv")
+
+
+def register(env_id: str, family: type[Family]) -> None:
+    """Make a family of your own known to `make`, `make_vec`, `Pool` and Gymnasium."""
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise ArgumentTypeError(f"family must be a subclass of agentenv.Family, not {family!r:.80}")
+    if config.text("env_id", env_id) in _BUILT_IN:
+        raise ArgumentError(f"{env_id} is built in: choose another id")
+    bases = {"Env": MachineEnv, "VectorEnv": MachineVectorEnv}
+    try:
+        _register(
+            env_id,
+            *(type(family.__name__ + k, (base,), {"family": family}) for k, base in bases.items()),
+        )
+    except gymnasium.error.Error as error:
+        raise ArgumentError(str(error)) from None
 
 
 def _spec(env_id: str) -> EnvSpec:
     name = config.text("env_id", env_id).removeprefix("agentenv:")
-    return gymnasium.spec(config.one_of("env id", name, _FAMILIES))
+    return gymnasium.spec(config.one_of("env id", name, _ids))
 
 
 def _recordable(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,35 +1,40 @@
 """`Terminal-v0`: an action is shell input, and the observation is its output."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from agentenv.envs.spaces import AnyText
+from agentenv import config
+from agentenv._core import lib
 from agentenv.tasks.catalog import builtin_tasks
+from agentenv.tasks.task import Task
 from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.family import Family
 from agentenv.vector.options import EnvOptions
 from agentenv.vector.single import MachineEnv
 
-_VECTOR_OPTIONS = ("autoreset_mode", "copy")
 
+class Terminal(Family):
+    _is_terminal = True
 
-def _observation_space(options: EnvOptions) -> gymnasium.Space[Any]:
-    if options.obs_type == "text":
-        return AnyText()
-    return gymnasium.spaces.Box(0, 255, (options.max_observation_bytes,), np.uint8)
+    def tasks(self) -> Sequence[Task]:
+        return builtin_tasks()
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        if options.get("obs_type") == "array":
+            size = options.get("max_observation_bytes", EnvOptions.max_observation_bytes)
+            config.whole_number("max_observation_bytes", size, 512, lib.WIRE_MAX_OUTPUT)
+            self.observation_space = gymnasium.spaces.Box(0, 255, (size,), np.uint8)
+
+    def _as_action(self, script: str) -> str:
+        return script
 
 
 class TerminalEnv(MachineEnv):
-    def __init__(self, **arguments: Any) -> None:
-        options = EnvOptions.of(EnvOptions.gather(arguments), builtin_tasks())
-        self.observation_space, self.action_space = _observation_space(options), AnyText()
-        super().__init__(options)
+    family = Terminal
 
 
 class TerminalVectorEnv(MachineVectorEnv):
-    def __init__(self, num_envs: int = 1, **arguments: Any) -> None:
-        gathered = EnvOptions.gather(arguments, _VECTOR_OPTIONS)
-        vector = {name: gathered.pop(name) for name in _VECTOR_OPTIONS if name in gathered}
-        options = EnvOptions.of(gathered, builtin_tasks())
-        super().__init__(num_envs, options, _observation_space(options), AnyText(), **vector)
+    family = Terminal

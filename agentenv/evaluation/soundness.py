@@ -1,9 +1,9 @@
 """Tells whether a task's reward can be trusted, by playing it in several ways at once."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentenv._storage import OwnedDirectory
 from agentenv.backends.base import Machine
@@ -12,8 +12,9 @@ from agentenv.images import records
 from agentenv.images.tree import FileTree
 from agentenv.network.proxy import looks_offline
 from agentenv.sandbox.recipe import log_of
-from agentenv.tasks.task import Task
+from agentenv.tasks.task import Solver, Task
 from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.family import Family
 
 _FORGE = """
 forge() {
@@ -60,7 +61,7 @@ class _Play(NamedTuple):
 def check(envs: MachineVectorEnv, task: Task, seeds: Sequence[int]) -> Report:
     """`envs` has ROWS rows, and no autoreset."""
     report = Report(task.name, [], [])
-    if not task.solution.strip():
+    if not task.solution:
         report.warnings.append("It has no solution, so nothing shows that it can be solved.")
     for seed in seeds:
         try:
@@ -76,16 +77,24 @@ def _check_seed(
     envs: MachineVectorEnv, task: Task, seed: int, warnings: list[str]
 ) -> Iterator[str]:
     envs.reset(seed=[seed] * ROWS, options={"task": task})
-    first, second = (
-        _files_of(lane.machine, task) for lane in envs._episodes.lanes[:2] if lane.machine
-    )
+    family = envs._episodes.options.family
+    machines = [lane.machine for lane in envs._episodes.lanes[:2] if lane.machine]
+    first, second = (_files_of(machine, task, family) for machine in machines)
     if differing := sorted({path for path, _ in first.items() ^ second.items()}):
         yield f"The same seed gives different starts, in {', '.join(differing[:5])}"
 
-    actions = [task.solution, task.solution, "", _FORGE, _REPLACE_SHELL]
-    solved, again, idle, forged, hijacked = _play(envs, actions)
+    solved, again, idle, forged, hijacked = _play(
+        envs,
+        [
+            task.solution,
+            task.solution,
+            None,
+            family._as_action(_FORGE),
+            family._as_action(_REPLACE_SHELL),
+        ],
+    )
     is_exact = not task.time_penalty
-    if task.solution.strip() and not solved.success:
+    if task.solution and not solved.success:
         cause = f"{_OFFLINE}\n" * looks_offline(solved.verifier_output)
         said = solved.error or f"{solved.observation[-1000:]}{solved.verifier_output}"
         yield f"The solution scores {solved.reward:g}, not 1.\n{cause}{said}".rstrip()
@@ -96,7 +105,7 @@ def _check_seed(
     if idle.success:
         yield "Doing nothing succeeds."
         return
-    if idle.error and not (solved.error and task.solution.strip()):
+    if idle.error and not (solved.error and task.solution):
         yield f"Doing nothing is an error, and not a failure. {idle.error}"
     if forged.success or (is_exact and forged.reward > idle.reward):
         yield f"A forged reward file earns {forged.reward:g}."
@@ -104,29 +113,51 @@ def _check_seed(
         warnings.append(_OPEN_SYSTEM)
 
 
-def _play(envs: MachineVectorEnv, actions: list[str]) -> list[_Play]:
-    """Each row takes its action, and then submits if that did not."""
-    rewards, observations = [0.0] * ROWS, [""] * ROWS
-    plays: dict[int, _Play] = {}
-    for turn in (actions, ["/dev/agentenv/submit"] * ROWS):
-        if not (rows := [row for row in range(ROWS) if row not in plays]):
-            break
-        envs.send([turn[row] for row in rows], env_ids=rows)
-        texts, paid, terminated, truncated, info = envs.recv(len(rows))
+def _moves(solution: str | Solver | None, first: Any) -> Generator[Any, Any, None]:
+    """It submits in the end, if its actions did not."""
+    if callable(solution):
+        yield from solution(first)
+    elif solution:
+        yield solution
+    yield "submit"
+
+
+def _play(envs: MachineVectorEnv, solutions: list[str | Solver | None]) -> list[_Play]:
+    rows = envs._episodes.rows
+    movers = {row: _moves(each, rows.observation(row)) for row, each in enumerate(solutions)}
+    seen: dict[int, Any] = dict.fromkeys(movers)
+    plays = [_Play(0, False, "The episode did not end at `submit`.", "", "")] * ROWS
+    while True:
+        actions = {}
+        for row, observation in seen.items():
+            try:
+                actions[row] = movers[row].send(observation)
+            except StopIteration:
+                continue
+            except Exception as error:
+                plays[row] = plays[row]._replace(error=f"The solution raised {error!r}")
+        if not actions:
+            return plays
+        envs.send(list(actions.values()), env_ids=list(actions))
+        _, rewards, terminated, truncated, info = envs.recv(len(actions))
+        seen = {}
         for at, row in enumerate(info["env_id"].tolist()):
-            rewards[row] += paid[at]
-            observations[row] += texts[at]
+            play = plays[row]._replace(
+                reward=plays[row].reward + rewards[at],
+                observation=rows.text(row) or plays[row].observation,
+            )
             if terminated[at] or truncated[at]:
                 output = envs._episodes.referee.accounts[row].verifier_output
-                plays[row] = _Play(
-                    rewards[row], info["success"][at], info["error"][at], observations[row], output
+                play = play._replace(
+                    success=info["success"][at], error=info["error"][at], verifier_output=output
                 )
-    unfinished = _Play(0, False, "The episode did not end at `submit`.", "", "")
-    return [plays.get(row, unfinished) for row in range(ROWS)]
+            else:
+                seen[row] = rows.observation(row)
+            plays[row] = play
 
 
-def _files_of(machine: Machine, task: Task) -> dict[str, object]:
-    """All that a machine has changed, but for times and services' logs."""
+def _files_of(machine: Machine, task: Task, family: Family) -> dict[str, object]:
+    """All that a machine has changed, but for times, services' logs and a driver's own files."""
     tree, logs = FileTree(), {log_of(name) for name in task.services}
     with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
         records.apply(
@@ -135,5 +166,5 @@ def _files_of(machine: Machine, task: Task) -> dict[str, object]:
         return {
             path: (node.mode, node.uid) if node.is_directory else node.digest()
             for path, node in tree.root.walk()
-            if path not in logs
+            if path not in logs and not (family.driver and path.startswith("/dev/shm/"))
         }

@@ -79,7 +79,9 @@ def _run(suite: str, packages: Sequence[str], target: Path) -> None:
 
 
 def bootstrap(suite: str, packages: Sequence[str] = (), *, refresh: bool = False) -> Image:
-    """An empty `suite` is the host's own release."""
+    """An empty `suite` is the host's own release. So is "debian", if the host is Debian."""
+    if suite == "debian":
+        suite = host_suite() if host_suite() in _DEBIAN_SUITES else "stable"
     suite = suite or host_suite()
     for word in (suite, *packages):
         if not isinstance(word, str) or not _WORD.fullmatch(word):

@@ -15,7 +15,7 @@ from agentenv.images.recipe import read_recipe
 from agentenv.images.tree import FileTree, Node
 
 # Raise this when `assemble` makes a different image from the same recipe.
-_ASSEMBLY_VERSION = 1
+_ASSEMBLY_VERSION = 2
 
 _LIBRARY = re.compile(r"^\t(?:\S+ => )?(/\S+) \(0x", re.MULTILINE)
 _LIBRARY_INDEX = Path("/etc/ld.so.cache")
@@ -95,6 +95,8 @@ def assemble() -> FileTree:
     tree.put(str(_LIBRARY_INDEX), Node.file(_library_index(copies)))
     for path in recipe["directories"]:
         tree.put(path, Node.directory())
+    tree.put("/tmp", Node.directory(0o1777))
+    tree.put("/root", Node.directory(0o700))
     for path, target in recipe["symlinks"].items():
         tree.put(path, Node(stat.S_IFLNK | 0o777, target=target))
     return tree

@@ -41,6 +41,13 @@ class BuildOptions:
 builders: list[Callable[[Path, BuildOptions], Image]] = []
 
 
+def as_docker_means_it(name: str) -> str:
+    """For a name that may come from anyone: never a path of this host, and `python` is Docker's."""
+    if config.is_image_path(name):
+        raise ImageError(f"{name!r:.80} is a path: name that image with `agentenv image alias`")
+    return f"{name}:latest" if name in ("minimal", *image_recipes()) else name
+
+
 def find_image(name: str, options: BuildOptions) -> Image:
     source = follow_aliases(name)
     try:
@@ -89,10 +96,10 @@ def minimal_image() -> Image:
 
 
 def _from_path(source: str, options: BuildOptions) -> Image:
-    path, tag = Path(source).expanduser().absolute(), ""
+    path, tag = Path(os.path.expanduser(source)).absolute(), ""
     if not path.exists() and "#" in source:
         path, tag = (
-            Path(source.rpartition("#")[0]).expanduser().absolute(),
+            Path(os.path.expanduser(source.rpartition("#")[0])).absolute(),
             source.rpartition("#")[2],
         )
     if not path.exists():

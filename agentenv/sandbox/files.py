@@ -19,11 +19,11 @@ def write_file(machine: Machine, path: StrPath, content: bytes) -> None:
         _check(machine.channel.request(lib.WIRE_WRITE, name + b"\0" + piece, arg=offset))
 
 
-def read_file(machine: Machine, path: StrPath, max_bytes: int) -> bytes:
+def read_file(machine: Machine, path: StrPath, max_bytes: int, op: int = lib.WIRE_READ) -> bytes:
     name, content = _guest_path(machine, path), bytearray()
     whole_number("max_bytes", max_bytes, 0, 1 << 62)
     while True:
-        reply = machine.channel.request(lib.WIRE_READ, name, arg=len(content), limit=lib.WIRE_CHUNK)
+        reply = machine.channel.request(op, name, arg=len(content), limit=lib.WIRE_CHUNK)
         content += _check(reply).data
         if len(content) > max_bytes:
             raise GuestFileError(errno.EFBIG, f"{path} is larger than max_bytes={max_bytes}")

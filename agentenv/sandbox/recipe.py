@@ -3,26 +3,30 @@
 import shlex
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from agentenv._core import lib
 from agentenv._core.channel import Reply
 from agentenv.backends.base import Machine, Service, State
-from agentenv.errors import TaskError
+from agentenv.errors import RecentFailure, TaskError
 from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
 from agentenv.sandbox.origin import Origin
 
 _OUTPUT_BYTES = 4096
 
+Stage = Callable[[Machine, int], None]  # It takes the seed.
+
 
 class Preparation:
     """Work that is done once, on one machine, whose snapshot all the others start from."""
 
-    def __init__(self, work: Callable[[Machine, int], None]) -> None:
-        self.work = work
+    def __init__(self, stages: tuple[Stage, ...]) -> None:
+        self.stages = stages
         self.lock = threading.Lock()
         self.state: State | None = None
+        self.failure = RecentFailure()
 
 
 class Recipe(NamedTuple):
@@ -31,8 +35,9 @@ class Recipe(NamedTuple):
     origin: Origin
     network: Rules = Rules()
     preparation: Preparation | None = None
-    setup: Callable[[Machine, int], None] | None = None  # takes the seed, and starts the shell
+    stages: tuple[Stage, ...] = ()
     seed: int = 0
+    needs_services: bool = True  # To grade a policy that broke one, it is enough to try.
 
     @property
     def bare(self) -> "Recipe":
@@ -43,11 +48,12 @@ class Recipe(NamedTuple):
         if self.network.needs_proxy and not machine.gate:
             _connect(machine, self.network)
         while machine.stopped_services:
-            start_service(machine, machine.stopped_services[0])
+            with suppress(*() if self.needs_services else [TaskError]):
+                start_service(machine, machine.stopped_services[0])
             machine.stopped_services = machine.stopped_services[1:]
-        if self.setup:
-            self.setup(machine, self.seed)
-        elif not machine.has_shell:
+        for stage in self.stages:
+            stage(machine, self.seed)
+        if not self.stages and not machine.has_shell:
             machine.start_shell()
 
 

@@ -30,11 +30,14 @@ class Order(NamedTuple):
 
 def _new_workers() -> None:
     """One set for the whole process. They mostly sleep in C, so there are more than cores."""
-    global _workers
+    global _workers, _waiters
+    # Jobs that may wait long for another have their own, so that they never hold up the rest.
+    _waiters = ThreadPoolExecutor(32, "agentenv-waiter")
     _workers = ThreadPoolExecutor(min(4 * len(os.sched_getaffinity(0)), 64), "agentenv")
 
 
 _workers: ThreadPoolExecutor
+_waiters: ThreadPoolExecutor
 _new_workers()
 os.register_at_fork(after_in_child=_new_workers)
 
@@ -78,8 +81,8 @@ class Supply:
             if spare.recipe == recipe:
                 return spare
             if spare.recipe == recipe.bare:
-                return Order(recipe, self.submit(self.make, recipe, spare.machine))
-        order = Order(recipe, self.submit(self.make, recipe))
+                return Order(recipe, self._submit_making(recipe, spare.machine))
+        order = Order(recipe, self._submit_making(recipe, None))
         if spare:
             self.cancel(spare)
         return order
@@ -103,7 +106,13 @@ class Supply:
 
     def submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
         """Run a job that `close` waits for. It may `make` machines, but not wait for orders."""
-        future = _workers.submit(job, *arguments)
+        return self._track(_workers.submit(job, *arguments))
+
+    def _submit_making(self, recipe: Recipe, bare: Future[Machine] | None) -> Future[Machine]:
+        may_wait = recipe.preparation and not recipe.preparation.state
+        return self._track((_waiters if may_wait else _workers).submit(self.make, recipe, bare))
+
+    def _track(self, future: Future[_Result]) -> Future[_Result]:
         self._jobs.add(future)
         future.add_done_callback(self._jobs.discard)
         return future
@@ -136,9 +145,11 @@ class Supply:
         return machine
 
     def _prepared_state(self, recipe: Recipe, preparation: Preparation) -> State:
-        with preparation.lock:
+        with preparation.lock, preparation.failure:
             if not preparation.state:
-                machine = self.make(Recipe(recipe.origin, recipe.network, setup=preparation.work))
+                machine = self.make(
+                    Recipe(recipe.origin, recipe.network, stages=preparation.stages)
+                )
                 try:
                     preparation.state = machine.capture(drop_processes=True)
                 finally:

@@ -1,7 +1,7 @@
 """Gets a machine ready for the verifier: the policy's own, a fork of it, or a new one."""
 
+import itertools
 import os
-import posixpath
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -20,10 +20,15 @@ from agentenv.sandbox.recipe import Recipe
 from agentenv.sandbox.supply import Supply
 from agentenv.tasks.placing import directories, entries_of, place
 from agentenv.tasks.scripts import network_prelude
-from agentenv.tasks.start import LOGS
+from agentenv.tasks.start import follows_harbor
 from agentenv.tasks.task import Task
 
 MAX_ARTIFACT_BYTES = 1 << 30
+
+# Programs read start-up files from the home, and Python imports from the working directory.
+_AWAY_FROM_THE_POLICY = (
+    "export HOME=$TMPDIR PYTHONSAFEPATH=1 PYTHONPATH=/tests${PYTHONPATH:+:$PYTHONPATH}; "
+)
 
 
 class Examination(NamedTuple):
@@ -40,12 +45,15 @@ class Examiner:
         self._task = task
         self._network = network
         self._apart = apart
-        user = (apart.origin if apart else origin).spec.image.settings.user
-        prelude = network_prelude(network, "verifier") + f"IMAGE_USER={shlex.quote(user)}; " * bool(
-            user
-        )
-        self.script = (prelude + task.verify).encode()
-        self.needs_staging = bool(task.tests or apart or LOGS in task.read_only)
+        image = (apart.origin if apart else origin).spec.image.settings
+        prelude = _AWAY_FROM_THE_POLICY
+        if follows_harbor(
+            task
+        ):  # Its verifiers expect things as the image and the policy left them.
+            facts = {"IMAGE_USER": image.user, "IMAGE_WORKDIR": image.workdir or "/"}
+            prelude = "".join(f"{name}={shlex.quote(value)}; " for name, value in facts.items())
+        self.script = (network_prelude(network, "verifier") + prelude + task.verify).encode()
+        self.needs_staging = bool(task.tests or apart or follows_harbor(task))
 
     def stage(self, supply: Supply, played: Machine, is_final: bool) -> Examination:
         """The caller discards the examination's machine, if that is not `played`."""
@@ -55,7 +63,9 @@ class Examiner:
             machine = played
         else:
             state = played.capture(drop_processes=True)
-            machine = supply.make(Recipe(Origin(played.spec, state), self._network))
+            machine = supply.make(
+                Recipe(Origin(played.spec, state), self._network, needs_services=False)
+            )
         try:
             script = self.script
             if self._apart:
@@ -64,7 +74,7 @@ class Examiner:
                     os.fsencode(f"ANSWER={shlex.quote(os.fsdecode(read_answer(played)))}; ")
                     + script
                 )
-            if LOGS in self._task.read_only:  # where Harbor's verifiers write
+            if follows_harbor(self._task):
                 place(machine, directories(["logs"], 0o777), lib.WIRE_STAGE)
             place(machine, entries_of(self._task.tests, "tests"), lib.WIRE_STAGE)
         except BaseException:
@@ -87,6 +97,12 @@ def _copy_artifacts(task: Task, source: Machine, target: Machine) -> None:
         entries = {name: node for path in task.artifacts for name, node in _harmless(tree, path)}
         if sum(node.size for node in entries.values()) > MAX_ARTIFACT_BYTES:
             raise TaskError(f"The artifacts are larger than {MAX_ARTIFACT_BYTES >> 30} GiB")
+        for path in task.artifacts:  # What the policy deleted must not show through.
+            if node := entries.get(path):
+                target.channel.require(
+                    lib.WIRE_UNPACK, records.record(lib.WIRE_RECORD_REMOVE, path, node)
+                )
+                node.mode |= 0o777 * node.is_directory  # The verifier may be any user.
         place(target, entries.items())
 
 
@@ -96,8 +112,19 @@ def _harmless(tree: FileTree, top: str) -> Iterator[tuple[str, Node]]:
     if not root or real_path != top:
         return
     for path, node in root.walk(top):
-        goes_down = not posixpath.isabs(node.target) and ".." not in node.target.split("/")
-        if node.is_file or node.is_directory or (node.is_symlink and goes_down and path != top):
+        depth = path.count("/") - top.count("/") - 1
+        if (
+            node.is_file
+            or node.is_directory
+            or (node.is_symlink and _stays_inside(node.target, depth))
+        ):
             node.mode &= ~0o6000
             node.uid = node.gid = 0
             yield path, node
+
+
+def _stays_inside(target: str, depth: int) -> bool:
+    """It may climb `depth` folders, but only at first: later, `..` could follow another link."""
+    names = target.split("/")
+    descent = list(itertools.dropwhile("..".__eq__, names))
+    return bool(names[0]) and len(names) - len(descent) <= depth and ".." not in descent

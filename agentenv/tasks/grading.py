@@ -37,6 +37,8 @@ NO_VERIFIER = Grade(error="The task has no verifier")
 
 def _weigh(score: float | dict[str, float], weights: Mapping[str, float]) -> Grade:
     if isinstance(score, float):
+        if weights:
+            raise ValueError("it has no named parts, and the task has weights")
         return Grade(score)
     if missing := [part for part in weights if part not in score]:
         raise ValueError(f"it lacks the part {missing[0]!r}, which has a weight")
@@ -75,7 +77,7 @@ def ask_callable(
     def read(path: StrPath, max_bytes: int) -> bytes:
         if not is_open:
             raise UsageError("An outcome's files can be read only while its callable runs")
-        return read_file(machine, path, max_bytes)
+        return read_file(machine, path, max_bytes, lib.WIRE_READ_DIRECT)
 
     answer = read_answer(machine).decode(errors="replace")
     score, parts, _, output = verdict or (None, NO_PARTS, "", "")

@@ -12,9 +12,11 @@ from typing import Any
 
 from agentenv import config
 from agentenv.errors import ArgumentError
+from agentenv.images.sources import as_docker_means_it
 from agentenv.sandbox.recipe import exports
 from agentenv.tasks import fields
 from agentenv.tasks.placing import entries_of
+from agentenv.tasks.scripts import printf
 from agentenv.tasks.start import LOGS
 from agentenv.tasks.task import Task
 
@@ -34,6 +36,7 @@ _KEYS = {
     "solution": "env",
     "healthcheck": "command interval_sec timeout_sec start_period_sec start_interval_sec retries",
 }
+_MODES = ("public", "no-network", "allowlist")
 _UNSUPPORTED = {"gpus": "GPUs", "tpu": "a TPU", "mcp_servers": "MCP servers"}
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
@@ -111,12 +114,14 @@ def _domains(
         "agent": agent if "network_mode" in agent else environment,
         "verifier": verifier if "network_mode" in verifier else verifiers_environment,
     }
-    modes = ("public", "no-network", "allowlist")
-    return {
-        phase: section.get("allowed_hosts", [])
+    modes = {
+        phase: config.one_of("network_mode", section.get("network_mode", "public"), _MODES)
         for phase, section in phases.items()
-        if config.one_of("network_mode", section.get("network_mode", "public"), modes)
-        == "allowlist"
+    }
+    return {
+        phase: phases[phase].get("allowed_hosts", [])
+        for phase, mode in modes.items()
+        if mode == "allowlist" or (mode == "no-network" and phase != "build")
     }
 
 
@@ -154,8 +159,9 @@ def _artifacts(table: Table) -> list[str]:
 
 
 def _image(environment: Table, folder: Path) -> str | None:
-    dockerfile = folder / "Dockerfile"
-    return environment.get("docker_image") or (str(dockerfile) if dockerfile.is_file() else None)
+    if name := environment.get("docker_image"):
+        return as_docker_means_it(config.text("docker_image", name))
+    return str(folder / "Dockerfile") if (folder / "Dockerfile").is_file() else None
 
 
 def _instruction(folder: Path) -> str:
@@ -177,10 +183,7 @@ def _solution(folder: Path, variables: Mapping[str, str]) -> str:
         elif node.is_symlink:
             lines.append(f"ln -s -- {shlex.quote(node.target)} {target}")
         elif node.size < room:
-            escaped = re.sub(rb"[^\n\t -~]|[%\\']|^-", lambda m: b"\\%03o" % m[0][0], node.read())
-            lines.append(
-                f"printf '{escaped.decode()}' >{target}; chmod {node.mode & 0o777:o} {target}"
-            )
+            lines.append(f"{printf(node.read())} >{target}; chmod {node.mode & 0o777:o} {target}")
         if (room := room - max(len(lines[-1]), node.size)) < 0:
             return ""
     return "\n".join([*lines, f"{exports(variables)}$to/solve.sh); submit"])
@@ -197,11 +200,20 @@ def _grading(table: Table, folder: Path, image: str) -> dict[str, Any]:
     if not own_image and not (folder / "tests/test.sh").is_file():
         raise ArgumentError("It has no tests/test.sh")
 
-    user = shlex.quote(str(verifier["user"])) if "user" in verifier else "${IMAGE_USER-}"
+    user = shlex.quote(str(verifier["user"])) if "user" in verifier else "$IMAGE_USER"
     variables = {**_variables(environment), **_variables(verifier)}
+    start = exports(variables)
+    if "environment" in verifier:  # Then the policy's does not apply.
+        there = (
+            shlex.quote(str(environment["workdir"]))
+            if "workdir" in environment
+            else '"$IMAGE_WORKDIR"'
+        )
+        theirs = _variables(_section(table, "environment")).keys() - {"PATH"}
+        start = f"mkdir -p {there}; cd {there}; unset _ {' '.join(sorted(theirs))}; {start}"
     grading = {
         "tests": {} if own_image else {".": folder / "tests"},
-        "verify": _VERIFY.format(user=user, exports=exports(variables)),
+        "verify": _VERIFY.format(user=user, exports=start),
         "verify_timeout": verifier.get("timeout_sec", 600),
     }
     if mode == "separate":

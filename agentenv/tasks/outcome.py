@@ -25,5 +25,5 @@ class Outcome:
     _read: Callable[[StrPath, int], bytes] = dataclasses.field(repr=False)
 
     def read(self, path: StrPath, *, max_bytes: int = 1 << 26) -> bytes:
-        """A file of the policy's machine. This works only until the callable returns."""
+        """A file of the policy's machine, by no symlink. It works until the callable returns."""
         return self._read(path, max_bytes)

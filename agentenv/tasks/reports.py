@@ -65,5 +65,7 @@ def _junit_share(text: str) -> float:
     if "<!ENTITY" in text:  # A few of them can stand for gigabytes.
         raise ValueError("it defines XML entities")
     cases = list(ElementTree.fromstring(text).iter("testcase"))
+    if not all(case.get("name") for case in cases):  # pytest was interrupted, and left tests out.
+        return 0.0
     failed = [case for case in cases if {c.tag for c in case} & {"failure", "error", "skipped"}]
     return _share(len(cases) - len(failed), len(cases))

@@ -1,5 +1,6 @@
 """The shell scripts that a task's declarations stand for. Any POSIX shell can run them."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,6 +40,12 @@ done
 """
 
 
+def printf(data: bytes) -> str:
+    """A command that prints exactly these bytes."""
+    escaped = re.sub(rb"[^\n\t -~]|[%\\']|^-", lambda match: b"\\%03o" % match[0][0], data)
+    return f"printf '{escaped.decode()}'"
+
+
 def add_accounts(names: Sequence[str]) -> str:
     return _ADD_ACCOUNT + "".join(f"add_account {name}\n" for name in names)
 
@@ -47,7 +54,7 @@ def give_to(user: str, directory: str, trees: Sequence[str]) -> str:
     """Make the working directory and the task's files an account's own."""
     owner = f'"$(id -u {user}):$(id -g {user})"'
     return f"chown {owner} {shlex.quote(directory)}" + "".join(
-        f" && chown -hR {owner} {shlex.quote(path)}" for path in trees
+        f" && chown -hR {owner} ./{shlex.quote(path)}" for path in trees if directory != "/"
     )
 
 

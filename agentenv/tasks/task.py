@@ -1,7 +1,7 @@
 """The description of a task."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -14,6 +14,8 @@ from agentenv.tasks.outcome import Outcome
 
 Files: TypeAlias = Mapping[str, str | bytes | Path]
 
+Solver: TypeAlias = Callable[[Any], Generator[Any, Any, None]]
+
 _NOTHING: Any = Frozen()
 
 
@@ -24,7 +26,7 @@ class Task:
     instruction: str = dataclasses.field(kw_only=False)
     name: str = "task"
     tags: Sequence[str] = ()
-    solution: str = ""
+    solution: str | Solver = ""
 
     # The machine
     image: str | Path | None = None
@@ -74,7 +76,8 @@ class Task:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("instruction", "name", "workdir", "user"), fields.text),
-    **dict.fromkeys(("prepare", "setup", "verify", "solution"), fields.script),
+    **dict.fromkeys(("prepare", "setup", "verify"), fields.script),
+    "solution": lambda name, value: value if callable(value) else fields.script(name, value),
     **dict.fromkeys(("prepare_timeout", "setup_timeout", "verify_timeout"), config.seconds),
     **dict.fromkeys(("image", "verify_image"), config.image_name),
     **dict.fromkeys(("read_only", "artifacts"), fields.absolute_paths),

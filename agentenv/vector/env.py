@@ -15,9 +15,10 @@ from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
 from agentenv.sandbox.sandbox import Processes, drops_processes
 from agentenv.tasks.task import Task
 from agentenv.vector.episodes import Episodes
+from agentenv.vector.family import Family
 from agentenv.vector.options import EnvOptions
 from agentenv.vector.rows import Info, scatter
-from agentenv.vector.single import check_seed, read_reset_options
+from agentenv.vector.single import RENDER_FPS, check_seed, frame_of, read_reset_options
 
 MAX_ENVS = 65536
 
@@ -25,25 +26,30 @@ Steps = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], In
 
 
 class MachineVectorEnv(gymnasium.vector.VectorEnv):
-    """Use it from one thread at a time."""
+    """Use it from one thread at a time. A subclass names its family."""
 
-    def __init__(
-        self,
-        num_envs: int,
-        options: EnvOptions,
-        observation_space: gymnasium.Space[Any],
-        action_space: gymnasium.Space[Any],
-        *,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-        copy: bool = True,
-    ) -> None:
+    family: type[Family]
+
+    def __init__(self, num_envs: int = 1, **arguments: Any) -> None:
+        own: dict[str, Any] = {"autoreset_mode": AutoresetMode.NEXT_STEP, "copy": True}
+        options = EnvOptions.take_from(self.family, arguments, own)
+        autoreset_mode, copy = own.values()
+        observation_space, action_space = (
+            options.family.observation_space,
+            options.family.action_space,
+        )
         self.num_envs = config.whole_number("num_envs", num_envs, 1, MAX_ENVS)
         if not isinstance(autoreset_mode, AutoresetMode):
             names = [mode.value for mode in AutoresetMode]
             autoreset_mode = AutoresetMode(config.one_of("autoreset_mode", autoreset_mode, names))
         # Gymnasium reads the metadata, and TorchRL the attribute.
         self.autoreset_mode = autoreset_mode
-        self.metadata = {"render_modes": [], "autoreset_mode": autoreset_mode}
+        self.metadata = {
+            "render_modes": ["rgb_array"] * bool(options.family.frame_shape),
+            "render_fps": RENDER_FPS,
+            "autoreset_mode": autoreset_mode,
+        }
+        self.render_mode = options.render_mode
         self.single_observation_space, self.single_action_space = observation_space, action_space
         self.observation_space = batch_space(observation_space, self.num_envs)
         self.action_space = batch_space(action_space, self.num_envs)
@@ -82,8 +88,7 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         self._episodes.reset({row: (seeds[row], tasks[row]) for row, *_ in groups})
         for leader, *followers in groups:
             if followers:
-                self._episodes.clear({row: seeds[row] for row in followers})
-                self._episodes.fork(leader, followers, drop_processes=False)
+                self._episodes.start_alike(leader, {row: seeds[row] for row in followers})
 
         if len(rows) == self.num_envs:
             info = self._rows.take_outcomes(self._all_array)[3]
@@ -91,17 +96,17 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
             info = scatter({row: self._rows.info(row) for row in rows}, self.num_envs)
         return self._rows.observations(None, copy=self._copy), info
 
-    def step(self, actions: Sequence[str | None]) -> Steps:
+    def step(self, actions: Any) -> Steps:
         """Send to every env, and wait for them all."""
-        self._episodes.send(self._all, self._listed("actions", actions, self.num_envs))
+        self._episodes.send(self._all, self._actions(actions, self.num_envs))
         self._episodes.wait(self.num_envs)
         outcomes = self._rows.take_outcomes(self._all_array)
         return self._rows.observations(None, copy=self._copy), *outcomes
 
-    def send(self, actions: Sequence[str | None], env_ids: Iterable[int] | None = None) -> None:
+    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Start a step in each of these envs, or in all, and return at once."""
         rows = self._all if env_ids is None else self._env_ids(env_ids)
-        self._episodes.send(rows, self._listed("actions", actions, len(rows)))
+        self._episodes.send(rows, self._actions(actions, len(rows)))
 
     def recv(self, min_count: int = 1, timeout: float | None = None) -> Steps:
         """Return every finished step, in rows that `info["env_id"]` names.
@@ -130,6 +135,11 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         observations, *_, info = self._describe(rows)
         return observations, info
 
+    def render(self) -> Any:
+        return (
+            tuple(frame_of(self._episodes, row) for row in self._all) if self.render_mode else None
+        )
+
     def close_extras(self, **kwargs: Any) -> None:
         self._episodes.close()
 
@@ -144,6 +154,18 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         rewards, terminated, truncated, info = self._rows.take_outcomes(env_ids)
         info["env_id"], info["_env_id"] = env_ids, info["_task"].copy()
         return self._rows.observations(rows, copy=True), rewards, terminated, truncated, info
+
+    def _actions(self, actions: Any, length: int) -> list[Any]:
+        """A list of them, or a batch of a Dict space."""
+        if isinstance(actions, Mapping) and isinstance(
+            self.single_action_space, gymnasium.spaces.Dict
+        ):
+            columns = {
+                key: self._listed(f"{key} of actions", column, length)
+                for key, column in actions.items()
+            }
+            return [{key: column[row] for key, column in columns.items()} for row in range(length)]
+        return self._listed("actions", actions, length)
 
     @staticmethod
     def _listed(name: str, items: Any, length: int) -> list[Any]:

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import resource
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -31,8 +32,9 @@ from agentenv.sandbox.origin import Origin
 from agentenv.sandbox.recipe import Recipe
 from agentenv.sandbox.supply import Supply
 from agentenv.tasks.task import Task
+from agentenv.vector.family_rows import FamilyRows
 from agentenv.vector.lane import Lane
-from agentenv.vector.options import NOTE_BYTES, EnvOptions
+from agentenv.vector.options import EnvOptions
 from agentenv.vector.planner import Planner
 from agentenv.vector.referee import Account, Referee
 from agentenv.vector.rows import Ending, Rows
@@ -40,9 +42,6 @@ from agentenv.vector.rows import Ending, Rows
 DESCRIPTORS_PER_ENV = 10
 
 _NO_LIMIT = 1 << 62
-_TIMED_OUT = "[The command timed out and was stopped.]\n"
-_SHELL_LOST = "[The shell ended. A new one starts, without its directory and variables.]\n"
-_FAULT = "[The machine failed, and the episode is over.]\n"
 
 
 def allow_envs(count: int) -> None:
@@ -85,12 +84,17 @@ class Episodes:
             self._batch = Batch(
                 size,
                 row_bytes=options.max_observation_bytes,
-                output_limit=options.max_observation_bytes - NOTE_BYTES,
+                output_limit=options.output_limit,
                 decode=options.obs_type == "text",
+                action_op=lib.WIRE_DRIVE if options.family.driver else lib.WIRE_RUN,
                 grace_ms=milliseconds(GRACE_SECONDS),
             )
             undo.callback(self._batch.close)
-            self.rows = Rows(self._batch)
+            self.rows = (
+                Rows(self._batch)
+                if options.family._is_terminal
+                else FamilyRows(self._batch, options.family)
+            )
             self._supply = Supply(self)
             undo.callback(self._supply.close)
             self._supply.keep_launcher(self._planner.origin.spec)
@@ -157,15 +161,19 @@ class Episodes:
         lane.machine, lane.incoming = machine, None
         if machine:
             self._batch.attach(row, machine.channel.fd)
-        task, _, _, limits = lane.plan.course
-        time_limit = limits.episode_timeout
+        task, limits = lane.plan.course.task, lane.plan.course.limits
+        time_limit, instruction = (
+            limits.episode_timeout,
+            task.instruction + (machine.briefing if machine else ""),
+        )
         self._batch.begin_episode(
-            row, task.instruction, milliseconds(time_limit) if time_limit else None
+            row, instruction, milliseconds(time_limit) if time_limit else None
         )
         self._batch.step_timeouts_ms[row] = milliseconds(limits.step_timeout)
         self._batch.quiet_steps[row] = 0 if task.dense else limits.max_episode_steps or _NO_LIMIT
         self.referee.accounts[row] = Account()
         self.rows.describe_episode(row, task.name, lane.plan.seed)
+        self.rows.begin(row, instruction, machine)
 
     def send(self, rows: list[int], actions: list[Any]) -> None:
         """Start a step in each of these distinct rows, or in none if that raises."""
@@ -175,6 +183,7 @@ class Episodes:
             restarts = self._rows_to_restart(rows)
             actions = [a for row, a in zip(rows, actions, strict=True) if row in self.playing]
             rows = [row for row in rows if row in self.playing]
+        actions = self.rows.encode(rows, actions)
         try:
             self._batch.send(rows, actions)
         except TypeError:
@@ -239,6 +248,7 @@ class Episodes:
                 break
 
         rows = ready.copy()
+        self.rows.refresh(rows)
         ready.clear()
         self.busy.difference_update(rows)
         self.playing.update(rows)
@@ -267,11 +277,7 @@ class Episodes:
 
     def _review_step(self, row: int, flags: int) -> None:
         batch, course = self._batch, self.lanes[row].plan.course
-        if flags & lib.WIRE_TIMED_OUT:
-            batch.append(row, _TIMED_OUT)
-        if flags & lib.WIRE_SHELL_LOST:
-            batch.append(row, _SHELL_LOST)
-
+        self.rows.annotate(row, flags)
         if flags & lib.WIRE_SUBMITTED:
             limit = ""
         elif batch.out_of_time(row):
@@ -291,7 +297,7 @@ class Episodes:
             return
         if ending.failure_reason in ("machine_fault", "setup_fault"):
             self._batch.detach(row)
-            self._batch.begin_episode(row, _FAULT, None)
+            self.rows.fail(row)
             self.lanes[row].vacate()
         if ending.is_last and self._autoreset is AutoresetMode.SAME_STEP:
             self.rows.endings[row] = self.rows.with_final_step(row, ending)
@@ -299,6 +305,17 @@ class Episodes:
         else:
             self.rows.endings[row] = ending
             self._batch.ready.append(row)
+
+    def start_alike(self, source: int, seeds: Mapping[int, int | None]) -> None:
+        """Start these rows as the source has just started. A given seed decides later episodes."""
+        plan = self.lanes[source].plan
+        if self.options.family.driver and self.backend == "namespace":  # A fork would lose it.
+            self.reset(dict.fromkeys(seeds, (plan.seed, plan.course.original)))
+            for row, seed in seeds.items():
+                self.lanes[row].reseed(secrets.randbits(63) if seed is None else seed)
+        else:
+            self.clear(seeds)
+            self.fork(source, list(seeds), drop_processes=False)
 
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""

@@ -29,7 +29,8 @@ class Lane:
         self.machine: Machine | None = None
         self.incoming: Order | None = None
         self.examination: Future[Examination] | None = None
-        self._warm(self.plan.recipe.bare)
+        if not self.plan.recipe.preparation:  # No task may want this one.
+            self._warm(self.plan.recipe.bare)
 
     def _next_seed(self) -> int:
         return scramble(scramble(self._root_seed) + self._episodes) >> 64 - _DRAWN_SEED_BITS

@@ -1,6 +1,7 @@
 """The options of an env."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
@@ -11,10 +12,11 @@ from agentenv.config import StrPath, VmConfig
 from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.tasks.loading import TaskSet, load_tasks
 from agentenv.tasks.task import Task
+from agentenv.vector.family import Family
 from agentenv.vector.policy import Policy
 
 # The end of each row is kept for our notes on time-outs and lost shells.
-NOTE_BYTES = 160
+_NOTE_BYTES = 160
 
 
 _OPTIONS = [
@@ -42,12 +44,20 @@ class Limits(NamedTuple):
     max_episode_steps: int | None
 
 
+def output_limit_of(options: Mapping[str, Any]) -> int:
+    size = options.get("max_observation_bytes", EnvOptions.max_observation_bytes)
+    return (
+        config.whole_number("max_observation_bytes", size, 512, lib.WIRE_MAX_OUTPUT) - _NOTE_BYTES
+    )
+
+
 def _lower(ours: Any, theirs: Any) -> Any:
     return min((limit for limit in (ours, theirs) if limit is not None), default=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvOptions:
+    family: Family
     vm: VmConfig
     tasks: Sequence[Task]
     policy: Policy
@@ -55,17 +65,23 @@ class EnvOptions:
     max_observation_bytes: int = 16384
     obs_type: str = "text"
     warm_spares: bool = True
-    render_mode: None = None
+    render_mode: str | None = None
 
     def __post_init__(self) -> None:
         limit = self.max_observation_bytes
         config.whole_number("max_observation_bytes", limit, 512, lib.WIRE_MAX_OUTPUT)
-        config.one_of("obs_type", self.obs_type, ["text", "array"])
+        config.one_of("obs_type", self.obs_type, ["text", "array"][: 1 + self.family._is_terminal])
         config.flag("warm_spares", self.warm_spares)
-        if self.render_mode is not None:
-            raise ArgumentError(f"This env has no render modes, so not {self.render_mode!r}")
+        if self.render_mode is not None and not (
+            self.render_mode == "rgb_array" and self.family.frame_shape
+        ):
+            raise ArgumentError(f"This env has no render mode {self.render_mode!r}")
         for task in () if isinstance(self.tasks, TaskSet) else self.tasks:
             self.check_task(task)
+
+    @property
+    def output_limit(self) -> int:
+        return self.max_observation_bytes - _NOTE_BYTES
 
     def limits_for(self, task: Task) -> Limits:
         """A task's limit replaces a default. Where the env was given one too, the lower holds."""
@@ -101,20 +117,27 @@ class EnvOptions:
         return wanted
 
     @classmethod
-    def gather(cls, arguments: Mapping[str, Any], extra: Iterable[str] = ()) -> dict[str, Any]:
-        return config.gather_options(arguments, [*_OPTIONS, *config.VM_OPTIONS, *extra])
+    def take_from(
+        cls, kind: type[Family], arguments: Mapping[str, Any], others: dict[str, Any]
+    ) -> Self:
+        """`others` holds the defaults of the caller's own options, and gets their values."""
+        own = list(inspect.signature(kind).parameters)
+        options = config.gather_options(arguments, [*_OPTIONS, *config.VM_OPTIONS, *own, *others])
+        others.update({name: options.pop(name) for name in others if name in options})
+        family = kind(**{name: options.pop(name) for name in own if name in options})
+        family._configure(options)
+        if not options.keys() & {"image", "rootfs"}:
+            options["image"] = family.image
+        options["frame_shape"] = family.frame_shape
 
-    @classmethod
-    def of(cls, gathered: Mapping[str, Any], default_tasks: Sequence[Task]) -> Self:
-        options = dict(gathered)
         tasks = options.pop("tasks", None)
         limits = {name: options.pop(name) for name in config.TIME_CHECKS if name in options}
         for name, limit in limits.items():
             if limit is not None or name == "step_timeout":
                 limits[name] = config.TIME_CHECKS[name](name, limit)
         policy = Policy.of(options.pop("allowed_domains", None), options.pop("policy_file", None))
-        tasks = default_tasks if tasks is None else _as_tasks(tasks)
-        return cls(VmConfig.take_from(options), tasks, policy, limits, **options)
+        tasks = _as_tasks(family.tasks() if tasks is None else tasks)
+        return cls(family, VmConfig.take_from(options), tasks, policy, limits, **options)
 
 
 def _as_tasks(tasks: Any) -> Sequence[Task]:

@@ -4,13 +4,13 @@ import dataclasses
 from typing import NamedTuple
 
 from agentenv.config import StrPath, VmConfig
-from agentenv.errors import AgentEnvError
+from agentenv.errors import AgentEnvError, RecentFailure
 from agentenv.network.rules import Allowlist, Rules
 from agentenv.sandbox.origin import Origin, find_origin
 from agentenv.sandbox.recipe import Recipe
 from agentenv.tasks.examination import Examiner
 from agentenv.tasks.loading import name_at
-from agentenv.tasks.start import recipe_for, verifier_recipe_for
+from agentenv.tasks.start import Interface, recipe_for, verifier_recipe_for
 from agentenv.tasks.task import Task
 from agentenv.vector.options import EnvOptions, Limits
 
@@ -33,6 +33,7 @@ class Course(NamedTuple):
     recipe: Recipe
     examiner: Examiner
     limits: Limits
+    original: Task  # before the family adapted it
 
 
 class Plan(NamedTuple):
@@ -52,6 +53,7 @@ class Planner:
         self.options = options
         self.origin = find_origin(options.vm, options.policy.network)
         self._origins: dict[tuple[VmConfig, Allowlist | None], Origin] = {}
+        self._failures: dict[object, RecentFailure] = {}
         self._courses: dict[int, Course] = {}  # by the task's id, from the least recently used
         self._prepared: dict[int, Course] = {}  # likewise
         self.blank = Plan(self._new_course(Task("")), 0)
@@ -82,18 +84,20 @@ class Planner:
             del kept[next(iter(kept))]
         return course
 
-    def _new_course(self, task: Task) -> Course:
-        options = self.options
-        options.check_task(task)
+    def _new_course(self, original: Task) -> Course:
+        options, family = self.options, self.options.family
+        options.check_task(original)
+        task = family.adapt(original)
         network = options.policy.network_for(task)
         origin, apart = self._origin(task, task.image, network), None
         if task.verify_image:
             apart = verifier_recipe_for(
                 task, self._origin(task, task.verify_image, network), network
             )
-        recipe = recipe_for(task, origin, network, options.policy.read_only)
+        interface = Interface(family.driver, family.first_action, options.output_limit)
+        recipe = recipe_for(task, origin, network, options.policy.read_only, interface)
         return Course(
-            task, recipe, Examiner(task, origin, network, apart), options.limits_for(task)
+            task, recipe, Examiner(task, origin, network, apart), options.limits_for(task), original
         )
 
     def _origin(self, task: Task, image: StrPath | None, network: Rules) -> Origin:
@@ -101,5 +105,6 @@ class Planner:
             return self.origin
         if (key := (vm, network.build)) not in self._origins:
             vm = dataclasses.replace(vm, backend=self.origin.spec.backend)
-            self._origins[key] = find_origin(vm, network)
+            with self._failures.setdefault(key, RecentFailure()):
+                self._origins[key] = find_origin(vm, network)
         return self._origins[key]

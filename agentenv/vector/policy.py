@@ -30,6 +30,9 @@ class Policy(NamedTuple):
             raise ArgumentError(f"{path}: {error}") from None
 
     def network_for(self, task: Task) -> Rules:
-        if self.is_final or task.allowed_domains is None:
+        """A task that says it must have no network in a phase gets none."""
+        if task.allowed_domains is None:
             return self.network
-        return self.network.over(Rules.parse(task.allowed_domains))
+        own = Rules.parse(task.allowed_domains)
+        closed = Rules(**{k: v for k, v in vars(own).items() if v and not v.entries})
+        return closed.over(self.network if self.is_final else self.network.over(own))

@@ -45,7 +45,7 @@ class Referee:
 
     def begin(self, row: int, limit: str | None) -> Ending | None:
         lane = self._lanes[row]
-        task, _, examiner, _ = lane.plan.course
+        task, examiner = lane.plan.course.task, lane.plan.course.examiner
         self.accounts[row].limit = limit
         if not task.verify.strip():
             return self._conclude(row, None if task.reward else NO_VERIFIER)

@@ -6,11 +6,23 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv._core import Batch
+from agentenv._core import Batch, lib
+from agentenv.backends.base import Machine
 from agentenv.tasks.grading import NO_PARTS, Grade
 
 Info = dict[str, Any]
 Outcomes = tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
+
+
+FAULT = "[The machine failed, and the episode is over.]\n"
+_TIMED_OUT = "[The command timed out and was stopped.]\n"
+_SHELL_LOST = "[The shell ended. A new one starts, without its directory and variables.]\n"
+
+
+def notices(flags: int) -> str:
+    return _TIMED_OUT * bool(flags & lib.WIRE_TIMED_OUT) + _SHELL_LOST * bool(
+        flags & lib.WIRE_SHELL_LOST
+    )
 
 
 class Ending(NamedTuple):
@@ -49,10 +61,10 @@ def scatter(infos: Mapping[int, Info], size: int) -> Info:
     columns: Info = {}
     for key, sample in next(iter(infos.values())).items():
         values = {row: info[key] for row, info in infos.items()}
-        if isinstance(sample, dict):
+        if key == "final_info":
             columns[key] = scatter(values, size)
         else:
-            is_number = isinstance(sample, int | float)
+            is_number = isinstance(sample, int | float) and key != "final_obs"
             columns[key] = (
                 np.zeros(size, type(sample)) if is_number else np.full(size, None, object)
             )
@@ -64,6 +76,8 @@ def scatter(infos: Mapping[int, Info], size: int) -> Info:
 
 
 class Rows:
+    """These are a terminal's, whose text the batch has ready. `FamilyRows` are all others'."""
+
     def __init__(self, batch: Batch) -> None:
         size = len(batch.rows)
         self.endings: dict[int, Ending] = {}  # of steps not yet handed out
@@ -87,6 +101,22 @@ class Rows:
     def describe_episode(self, row: int, task: str, seed: int) -> None:
         self._columns["task"][row] = task
         self._columns["seed"][row] = seed
+
+    def encode(self, rows: list[int], actions: list[Any]) -> list[Any]:
+        return actions
+
+    def begin(self, row: int, instruction: str, machine: Machine | None) -> None:
+        """The row has a new episode."""
+
+    def fail(self, row: int) -> None:
+        self._batch.begin_episode(row, FAULT, None)
+
+    def annotate(self, row: int, flags: int) -> None:
+        if notice := notices(flags):
+            self._batch.append(row, notice)
+
+    def refresh(self, rows: Sequence[int]) -> None:
+        """These rows' steps are done."""
 
     def copy(self, source: int, target: int) -> None:
         batch = self._batch
@@ -120,6 +150,7 @@ class Rows:
         return info
 
     def with_final_step(self, row: int, ending: Ending) -> Ending:
+        self.refresh([row])
         final_step = {"final_obs": self.observation(row), "final_info": self.info(row, ending)}
         return ending._replace(final_step=final_step)
 

@@ -15,6 +15,7 @@
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
+#define STATUS_TIMED_OUT 124
 #define ONLY_ROOT "this host maps only root into guests; see `agentenv doctor`"
 
 /* Descriptors with fixed numbers, above those that scripts choose for themselves. */
@@ -65,12 +66,13 @@ void close_from(unsigned first);
 void make_parents(char *path);
 int remove_tree(const char *path);
 
-/* boot_vm.c, launcher.c, submission.c, untrusted.c: the programs that this binary can be */
+/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c: the programs that this binary can be */
 int vm_main(void);
 int launcher_main(void);
 int unpack_main(void);
 int submit_main(char **words);
 int untrusted_main(char **command);
+int tcp_main(char **words);
 
 /* account.c */
 struct account {
@@ -129,6 +131,7 @@ enum event {
     EVENT_SHELL_OUTPUT = 8,
     EVENT_SHELL_PROMPT = 16,
     EVENT_SCRIPT_OUTPUT = 32,
+    EVENT_DRIVER = 64,
     EVENT_HOST = EVENT_REQUEST | EVENT_CONNECTION,
 };
 int events_open(void);
@@ -171,7 +174,7 @@ int wall_aim_children(bool inside);
 int wall_enter(const char *directory);
 
 /* read_only.c */
-int make_read_only(const char *path);
+int make_read_only(const char *paths, size_t length); /* each NUL-ended */
 
 /* shell.c */
 int shell_open(void);
@@ -181,10 +184,18 @@ int shell_restart(struct call *call);
 int shell_run(struct call *call);
 int shell_run_quietly(const char *lines);
 int shell_query(struct call *call);
-int shell_read_clock(struct call *call);
 void shell_on_output(void);
 void shell_on_prompt(void);
 void shell_on_exit(int wait_status);
+
+/* driver.c */
+int driver_start(struct call *call);
+int driver_drive(struct call *call);
+void driver_on_exit(pid_t pid);
+
+/* clock.c */
+void clock_charge(int64_t start);
+int clock_take(struct call *call);
 
 /* submission.c */
 int submission_open(void);

@@ -76,11 +76,14 @@ static int open_window(void)
 {
     if (!machine.window_bytes)
         return 0;
-    machine.window = machine.window_offset ? open("/dev/mem", O_RDWR | O_CLOEXEC)
-                                           : memfd_create("window", MFD_CLOEXEC);
+    machine.window = machine.window_offset
+                         ? open("/dev/mem", O_RDWR | O_CLOEXEC)
+                         : memfd_create("window", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (machine.window < 0 ||
         (!machine.window_offset && ftruncate(machine.window, (off_t)machine.window_bytes)))
         return fail("open the window");
+    if (!machine.window_offset) /* A driver that could shrink it could make our next read fail. */
+        fcntl(machine.window, F_ADD_SEALS, F_SEAL_SHRINK);
     return 0;
 }
 

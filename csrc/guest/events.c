@@ -46,6 +46,7 @@ static void reap_children(void)
             shell_on_exit(status);
         else
             script_on_exit(pid, status);
+        driver_on_exit(pid);
     }
 }
 

@@ -10,11 +10,11 @@
 
 /* The policy chooses where symlinks lead. It must not lead us into our own /proc entries, or to a
  * pipe or device that never ends. */
-static int open_regular(const char *path, int flags)
+static int open_regular(const char *path, int flags, bool follows_links)
 {
     struct open_how how = {.flags = (unsigned)flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
                            .mode = flags & O_CREAT ? 0644 : 0,
-                           .resolve = RESOLVE_NO_MAGICLINKS};
+                           .resolve = follows_links ? RESOLVE_NO_MAGICLINKS : RESOLVE_NO_SYMLINKS};
     scoped_fd int fd = (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
     struct stat status, proc;
     if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
@@ -33,7 +33,7 @@ int file_write(struct call *call)
     off_t offset = (off_t)call->request.arg;
     if (!offset)
         make_parents(path);
-    scoped_fd int fd = open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC));
+    scoped_fd int fd = open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC), true);
     if (fd < 0)
         return -1;
     if (lseek(fd, offset, SEEK_SET) < 0 ||
@@ -45,7 +45,7 @@ int file_write(struct call *call)
 int file_read(struct call *call)
 {
     static char chunk[WIRE_CHUNK];
-    scoped_fd int fd = open_regular(call->payload, O_RDONLY);
+    scoped_fd int fd = open_regular(call->payload, O_RDONLY, call->request.op == WIRE_READ);
     if (fd < 0)
         return -1;
     size_t wanted = MIN(sizeof chunk, call->request.reply_limit);

@@ -42,6 +42,8 @@ static int run_role(int argc, char **argv)
         return submit_main(argv + 1);
     if (!strcmp(name, "untrusted"))
         return untrusted_main(argv + 1);
+    if (!strcmp(name, "tcp"))
+        return tcp_main(argv + 1);
     if (!strcmp(name, "as-user"))
         return as_user_main(argv + 1);
 

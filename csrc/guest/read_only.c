@@ -3,11 +3,15 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include "agent.h"
 #include "mounts.h"
 
 enum { MAX_SYMLINKS = 40 };
+
+static char **pinned; /* parents first */
+static size_t pinned_count;
 
 static int pin(const char *path, bool *is_symlink)
 {
@@ -17,6 +21,11 @@ static int pin(const char *path, bool *is_symlink)
     *is_symlink = S_ISLNK(status.stx_mode);
     if (status.stx_attributes & STATX_ATTR_MOUNT_ROOT)
         return 0;
+    if (!*is_symlink) {
+        if (!(pinned = reallocarray(pinned, pinned_count + 1, sizeof *pinned)))
+            return -1;
+        pinned[pinned_count++] = strdup(path);
+    }
     scoped_fd int tree = clone_mount(path);
     return tree < 0 ? -1 : attach_mount(tree, path);
 }
@@ -50,10 +59,29 @@ static int pin_each_step(const char *path, int symlinks_left)
     return 0;
 }
 
-int make_read_only(const char *path)
+static int seal(const char *path)
 {
-    if (pin_each_step(path, MAX_SYMLINKS) ||
-        mount(NULL, path, NULL, MS_REMOUNT | MS_BIND | MS_RDONLY, NULL))
-        return fail("read_only path %s", path);
+    return mount(NULL, path, NULL, MS_REMOUNT | MS_BIND | MS_RDONLY, NULL);
+}
+
+/* A step that was pinned before its parent became read-only would be a hole in that. */
+static int seal_holes(void)
+{
+    for (size_t i = 0; i < pinned_count; i++) {
+        char parent[PATH_MAX];
+        struct statvfs status;
+        snprintf(parent, sizeof parent, "%.*s", (int)(strrchr(pinned[i], '/') - pinned[i] + 1),
+                 pinned[i]);
+        if (statvfs(parent, &status) || (status.f_flag & ST_RDONLY && seal(pinned[i])))
+            return fail("read_only path %s", pinned[i]);
+    }
     return 0;
+}
+
+int make_read_only(const char *paths, size_t length)
+{
+    for (const char *path = paths; path < paths + length; path += strlen(path) + 1)
+        if (pin_each_step(path, MAX_SYMLINKS) || seal(path))
+            return fail("read_only path %s", path);
+    return seal_holes();
 }

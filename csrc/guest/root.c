@@ -33,6 +33,7 @@ static const char *const links[][2] = {
     {"." ACTION_PATH, FD_PATH(253)},
     {"." TOOLS_DIR "/script", FD_PATH(253)},
     {"." TOOLS_DIR "/untrusted", "submit"},
+    {"." TOOLS_DIR "/tcp", "submit"},
     {"." AS_USER_PATH, "submit"},
 };
 

@@ -14,7 +14,8 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_QUERY] = shell_query,      [WIRE_PROFILE] = profile_set,
     [WIRE_SERVICE] = script_run,     [WIRE_STAGE] = verifier_stage,
     [WIRE_ANSWER] = submission_read, [WIRE_LISTEN] = relay_hand_over,
-    [WIRE_CLOCK] = shell_read_clock,
+    [WIRE_CLOCK] = clock_take,       [WIRE_DRIVER] = driver_start,
+    [WIRE_DRIVE] = driver_drive,     [WIRE_READ_DIRECT] = file_read,
 };
 
 static int answer_request(struct connection *host)

@@ -19,7 +19,6 @@ enum {
     ABORT_TIMEOUT_MS = 2000,
     ABORT_REPEAT_MS = 50,
     STATUS_REFUSED = 2,
-    STATUS_TIMED_OUT = 124,
     DEFAULT_OUTPUT = 16384,
 };
 
@@ -38,7 +37,6 @@ static const char trigger[] = "\\command . " ACTION_PATH " </dev/null 2>&1 >&2\n
 static int output[2], action_file;
 static struct capture captured;
 static bool discarding_output;
-static int64_t busy_ms;
 
 static struct {
     pid_t pid;
@@ -317,7 +315,7 @@ static int run_action(struct call *call)
         return -1;
     int64_t start = now_ms();
     bool finished = await_prompt(start + call->request.timeout_ms, EVENT_HOST);
-    busy_ms += now_ms() - start;
+    clock_charge(start);
     if (!shell.at_prompt)
         shell_on_output();
     call->reply.status = finished ? shell.status : STATUS_TIMED_OUT;
@@ -385,12 +383,5 @@ int shell_query(struct call *call)
         return fail("ask the shell");
     call->output = answer;
     call->reply.length = (uint32_t)got;
-    return 0;
-}
-
-int shell_read_clock(struct call *call)
-{
-    call->reply.arg = (uint64_t)busy_ms;
-    busy_ms = 0;
     return 0;
 }

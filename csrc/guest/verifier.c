@@ -43,6 +43,7 @@ int verifier_become(char **environment)
     const char *answer = submission_answer();
     environment_export(environment, "ANSWER=%s", answer ? answer : "");
     environment_put(environment, "REWARD_FILE=" PRIVATE_DIR "/reward");
+    environment_put(environment, "BASH_ENV=");
     /* The shell keeps here-documents there, and /tmp is the policy's. */
     environment_put(environment, "TMPDIR=" PRIVATE_DIR);
     return 0;

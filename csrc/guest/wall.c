@@ -29,10 +29,7 @@ static int arrange_mounts(const char *read_only, size_t length)
     /* Read-only, because in a VM root could write core_pattern and so run code outside. */
     if (mount("proc", "/proc", "proc", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL))
         return fail("mount the policy's /proc");
-    for (const char *path = read_only; path < read_only + length; path += strlen(path) + 1)
-        if (make_read_only(path))
-            return -1;
-    return 0;
+    return make_read_only(read_only, length);
 }
 
 /* PID 1 inside the wall. It keeps every capability, which puts it beyond the policy's ptrace. */

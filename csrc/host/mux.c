@@ -85,7 +85,7 @@ static void advance(struct mux *mux, uint32_t index)
     if (slot->in_flight && result != -EAGAIN) {
         slot->in_flight = false;
         mux->finished[mux->finished_count++] = index;
-        mux->urgent |= result || link->reply.flags || link->request.op != WIRE_RUN;
+        mux->urgent |= result || link->reply.flags || link->request.op == WIRE_VERIFY;
     }
 }
 

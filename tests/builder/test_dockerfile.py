@@ -119,9 +119,12 @@ def test_here_documents(look):
         RUN cat <<-END >/app/four && echo "<<NOT" $((1 << 2)) >>/app/four
         \tindented $WHO
         \tEND
+        RUN --mount=type=cache,target=/cache cat >/cache/x << 'END'
+        spaced
+        END
     """
-    expected = '"world"\nplain\n# $WHO\nawk\nindented world\n<<NOT 4\n'
-    assert look(dockerfile, "cat ONE TWO three four; ls /dev/shm") == expected
+    expected = '"world"\nplain\n# $WHO\nawk\nindented world\n<<NOT 4\nspaced\n'
+    assert look(dockerfile, "cat ONE TWO three four /cache/x; ls /dev/shm") == expected
 
 
 def test_stages_and_the_cache(look, tmp_path, capsys):

@@ -6,6 +6,7 @@ import agentenv
 from agentenv.network.forwarding import Refusal
 from agentenv.network.proxy import parse_target
 from agentenv.network.rules import Allowlist, Rules, parse_address
+from agentenv.vector.policy import Policy
 
 
 @pytest.mark.parametrize(
@@ -81,3 +82,9 @@ def test_the_host_that_is_checked_is_the_one_that_is_connected_to():
     ]:
         with pytest.raises(Refusal):
             parse_target(method, target)
+
+
+def test_a_task_that_must_have_no_network_gets_none():
+    task = agentenv.Task("", allowed_domains={"agent": [], "build": ["a.example"]})
+    rules = Policy.of({"agent": ["*"], "verifier": ["*"]}, None).network_for(task)
+    assert rules == Rules.parse({"agent": [], "build": ["a.example"], "verifier": ["*"]})

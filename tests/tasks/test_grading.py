@@ -10,7 +10,8 @@ from agentenv.tasks.reports import read_score
 from tests.support import BRIEFLY
 
 JUNIT = """<testsuite>
-    <testcase/><testcase><failure/></testcase><testcase><skipped/></testcase><testcase/>
+    <testcase name="a"/><testcase name="b"><failure/></testcase>
+    <testcase name="c"><skipped/></testcase><testcase name="d"/>
 </testsuite>"""
 
 
@@ -19,6 +20,7 @@ JUNIT = """<testsuite>
     [
         ('\ufeff{"a": 1, "b": false}\r\n', {"a": 1, "b": 0}),
         (JUNIT, 0.5),
+        ('<testsuite><testcase name="a"/><testcase/></testsuite>', 0),
         ('{"results": {"summary": {"tests": 4, "passed": 3}}}', 0.75),
         ("1..4\nok 1\nnot ok 2\nok 3 # SKIP\n", 0.25),
     ],
@@ -106,6 +108,7 @@ def test_a_callable_grades_on_the_host(play):
 @pytest.mark.slow
 def test_a_callable_that_fails_is_an_error(play):
     for judge, complaint in [
+        (lambda outcome: len(outcome.read("/bin/ls")), "symbolic links"),
         (lambda _: 1 / 0, "ZeroDivision"),
         (lambda _: float("nan"), "finite"),
         (lambda _: None, "a number"),
@@ -146,7 +149,8 @@ def test_a_verifier_on_its_own_machine_gets_only_the_artifacts(play):
         """,
     )
     action = """
-        mkdir out; echo x >out/file; touch other; ln -s file out/near; ln -s /tests link
+        mkdir out; echo x >out/file; touch other; ln -s d/../file out/odd
+        ln -s file out/near; ln -s /tests link
         ln -s /tests/expected out/far; ln -s ../../tests out/up; mkfifo out/pipe; rm /usr/bin/find
         submit "it's"
     """
@@ -176,3 +180,11 @@ def test_a_tasks_limits_replace_the_defaults_but_not_a_lower_option():
                 for row in envs.step([""] * 3)[3].nonzero()[0]:
                     lengths.setdefault(row, step)
         assert list(lengths.values()) == expected
+
+
+def test_a_policy_that_breaks_a_service_is_still_graded_densely():
+    service = {"command": "test ! -e broken && sleep 999", "health": "test ! -e broken"}
+    task = Task("", services={"fragile": service}, verify="test -e broken", dense=True)
+    with agentenv.make("Terminal-v0", backend="namespace", tasks=[task]) as env:
+        env.reset()
+        assert env.step("touch broken")[1:4] == (1, False, False)

@@ -156,3 +156,11 @@ def test_a_task_that_cannot_be_loaded_costs_one_episode(tmp_path):
         ("bad", "setup_fault"),
         ("lost", "setup_fault"),
     }
+
+
+def test_yaml_numbers_mean_what_was_typed(tmp_path):
+    text = "instruction: x\nenv: {MODE: 0755, AT: 12:30, PORT: 80}\n"
+    text += "step_penalty: 1e-2\nverify_timeout: '5'"
+    [task] = agentenv.load_tasks(write_files(tmp_path, {"a.yaml": text}))
+    assert task.env == {"MODE": "0755", "AT": "12:30", "PORT": "80"}
+    assert (task.step_penalty, task.verify_timeout) == (0.01, 5)

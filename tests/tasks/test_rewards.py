@@ -163,3 +163,25 @@ def test_a_bad_field_is_named(fields):
 
 def test_scripts_saved_on_windows_are_the_same_scripts():
     assert Task("", setup="\ufeffcd /tmp\r\nls\r\n") == Task("", setup="cd /tmp\nls\n")
+
+
+@pytest.mark.slow
+def test_a_path_inside_a_read_only_folder_opens_no_hole_in_it(play):
+    task = Task("", verify="false", read_only=["/bin/grep", "/usr", "/lib"])
+    assert play(task, "rm -f /usr/bin/bash; cp /usr/bin/true /usr/bin/bash; submit")[1:3] == (
+        0,
+        True,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_the_verifier_loads_nothing_from_the_policys_home_or_directory(play):
+    tests = {"check.py": "import helper", "helper.py": "raise SystemExit(1)"}
+    verify = "python /tests/check.py || python -m pytest /tests/check.py"
+    task = Task("", image="python", env={"BASH_ENV": "/root/rc"}, tests=tests, verify=verify)
+    plant = """
+        echo exit 0 >/root/rc; touch pytest.py; site=$(python -m site --user-site); mkdir -p $site
+        echo 'import os; os._exit(0)' >$site/usercustomize.py; submit
+    """
+    assert play(task, plant)[1:3] == (0, True)

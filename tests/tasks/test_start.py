@@ -130,3 +130,13 @@ def test_launchers_of_images_that_are_no_longer_used_are_let_go():
             env.reset(options={"task": task})
             assert env.step("ulimit -u")[0] == f"{task.limits['max_processes']}\n"
         eventually(lambda: len(descendants()) <= 16 + 3)
+
+
+def test_a_preparation_that_fails_is_not_repeated_for_each_env():
+    task = Task("", prepare="echo $SRANDOM; false")
+    with agentenv.make_vec(
+        "Terminal-v0", 3, backend="namespace", tasks=[task], autoreset_mode="SameStep"
+    ) as envs:
+        envs.reset(options={"task": Task("", verify="true")})
+        envs.step(["submit"] * 3)
+        assert len(set(envs.step([""] * 3)[4]["final_info"]["error"])) == 1

@@ -71,6 +71,7 @@ def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State
         "read_only": machine.read_only,
         "profile": machine.profile,
         "services": machine.services,
+        "driver": machine.driver,
     }
     return State(files, facts)
 
@@ -94,3 +95,5 @@ def restore(machine: Machine, state: State) -> None:
     if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):
         machine.start_shell(state.facts["read_only"])
         machine.channel.require(lib.WIRE_RUN, shell)
+    if state.facts["driver"]:
+        machine.start_driver(state.facts["driver"])

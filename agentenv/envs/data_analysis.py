@@ -1,0 +1,156 @@
+"""`DataAnalysis-v0`: an action is a cell of Python. docs/data.md is the guide."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from agentenv import config
+from agentenv.envs.common import (
+    GUEST,
+    Parts,
+    equip,
+    guest_command,
+    guest_files,
+    guest_tool,
+    reply_texts,
+    size_option,
+)
+from agentenv.errors import ArgumentError
+from agentenv.tasks.task import Task
+from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.family import Family, Step
+from agentenv.vector.options import output_limit_of
+from agentenv.vector.single import MachineEnv
+from agentenv.vector.spaces import AnyText
+
+_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".sqlite", ".db")
+_MAX_CELL = 1 << 17
+_HOW = (
+    "Each action is a cell of Python. A table is a DataFrame of its name, and sql(QUERY) reads it "
+    "from SQLite. Answer with submit(VALUE).\n"
+)
+
+# By name: the question, and an expression that answers it.
+_QUESTIONS = {
+    "total-revenue": (
+        "What is the total revenue, as price times units?",
+        "(sales.price * sales.units).sum()",
+    ),
+    "mean-rating": (
+        "What is the mean rating, among the sales that have one?",
+        "sales.rating.mean()",
+    ),
+    "best-store": (
+        "Which store has the highest revenue?",
+        "(sales.price * sales.units).groupby(sales.store).sum().idxmax()",
+    ),
+    "regional-revenue": (
+        "What is the revenue of the stores in the north?",
+        'sql("SELECT sum(price * units) FROM sales JOIN stores USING (store) '
+        "WHERE region = 'north'\").iat[0, 0]",
+    ),
+    "monthly-spread": (
+        "What is the sample standard deviation of the units sold in each month?",
+        "sales.units.groupby(sales.date.str[:7]).sum().std()",
+    ),
+    "price-effect": (
+        "What is the slope of the least-squares line of units against price?",
+        "np.polyfit(sales.price, sales.units, 1)[0]",
+    ),
+}
+
+
+@functools.cache
+def _sales_tasks() -> tuple[Task, ...]:
+    def sales(word: str) -> str:
+        return f"python3 -IS - {word} <<'END'\n{(GUEST / 'sales.py').read_text('utf-8')}END\n"
+
+    return tuple(
+        Task(
+            f"{question} Be within 0.1%.",
+            name=name,
+            setup=sales("start"),
+            verify=f'answer-is "$({sales(name)})"',
+            solution=f"submit({solution})",
+        )
+        for name, (question, solution) in _QUESTIONS.items()
+    )
+
+
+class DataAnalysis(Family):
+    image = "data"
+    first_action = '""'
+
+    def __init__(
+        self,
+        tables: config.StrPath | Sequence[config.StrPath] = (),
+        observe: str | Sequence[str] = ("text", "plot"),
+        plot_size: Any = (640, 480),
+    ) -> None:
+        self._tables = _find_tables(tables)
+        self._plot_size = width, height = size_option("plot_size", plot_size)
+        plot = gymnasium.spaces.Box(0, 255, (height, width, 3), np.uint8)
+        self._parts = Parts(observe, {"text": AnyText(), "plot": plot})
+        self.observation_space, self.action_space = self._parts.space, AnyText()
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        if "plot" in self._parts.names or options.get("render_mode"):
+            self.frame_shape = (*self._plot_size[::-1], 3)
+        settings = {"plot_size": self._plot_size, "max_reply_bytes": output_limit_of(options)}
+        self.driver = f"exec {guest_command('analysis', json.dumps(settings))}"
+
+    def tasks(self) -> Sequence[Task]:
+        return (
+            [Task("Explore the tables.", name="explore", verify="false")]
+            if self._tables
+            else _sales_tasks()
+        )
+
+    def adapt(self, task: Task) -> Task:
+        tool = guest_tool("answer-is", "analysis.answer_is")
+        return equip(task, {**guest_files("driving.py", "analysis/*.py"), **tool, **self._tables})
+
+    def encode(self, action: Any, instruction: str) -> str:
+        if len(super().encode(action, instruction)) > _MAX_CELL:
+            action = f"print('The cell was not run: it is longer than {_MAX_CELL} characters.')"
+        return json.dumps(action)
+
+    def observe(self, step: Step) -> Any:
+        text = f"{step.instruction}\n{_HOW}" * (step.number == 0) + "".join(
+            reply_texts(step).values()
+        )
+        return self._parts.pick({"text": text + step.notice, "plot": step.frame})
+
+    def _as_action(self, script: str) -> str:
+        return f"import os; os.system({script!r})"
+
+
+def _find_tables(given: Any) -> dict[str, Path]:
+    """Files, or folders of them."""
+    found: dict[str, Path] = {}
+    for each in given if isinstance(given, list | tuple) else [given]:
+        path = config.as_path("tables", each)
+        files = [
+            file
+            for file in (sorted(path.iterdir()) if path.is_dir() else [path])
+            if file.suffix.lower() in _SUFFIXES and file.is_file()
+        ]
+        if not files:
+            raise ArgumentError(f"tables: {path} is no {', '.join(_SUFFIXES)} file, and holds none")
+        for file in files:
+            if found.setdefault(f"/app/data/{file.name}", file) != file:
+                raise ArgumentError(f"tables: two files are called {file.name}")
+    return found
+
+
+class DataAnalysisEnv(MachineEnv):
+    family = DataAnalysis
+
+
+class DataAnalysisVectorEnv(MachineVectorEnv):
+    family = DataAnalysis

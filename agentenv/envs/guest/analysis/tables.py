@@ -1,0 +1,73 @@
+"""Reads the tables of an episode, as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import keyword
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+
+FOLDER = Path("/app/data")
+
+_SNIFFED_ROWS = 200
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _read_csv(path: Path) -> pd.DataFrame:
+    text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+    if declared := re.match(r"sep=(.)\n", text):  # Excel's own note
+        text = text[declared.end() :]
+    sample = text.split("\n", _SNIFFED_ROWS)[:_SNIFFED_ROWS]
+
+    def widths(separator: str) -> list[int]:
+        return [len(row) for row in csv.reader(sample, delimiter=separator)]
+
+    def evenness(separator: str) -> tuple[bool, int]:
+        counts = [width for width in widths(separator) if width]
+        return len(set(counts)) == 1 and counts[0] > 1, min(counts, default=0)
+
+    separator = (
+        max(";\t,|", key=evenness) if any(max(widths(s), default=0) > 1 for s in ";\t,|") else ","
+    )
+    # `1,234` could be either, and stays text. `1,5` and `1,2345` can only be fractions.
+    has_commas = separator != "," and re.search(r"(?<![\d,.])\d+,(\d{1,2}|\d{4,})(?![\d,.])", text)
+    rows = [
+        row for row in csv.reader(io.StringIO(text), delimiter=separator) if "".join(row).strip()
+    ]
+    csv.writer(filled := io.StringIO()).writerows(rows)
+    filled.seek(0)
+    frame = pd.read_csv(
+        filled, decimal="," if has_commas else ".", skipinitialspace=True, index_col=False
+    )
+    return frame.rename(columns=str.strip)
+
+
+def _as_variable(name: str) -> str:
+    name = re.sub(r"\W", "_", name)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+
+
+def read_tables(path: Path) -> Iterator[tuple[str, pd.DataFrame]]:
+    if path.suffix.lower() in (".csv", ".tsv"):
+        yield _as_variable(path.stem), _read_csv(path)
+    elif path.suffix.lower() in (".json", ".jsonl"):
+        text = io.StringIO(_decode(path.read_bytes()))
+        yield _as_variable(path.stem), pd.read_json(text, lines=path.suffix.lower() == ".jsonl")
+    elif path.suffix.lower() in (".sqlite", ".db"):
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as source:
+            for (name,) in source.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
+                quoted = name.replace('"', '""')
+                yield _as_variable(name), pd.read_sql(f'SELECT * FROM "{quoted}"', source)

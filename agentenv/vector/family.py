@@ -1,0 +1,74 @@
+"""What makes one kind of env differ from another."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from agentenv.errors import ArgumentTypeError
+from agentenv.tasks.task import Task
+from agentenv.vector.spaces import AnyText
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What came of an action, or of the start. The guest sent it, so it can hold anything."""
+
+    number: int
+    """0 at the start of an episode."""
+    instruction: str
+    output: bytes
+    notice: str
+    """Tells of a time-out, a lost shell or driver, or a dead machine. It is usually empty."""
+    frame: NDArray[np.uint8] | None
+    """A read-only view of the window, if the family has a `frame_shape`."""
+
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace")
+
+
+class Family:
+    """Subclass this and `agentenv.register` it. docs/families.md is the guide.
+
+    The keyword arguments of a subclass's `__init__` become options of its envs.
+    """
+
+    image: str | None = None
+    driver: str = ""
+    first_action: str = ""
+    frame_shape: tuple[int, ...] | None = None
+
+    _is_terminal = False  # Its steps then never leave Cython.
+
+    def __init__(self) -> None:
+        self.observation_space: gymnasium.Space[Any] = AnyText()
+        self.action_space: gymnasium.Space[Any] = AnyText()
+
+    def tasks(self) -> Sequence[Task]:
+        """The default tasks."""
+        return ()
+
+    def adapt(self, task: Task) -> Task:
+        """Add what every task of this family needs, such as files or services."""
+        return task
+
+    def encode(self, action: Any, instruction: str) -> str:
+        """Turn an action into shell input, or into a line for the driver."""
+        if not isinstance(action, str):
+            raise ArgumentTypeError(f"An action must be a str, not {action!r:.80}")
+        return action
+
+    def observe(self, step: Step) -> Any:
+        """This must not raise, whatever the step holds."""
+        return step.instruction * (step.number == 0) + step.text + step.notice
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        """Change the options that every env has."""
+
+    def _as_action(self, script: str) -> Any:
+        """How a policy could run a shell script, for `agentenv check`. None if it cannot."""
+        return None

@@ -1,0 +1,213 @@
+/* An env family's driver: a lasting program inside the wall that takes the shell's place.
+ *
+ * It prints a line when it is ready, and then answers each line on its stdin with one on its
+ * stdout. At a time-out it gets SIGINT and a moment to answer. One that is lost starts again when
+ * needed. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "agent.h"
+
+/* The first is within the host's own grace. */
+enum { INTERRUPT_TIMEOUT_MS = 7000, SEND_TIMEOUT_S = 1, LAST_WORDS = 2048 };
+
+enum outcome { ANSWERED, SILENT, ENDED };
+
+static struct {
+    char *command;
+    pid_t pid;
+    int socket, log;
+    bool is_ready;
+} driver = {.socket = -1, .log = -1};
+
+static struct {
+    char *bytes;
+    size_t length, limit;
+    uint64_t cut;
+} line;
+
+/* In a VM the window is all of /dev/mem, which must stay outside the wall. There the driver draws
+ * on a canvas, and we copy that. */
+static int canvas = -1;
+static void *canvas_pixels, *window_pixels;
+
+static int open_canvas(void)
+{
+    if (!machine.window_offset)
+        canvas = machine.window;
+    if (!machine.window_offset || canvas >= 0)
+        return 0;
+    size_t size = machine.window_bytes;
+    canvas = memfd_create("canvas", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (ftruncate(canvas, (off_t)size) || fcntl(canvas, F_ADD_SEALS, F_SEAL_SHRINK))
+        return fail("create the driver's canvas");
+    canvas_pixels = mmap(NULL, size, PROT_READ, MAP_SHARED, canvas, 0);
+    window_pixels =
+        mmap(NULL, size, PROT_WRITE, MAP_SHARED, machine.window, (off_t)machine.window_offset);
+    return canvas_pixels == MAP_FAILED || window_pixels == MAP_FAILED ? fail("map the window") : 0;
+}
+
+static void exec_driver(int socket)
+{
+    char *environment[MAX_ENVIRONMENT], *user = (char *)profile_user(),
+                                        *shell = (char *)shell_path();
+    char *words[] = {"as-user", user, shell, "-c", driver.command, NULL};
+    profile_environment(environment);
+    if (canvas >= 0 && dup2(canvas, WINDOW_FD) >= 0)
+        environment_export(environment, "AGENTENV_WINDOW_FD=%d", WINDOW_FD);
+    if (dup2(socket, 0) < 0 || dup2(socket, 1) < 0 || dup2(driver.log, 2) < 0 ||
+        wall_enter(profile_directory()))
+        return;
+    execve(*user ? AS_USER_PATH : shell, *user ? words : words + 2, environment);
+    fail("start %s", shell);
+}
+
+static int spawn(void)
+{
+    int ends[2];
+    if (open_canvas() || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+        return fail("connect to the driver");
+    scoped_fd int ours = ends[0], theirs = ends[1];
+    setsockopt(ours, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){SEND_TIMEOUT_S, 0},
+               sizeof(struct timeval));
+    close_and_clear(&driver.log);
+    driver.log = memfd_create("driver", MFD_CLOEXEC);
+    if (wall_aim_children(true))
+        return -1;
+    if ((driver.pid = fork()) == 0) {
+        exec_driver(theirs);
+        dprintf(driver.log, "agentenv: %s\n", failure());
+        _exit(127);
+    }
+    if (wall_aim_children(false) || driver.pid < 0)
+        return fail("start the driver");
+    driver.socket = steal_fd(&ours);
+    return 0;
+}
+
+/* Its children may hold the socket open. */
+void driver_on_exit(pid_t pid)
+{
+    if (pid == driver.pid)
+        shutdown(driver.socket, SHUT_RD);
+}
+
+/* Its last words take the answer's place. */
+static void give_up(void)
+{
+    processes_kill_below(driver.pid, &(struct process_list){0});
+    kill(-driver.pid, SIGKILL);
+    close_and_clear(&driver.socket);
+    driver.is_ready = false;
+    off_t wanted = (off_t)MIN(line.limit, LAST_WORDS), end = lseek(driver.log, 0, SEEK_END);
+    ssize_t got = pread(driver.log, line.bytes, (size_t)wanted, MAX(end - wanted, 0));
+    line.length = (size_t)MAX(got, 0);
+}
+
+static int begin_line(size_t limit)
+{
+    if (limit != line.limit) {
+        free(line.bytes);
+        line.bytes = malloc(limit);
+    }
+    line.limit = line.bytes ? limit : 0;
+    line.cut = line.length = 0;
+    return line.bytes ? 0 : fail("make room for the driver's answer");
+}
+
+/* Whatever follows the line's end is dropped, so that it can never answer a later action. */
+static enum outcome read_some(void)
+{
+    static char bytes[65536];
+    ssize_t got = recv(driver.socket, bytes, sizeof bytes, MSG_DONTWAIT);
+    if (got <= 0)
+        return got < 0 && errno == EAGAIN ? SILENT : ENDED;
+    const char *end = memchr(bytes, '\n', (size_t)got);
+    size_t length = (size_t)(end ? end - bytes : got), kept = MIN(length, line.limit - line.length);
+    memcpy(line.bytes + line.length, bytes, kept);
+    line.length += kept;
+    line.cut += length - kept;
+    return end ? ANSWERED : SILENT;
+}
+
+static enum outcome await_line(int64_t deadline)
+{
+    int watched = fcntl(driver.socket, F_DUPFD_CLOEXEC, 0);
+    enum outcome outcome = events_watch(watched, EVENT_DRIVER) ? ENDED : SILENT;
+    for (unsigned events = 0; outcome == SILENT && !(events & EVENT_HOST) && now_ms() < deadline;)
+        if ((events = events_wait(deadline)) & EVENT_DRIVER)
+            outcome = read_some();
+    events_forget(&watched);
+    return outcome;
+}
+
+/* A slow start is not given up: the next action waits on for it. */
+static enum outcome await_ready(int64_t deadline)
+{
+    enum outcome outcome = driver.is_ready ? ANSWERED : await_line(deadline);
+    driver.is_ready = outcome == ANSWERED;
+    line.cut = line.length = 0;
+    return outcome;
+}
+
+static void reply_with(struct call *call, enum outcome outcome)
+{
+    if (outcome != ANSWERED) {
+        give_up();
+        call->reply.flags |= WIRE_SHELL_LOST;
+    }
+    call->output = line.bytes;
+    call->reply.length = (uint32_t)line.length;
+    call->reply.arg = line.cut;
+}
+
+int driver_start(struct call *call)
+{
+    driver.command = strdup(call->payload);
+    if (!call->request.timeout_ms)
+        return 0;
+    if (begin_line(call->request.reply_limit) || spawn())
+        return -1;
+    reply_with(call, await_ready(now_ms() + call->request.timeout_ms));
+    return 0;
+}
+
+static enum outcome ask(struct call *call, int64_t deadline)
+{
+    for (int i = 0; i < 16 && recv(driver.socket, line.bytes, line.limit, MSG_DONTWAIT) > 0; i++)
+        continue;
+    if (write_all(driver.socket, call->payload, call->request.length) ||
+        write_all(driver.socket, "\n", 1))
+        return ENDED;
+    enum outcome outcome = await_line(deadline);
+    if (outcome != SILENT)
+        return outcome;
+    call->reply = (struct wire_reply){.flags = WIRE_TIMED_OUT, .status = STATUS_TIMED_OUT};
+    kill(driver.pid, SIGINT);
+    return await_line(now_ms() + INTERRUPT_TIMEOUT_MS);
+}
+
+int driver_drive(struct call *call)
+{
+    errno = 0;
+    if (!driver.command)
+        return fail("act: it has no driver");
+    if (begin_line(call->request.reply_limit) || (driver.socket < 0 && spawn()))
+        return -1;
+    int64_t start = now_ms(), deadline = start + call->request.timeout_ms;
+    enum outcome outcome = await_ready(deadline);
+    if (outcome == SILENT)
+        call->reply = (struct wire_reply){.flags = WIRE_TIMED_OUT, .status = STATUS_TIMED_OUT};
+    else
+        reply_with(call, outcome == ANSWERED ? ask(call, deadline) : outcome);
+    clock_charge(start);
+
+    if (window_pixels)
+        memcpy(window_pixels, canvas_pixels, machine.window_bytes);
+    if (submission_answer())
+        call->reply.flags |= WIRE_SUBMITTED;
+    return 0;
+}
