@@ -40,7 +40,8 @@ test-heavy: .venv/dev
 
 bench: .venv/dev
 	@rm -rf .benchmarks && mkdir .benchmarks
-	$(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
+	$(BIN)/agentenv image build browser --backend namespace
+	tools/loopback-only $(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
 	EMULATED_CPUS=2 tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
 	$(BIN)/python -m bench.report .benchmarks
 

@@ -1,4 +1,5 @@
 import ctypes
+import fcntl
 import gc
 import os
 import platform
@@ -48,6 +49,16 @@ def pytest_runtest_makereport():
     return report
 
 
+def _ownerless_cgroups():
+    """One that is locked belongs to another run, or shows among our descriptors."""
+    for parent in find_parents().values():
+        for path in parent.glob("agentenv*"):
+            with suppress(OSError), ExitStack() as stack:
+                stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
+                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                yield path
+
+
 def _holdings(temporary):
     descriptors = []
     for name in os.listdir("/proc/self/fd"):
@@ -58,9 +69,7 @@ def _holdings(temporary):
         "descriptors": sorted(descriptors),
         "mounts": Path("/proc/self/mountinfo").read_text(),
         "temporary files": os.listdir(temporary),
-        "cgroups": {
-            path for parent in find_parents().values() for path in parent.glob("agentenv*")
-        },
+        "cgroups": set(_ownerless_cgroups()),
     }
 
 

@@ -11,8 +11,11 @@ from examples import frames
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BUILD_IMAGES = ("browser.md", "data.md", "rest.md")
 SNIPPETS = [
-    pytest.param(code, id=f"{page.name}-{number}", marks=[pytest.mark.slow] * ('"python"' in code))
+    pytest.param(
+        code, id=f"{page.name}-{number}", marks=[pytest.mark.slow] * (page.name in BUILD_IMAGES)
+    )
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]

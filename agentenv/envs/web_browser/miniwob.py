@@ -15,7 +15,9 @@ _PORT = 8001
 # The page's own clock is stopped, and its score board hidden. The mark tells this very page from a
 # reloaded or an easier one.
 _START = """(async seed => {
-    document.getElementById("reward-display").style.display = "none";
+    for (const id of ["reward-display", "click-canvas"])
+        document.getElementById(id).style.display = "none";
+    document.documentElement.style.overflow = "hidden";
     core.countdownTimer = () => {};
     core.EPISODE_MAX_TIME = 2 ** 31 - 1;
     Math.seedrandom(seed);
