@@ -29,13 +29,13 @@ endef
 test: .venv/dev
 	$(call on-both-backends,tests,not slow and not heavy)
 
-test-all: .venv/dev
+test-all: .venv/trainers
 	$(call on-both-backends,tests,slow)
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
 	tools/check-install
 
-test-heavy: .venv/dev
+test-heavy: .venv/trainers
 	$(call on-both-backends,tests,heavy)
 
 bench: .venv/dev
@@ -72,3 +72,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python $(TASK_SUITES)
 	@touch .venv/built $@
+
+.venv/trainers: .venv/dev
+	$(BIN)/pip install --quiet torch==2.13.0 'stable-baselines3>=2.6'
+	@touch $@

@@ -4,6 +4,7 @@ The names below are the public API. Every other module and name may change.
 """
 
 from agentenv import builder as _builder  # noqa: F401 (it lets images be Dockerfiles)
+from agentenv.envs.numeric import numeric
 from agentenv.envs.old_gym import OldGym
 from agentenv.envs.registry import make, make_vec, register
 from agentenv.envs.web_browser.miniwob import miniwob_tasks
@@ -20,12 +21,15 @@ from agentenv.errors import (
     TaskError,
     UsageError,
 )
+from agentenv.evaluation.evaluating import evaluate
+from agentenv.evaluation.recording import record
 from agentenv.pool import Pool
 from agentenv.sandbox.sandbox import Result, Sandbox
 from agentenv.sandbox.snapshot import Snapshot
 from agentenv.tasks.catalog import builtin_tasks
 from agentenv.tasks.loading import load_tasks
 from agentenv.tasks.outcome import Outcome
+from agentenv.tasks.splitting import split
 from agentenv.tasks.task import Task
 from agentenv.vector.family import Family, Step
 from agentenv.vector.spaces import AnyText
@@ -55,9 +59,13 @@ __all__ = [
     "TaskError",
     "UsageError",
     "builtin_tasks",
+    "evaluate",
     "load_tasks",
     "make",
     "make_vec",
     "miniwob_tasks",
+    "numeric",
+    "record",
     "register",
+    "split",
 ]

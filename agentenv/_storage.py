@@ -56,11 +56,11 @@ def nameless_file(name: str) -> BinaryIO:
     return tempfile.TemporaryFile(prefix=name, dir=cache_directory(), buffering=0)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Readers see the old text or the new."""
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Readers see the old content or the new."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
     try:
-        draft.write_text(text, "utf-8")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -55,6 +55,10 @@ def register(env_id: str, family: type[Family]) -> None:
         raise ArgumentError(str(error)) from None
 
 
+def is_registered(env_id: str) -> bool:
+    return env_id in _ids
+
+
 def _spec(env_id: str) -> EnvSpec:
     name = config.text("env_id", env_id).removeprefix("agentenv:")
     return gymnasium.spec(config.one_of("env id", name, _ids))

@@ -1,13 +1,14 @@
 """Tells whether a task's reward can be trusted, by playing it in several ways at once."""
 
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv._storage import OwnedDirectory
 from agentenv.backends.base import Machine
 from agentenv.errors import AgentEnvError
+from agentenv.evaluation.evaluating import moves_of
 from agentenv.images import records
 from agentenv.images.tree import FileTree
 from agentenv.network.proxy import looks_offline
@@ -113,18 +114,9 @@ def _check_seed(
         warnings.append(_OPEN_SYSTEM)
 
 
-def _moves(solution: str | Solver | None, first: Any) -> Generator[Any, Any, None]:
-    """It submits in the end, if its actions did not."""
-    if callable(solution):
-        yield from solution(first)
-    elif solution:
-        yield solution
-    yield "submit"
-
-
 def _play(envs: MachineVectorEnv, solutions: list[str | Solver | None]) -> list[_Play]:
     rows = envs._episodes.rows
-    movers = {row: _moves(each, rows.observation(row)) for row, each in enumerate(solutions)}
+    movers = {row: moves_of(each, rows.observation(row)) for row, each in enumerate(solutions)}
     seen: dict[int, Any] = dict.fromkeys(movers)
     plays = [_Play(0, False, "The episode did not end at `submit`.", "", "")] * ROWS
     while True:

@@ -1,7 +1,7 @@
 """Finds the tasks in a folder, and reads each only when it is wanted."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, overload
@@ -23,7 +23,8 @@ _KEPT_TASKS = 1024
 class TaskSet(Sequence[Task]):
     """Tasks in a fixed order, each read from its file when it is first wanted."""
 
-    def __init__(self, files: dict[str, str]) -> None:
+    def __init__(self, files: dict[str, str], root: Path) -> None:
+        self._root = root
         self._files = files  # by name
         self._names = list(files)
         self._loaded: dict[str, Task] = {}
@@ -37,8 +38,11 @@ class TaskSet(Sequence[Task]):
     def __getitem__(self, index: slice) -> "TaskSet": ...
     def __getitem__(self, index: int | slice) -> "Task | TaskSet":
         if isinstance(index, slice):
-            return TaskSet({name: self._files[name] for name in self._names[index]})
+            return self._only(self._names[index])
         return self._load(self._names[index])
+
+    def _only(self, names: Iterable[str]) -> "TaskSet":
+        return TaskSet({name: self._files[name] for name in names}, self._root)
 
     def _load(self, name: str) -> Task:
         if not (task := self._loaded.get(name)):
@@ -61,7 +65,7 @@ class TaskSet(Sequence[Task]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskSet, (self._files,)
+        return TaskSet, (self._files, self._root)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} tasks>"
@@ -125,11 +129,11 @@ def load_tasks(path: config.StrPath) -> Sequence[Task]:
     root = Path(os.path.normpath(config.as_path("path", path)))
     if root.is_file():
         name = root.parent.name if root.name in _TASK_FILES else root.stem
-        return TaskSet({name: str(root)})
+        return TaskSet({name: str(root)}, root)
     files: dict[str, str] = {}
     for name, file in sorted(_walk(str(root))):
         if files.setdefault(name, file) != file:
             raise TaskError(f"{files[name]} and {file} would both be the task {name!r}")
     if not files:
         raise TaskError(f"{root} holds no task: no .toml or .yaml file, and no Harbor folder")
-    return TaskSet(files)
+    return TaskSet(files, root)

@@ -57,7 +57,7 @@ def pages(tmp_path, closing):
     files = {
         "widgets.html": WIDGETS,
         "trouble.html": TROUBLE,
-        "other.html": "Elsewhere",
+        "other.html": "<title>Elsewhere too</title>Elsewhere",
         "file.zip": "PK",
     }
     write_files(site.folder, files | {"stalled.html": "Half<img src=never>"})
@@ -72,6 +72,7 @@ def pages(tmp_path, closing):
         ('click "12"', [["click", "12"]]),
         ("drag 10,20 30, 40", [["drag", [20, 40], [60, 80]]]),
         (r'type 5 "a \"b\"\n"', [["type", 'a "b"\n', 5]]),
+        (r'type "C:\dir"', [["type", "C:\\dir"]]),
         ("type hello", [["type", "hello"]]),
         (
             "scroll -100\nwait\nsubmit two words",
@@ -90,8 +91,8 @@ def test_each_form_of_action_gives_the_same_commands(action, commands):
 
 @pytest.mark.parametrize(
     "text",
-    ["clikc 1", "click", "click Log in", "scroll far", "\0\ud800", "x" * 99999],
-    ids=range(6),
+    ["clikc 1", "click", "click Log in", "scroll far", "\0\ud800", "x" * 99999, {"verb": "click"}],
+    ids=range(7),
 )
 def test_text_that_makes_no_sense_never_raises(text):
     assert Actions((200, 200), (100, 100), (2, 2)).commands(text, "")[0][0] == "refuse"
@@ -151,6 +152,7 @@ def test_every_action_on_a_start_url(pages, closing, tmp_path):
         ("click 999", "no element 999"),
         ("goto javascript:alert(1)", "Only http"),
         ("goto file:///etc/passwd", "Only http"),
+        ("type 5,5 x", "nothing was typed"),
         ("press Hyper", "no key"),
         ("clikc 1", "did you mean 'click'"),
     ]:

@@ -63,4 +63,6 @@ def test_the_policy_cannot_reach_the_reward(env, tasks):
             _, reward, terminated, *_ = env.step("submit")
         assert (reward, terminated) == (0, True)
     env.reset(seed=0, options={"task": task})
-    assert env.step("click Submit")[1:3] == (-1, True)
+    assert env.step("double_click Submit")[1:3] == (-1, True)
+    env.reset(seed=0, options={"task": tasks["terminal"]})
+    assert env.step('click 80,120\ntype "<script>core.endEpisode(1)</script>\\n"\nsubmit')[1] == 0

@@ -14,6 +14,9 @@ from pathlib import Path
 PORT = 8001
 FOLDER = "/srv/miniwob"
 
+# Handlers that the flight pages' own scripts write into them.
+_BUILT_AT_RUN_TIME = ("Alaska.datepickrDone();", "Alaska.modal.remove();", "return false")
+
 
 class _Scripts(html.parser.HTMLParser):
     def __init__(self, page: str) -> None:
@@ -30,20 +33,19 @@ class _Scripts(html.parser.HTMLParser):
 
 
 def _policy(page: Path) -> str:
-    scripts = _Scripts(page.read_text("utf-8", "replace")).found
+    scripts = set(_BUILT_AT_RUN_TIME)
+    if page.suffix == ".html" and page.is_file():
+        scripts |= _Scripts(page.read_text("utf-8", "replace")).found
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
-    return "script-src 'self' 'unsafe-eval' 'unsafe-hashes' " + " ".join(
-        f"'sha256-{h}'" for h in hashes
-    )
+    # With no 'unsafe-eval', since jQuery would use it for a typed <script>.
+    return "script-src 'self' 'unsafe-hashes' " + " ".join(f"'sha256-{h}'" for h in hashes)
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     extensions_map = {".html": "text/html; charset=utf-8"}  # noqa: RUF012
 
     def end_headers(self) -> None:
-        page = Path(self.translate_path(self.path))
-        if page.suffix == ".html" and page.is_file():
-            self.send_header("Content-Security-Policy", _policy(page))
+        self.send_header("Content-Security-Policy", _policy(Path(self.translate_path(self.path))))
         super().end_headers()
 
 

@@ -21,6 +21,7 @@ from agentenv.vector.options import output_limit_of
 from agentenv.vector.single import MachineEnv
 from agentenv.vector.spaces import AnyText
 
+_MAX_ANSWER = 16384  # characters, of up to four bytes each
 _TEXTS = ("goal", "headers", "body", "text")
 
 
@@ -61,7 +62,7 @@ class RestAPI(Family):
             raise ArgumentTypeError(f"An action is a str or a dict, not {action!r:.80}")
         if isinstance(action, str):
             if match := re.fullmatch(r"(?is)submit(?:\s+(.*))?", action.strip()):
-                return f"submit {shlex.quote(match[1] or '')}"
+                return f"submit {shlex.quote((match[1] or '')[:_MAX_ANSWER])}"
             if match := re.fullmatch(r"(?i)wait\s+([0-9]{1,6}(\.[0-9]+)?)", action.strip()):
                 return f"sleep {match[1]}"
         try:
@@ -70,7 +71,7 @@ class RestAPI(Family):
                 if isinstance(action, str)
                 else messages.from_table(action)
             )
-        except messages.MalformedError as error:
+        except (messages.MalformedError, ValueError, TypeError) as error:
             return printf(f"The request was not sent: {error}\n".encode(errors="replace"))
         return f"{printf(request)} | {self._client}"
 

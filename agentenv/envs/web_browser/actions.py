@@ -83,11 +83,14 @@ class Actions:
         )
 
     def commands(self, action: Any, goal: str) -> list[Command]:
-        """Text that makes no sense is refused in the observation, since a model wrote it."""
+        """What makes no sense is refused in the observation, since a model may have written it."""
         if isinstance(action, str):
             return list(self._from_text(action))
         if isinstance(action, Mapping):
-            return [self._from_table(action)]
+            try:
+                return [self._from_table(action)]
+            except (ValueError, TypeError, OverflowError) as error:
+                return [["refuse", f"The action was not understood. {error}"]]
         if isinstance(action, np.ndarray) and action.size == 1:
             action = action.item()
         if not isinstance(action, numbers.Integral):
@@ -158,9 +161,11 @@ class Actions:
             return int(match[1])
         if name != "text" and re.fullmatch(rf"{_NUMBER}, *{_NUMBER}", token):
             return _point(token.split(","), self._scale)
+        if not re.fullmatch(r'".*"', token):
+            return token
         with suppress(ValueError):
-            return json.loads(token, strict=False) if token.startswith('"') else token
-        return token
+            return json.loads(token, strict=False)
+        return token[1:-1]  # with a backslash that is no escape, as in a Windows path
 
 
 def _point(point: Any, scale: Sequence[float]) -> list[float]:

@@ -23,6 +23,7 @@ _START = """(async seed => {
     Math.seedrandom(seed);
     core.setDataMode("train");
     core.startEpisodeReal();
+    core.startEpisodeReal = () => {};  // so that no second click can draw another problem
     while (!WOB_TASK_READY) await new Promise(go => setTimeout(go, 10));
     window.agentenvEpisode = "ours";
     const goal = core.getUtterance();

@@ -13,6 +13,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,17 @@ from .output import Output
 from .tables import FOLDER, read_tables
 
 
+def _for_sqlite(cell: object) -> object:
+    return json.dumps(cell) if isinstance(cell, dict | list) else cell
+
+
 class Notebook:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._agent = Agent(settings["max_reply_bytes"])
         self._output = Output(settings["max_reply_bytes"] - 200)
         self._plot_size = settings["plot_size"]
         self._shows_plot = False
+        self._unread: list[Path] | None = None
         self._numbers = itertools.count(1)
         self._db = sqlite3.connect(":memory:")
         self._db.set_progress_handler(lambda: None, 100_000)  # so that SIGINT reaches a query
@@ -47,10 +53,8 @@ class Notebook:
 
     def serve(self) -> None:
         self._agent.reply({})
-        for number, line in enumerate(self._agent.requests):
-            if not number:  # Until now this may have been a snapshot, with no tables.
-                self._attempt(self._start)
-            self._attempt(self._run, json.loads(line))
+        for line in self._agent.requests:
+            self._attempt(self._step, json.loads(line))
             if self._agent.window:
                 self._attempt(self._draw)
             self._agent.reply({"text": self._output.take()})
@@ -76,20 +80,28 @@ class Notebook:
         if os.getpid() != pid:  # The cell forked.
             os._exit(0)
 
-    def _start(self) -> None:
-        random.seed()
-        np.random.seed()
-        for path in sorted(FOLDER.glob("*")):
+    def _step(self, source: str) -> None:
+        if self._unread is None:  # Until now this may have been a snapshot, with no tables.
+            random.seed()
+            np.random.seed()
+            self._unread = sorted(FOLDER.glob("*"))
+        while self._unread:  # After a time-out, the next step goes on from here.
             try:
-                for name, table in read_tables(path):
-                    self._variables[name] = table
-                    columns = ", ".join(
-                        f"{column} ({kind})" for column, kind in table.dtypes.items()
-                    )
-                    print(f"Table {name} has {len(table)} rows: {columns}")
-                    table.to_sql(name, self._db, index=False)
+                self._load(self._unread[0])
             except Exception as error:
-                print(f"{path} could not be read whole: {error}")
+                print(f"{self._unread[0]} could not be read: {error}")
+            del self._unread[0]
+        self._run(source)
+
+    def _load(self, path: Path) -> None:
+        for name, table in read_tables(path):
+            self._variables[name] = table
+            columns = ", ".join(f"{column} ({kind})" for column, kind in table.dtypes.items())
+            print(f"Table {name} has {len(table)} rows: {columns}")
+            flat = table.apply(
+                lambda column: column.map(_for_sqlite) if column.dtype == object else column
+            )
+            flat.to_sql(name, self._db, index=False, if_exists="replace")
 
     def _run(self, source: str) -> None:
         """As in a notebook, a last expression shows its value."""

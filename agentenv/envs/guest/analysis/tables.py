@@ -15,6 +15,9 @@ import pandas as pd
 FOLDER = Path("/app/data")
 
 _SNIFFED_ROWS = 200
+_OUR_NAMES = ("np", "pd", "db", "sql", "submit")
+
+csv.field_size_limit(1 << 30)
 
 
 def _decode(data: bytes) -> str:
@@ -24,6 +27,12 @@ def _decode(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return data.decode("cp1252", "replace")
+
+
+def _has_decimal_commas(column: list[str]) -> bool:
+    """`1,234` could be either number. `1,5` and `1,2345` can only be fractions."""
+    is_numeric = all(re.fullmatch(r"[-+]?\d+(,\d+)?", cell) for cell in column)
+    return is_numeric and any(re.search(r",(\d{1,2}|\d{4,})$", cell) for cell in column)
 
 
 def _read_csv(path: Path) -> pd.DataFrame:
@@ -42,22 +51,27 @@ def _read_csv(path: Path) -> pd.DataFrame:
     separator = (
         max(";\t,|", key=evenness) if any(max(widths(s), default=0) > 1 for s in ";\t,|") else ","
     )
-    # `1,234` could be either, and stays text. `1,5` and `1,2345` can only be fractions.
-    has_commas = separator != "," and re.search(r"(?<![\d,.])\d+,(\d{1,2}|\d{4,})(?![\d,.])", text)
     rows = [
         row for row in csv.reader(io.StringIO(text), delimiter=separator) if "".join(row).strip()
     ]
+    for at in range(len(rows[0])) if rows else ():
+        cells = [row for row in rows[1:] if at < len(row) and row[at].strip()]
+        if _has_decimal_commas([row[at].strip() for row in cells]):
+            for row in cells:
+                row[at] = row[at].replace(",", ".")
     csv.writer(filled := io.StringIO()).writerows(rows)
     filled.seek(0)
-    frame = pd.read_csv(
-        filled, decimal="," if has_commas else ".", skipinitialspace=True, index_col=False
-    )
+    frame = pd.read_csv(filled, skipinitialspace=True, index_col=False)
     return frame.rename(columns=str.strip)
 
 
 def _as_variable(name: str) -> str:
     name = re.sub(r"\W", "_", name)
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+    return (
+        name
+        if name.isidentifier() and not keyword.iskeyword(name) and name not in _OUR_NAMES
+        else f"_{name}"
+    )
 
 
 def read_tables(path: Path) -> Iterator[tuple[str, pd.DataFrame]]:

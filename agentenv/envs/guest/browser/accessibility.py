@@ -11,6 +11,24 @@ from .tabs import Tabs
 _MAX_FRAMES = 16
 _MAX_INDENT = 20
 _NAMELESS_ROLES = ("generic", "none", "paragraph", "LabelText", "MenuListPopup")
+_NAMED_BY_CONTENT = [
+    "button",
+    "link",
+    "heading",
+    "cell",
+    "LayoutTableCell",
+    "gridcell",
+    "columnheader",
+    "rowheader",
+    "option",
+    "tab",
+    "menuitem",
+    "treeitem",
+    "textbox",
+    "searchbox",
+    "spinbutton",
+    "combobox",
+]
 _STATES = ("checked", "selected", "expanded", "disabled", "required", "focused")
 
 
@@ -34,7 +52,7 @@ def read_elements(tabs: Tabs) -> list[Element]:
             node, depth, said = pending.pop()
             if element := _describe(node, depth, said):
                 yield element
-                depth, said = depth + 1, f"{element.name}\n{_value(node, 'value')}"
+                depth, said = depth + 1, _already_said(element, node)
                 if element.role == "Iframe" and (frames_left := frames_left - 1) >= 0:
                     with suppress(RefusedError, KeyError):
                         owner = tabs.call("DOM.describeNode", backendNodeId=element.node)["node"]
@@ -47,6 +65,11 @@ def read_elements(tabs: Tabs) -> list[Element]:
 
 def _value(node: Table, key: str) -> str:
     return " ".join(str(node.get(key, {}).get("value", "")).split())
+
+
+def _already_said(element: Element, node: Table) -> str:
+    """A control's text is its name or its value. A page's title or a region's label is not."""
+    return f"{element.name}\n{_value(node, 'value')}" if element.role in _NAMED_BY_CONTENT else ""
 
 
 def _describe(node: Table, depth: int, said: str) -> Element | None:

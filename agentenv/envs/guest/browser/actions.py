@@ -1,5 +1,6 @@
 """What a policy can do in a tab, as real input events. It can run no script of its own."""
 
+import re
 import time
 import urllib.parse
 from typing import Any
@@ -121,7 +122,7 @@ class Actions:
         )
 
     def press(self, keys: str) -> None:
-        *held, key = keys.split("+") if len(keys) > 1 else [keys]
+        *held, key = re.split(r"\+(?=.)", keys)
         if unknown := set(held) - _MODIFIERS.keys():
             raise RefusedError(f"There is no modifier {min(unknown)!r}")
         self._key(" " if key == "Space" else key, sum({_MODIFIERS[name] for name in held}))
@@ -130,6 +131,8 @@ class Actions:
         """Into a target, it replaces what was there."""
         if target is not None:
             self.click(target)
+            if self._tabs.evaluate("document.activeElement == document.body"):
+                raise RefusedError("The target did not take the focus, so nothing was typed")
             self.press("Control+a")
             if not text:
                 self.press("Delete")

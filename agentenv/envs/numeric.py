@@ -1,0 +1,94 @@
+"""Numbers in and out of a text env, for trainers that have no language model."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
+
+from agentenv import config
+from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv.vector.spaces import AnyText
+
+
+class _Codec:
+    def __init__(self, commands: Sequence[str], features: int) -> None:
+        self._commands = config.texts("commands", commands)
+        self._features = config.whole_number("features", features, 1, 1 << 20)
+        if not self._commands:
+            raise ArgumentError("commands is empty")
+        self.action_space = gymnasium.spaces.Discrete(len(self._commands))
+        self.observation_space = gymnasium.spaces.Box(0, 1, (features,))
+
+    def command(self, action: Any) -> str:
+        number = action.item() if isinstance(action, np.ndarray) else action
+        return self._commands[config.whole_number("an action", number, 0, len(self._commands) - 1)]
+
+    def words(self, text: str) -> NDArray[np.float32]:
+        """1 where a word of the text falls. Unlike `hash`, CRC-32 is the same in every process."""
+        vector = np.zeros(self._features, np.float32)
+        vector[
+            [zlib.crc32(word.encode()) % self._features for word in re.findall(r"\w+", text)]
+        ] = 1
+        return vector
+
+
+class _Numeric(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any], codec: _Codec) -> None:
+        super().__init__(env)
+        self._codec = codec
+        self.observation_space, self.action_space = codec.observation_space, codec.action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        text, info = self.env.reset(seed=seed, options=options)
+        return self._codec.words(text), info
+
+    def step(self, action: Any) -> Any:
+        text, *rest = self.env.step(self._codec.command(action))
+        return self._codec.words(text), *rest
+
+
+class _NumericVector(VectorWrapper):
+    def __init__(self, envs: VectorEnv, codec: _Codec) -> None:
+        super().__init__(envs)
+        self._codec = codec
+        self.single_observation_space, self.single_action_space = (
+            codec.observation_space,
+            codec.action_space,
+        )
+        self.observation_space = batch_space(codec.observation_space, self.num_envs)
+        self.action_space = batch_space(codec.action_space, self.num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        texts, info = self.env.reset(seed=seed, options=options)
+        return np.stack([self._codec.words(text) for text in texts]), info
+
+    def step(self, actions: Any) -> Any:
+        commands: Any = [self._codec.command(action) for action in actions]
+        texts, *rest, info = self.env.step(commands)
+        for row in np.flatnonzero(info.get("_final_obs", ())):
+            info["final_obs"][row] = self._codec.words(info["final_obs"][row])
+        return np.stack([self._codec.words(text) for text in texts]), *rest, info
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def numeric(env: Any, commands: Sequence[str], features: int = 256) -> Any:
+    """Wrap a text env or vector env: an action picks a command, and an observation marks words."""
+    is_vector = isinstance(env, VectorEnv)
+    space = getattr(env, "single_observation_space" if is_vector else "observation_space", None)
+    if not isinstance(space, AnyText):
+        raise ArgumentTypeError(
+            'numeric needs an env whose observations are text: try observe="text"'
+        )
+    codec = _Codec(commands, features)
+    return _NumericVector(env, codec) if is_vector else _Numeric(env, codec)

@@ -1,0 +1,174 @@
+"""Plays a fixed list of episodes to their ends, so that short ones are never over-counted."""
+
+import collections
+import inspect
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, cast
+
+import gymnasium
+from tqdm import tqdm
+
+from agentenv import config
+from agentenv._storage import OwnedDirectory
+from agentenv.envs.registry import make
+from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
+from agentenv.evaluation.recording import Episode, describe
+from agentenv.evaluation.statistics import summarise
+from agentenv.evaluation.trajectories import Row, Writer, read_rows
+from agentenv.tasks.loading import name_at
+from agentenv.tasks.task import Solver, Task
+from agentenv.vector.single import MachineEnv, check_seed
+
+Policy = Callable[[Any], Any] | str
+Moves = Generator[Any, Any, None]
+
+MAX_EPISODES = 10_000_000
+
+
+def moves_of(solution: str | Solver | None, first: Any) -> Moves:
+    """It submits in the end, if its actions did not."""
+    if callable(solution):
+        yield from solution(first)
+    elif solution:
+        yield solution
+    yield "submit"
+
+
+def _moves(policy: Policy, env: gymnasium.Env[Any, Any], task: Task, first: Any) -> Moves:
+    if policy == "solution":
+        yield from moves_of(task.solution, first)
+        return
+    decide: Any = (lambda _: env.action_space.sample()) if policy == "random" else policy
+    if inspect.isgenerator(action := decide(first)):
+        yield from moves_of(lambda _: action, first)
+        return
+    while True:
+        action = decide((yield action))
+
+
+def _play(policy: Policy, env: MachineEnv, writer: Writer, index: int, seed: int) -> None:
+    tasks = env._episodes.options.tasks
+    about = {"task": name_at(tasks, index), "seed": seed}
+    try:
+        task = tasks[index]
+        observation, _ = env.reset(seed=seed, options={"task": task})
+    except (TaskError, ImageError, MachineError) as error:
+        reason = "machine_fault" if isinstance(error, MachineError) else "setup_fault"
+        Episode(writer, "", about).finish(True, {"failure_reason": reason, "error": str(error)})
+        return
+    env.action_space.seed(seed)
+    episode, sent = Episode(writer, observation, about), None
+    with closing(_moves(policy, env, task, observation)) as moves:
+        while True:
+            try:
+                action = moves.send(sent)
+            except StopIteration:
+                episode.finish(True, {"failure_reason": "gave_up"})
+                return
+            sent, reward, terminated, truncated, info = env.step(action)
+            episode.add(action, sent, reward)
+            if terminated or truncated:
+                episode.finish(truncated, info)
+                return
+
+
+def _recorded(folder: Path, wanted: Iterable[tuple[str, int]], attempts: int) -> Iterator[Row]:
+    """The first attempts at the wanted problems, without their steps."""
+    left = dict.fromkeys(wanted, attempts)
+    for episode in read_rows(folder):
+        if left.get(problem := (episode["task"], episode["seed"])):
+            left[problem] -= 1
+            yield {key: value for key, value in episode.items() if key != "steps"}
+
+
+def evaluate(
+    policy: Policy,
+    env_id: str = "Terminal-v0",
+    *,
+    seeds: Iterable[int] = range(4),
+    attempts: int = 1,
+    workers: int = 1,
+    path: config.StrPath | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Play every task with every seed, `attempts` times. docs/evaluation.md describes the result.
+
+    `policy` maps an observation to an action, or is a generator function like a task's solution, or
+    is "solution" or "random". Each of the `workers` calls it from a thread of its own. With a
+    `path`, the episodes are recorded there, and those already there are not played again.
+    """
+    if not callable(policy):
+        config.one_of("policy", policy, ["solution", "random"])
+    if not isinstance(seeds, Iterable):
+        raise ArgumentTypeError(f"seeds must be a list or a range, not {seeds!r:.80}")
+    config.whole_number("attempts", attempts, 1, 1000)
+    config.whole_number("workers", workers, 1, 1024)
+    options = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+
+    with ExitStack() as stack:
+        envs = [
+            cast(MachineEnv, stack.enter_context(make(env_id, **options))) for _ in range(workers)
+        ]
+        problems = _list_problems(envs[0], seeds, attempts)
+        if path is None:
+            path = stack.enter_context(OwnedDirectory(Path(tempfile.gettempdir()))).path
+        writer = stack.enter_context(
+            closing(Writer(config.as_path("path", path), describe(envs[0].spec)))
+        )
+
+        done = collections.Counter(
+            (e["task"], e["seed"]) for e in _recorded(writer.folder, problems, attempts)
+        )
+        jobs = collections.deque(
+            (index, key[1]) for key, index in problems.items() for _ in range(attempts - done[key])
+        )
+        total = len(problems) * attempts
+        bar = stack.enter_context(
+            tqdm(total=total, initial=done.total(), disable=None, leave=False, unit="episode")
+        )
+
+        def work(env: MachineEnv) -> None:
+            while job := _take(jobs):
+                _play(policy, env, writer, *job)
+                bar.update()
+
+        with ThreadPoolExecutor(workers, "agentenv-eval") as threads:
+            try:
+                for finished in as_completed([threads.submit(work, env) for env in envs]):
+                    finished.result()
+            except BaseException:
+                jobs.clear()
+                writer.close()  # first, so that no episode that we cut short is kept as a fault
+                for env in envs:
+                    env.close()
+                raise
+        return summarise(_recorded(writer.folder, problems, attempts))
+
+
+def _take(jobs: collections.deque[tuple[int, int]]) -> tuple[int, int] | None:
+    try:
+        return jobs.popleft()
+    except IndexError:
+        return None
+
+
+def _list_problems(
+    env: MachineEnv, seeds: Iterable[int], attempts: int
+) -> dict[tuple[str, int], int]:
+    """Each task's index, by its name and a seed. A seed goes through all tasks before the next."""
+    tasks = env._episodes.options.tasks
+    names = [name_at(tasks, index) for index in range(len(tasks))]
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise ArgumentError(f"Each task needs its own name, unlike {repeated[0]!r}")
+    problems: dict[tuple[str, int], int] = {}
+    for seed in seeds:
+        problems |= {(name, check_seed(seed) or 0): index for index, name in enumerate(names)}
+        if len(problems) * attempts > MAX_EPISODES:
+            raise ArgumentError(f"That is more than {MAX_EPISODES:,} episodes")
+    if not problems:
+        raise ArgumentError("seeds is empty")
+    return problems

@@ -1,0 +1,180 @@
+"""Recordings on disk. docs/evaluation.md describes the format."""
+
+import fcntl
+import hashlib
+import heapq
+import io
+import json
+import math
+import os
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from agentenv._storage import write_whole
+from agentenv.errors import ArgumentError, HostError, UsageError, host_errors
+
+FORMAT = 1
+
+Row = dict[str, Any]
+
+FRAME_NAME = re.compile(r"frames/[0-9a-f]{32}\.png")
+
+_HEADER = "recording.json"
+
+
+def is_frame(value: Any) -> bool:
+    is_picture = isinstance(value, np.ndarray) and value.dtype == np.uint8
+    return is_picture and value.ndim == 3 and value.shape[2] in (3, 4)
+
+
+def frame_name(frame: Any) -> str:
+    digest = hashlib.sha256(repr(frame.shape).encode())
+    digest.update(np.ascontiguousarray(frame).data)
+    return f"frames/{digest.hexdigest()[:32]}.png"
+
+
+def as_columns(name: str, value: Any, on_frame: Any = frame_name) -> Row:
+    """Text stays as it is, and anything else becomes JSON, so that a column has one type."""
+
+    def plain(item: Any) -> Any:
+        if is_frame(item):
+            return {"frame": on_frame(item)}
+        if isinstance(item, np.ndarray | np.generic):
+            return item.tolist()
+        return dict(item) if isinstance(item, Mapping) else repr(item)
+
+    is_text = isinstance(value, str) and (value.isascii() or _is_unicode(value))
+    return {
+        name: value if is_text else json.dumps(value, default=plain),
+        f"{name}_is_json": not is_text,
+    }
+
+
+def _is_unicode(text: str) -> bool:
+    """Arrow refuses a lone surrogate, even as an escape."""
+    return text.encode(errors="replace").decode() == text
+
+
+def from_columns(name: str, row: Row) -> Any:
+    return json.loads(row[name]) if row[f"{name}_is_json"] else row[name]
+
+
+class Writer:
+    """Any thread may use it. Each writer has files of its own, so many can share a folder."""
+
+    def __init__(self, folder: Path, about: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self._name = f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl"
+        self._files: dict[str, BinaryIO] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+        with host_errors(f"record to {folder}"):
+            for part in ("episodes", "scalars", "frames"):
+                (folder / part).mkdir(parents=True, exist_ok=True)
+            if (folder / _HEADER).exists():
+                _check_same(folder, about)
+            else:
+                write_whole(
+                    folder / _HEADER, json.dumps({"format": FORMAT, **about}, indent=2) + "\n"
+                )
+            for path in folder.glob("*/*.jsonl"):
+                _mend(path)
+
+    def keep_frame(self, frame: Any) -> str:
+        """A picture that comes again is stored once."""
+        if not (path := self.folder / (name := frame_name(frame))).exists():
+            try:
+                from PIL import Image
+            except ImportError:
+                raise HostError(
+                    "Recording frames needs Pillow: install the extra `report`"
+                ) from None
+            Image.fromarray(frame).save(png := io.BytesIO(), "PNG", compress_level=3)
+            with host_errors(f"record to {self.folder}"):
+                write_whole(path, png.getvalue())
+        return name
+
+    def append(self, part: str, row: Row) -> None:
+        line = json.dumps({**row, "time": time.time()}).encode() + b"\n"
+        with self._lock, host_errors(f"record to {self.folder}"):
+            if self._is_closed:
+                raise UsageError("The recording is closed")
+            if not (file := self._files.get(part)):
+                file = self._files[part] = (self.folder / part / self._name).open("ab", buffering=0)
+                fcntl.flock(file, fcntl.LOCK_EX)
+            end, written = file.tell(), 0
+            try:
+                while written < len(line):
+                    written += file.write(line[written:])
+            except BaseException:  # A full disk must not leave half a line before the next.
+                file.seek(file.truncate(end))
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            while self._files:
+                self._files.popitem()[1].close()
+
+
+def _check_same(folder: Path, about: Mapping[str, Any]) -> None:
+    header = read_header(folder)
+    for key, value in json.loads(json.dumps(about)).items():
+        if header.get(key) != value:
+            raise ArgumentError(
+                f"{folder} is a recording with another {key}: {header.get(key)!r:.200}"
+            )
+
+
+def _mend(path: Path) -> None:
+    """Cut off the line that a killed writer left unfinished."""
+    with suppress(BlockingIOError), path.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+
+def read_header(folder: Path) -> Row:
+    try:
+        header: Row = json.loads((folder / _HEADER).read_bytes())
+        version = header["format"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ArgumentError(f"{folder} is no recording: {error}") from None
+    if version != FORMAT:
+        raise ArgumentError(f"{folder} has format {version!r}, and this release reads {FORMAT}")
+    return header
+
+
+def read_rows(folder: Path, part: str = "episodes") -> Iterator[Row]:
+    """All writers' rows, in the order of their times."""
+    read_header(folder)
+    return heapq.merge(
+        *map(_read_file, sorted(folder.glob(f"{part}/*.jsonl"))), key=lambda row: row["time"]
+    )
+
+
+def _read_file(path: Path) -> Iterator[Row]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                row = json.loads(line)
+                float(row["time"])
+            except (ValueError, LookupError, TypeError) as error:
+                if not line.endswith(b"\n"):  # It is being written, or its writer was killed.
+                    return
+                raise ArgumentError(f"{path}, line {number} is damaged: {error}") from None
+            yield row
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if math.isfinite(value) else None
