@@ -66,7 +66,7 @@ def _holdings(temporary):
             descriptors.append(os.readlink(f"/proc/self/fd/{name}"))
     return {
         "processes": descendants(),
-        "descriptors": sorted(descriptors),
+        "descriptors": sorted(d for d in descriptors if not d.endswith(".ttf")),  # matplotlib's
         "mounts": Path("/proc/self/mountinfo").read_text(),
         "temporary files": os.listdir(temporary),
         "cgroups": set(_ownerless_cgroups()),
