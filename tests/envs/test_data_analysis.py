@@ -11,7 +11,9 @@ CSV = 'item,price\ncafé,1.5\n"tea, green",2.25\n'
 SAVINGS = {
     "clean.csv": CSV.encode(),
     "notepad.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
-    "european.csv": "sep=;\r\nitem;price\r\ncafé;1,5\r\n;\r\ntea, green;2,25".encode("cp1252"),
+    "european.csv": "sep=;\r\nMenu\r\nitem;price\r\ncafé;1,5\r\n;\r\ntea, green;2,25".encode(
+        "cp1252"
+    ),
     "unicode text.tsv": "item \tprice\ncafé\t1.5\n\ntea, green\t2.25\n".encode("utf-16"),
     "lines.jsonl": '{"item": "café", "price": 1.5}\n{"item": "tea, green", "price": 2.25}',
 }

@@ -33,12 +33,14 @@ class _Scripts(html.parser.HTMLParser):
 
 
 def _policy(page: Path) -> str:
-    scripts = set(_BUILT_AT_RUN_TIME)
-    if page.suffix == ".html" and page.is_file():
-        scripts |= _Scripts(page.read_text("utf-8", "replace")).found
+    text = page.read_text("utf-8", "replace") if page.suffix == ".html" and page.is_file() else ""
+    scripts = _Scripts(text).found.union(_BUILT_AT_RUN_TIME)
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
-    # With no 'unsafe-eval', since jQuery would use it for a typed <script>.
-    return "script-src 'self' 'unsafe-hashes' " + " ".join(f"'sha256-{h}'" for h in hashes)
+    # jQuery would pass a typed <script> to eval. The colour picker needs that, and lacks jQuery.
+    keywords = ["self", "unsafe-hashes", *["unsafe-eval"] * ("jscolor" in text)]
+    return "script-src " + " ".join(
+        f"'{word}'" for word in [*keywords, *(f"sha256-{h}" for h in hashes)]
+    )
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):

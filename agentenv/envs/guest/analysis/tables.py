@@ -41,19 +41,19 @@ def _read_csv(path: Path) -> pd.DataFrame:
         text = text[declared.end() :]
     sample = text.split("\n", _SNIFFED_ROWS)[:_SNIFFED_ROWS]
 
-    def widths(separator: str) -> list[int]:
-        return [len(row) for row in csv.reader(sample, delimiter=separator)]
+    def fit(separator: str) -> tuple[int, int]:
+        """How many rows have the commonest width above one, and that width."""
+        widths = [len(row) for row in csv.reader(sample, delimiter=separator) if len(row) > 1]
+        return max(((widths.count(width), width) for width in widths), default=(0, 1))
 
-    def evenness(separator: str) -> tuple[bool, int]:
-        counts = [width for width in widths(separator) if width]
-        return len(set(counts)) == 1 and counts[0] > 1, min(counts, default=0)
-
-    separator = (
-        max(";\t,|", key=evenness) if any(max(widths(s), default=0) > 1 for s in ";\t,|") else ","
-    )
+    separator = max(";\t|,", key=fit) if any(fit(each)[0] for each in ";\t|,") else ","
+    count, width = fit(separator)
     rows = [
         row for row in csv.reader(io.StringIO(text), delimiter=separator) if "".join(row).strip()
     ]
+    if 2 * count > len(rows[:_SNIFFED_ROWS]):  # A title above the header fills few of its cells.
+        first = next((at for at, row in enumerate(rows) if 2 * sum(map(bool, row)) > width), 0)
+        rows = rows[first * (width > 2 or len(rows[0]) < width) :]
     for at in range(len(rows[0])) if rows else ():
         cells = [row for row in rows[1:] if at < len(row) and row[at].strip()]
         if _has_decimal_commas([row[at].strip() for row in cells]):
