@@ -42,7 +42,7 @@ bench: .venv/dev
 	@rm -rf .benchmarks && mkdir .benchmarks
 	$(BIN)/agentenv image build browser --backend namespace
 	tools/loopback-only $(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
-	EMULATED_CPUS=2 tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
+	tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
 	$(BIN)/python -m bench.report .benchmarks
 
 lint: .venv/dev
