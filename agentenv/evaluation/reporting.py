@@ -40,11 +40,9 @@ details img {{ border: 1px solid #ccd; max-height: 24rem }}
 
 
 def _smoothed(values: Sequence[float], window: int) -> Any:
-    """The mean of the last `window` values, or of as many as there are yet."""
+    """The mean of each run of `window` values."""
     sums = np.cumsum([0, *values], dtype=float)
-    ends = np.arange(1, len(sums))
-    starts = np.maximum(ends - window, 0)
-    return (sums[ends] - sums[starts]) / (ends - starts)
+    return (sums[window:] - sums[:-window]) / window
 
 
 def draw_curves(folder: Path) -> bytes:
@@ -65,7 +63,7 @@ def draw_curves(folder: Path) -> bytes:
     panels = iter(figure.subplots(rows, 3).flat)
     window, numbers = max(len(fair) // 40, min(len(fair) // 4, 10), 1), np.arange(1, len(fair) + 1)
     for title, values in (("Reward", rewards), ("Success rate", successes)):
-        (axes := next(panels)).plot(numbers, _smoothed(values, window))
+        (axes := next(panels)).plot(numbers[window - 1 :], _smoothed(values, window))
         axes.set(title=f"{title}, over the last {window}", xlabel="Episode")
     axes.set_ylim(-0.02, 1.02)
     longest = max(lengths, default=1)
