@@ -3,6 +3,7 @@ import fcntl
 import gc
 import os
 import platform
+import signal
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ EXCUSE = "needs a newer Firecracker"
 def pytest_configure():
     # Orphans then become our children, where the leak check sees them.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # A run in the background inherits an ignored Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(trylast=True)
