@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
-AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy"
+AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy and not isolated"
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproject.toml
@@ -27,10 +27,11 @@ define on-both-backends
 endef
 
 test: .venv/dev
-	$(call on-both-backends,tests,not slow and not heavy)
+	$(call on-both-backends,tests,not slow and not heavy and not isolated)
 
-test-all: .venv/trainers
+test-all: .venv/trainers .venv/harbor
 	$(call on-both-backends,tests,slow)
+	tools/loopback-only $(PYTEST) tests -m isolated
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
 	tools/check-install
@@ -39,6 +40,7 @@ test-heavy: .venv/trainers
 	$(call on-both-backends,tests,heavy)
 
 bench: .venv/dev
+	$(BIN)/pip install --quiet --editable '.[ray]'
 	@rm -rf .benchmarks && mkdir .benchmarks
 	$(BIN)/agentenv image build browser --backend namespace
 	tools/loopback-only $(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
@@ -74,5 +76,10 @@ $(BIN)/pip:
 	@touch .venv/built $@
 
 .venv/trainers: .venv/dev
-	$(BIN)/pip install --quiet torch==2.13.0 'stable-baselines3>=2.6'
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[sb3,trl,openenv,ray]'
 	@touch $@
+
+# Harbor needs a newer Python than agentenv does. With none, its tests are skipped.
+.venv/harbor: $(NATIVE) | $(BIN)/pip
+	tools/harbor-venv $@

@@ -8,6 +8,7 @@ from agentenv.envs.numeric import numeric
 from agentenv.envs.old_gym import OldGym
 from agentenv.envs.registry import make, make_vec, register
 from agentenv.envs.web_browser.miniwob import miniwob_tasks
+from agentenv.envs.wrappers import surprise, vary
 from agentenv.errors import (
     AgentEnvError,
     ArgumentError,
@@ -23,7 +24,8 @@ from agentenv.errors import (
 )
 from agentenv.evaluation.evaluating import evaluate
 from agentenv.evaluation.recording import record
-from agentenv.pool import Pool
+from agentenv.monitoring.monitor import monitor
+from agentenv.pool.pool import Pool
 from agentenv.sandbox.sandbox import Result, Sandbox
 from agentenv.sandbox.snapshot import Snapshot
 from agentenv.tasks.catalog import builtin_tasks
@@ -64,8 +66,11 @@ __all__ = [
     "make",
     "make_vec",
     "miniwob_tasks",
+    "monitor",
     "numeric",
     "record",
     "register",
     "split",
+    "surprise",
+    "vary",
 ]

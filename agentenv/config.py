@@ -22,6 +22,7 @@ TABLE_SUFFIXES = (".toml", ".yaml", ".yml")
 MAX_FILE_BYTES = 1 << 20
 MAX_SECONDS = 7 * 24 * 3600
 MAX_FRAME_BYTES = 1 << 28
+JAIL_USER = 65530  # from a range that neither Debian nor systemd gives out
 
 ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
 _PATH_OPTIONS = ("kernel_image", "rootfs", "snapshot_path")
@@ -104,17 +105,17 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
-def mebibytes(name: str, value: Any) -> int:
+def mebibytes(name: str, value: Any, least: int = 32) -> int:
     """A size such as 256, "256MiB" or "2G". Units are binary, and MiB where there is none."""
     if isinstance(value, str):
         if not (match := _SIZE.fullmatch(value.strip())):
             raise ArgumentError(f'{name} must be a size such as 256, "256MiB" or "2G": {value!r}')
         scale = 1024.0 ** ("KMGT".index((match[2] or "M").upper()) - 1)
         value = math.ceil(float(match[1]) * scale)
-    return whole_number(f"{name} in MiB", _as_typed(value), 32, 1 << 20)
+    return whole_number(f"{name} in MiB", as_typed(value), least, 1 << 20)
 
 
-def _as_typed(value: Any) -> Any:
+def as_typed(value: Any) -> Any:
     """People write 2 as "2" or 2.0 too."""
     if isinstance(value, str) and re.fullmatch(r"\d{1,9}", value.strip()):
         return int(value)
@@ -145,6 +146,12 @@ def _cpus(name: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted(set(cpus)))
 
 
+def _jailer(name: str, value: Any) -> int:
+    if isinstance(value, bool):
+        return JAIL_USER * value
+    return whole_number(f"{name}, if it is a user id,", as_typed(value), 1, (1 << 31) - 1)
+
+
 def image_name(name: str, value: Any) -> str:
     return str(as_path(name, value)) if isinstance(value, os.PathLike) else text(name, value)
 
@@ -162,21 +169,22 @@ def image_beside(folder: Path, name: Any) -> Any:
 
 
 QUOTA_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "vcpus": lambda name, value: whole_number(name, _as_typed(value), 1, 32),
+    "vcpus": lambda name, value: whole_number(name, as_typed(value), 1, 32),
     "mem_size_mib": mebibytes,
     "disk_mib": mebibytes,
-    "max_processes": lambda name, value: whole_number(name, _as_typed(value), 8, 1 << 16),
+    "max_processes": lambda name, value: whole_number(name, as_typed(value), 8, 1 << 16),
 }
 TIME_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "step_timeout": seconds,
     "episode_timeout": seconds,
-    "max_episode_steps": lambda name, value: whole_number(name, _as_typed(value), 1, 1 << 62),
+    "max_episode_steps": lambda name, value: whole_number(name, as_typed(value), 1, 1 << 62),
 }
 _VM_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "image": image_name,
     "backend": lambda name, value: one_of(name, value, BACKENDS),
     **QUOTA_CHECKS,
     "cpu_affinity": _cpus,
+    "jailer": _jailer,
     **dict.fromkeys(_PATH_OPTIONS, as_path),
 }
 VM_OPTIONS = tuple(_VM_CHECKS)
@@ -193,6 +201,7 @@ class VmConfig:
     disk_mib: int | None = None
     max_processes: int | None = None
     cpu_affinity: tuple[int, ...] | None = None
+    jailer: int | None = None
     kernel_image: Path | None = None
     rootfs: Path | None = None
     snapshot_path: Path | None = None
@@ -285,6 +294,7 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
         if isinstance(source, str | os.PathLike):
             path = (folder or Path()) / Path(os.path.expanduser(source))
             source, origin, folder = read_table(path), str(path), path.absolute().parent
+            source.pop("monitoring", None)  # One file can serve `monitor` too.
         if not isinstance(source, Mapping):
             raise ArgumentTypeError(f"{origin} must be a dict or a file's path, not {source!r}")
         for key, value in source.items():

@@ -233,6 +233,13 @@ cdef class Batch:
             self.ready.append(slot)
         return 0
 
+    def fileno(self):
+        self.check_available()
+        return self.mux.poller
+
+    def watched(self, int64_t ms):
+        self.mux.last_seen = min(self.mux.last_seen + ms, now_ms())
+
     def out_of_time(self, uint32_t slot):
         return now_ms() >= self._deadlines[slot]
 

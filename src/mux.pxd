@@ -34,6 +34,8 @@ cdef extern from "host/mux.h" nogil:
         bint in_flight
 
     struct mux:
+        int poller
+        int64_t last_seen
         size_t size, finished_count
         mux_slot *slots
         uint32_t *finished

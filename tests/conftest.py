@@ -15,10 +15,11 @@ from agentenv.backends.firecracker.host import find_firecracker, find_kernel, re
 from agentenv.backends.namespace.cgroups import find_parents
 from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.backends.namespace.tree import remove_guest_files
-from tests.support import AMPLE, Site, descendants
+from tests.support import AMPLE, Site, descendants, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36
-EXCUSE = "needs a newer Firecracker"
+TRAINERS_FILES = ("SB3-", "torchinductor_")
+EXCUSES = ("needs a newer Firecracker", "Python 3.12")
 
 
 def pytest_configure():
@@ -36,6 +37,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and not has_only_loopback():
+        pytest.skip("Run this under tools/loopback-only, as root.")
     if item.get_closest_marker("firecracker"):
         try:
             require_kvm(), find_firecracker(), find_kernel(None)
@@ -47,7 +50,7 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport():
     report = yield
     strict = os.environ.get("CI") and platform.machine() == "x86_64"
-    if report.skipped and strict and EXCUSE not in str(report.longrepr):
+    if report.skipped and strict and not any(each in str(report.longrepr) for each in EXCUSES):
         report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
     return report
 
@@ -71,7 +74,7 @@ def _holdings(temporary):
         "processes": descendants(),
         "descriptors": sorted(d for d in descriptors if not d.endswith(".ttf")),  # matplotlib's
         "mounts": Path("/proc/self/mountinfo").read_text(),
-        "temporary files": os.listdir(temporary),
+        "temporary files": [n for n in os.listdir(temporary) if not n.startswith(TRAINERS_FILES)],
         "cgroups": set(_ownerless_cgroups()),
     }
 

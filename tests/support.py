@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -36,6 +37,23 @@ def descendants(pid="self"):
         except OSError:
             continue
     return found
+
+
+def sleepers(pid="self"):
+    found = []
+    for each in descendants(pid):
+        with suppress(OSError):
+            found += [each] * (Path(f"/proc/{each}/comm").read_text() == "sleep\n")
+    return found
+
+
+def has_only_loopback():
+    return len(Path("/proc/net/route").read_text().splitlines()) <= 1
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def is_running(pid):

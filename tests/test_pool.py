@@ -75,3 +75,53 @@ def test_closing_wakes_those_who_wait_and_those_who_step(pool):
         for future in (waiter, stepper):
             with pytest.raises(agentenv.UsageError, match="closed"):
                 future.result()
+
+
+def make_pool(closing, size=1, **options):
+    return closing(agentenv.Pool("Terminal-v0", size, **{"backend": "namespace"} | options))
+
+
+def test_it_grows_with_demand_up_to_its_maximum_and_shrinks_back(closing):
+    pool = make_pool(closing, max_size=3, shrink_after=0.1)
+    envs = [pool.acquire(timeout=AMPLE) for _ in range(3)]
+    with pytest.raises(agentenv.PoolTimeoutError):
+        pool.acquire(timeout=0.3)
+    kept = envs.pop()
+    kept.reset()
+    for env in envs:
+        env.close()
+    eventually(lambda: len(pool._envs) == 1)
+    assert kept.step("echo alive")[0] == "alive\n"
+
+
+def test_with_too_little_memory_it_lends_one_at_a_time(closing):
+    pool = make_pool(closing, 2, max_size=4, min_free_mib="1T")
+    with pool.acquire(timeout=0), pytest.raises(agentenv.PoolTimeoutError, match="min_free_mib"):
+        pool.acquire(timeout=0.2)
+    assert (len(pool._envs), pool.acquire(timeout=0).reset()[1]["error"]) == (2, "")
+
+
+def test_an_idle_machine_is_paused_and_woken_with_its_state(closing, defaults):
+    pool = make_pool(closing, pause_after=0.2, **defaults)
+    env = pool.acquire()
+    env.reset()
+    env.step("answer=yes")
+    eventually(lambda: pool._depths()["paused"])
+    assert env.step("submit $answer")[1] == 1
+
+
+def test_a_dropped_env_comes_back(pool):
+    pool.acquire().reset()
+    assert pool.acquire(timeout=AMPLE).reset()[1]["error"] == ""
+
+
+def test_an_unused_env_is_taken_back_but_never_during_a_step(closing):
+    pool = make_pool(closing, reclaim_after=1, pause_after=0.3)
+    env = pool.acquire()
+    env.reset()
+    assert env.step("sleep 2; echo whole")[0] == "whole\n"
+    with (
+        pool.acquire(timeout=AMPLE),
+        pytest.raises(agentenv.UsageError, match="took this env back"),
+    ):
+        env.step("ls")

@@ -28,6 +28,11 @@ class Reply(NamedTuple):
     def text(self) -> str:
         return self.data.decode(errors="replace")
 
+    def checked(self) -> "Reply":
+        if self.flags & lib.WIRE_FAILED:
+            raise MachineError(f"could not {self.text}")
+        return self
+
 
 class Channel:
     """Owns a connected descriptor, which the multiplexer may borrow between calls."""
@@ -50,20 +55,35 @@ class Channel:
         timeout: float = 30,
     ) -> Reply:
         """Make one call. The reply may have WIRE_FAILED set."""
-        output = _allocate("char[]", limit)
-        reply = self._exchange(op, payload, output, arg, timeout)
+        self.begin(op, payload, arg=arg, limit=limit, timeout=timeout)
+        return self.finish(timeout)
+
+    def begin(self, op: int, payload: bytes, *, arg: int = 0, limit: int, timeout: float) -> None:
+        self._begin(op, payload, _allocate("char[]", limit), arg, timeout)
+
+    def advance(self) -> int:
+        """Move what can move now. Returns the poll event to wait for, or 0 to `finish`."""
+        if lib.link_advance(self._link) != -errno.EAGAIN:
+            return 0
+        return select.POLLOUT if self._link.state == lib.LINK_SENDING else select.POLLIN
+
+    def finish(self, timeout: float) -> Reply:
+        assert self._buffers
+        output, reply = self._buffers[1], self._finish(timeout)
         return Reply(reply.flags, reply.status, reply.arg, ffi.unpack(output, reply.length))
+
+    def give_up(self) -> None:
+        """The guest has been silent for too long."""
+        lib.link_break(self._link, errno.ETIMEDOUT)
 
     def require(self, op: int, payload: bytes = b"", **options: Any) -> Reply:
         """Make one call that only a broken machine would refuse."""
-        reply = self.request(op, payload, **options)
-        if reply.flags & lib.WIRE_FAILED:
-            raise MachineError(f"could not {reply.text}")
-        return reply
+        return self.request(op, payload, **options).checked()
 
     def read_into(self, op: int, target: memoryview) -> None:
         """Make one call whose reply fills `target` exactly."""
-        reply = self._exchange(op, b"", ffi.from_buffer(target), 0, 30)
+        self._begin(op, b"", ffi.from_buffer(target), 0, 30)
+        reply = self._finish(30)
         if reply.flags or reply.length != len(target):
             raise MachineError(f"the guest sent {reply.length} bytes, not {len(target)}")
 
@@ -92,15 +112,17 @@ class Channel:
                     return socket.socket(fileno=int.from_bytes(rights[0][2], sys.byteorder))
         raise MachineError("the guest could not open the proxy's port")
 
-    def _exchange(self, op: int, payload: bytes, output: Any, arg: int, timeout: float) -> Any:
+    def _begin(self, op: int, payload: bytes, output: Any, arg: int, timeout: float) -> None:
         self.settle()
         link = self._link
         link.request = (0, len(payload), op, milliseconds(timeout), len(output), arg)
         self._buffers = (ffi.from_buffer(payload), output)
         lib.link_begin(link, *self._buffers)
-        call(lib.link_finish, link, milliseconds(timeout + GRACE_SECONDS))
+
+    def _finish(self, timeout: float) -> Any:
+        call(lib.link_finish, self._link, milliseconds(timeout + GRACE_SECONDS))
         self._buffers = None
-        return link.reply
+        return self._link.reply
 
     def settle(self) -> None:
         """Cut short a call that an exception, such as Ctrl-C, left in flight."""

@@ -28,12 +28,13 @@ class Process:
         log: int,
         control: int = -1,
         max_descriptors: int,
+        as_init: bool = False,
     ) -> Self:
         """Run a program that dies with this process, whichever thread asked for it."""
         words = [ffi.new("char[]", os.fsencode(word)) for word in argv]
         pid = ffi.new("int *")
         arguments = ([*words, ffi.NULL], os.fsencode(directory), log, control, max_descriptors)
-        pidfd = call(lib.launch_process, *arguments, pid)
+        pidfd = call(lib.launch_process, *arguments, as_init, pid)
         return cls(pid[0], pidfd)
 
     def has_exited(self, timeout: float = 0) -> bool:

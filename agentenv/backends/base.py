@@ -7,7 +7,7 @@ import math
 import os
 import socket
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -35,6 +35,7 @@ class Spec:
     kernel_image: Path | None = None
     frame_shape: tuple[int, ...] | None = None
     cpu_affinity: tuple[int, ...] | None = None
+    jailer: int = 0  # the user that Firecracker's jailer drops to, if it is used
     building: bool = False  # its changes will become an image
 
     @property
@@ -157,13 +158,14 @@ class Launcher(abc.ABC):
         self.spec = spec
         self._turns = itertools.count()
 
-    def pin(self, pid: int) -> None:
+    def pin(self, pids: Iterable[int]) -> None:
         """Give a machine its CPUs, in turn. Threads and children that it starts inherit them."""
         if cpus := self.spec.cpu_affinity:
             first = next(self._turns) * self.spec.vcpus
-            os.sched_setaffinity(
-                pid, {cpus[(first + i) % len(cpus)] for i in range(self.spec.vcpus)}
-            )
+            for pid in pids:
+                os.sched_setaffinity(
+                    pid, {cpus[(first + i) % len(cpus)] for i in range(self.spec.vcpus)}
+                )
 
     def anticipate(self) -> None:  # noqa: B027 (optional)
         """Use an idle moment to get ahead with the next launch."""

@@ -11,30 +11,32 @@ from agentenv.backends.namespace.quotas import unenforced_quotas
 from agentenv.backends.registry import lone_machine
 from agentenv.config import BACKENDS, VmConfig, one_of
 from agentenv.errors import ArgumentError, HostError, MachineError, host_errors
-from agentenv.images.image import disk_image
+from agentenv.images.image import Image, disk_image
 from agentenv.images.sources import BuildOptions, find_image
 from agentenv.network.rules import Allowlist
 
 _warned = False
 
 
+def image_for(config: VmConfig, build_network: Allowlist | None) -> Image:
+    """This pulls or builds it, if the cache lacks it."""
+    options = BuildOptions(
+        choose_backend(config),
+        config.kernel_image,
+        build_network,
+        max(config.mem_size_mib or 0, BuildOptions.mem_size_mib),
+        jailer=config.jailer or 0,
+    )
+    return find_image(config.image or "minimal", options)
+
+
 def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Spec:
-    """This pulls or builds the image, if the cache lacks it."""
     if config.rootfs and config.image:
         raise ArgumentError("Give either image or rootfs, not both")
     if config.kernel_image and not config.kernel_image.is_file():
         raise ArgumentError(f"kernel_image {config.kernel_image} is not a file")
     backend = choose_backend(config)
-    if config.rootfs:
-        image = disk_image(config.rootfs)
-    else:
-        options = BuildOptions(
-            backend,
-            config.kernel_image,
-            build_network,
-            max(config.mem_size_mib or 0, BuildOptions.mem_size_mib),
-        )
-        image = find_image(config.image or "minimal", options)
+    image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
     mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
     spec = Spec(
         backend=backend,
@@ -46,6 +48,7 @@ def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Spec:
         kernel_image=config.kernel_image,
         frame_shape=config.frame_shape,
         cpu_affinity=config.cpu_affinity,
+        jailer=config.jailer or 0,
     )
     if backend == "namespace":
         for shortfall in unenforced_quotas(config, spec):
@@ -57,9 +60,9 @@ def choose_backend(config: VmConfig) -> str:
     global _warned
     default = os.environ.get("AGENTENV_BACKEND") or "auto"
     backend = config.backend or one_of("AGENTENV_BACKEND", default, BACKENDS)
-    if config.kernel_image or config.rootfs:
+    if config.kernel_image or config.rootfs or config.jailer:
         if backend == "namespace":
-            raise ArgumentError("kernel_image and rootfs need the firecracker backend")
+            raise ArgumentError("kernel_image, rootfs and jailer need the firecracker backend")
         return "firecracker"
     if backend != "auto":
         return backend

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class Recipe(NamedTuple):
 
 
 def read_recipe(path: Path) -> Recipe:
-    checks = {
+    checks: dict[str, Callable[[str, Any], Any]] = {
         "dockerfile": config.text,
         "suite": config.text,
         "packages": config.texts,

@@ -96,6 +96,7 @@ class Stage:
             max_processes=4096,
             disk_mib=DISK_MIB,
             kernel_image=options.kernel_image,
+            jailer=options.jailer,
             building=True,
         )
         tree = read_tar(base.source)

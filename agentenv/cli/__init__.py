@@ -6,12 +6,24 @@ import warnings
 from collections.abc import Sequence
 
 import agentenv
-from agentenv.cli import check, demo, doctor, eval, image, replay, report, setup, shell
+from agentenv.cli import (
+    check,
+    demo,
+    doctor,
+    eval,
+    image,
+    replay,
+    report,
+    serve,
+    setup,
+    shell,
+    stress,
+)
 from agentenv.cli.terminal import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, doctor, setup, shell, image, check, eval, replay, report)
+    for module in (demo, doctor, setup, shell, image, check, eval, replay, report, stress, serve)
 }
 
 

@@ -11,19 +11,16 @@ import sys
 from typing import Any
 
 import agentenv
-from agentenv.cli.flags import add_json_flag, add_machine_flags, add_network_flags, env_options
+from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
 from agentenv.cli.terminal import printable
 from agentenv.config import whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy")
-    parser.add_argument("--env", default="Terminal-v0", metavar="ID", help="default: Terminal-v0")
-    parser.add_argument("--tasks", metavar="PATH", help="default: the env's own")
     parser.add_argument(
         "--held-out", type=float, metavar="SHARE", help="only that side of --tasks' split"
     )
-    parser.add_argument("--config", metavar="FILE", help="the env's options, in YAML or TOML")
     parser.add_argument(
         "--seeds", type=int, default=4, metavar="N", help="for each task; default: 4"
     )
@@ -33,19 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=int, default=1, metavar="N", help="episodes at once")
     parser.add_argument("--out", metavar="FOLDER", help="record here, and resume from here")
-    add_machine_flags(parser)
-    add_network_flags(parser)
+    add_env_flags(parser)
     add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tasks = arguments.tasks
+    options = chosen_env_options(arguments)
     if arguments.held_out is not None:
-        if not tasks:
+        if not arguments.tasks:
             raise agentenv.ArgumentError("--held-out needs --tasks")
-        tasks = agentenv.split(agentenv.load_tasks(tasks), arguments.held_out)[1]
+        options["tasks"] = agentenv.split(agentenv.load_tasks(arguments.tasks), arguments.held_out)[
+            1
+        ]
     first = whole_number("--first-seed", arguments.first_seed, 0, 1 << 62)
-    options = {**env_options(arguments), "tasks": tasks, "config": arguments.config}
     result = agentenv.evaluate(
         _find_policy(arguments.policy),
         arguments.env,
@@ -53,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         attempts=arguments.attempts,
         workers=arguments.workers,
         path=arguments.out,
-        **{name: value for name, value in options.items() if value is not None},
+        **options,
     )
     print(json.dumps(result, indent=2) if arguments.json else printable(_format(result)))
     return 0 if result["episodes"] else 1

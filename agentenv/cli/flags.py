@@ -43,5 +43,18 @@ def env_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {**machine_options(arguments), **network}
 
 
+def add_env_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env", default="Terminal-v0", metavar="ID", help="default: Terminal-v0")
+    parser.add_argument("--tasks", metavar="PATH", help="default: the env's own")
+    parser.add_argument("--config", metavar="FILE", help="the env's options, in YAML or TOML")
+    add_machine_flags(parser)
+    add_network_flags(parser)
+
+
+def chosen_env_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {**env_options(arguments), "tasks": arguments.tasks, "config": arguments.config}
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,10 @@ def shop_task(name: str, server: str, solution: Solver, *, setup: str = "", **fi
         solution=solution,
         **fields,
     )
+
+
+def server_error(throw: float) -> HTTPStatus:
+    return HTTPStatus((429, 500, 502, 503, 504)[int(throw * 5)])
 
 
 def quoted_in(text: str) -> list[str]:

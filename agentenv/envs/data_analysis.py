@@ -23,7 +23,7 @@ from agentenv.envs.common import (
 from agentenv.errors import ArgumentError
 from agentenv.tasks.task import Task
 from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.family import Family, Step
+from agentenv.vector.family import Family, Setting, Step, delay
 from agentenv.vector.options import output_limit_of
 from agentenv.vector.single import MachineEnv
 from agentenv.vector.spaces import AnyText
@@ -128,6 +128,21 @@ class DataAnalysis(Family):
 
     def _as_action(self, script: str) -> str:
         return f"import os; os.system({script!r})"
+
+    def _first_action_in(self, setting: Setting) -> str:
+        update = f"__import__('os').environ.update({dict(setting.variables)!r})"
+        return json.dumps(f"{update}; __import__('time').tzset()")
+
+    @property
+    def _surprises(self) -> tuple[str, ...]:
+        return "slow", "failure"
+
+    def _surprise(self, kind: str, line: str, throw: float) -> str:
+        if kind == "failure":
+            return json.dumps("raise BlockingIOError(11, 'Resource temporarily unavailable')")
+        if (cell := json.loads(line)).strip() == "submit":
+            return line
+        return json.dumps(f"__import__('time').sleep({delay(throw)})\n{cell}")
 
 
 def _find_tables(given: Any) -> dict[str, Path]:

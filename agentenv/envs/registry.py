@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from agentenv import config
 from agentenv.errors import ArgumentError, ArgumentTypeError
@@ -59,12 +59,18 @@ def is_registered(env_id: str) -> bool:
     return env_id in _ids
 
 
-def _spec(env_id: str) -> EnvSpec:
+def spec_of(env_id: str) -> EnvSpec:
     name = config.text("env_id", env_id).removeprefix("agentenv:")
     return gymnasium.spec(config.one_of("env id", name, _ids))
 
 
-def _recordable(options: dict[str, Any]) -> dict[str, Any]:
+def family_of(env_id: str) -> type[Family]:
+    creator: Any = spec_of(env_id).entry_point
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    return cast(type[Family], creator.family)
+
+
+def recordable(options: dict[str, Any]) -> dict[str, Any]:
     """Gymnasium deep-copies the options into the env's spec, which a generator would not bear."""
     return {
         k: list(value) if isinstance(value, Iterator) else value for k, value in options.items()
@@ -76,10 +82,12 @@ def make(env_id: str, **options: Any) -> gymnasium.Env[Any, Any]:
 
     Unlike `gymnasium.make`, this passes `max_episode_steps` to the env, which grades at the limit.
     """
-    return gymnasium.make(dataclasses.replace(_spec(env_id), kwargs=_recordable(options)))
+    return gymnasium.make(dataclasses.replace(spec_of(env_id), kwargs=recordable(options)))
 
 
 def make_vec(env_id: str, num_envs: int = 1, **options: Any) -> MachineVectorEnv:
     """Make a vector env. It takes the options of `make`, and `autoreset_mode` and `copy`."""
-    envs = gymnasium.make_vec(_spec(env_id), num_envs, "vector_entry_point", **_recordable(options))
+    envs = gymnasium.make_vec(
+        spec_of(env_id), num_envs, "vector_entry_point", **recordable(options)
+    )
     return cast(MachineVectorEnv, envs)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from agentenv import config
 from agentenv._storage import OwnedDirectory
-from agentenv.envs.registry import make
+from agentenv.envs.registry import make, recordable
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
 from agentenv.evaluation.recording import Episode, describe
 from agentenv.evaluation.statistics import summarise
@@ -107,7 +107,7 @@ def evaluate(
         raise ArgumentTypeError(f"seeds must be a list or a range, not {seeds!r:.80}")
     config.whole_number("attempts", attempts, 1, 1000)
     config.whole_number("workers", workers, 1, 1024)
-    options = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+    options = recordable(options)
 
     with ExitStack() as stack:
         envs = [

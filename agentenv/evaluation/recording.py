@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, overload
 
 import gymnasium
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from agentenv import config
 from agentenv.errors import ArgumentTypeError
 from agentenv.evaluation.trajectories import Row, Writer, as_columns, finite_or_none
 from agentenv.tasks.loading import TaskSet
+from agentenv.vector.wrapper import OpenVectorWrapper
 
 Info = dict[str, Any]
 
@@ -131,16 +132,11 @@ def info_of(info: Info, at: int) -> Info:
     }
 
 
-class VectorRecorder(_Logging, VectorWrapper):
+class VectorRecorder(_Logging, OpenVectorWrapper):
     """It has `send`, `recv` and `fork` too, for envs that have them."""
 
-    env: Any
-
     def __init__(self, envs: VectorEnv, writer: Writer) -> None:
-        VectorWrapper.__init__(self, envs)
-        self.autoreset_mode = AutoresetMode(
-            envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        )
+        OpenVectorWrapper.__init__(self, envs)
         self._writer = writer
         self._episodes: dict[int, Episode] = {}
         self._actions: dict[int, Any] = {}
@@ -199,12 +195,6 @@ class VectorRecorder(_Logging, VectorWrapper):
     def close(self, **kwargs: Any) -> None:
         self._writer.close()
         self.env.close(**kwargs)
-
-    def __enter__(self) -> "VectorRecorder":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 @overload

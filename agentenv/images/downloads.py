@@ -22,7 +22,8 @@ _KERNEL_PACKAGE = re.compile(r"^ *Depends: (linux-(?:image|modules|binary)-\d\S+
 
 
 def installed_firecracker() -> Path:
-    return cache_directory("bin") / str(read_recipe("firecracker")["member"])
+    name = str(read_recipe("firecracker")["members"][0])
+    return cache_directory("bin") / name / name
 
 
 def installed_kernel() -> Path:
@@ -33,26 +34,29 @@ def install_firecracker(archive: Path | None = None) -> Path:
     """Install the pinned release, from `archive` if it was downloaded elsewhere."""
     release = read_recipe("firecracker")
     url = archive.absolute().as_uri() if archive else release["url"]
-    return build_once(
-        installed_firecracker(),
-        lambda target: fetch_member(url, release["sha256"], release["member"], target),
+    build_once(
+        installed_firecracker().parent,
+        lambda target: fetch_members(url, release["sha256"], release["members"], target),
     )
+    return installed_firecracker()
 
 
-def fetch_member(url: str, sha256: str, member: str, target: Path) -> None:
-    """Download a tar archive, check it, and keep one program from it."""
+def fetch_members(url: str, sha256: str, members: list[str], target: Path) -> None:
+    """Download a tar archive, check it, and keep some programs from it in a new folder."""
     archive_path = target.with_name("download.tgz")
     if (actual := _download(url, archive_path)) != sha256:
         raise HostError(
             f"{url} has SHA-256 {actual}, not the pinned {sha256}; nothing is installed"
         )
+    target.mkdir()
     with tarfile.open(archive_path) as archive:
         for entry in archive:
-            if PurePosixPath(entry.name).name == member and (file := archive.extractfile(entry)):
-                target.write_bytes(file.read())
-                target.chmod(0o755)
-                return
-    raise HostError(f"{url} holds no {member}")
+            name = PurePosixPath(entry.name).name
+            if name in members and (file := archive.extractfile(entry)):
+                (target / name).write_bytes(file.read())
+                (target / name).chmod(0o755)
+    if missing := set(members) - set(os.listdir(target)):
+        raise HostError(f"{url} holds no {min(missing)}")
 
 
 def _download(url: str, target: Path) -> str:

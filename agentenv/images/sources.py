@@ -31,6 +31,7 @@ class BuildOptions:
     network: Allowlist | None = None
     mem_size_mib: int = 2048
     arguments: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    jailer: int = 0
     target: str = ""
     context: Path | None = None
     refresh: bool = False  # pull and run again, whatever is cached

@@ -66,6 +66,10 @@ def id_of(image: Image) -> str:
     return "sha256:" + hashlib.sha256(_description(image).encode()).hexdigest()
 
 
+def archive_of(digest: str) -> Path:
+    return cache_directory(CACHE, "files", digest) / "image.tar"
+
+
 def add(tree: FileTree, settings: Settings) -> Image:
     # Docker supplies this file when a container starts, so images lack it.
     hosts, etc = tree.get("/etc/hosts"), tree.get("/etc")
@@ -73,7 +77,7 @@ def add(tree: FileTree, settings: Settings) -> Image:
         tree.put("/etc/hosts", Node.file(_HOSTS))
     with workshop() as place:
         draft, digest = spill(tar_chunks(tree), place, "Storing the image")
-        image = Image(digest, cache_directory(CACHE, "files", digest) / "image.tar", settings)
+        image = Image(digest, archive_of(digest), settings)
         if not image.source.exists():
             with draft.open("rb") as file:
                 os.fsync(file.fileno())

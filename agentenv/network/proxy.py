@@ -163,7 +163,12 @@ class Gate:
     def _explain(self, refusal: Refusal, phase: str, host: str, port: int) -> Refusal:
         status, details = refusal.status, {"host": host, "port": port, "phase": phase}
         logger.warning(
-            "Refused %.260r port %d for the %s: %s", host, port, phase, refusal, extra=details
+            "Refused %.260r port %d for the %s: %s",
+            host,
+            port,
+            phase,
+            refusal,
+            extra={"facts": details},
         )
         # git shows its password only when it is asked to.
         trusted = filter(None, (self.rules.build, self.rules.verifier))

@@ -35,7 +35,10 @@ def find_origin(config: VmConfig, network: Rules, snapshot: Snapshot | None = No
         wanted, actual = getattr(config, name), getattr(snapshot._spec, name)
         if wanted not in (None, "auto", actual):
             raise ArgumentError(f"{name} is {wanted!r}, but the snapshot's is {actual!r}")
-    spec = dataclasses.replace(snapshot._spec, cpu_affinity=config.cpu_affinity)
+    if config.jailer and snapshot.backend != "firecracker":
+        raise ArgumentError("jailer needs the firecracker backend")
+    jailer = snapshot._spec.jailer if config.jailer is None else config.jailer
+    spec = dataclasses.replace(snapshot._spec, cpu_affinity=config.cpu_affinity, jailer=jailer)
     return Origin(spec, snapshot._state)
 
 

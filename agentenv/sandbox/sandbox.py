@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from agentenv import config
 from agentenv._core import lib
+from agentenv._core.channel import Channel, Reply
 from agentenv.backends.base import Machine
 from agentenv.config import Source, StrPath, VmConfig
 from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
@@ -41,6 +42,14 @@ class Result:
     """How much was cut from the middle of `output`."""
 
 
+def result_of(reply: Reply) -> Result:
+    flags = reply.checked().flags
+    timed_out, shell_lost = bool(flags & lib.WIRE_TIMED_OUT), bool(flags & lib.WIRE_SHELL_LOST)
+    status = reply.status + 128 * bool(flags & lib.WIRE_SIGNALLED)
+    exit_code = _STATUS_TIMED_OUT if timed_out else status
+    return Result(reply.text, exit_code, timed_out, shell_lost, reply.arg)
+
+
 def drops_processes(processes: Processes) -> bool:
     return config.one_of("processes", processes, ["keep", "drop"]) == "drop"
 
@@ -65,6 +74,7 @@ class Sandbox:
         rootfs: StrPath | None = None,
         snapshot_path: StrPath | None = None,
         cpu_affinity: Sequence[int] | None = None,
+        jailer: bool | int | None = None,
         vm_config: Source | None = None,
         frame_shape: Sequence[int] | None = None,
         snapshot: Snapshot | None = None,
@@ -80,6 +90,7 @@ class Sandbox:
             "rootfs": rootfs,
             "snapshot_path": snapshot_path,
             "cpu_affinity": cpu_affinity,
+            "jailer": jailer,
             "vm_config": vm_config,
             "frame_shape": frame_shape,
         }
@@ -129,22 +140,22 @@ class Sandbox:
         A `trusted` command runs as a task's set-up does: in a shell of its own outside the wall,
         where the lasting shell cannot see it and where it can draw frames.
         """
+        channel = self._begin(command, timeout, max_output_bytes, trusted)
+        return result_of(channel.finish(float(timeout)))
+
+    def _begin(self, command: str, timeout: float, max_output_bytes: int, trusted: bool) -> Channel:
         channel = self._live_machine().channel
         payload = config.text("command", command).encode(errors="surrogatepass")
         if trusted and len(payload) > lib.WIRE_MAX_ACTION:
             raise ArgumentError("The command is longer than 2 MiB")
         least, most = lib.WIRE_MIN_OUTPUT, lib.WIRE_MAX_OUTPUT
-        reply = channel.require(
+        channel.begin(
             lib.WIRE_SCRIPT if trusted else lib.WIRE_RUN,
             payload[: lib.WIRE_MAX_ACTION + 1],
             limit=config.whole_number("max_output_bytes", max_output_bytes, least, most),
             timeout=config.seconds("timeout", timeout),
         )
-        timed_out = bool(reply.flags & lib.WIRE_TIMED_OUT)
-        status = reply.status + 128 * bool(reply.flags & lib.WIRE_SIGNALLED)
-        shell_lost = bool(reply.flags & lib.WIRE_SHELL_LOST)
-        exit_code = _STATUS_TIMED_OUT if timed_out else status
-        return Result(reply.text, exit_code, timed_out, shell_lost, reply.arg)
+        return channel
 
     def write(self, path: StrPath, data: bytes | bytearray | memoryview | str) -> None:
         """Write a file, making its folders. A relative path starts where the shell did."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from agentenv.backends.base import Launcher, Machine, Spec, State
 from agentenv.backends.registry import acquire_launcher, release_launcher
+from agentenv.backends.usage import census
 from agentenv.errors import UsageError
 from agentenv.sandbox.recipe import Preparation, Recipe
 
@@ -142,6 +143,7 @@ class Supply:
             raise
         with self._lock:
             self._machines[machine] = launcher
+            census.add(machine)
         return machine
 
     def _prepared_state(self, recipe: Recipe, preparation: Preparation) -> State:
@@ -161,6 +163,7 @@ class Supply:
             if not (launcher := self._machines.pop(machine, None)):
                 return
         try:
+            census.remove(machine)
             machine.close()
             if expect_another:
                 launcher.anticipate()

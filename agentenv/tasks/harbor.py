@@ -42,6 +42,9 @@ _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 _HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)
 
+# Harbor starts the image's entry point with this command.
+ENTRYPOINT = {"command": "entrypoint sh -c 'sleep infinity'"}
+
 _SETUP = "mkdir -p /logs/agent /logs/artifacts && chmod 777 /logs/agent /logs/artifacts"
 
 # Harbor ignores the script's status. No reward file is an error there, as status 126 is here.
@@ -78,7 +81,7 @@ def _refuse(what: str) -> ArgumentError:
     return ArgumentError(f"This Harbor task needs {what}, which agentenv cannot run")
 
 
-def _check_environment(environment: Table, folder: Path) -> None:
+def check_environment(environment: Table, folder: Path) -> None:
     for name in _COMPOSE_FILES:
         if (folder / name).exists():
             raise _refuse(f"several containers ({folder.name}/{name})")
@@ -138,8 +141,7 @@ def _limits(agent: Table, environment: Table) -> Table:
 
 
 def _services(environment: Table) -> Table:
-    """Harbor starts the image's entry point with this command, and waits for its health check."""
-    service: dict[str, Any] = {"command": "entrypoint sh -c 'sleep infinity'"}
+    service: dict[str, Any] = dict(ENTRYPOINT)
     if check := _section(environment, "healthcheck"):
         defaults = {"start_period_sec": 0, "retries": 3, "interval_sec": 5, "timeout_sec": 30}
         start, retries, *each = (config.finite(k, check.get(k, v)) for k, v in defaults.items())
@@ -158,7 +160,7 @@ def _artifacts(table: Table) -> list[str]:
     return paths
 
 
-def _image(environment: Table, folder: Path) -> str | None:
+def image_of(environment: Table, folder: Path) -> str | None:
     if name := environment.get("docker_image"):
         return as_docker_means_it(config.text("docker_image", name))
     return str(folder / "Dockerfile") if (folder / "Dockerfile").is_file() else None
@@ -196,7 +198,7 @@ def _grading(table: Table, folder: Path, image: str) -> dict[str, Any]:
     mode = config.one_of(
         "environment_mode", verifier.get("environment_mode", default), ["shared", "separate"]
     )
-    own_image = _image(environment, folder / "tests") if mode == "separate" else None
+    own_image = image_of(environment, folder / "tests") if mode == "separate" else None
     if not own_image and not (folder / "tests/test.sh").is_file():
         raise ArgumentError("It has no tests/test.sh")
 
@@ -217,7 +219,7 @@ def _grading(table: Table, folder: Path, image: str) -> dict[str, Any]:
         "verify_timeout": verifier.get("timeout_sec", 600),
     }
     if mode == "separate":
-        _check_environment(environment, folder / "tests")
+        check_environment(environment, folder / "tests")
         grading |= {"verify_image": own_image or image, "artifacts": _artifacts(table)}
     return grading
 
@@ -232,8 +234,8 @@ def read_harbor_task(table: Table, folder: Path, name: str) -> Task:
     if verifier.get("collect"):
         raise _refuse("hooks that collect artifacts ([[verifier.collect]])")
     context = folder / "environment"
-    _check_environment(environment, context)
-    if not (image := _image(environment, context)):
+    check_environment(environment, context)
+    if not (image := image_of(environment, context)):
         raise ArgumentError("It has neither environment/Dockerfile nor a docker_image")
 
     tags = config.table("[metadata]", table.get("metadata", {})).get("tags")

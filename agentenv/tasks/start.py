@@ -5,7 +5,7 @@ import os
 import posixpath
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from agentenv._core import lib
@@ -37,6 +37,11 @@ class Interface(NamedTuple):
     driver: str = ""
     first_action: str = ""
     output_limit: int = 0
+    variation: Callable[[int], tuple[Files, str]] | None = None  # more files, another first action
+
+    @property
+    def looks_first(self) -> bool:
+        return bool(self.first_action or self.variation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +118,10 @@ class _Look:
     timeout: float
 
     def __call__(self, machine: Machine, seed: int) -> None:
-        driver, action, limit = self.interface
+        driver, action, limit, variation = self.interface
+        if variation:
+            files, action = variation(seed)
+            place(machine, entries_of(files, machine.profile.directory))
         op = lib.WIRE_DRIVE if driver else lib.WIRE_RUN
         reply = machine.channel.require(op, action.encode(), limit=limit, timeout=self.timeout)
         if reply.flags & lib.WIRE_SHELL_LOST:
@@ -194,11 +202,11 @@ def recipe_for(
         shared, own = [*shared, wall], [*set_up]
     elif interface.driver:
         own = [wall, *set_up]
-    elif not (
-        shared or set_up or read_only or interface.first_action
-    ) and profile == _plain_profile(origin, network):
+    elif not (shared or set_up or read_only or interface.looks_first) and profile == _plain_profile(
+        origin, network
+    ):
         own = []  # The shell of a clean machine will do.
-    if interface.first_action:
+    if interface.looks_first:
         own.append(_Look(interface, task.setup_timeout))
 
     starts_slowly = interface.driver or any("health" in each for each in task.services.values())

@@ -16,9 +16,9 @@ from agentenv.sandbox.sandbox import Processes, drops_processes
 from agentenv.tasks.task import Task
 from agentenv.vector.episodes import Episodes
 from agentenv.vector.family import Family
+from agentenv.vector.ledger import Info, scatter
 from agentenv.vector.options import EnvOptions
-from agentenv.vector.rows import Info, scatter
-from agentenv.vector.single import RENDER_FPS, check_seed, frame_of, read_reset_options
+from agentenv.vector.single import RENDER_FPS, check_seed, read_reset_options
 
 MAX_ENVS = 65536
 
@@ -57,8 +57,11 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         self._copy = config.flag("copy", copy)
         self._all = list(range(self.num_envs))
         self._all_array = np.arange(self.num_envs)
-        self._episodes = Episodes(self.num_envs, options, autoreset_mode)
+        self._episodes = self._open_episodes(options)
         self._rows = self._episodes.rows
+
+    def _open_episodes(self, options: EnvOptions) -> Episodes:
+        return Episodes(self.num_envs, options, self.autoreset_mode)
 
     @property
     def backend(self) -> str:
@@ -136,9 +139,7 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         return observations, info
 
     def render(self) -> Any:
-        return (
-            tuple(frame_of(self._episodes, row) for row in self._all) if self.render_mode else None
-        )
+        return tuple(map(self._rows.frame, self._all)) if self.render_mode else None
 
     def close_extras(self, **kwargs: Any) -> None:
         self._episodes.close()

@@ -7,11 +7,10 @@ import collections
 import dataclasses
 import functools
 import resource
-import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -30,14 +29,18 @@ from agentenv.errors import (
 )
 from agentenv.sandbox.origin import Origin
 from agentenv.sandbox.recipe import Recipe
-from agentenv.sandbox.supply import Supply
-from agentenv.tasks.task import Task
+from agentenv.sandbox.supply import Order, Supply
+from agentenv.vector.chance import surprised
 from agentenv.vector.family_rows import FamilyRows
 from agentenv.vector.lane import Lane
+from agentenv.vector.ledger import Ending
+from agentenv.vector.meter import Meter
 from agentenv.vector.options import EnvOptions
 from agentenv.vector.planner import Planner
 from agentenv.vector.referee import Account, Referee
-from agentenv.vector.rows import Ending, Rows
+from agentenv.vector.rows import Rows
+from agentenv.vector.seeds import Seeds
+from agentenv.vector.turns import Start, Turns
 
 DESCRIPTORS_PER_ENV = 10
 
@@ -64,16 +67,13 @@ def _announce(
     job.add_done_callback(wake)
 
 
-class Episodes:
-    """Rows of episodes. A row is `playing`, `over`, `busy`, or in need of a reset."""
-
-    def __init__(self, size: int, options: EnvOptions, autoreset: AutoresetMode) -> None:
+class Episodes(Turns):
+    def __init__(
+        self, size: int, options: EnvOptions, autoreset: AutoresetMode, *, warm: bool = True
+    ) -> None:
         self.options = options
-        self.playing: set[int] = set()  # waits for an action
-        self.over: set[int] = set()  # its last step was handed out
-        self.busy: set[int] = set()  # sent to, and not yet handed out
-
-        self._autoreset = autoreset
+        super().__init__(autoreset)
+        self._meter = Meter(options.family)
         self._bad_starts: dict[int, Ending] = {}
         self._finished: collections.deque[tuple[int, Future[Any]]] = collections.deque()
 
@@ -99,6 +99,8 @@ class Episodes:
             undo.callback(self._supply.close)
             self._supply.keep_launcher(self._planner.origin.spec)
             self.lanes = [Lane(self._planner, self._supply) for _ in range(size)]
+            for lane in self.lanes * warm:
+                lane.warm_up()
             self._announce = functools.partial(_announce, self._finished, self._batch)
             self.referee = Referee(self._batch, self.rows, self.lanes, self._supply, self._announce)
             undo.pop_all()
@@ -113,13 +115,35 @@ class Episodes:
         self._finished.clear()
         self.__dict__.pop("_planner", None)  # It may hold a snapshot.
 
-    def reset(self, starts: Mapping[int, tuple[int | None, Task | None]]) -> None:
+    def adopt(self, options: EnvOptions) -> None:
+        """For the episodes to come. They must describe the same machine."""
+        self.check_usable()
+        self.options = options
+        self._planner.adopt(options)
+        for lane in self.lanes:
+            lane.cool_down()
+
+    def dedicate(self, rows: Iterable[int], options: EnvOptions) -> None:
+        """Give these rows another machine, before their first episodes."""
+        planner = Planner(options)
+        for row in rows:
+            self.lanes[row] = Lane(planner, self._supply)
+
+    def reset(self, starts: Mapping[int, Start]) -> None:
         """Start new episodes in these rows, from a seed and a task where they are given."""
+        self.take_delivery(self.order(starts))
+
+    def order(self, starts: Mapping[int, Start]) -> dict[int, Order]:
         self.check_usable()
         orders = {}
         for row, (seed, task) in starts.items():
             self._forget(row)
+            self._meter.start("reset", [row])
             orders[row] = self.lanes[row].begin(seed, task)
+        return orders
+
+    def take_delivery(self, orders: Mapping[int, Order]) -> None:
+        """The rows whose machines arrive are playing, even if this raises for another."""
         problem = None
         for row, order in orders.items():
             if error := order.machine.exception():
@@ -133,13 +157,23 @@ class Episodes:
         if problem:
             raise problem
 
-    def clear(self, seeds: Mapping[int, int | None]) -> None:
-        """Drop these rows' episodes. A given seed decides the episodes that follow the next."""
-        for row, seed in seeds.items():
+    def clear(self, rows: Iterable[int]) -> None:
+        """Drop these rows' episodes."""
+        for row in rows:
             self._forget(row)
             self.lanes[row].vacate()
-            if seed is not None:
-                self.lanes[row].reseed(seed)
+
+    @contextmanager
+    def machine_of(self, row: int) -> Iterator[Machine]:
+        """Lend out an idle row's machine, whose channel may be a new one afterwards, or none."""
+        machine = self.lanes[row].machine
+        assert machine
+        self._batch.detach(row)
+        try:
+            yield machine
+        finally:
+            if machine.channel.fd >= 0:
+                self._batch.attach(row, machine.channel.fd)
 
     def _name_task(self, row: int, error: BaseException) -> BaseException:
         if isinstance(error, TaskError):
@@ -151,10 +185,10 @@ class Episodes:
         self._batch.detach(row)
         if row in self.busy and row in self._batch.ready:
             self._batch.ready.remove(row)
-        for rows in (self.playing, self.over, self.busy):
-            rows.discard(row)
+        self._unassign(row)
         for table in (self._bad_starts, self.rows.endings):
             table.pop(row, None)
+        self._meter.forget(row)
 
     def _start(self, row: int, machine: Machine | None) -> None:
         lane = self.lanes[row]
@@ -162,10 +196,7 @@ class Episodes:
         if machine:
             self._batch.attach(row, machine.channel.fd)
         task, limits = lane.plan.course.task, lane.plan.course.limits
-        time_limit, instruction = (
-            limits.episode_timeout,
-            task.instruction + (machine.briefing if machine else ""),
-        )
+        time_limit, instruction = limits.episode_timeout, lane.instruction
         self._batch.begin_episode(
             row, instruction, milliseconds(time_limit) if time_limit else None
         )
@@ -174,40 +205,40 @@ class Episodes:
         self.referee.accounts[row] = Account()
         self.rows.describe_episode(row, task.name, lane.plan.seed)
         self.rows.begin(row, instruction, machine)
+        self._meter.stop("reset", [row])
 
     def send(self, rows: list[int], actions: list[Any]) -> None:
         """Start a step in each of these distinct rows, or in none if that raises."""
         self.check_usable()
-        restarts: Sequence[int] = ()
-        if not self.playing.issuperset(rows):
-            restarts = self._rows_to_restart(rows)
-            actions = [a for row, a in zip(rows, actions, strict=True) if row in self.playing]
-            rows = [row for row in rows if row in self.playing]
-        actions = self.rows.encode(rows, actions)
+        rows, actions, restarts = self._sort_out(rows, actions)
+        self.send_encoded(rows, self.rows.encode(rows, actions))
+        for row in restarts:
+            self.restart(row)
+
+    def send_encoded(self, rows: list[int], lines: list[Any]) -> None:
+        if self.options.surprises:
+            lines = list(map(self._perhaps_surprised, rows, lines))
         try:
-            self._batch.send(rows, actions)
+            self._batch.send(rows, lines)
         except TypeError:
-            wrong = next(action for action in actions if not isinstance(action, str))
+            wrong = next(line for line in lines if not isinstance(line, str))
             raise ArgumentTypeError(f"An action must be a str, not {wrong!r:.80}") from None
         self.playing.difference_update(rows)
-        self.busy.update(rows, restarts)
-        for row in restarts:
-            self.over.remove(row)
-            self._restart(row)
+        self.busy.update(rows)
+        self._meter.start("step", rows)
 
-    def _rows_to_restart(self, rows: list[int]) -> list[int]:
-        others = [row for row in rows if row not in self.playing]
-        for row in others:
-            if row in self.busy:
-                raise UsageError(f"Env {row} has a step in flight: call recv() or reset() first")
-            if row not in self.over:
-                raise UsageError(f"Env {row} has no episode: call reset() first")
-            if self._autoreset is not AutoresetMode.NEXT_STEP:
-                raise UsageError(f"The episode of env {row} is over: reset it first")
-        return others
+    def _perhaps_surprised(self, row: int, line: Any) -> Any:
+        if not isinstance(line, str):
+            return line
+        seed, step = self.lanes[row].plan.seed, int(self._batch.steps[row]) + 1
+        return surprised(self.options.family, self.options.surprises, seed, step, line)
 
-    def _restart(self, row: int) -> None:
+    def restart(self, row: int) -> None:
+        """Begin the row's next episode. `wait` hands out its start."""
+        self.over.discard(row)
+        self.busy.add(row)
         self._batch.detach(row)
+        self._meter.start("reset", [row])
         arrival = self.lanes[row].begin().machine
         if arrival.done():
             self._arrive(row, arrival)
@@ -233,8 +264,13 @@ class Episodes:
         self.lanes[row].prepare_next()
         self._batch.ready.append(row)
 
-    def wait(self, count: int, timeout: float | None = None) -> list[int]:
-        """Hand out every ready row, once there are `count` of them or the time is up."""
+    def wait(
+        self, count: int, timeout: float | None = None, stop: Callable[[], bool] = bool
+    ) -> list[int]:
+        """Hand out every ready row, once there are `count` of them or the time is up.
+
+        `stop` is asked after each `wake`.
+        """
         batch, ready = self._batch, self._batch.ready
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
@@ -244,21 +280,26 @@ class Episodes:
                 self._on_finished(*self._finished.popleft())
             if deadline is not None:
                 timeout = deadline - time.monotonic()
-            if len(ready) >= count or (timeout is not None and timeout <= 0):
+            if len(ready) >= count or (timeout is not None and timeout <= 0) or stop():
                 break
 
         rows = ready.copy()
         self.rows.refresh(rows)
+        self._meter.stop("step", rows)
         ready.clear()
-        self.busy.difference_update(rows)
-        self.playing.update(rows)
-        if self.rows.endings and self._autoreset is not AutoresetMode.SAME_STEP:
-            ended = {
-                row for row in self.rows.endings.keys() & rows if self.rows.endings[row].is_last
-            }
-            self.playing -= ended
-            self.over |= ended
+        self._hand_out(rows, self.rows.endings)
         return rows
+
+    def fileno(self) -> int:
+        """Readable when `wait` has something to do, but for a machine that has fallen silent."""
+        return self._batch.fileno()
+
+    def watched(self, seconds: float) -> None:
+        """The caller has waited that long on `fileno`, which counts against a silent machine."""
+        self._batch.watched(milliseconds(seconds))
+
+    def wake(self) -> None:
+        self._batch.wake()
 
     def _handle(
         self, row: int, errno: int, flags: int, status: int, arg: int, verdict: bytes | None
@@ -295,13 +336,15 @@ class Episodes:
         """Make the row's step ready, unless its grading is still under way."""
         if not ending:
             return
+        plan = self.lanes[row].plan
+        self._meter.graded(row, ending, plan.course.task.name, plan.seed)
         if ending.failure_reason in ("machine_fault", "setup_fault"):
             self._batch.detach(row)
             self.rows.fail(row)
             self.lanes[row].vacate()
         if ending.is_last and self._autoreset is AutoresetMode.SAME_STEP:
             self.rows.endings[row] = self.rows.with_final_step(row, ending)
-            self._restart(row)
+            self.restart(row)
         else:
             self.rows.endings[row] = ending
             self._batch.ready.append(row)
@@ -309,31 +352,28 @@ class Episodes:
     def start_alike(self, source: int, seeds: Mapping[int, int | None]) -> None:
         """Start these rows as the source has just started. A given seed decides later episodes."""
         plan = self.lanes[source].plan
+        later = {
+            r: self.lanes[r].seeds if seed is None else Seeds(seed) for r, seed in seeds.items()
+        }
         if self.options.family.driver and self.backend == "namespace":  # A fork would lose it.
             self.reset(dict.fromkeys(seeds, (plan.seed, plan.course.original)))
-            for row, seed in seeds.items():
-                self.lanes[row].reseed(secrets.randbits(63) if seed is None else seed)
         else:
             self.clear(seeds)
             self.fork(source, list(seeds), drop_processes=False)
+        for row in seeds:
+            self.lanes[row].reseed(later[row])
 
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""
         self.check_usable()
-        lane = self.lanes[source]
-        if source not in self.playing or not lane.machine:
-            raise UsageError(f"Env {source} must be in an episode, with no step in flight, to fork")
-        if busy := self.busy.intersection(targets):
-            raise UsageError(f"Env {min(busy)} has a step in flight: call recv() first")
+        self._check_fork(source, targets)
+        if not (lane := self.lanes[source]).machine:
+            raise UsageError(f"The episode of env {source} did not start, so it cannot fork")
 
-        self._batch.detach(source)
-        try:
+        with self.machine_of(source) as machine:
             self.referee.read_clock(source)
-            state = lane.machine.capture(drop_processes=drop_processes)
-        finally:
-            if lane.machine.channel.fd >= 0:
-                self._batch.attach(source, lane.machine.channel.fd)
-        recipe = Recipe(Origin(lane.machine.spec, state), lane.plan.recipe.network)
+            state = machine.capture(drop_processes=drop_processes)
+        recipe = Recipe(Origin(machine.spec, state), lane.plan.recipe.network)
         with ExitStack() as undo:
             orders = [self._supply.order(recipe) for _ in targets]
             for order in orders:

@@ -1,14 +1,15 @@
 """What makes one kind of env differ from another."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
 from agentenv.errors import ArgumentTypeError
+from agentenv.sandbox.recipe import exports
 from agentenv.tasks.task import Task
 from agentenv.vector.spaces import AnyText
 
@@ -29,6 +30,20 @@ class Step:
     @property
     def text(self) -> str:
         return self.output.decode(errors="replace")
+
+
+class Setting(NamedTuple):
+    """Where an episode takes place. What is empty is left as the image has it."""
+
+    variables: Mapping[str, str]
+    locale: str
+    time_zone: str
+    zoom: float
+
+
+def delay(throw: float) -> float:
+    """The seconds that a slow step takes longer."""
+    return round(0.2 + 1.8 * throw, 2)
 
 
 class Family:
@@ -72,3 +87,16 @@ class Family:
     def _as_action(self, script: str) -> Any:
         """How a policy could run a shell script, for `agentenv check`. None if it cannot."""
         return None
+
+    def _first_action_in(self, setting: Setting) -> str:
+        return exports(setting.variables) * (not self.driver) + self.first_action
+
+    @property
+    def _surprises(self) -> tuple[str, ...]:
+        return () if self.driver else ("slow", "failure")
+
+    def _surprise(self, kind: str, line: str, throw: float) -> str:
+        """What is sent in place of an encoded action. `throw` is from 0 to 1."""
+        if kind == "slow":
+            return f"sleep {delay(throw)}; {line}"
+        return "echo 'bash: fork: Resource temporarily unavailable' >&2; (exit 254)"

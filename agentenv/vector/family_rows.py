@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import gymnasium
 import numpy as np
+from numpy.typing import NDArray
 
 from agentenv._core import Batch, lib
 from agentenv.backends.base import Machine
@@ -15,9 +15,17 @@ from agentenv.errors import ArgumentError, MachineError
 from agentenv.vector.family import Family, Step
 from agentenv.vector.gallery import Gallery
 from agentenv.vector.rows import FAULT, Rows, notices
+from agentenv.vector.spaces import join
 
 _DRIVER_LOST = "[The program ended. A new one starts, without its state.]\n"
 _CUT = "[The answer was longer than max_observation_bytes, and was cut.]\n"
+
+
+def encode_all(family: Family, actions: list[Any], instructions: list[str]) -> list[str]:
+    lines = list(map(family.encode, actions, instructions))
+    if family.driver and any("\n" in line for line in lines):
+        raise ArgumentError("A family with a driver must encode each action as one line")
+    return lines
 
 
 class FamilyRows(Rows):
@@ -34,13 +42,7 @@ class FamilyRows(Rows):
         self._latest = [family.observe(step) for step in self._steps]
 
     def encode(self, rows: list[int], actions: list[Any]) -> list[Any]:
-        family = self._family
-        lines = [
-            family.encode(a, self._instructions[row]) for row, a in zip(rows, actions, strict=True)
-        ]
-        if family.driver and any("\n" in line for line in lines):
-            raise ArgumentError("A family with a driver must encode each action as one line")
-        return lines
+        return encode_all(self._family, actions, [self._instructions[row] for row in rows])
 
     def begin(self, row: int, instruction: str, machine: Machine | None) -> None:
         self._machines[row], self._instructions[row] = machine, instruction
@@ -90,23 +92,13 @@ class FamilyRows(Rows):
 
     def observations(self, rows: Sequence[int] | None, *, copy: bool) -> Any:
         items = self._latest if rows is None else [self._latest[row] for row in rows]
-        return self._join(
-            self._family.observation_space, items, may_share=rows is None and not copy
-        )
+        gallery = self._gallery if rows is None and not copy else None
 
-    def _join(self, space: gymnasium.Space[Any], items: list[Any], *, may_share: bool) -> Any:
-        if isinstance(space, gymnasium.spaces.Dict):
-            return {
-                k: self._join(sub, [i[k] for i in items], may_share=may_share)
-                for k, sub in space.items()
-            }
-        if isinstance(space, gymnasium.spaces.Tuple):
-            return tuple(
-                self._join(sub, [i[k] for i in items], may_share=may_share)
-                for k, sub in enumerate(space)
-            )
-        if space.shape is None:
-            return tuple(items)
-        if may_share and self._gallery and all(map(operator.is_, items, self.frames)):
-            return self._gallery.frames.view()
-        return np.array(items, space.dtype).reshape(len(items), *space.shape)
+        def shared(column: list[Any]) -> Any:
+            is_gallery = gallery and all(map(operator.is_, column, self.frames))
+            return gallery.frames.view() if gallery and is_gallery else None
+
+        return join(self._family.observation_space, items, shared)
+
+    def frame(self, row: int) -> NDArray[np.uint8] | None:
+        return None if (frame := self.frames[row]) is None else frame.copy()

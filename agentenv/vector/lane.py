@@ -1,6 +1,5 @@
 """One env's succession of episodes: which comes next, and the spare that is made ready for it."""
 
-import secrets
 from concurrent.futures import Future
 
 from agentenv.backends.base import Machine
@@ -8,19 +7,15 @@ from agentenv.sandbox.recipe import Recipe
 from agentenv.sandbox.supply import Order, Supply
 from agentenv.tasks.examination import Examination
 from agentenv.tasks.task import Task
-from agentenv.vector.planner import Plan, Planner, scramble
-
-# Seeds reach bash, whose arithmetic is signed. Those that we draw leave it room to multiply.
-MAX_SEED = (1 << 63) - 1
-_DRAWN_SEED_BITS = 31
+from agentenv.vector.planner import Plan, Planner
+from agentenv.vector.seeds import Seeds
 
 
 class Lane:
     def __init__(self, planner: Planner, supply: Supply) -> None:
         self._planner = planner
         self._supply = supply
-        self._root_seed = secrets.randbits(63)
-        self._episodes = 0
+        self.seeds = Seeds.random()
         self._dictated_in_a_row = 0
         self._foreseen: Plan | None = None
         self._spare: Order | None = None
@@ -29,27 +24,36 @@ class Lane:
         self.machine: Machine | None = None
         self.incoming: Order | None = None
         self.examination: Future[Examination] | None = None
+
+    @property
+    def instruction(self) -> str:
+        return self.plan.course.task.instruction + (self.machine.briefing if self.machine else "")
+
+    def warm_up(self) -> None:
+        """Before the first episode."""
         if not self.plan.recipe.preparation:  # No task may want this one.
             self._warm(self.plan.recipe.bare)
 
-    def _next_seed(self) -> int:
-        return scramble(scramble(self._root_seed) + self._episodes) >> 64 - _DRAWN_SEED_BITS
+    def cool_down(self) -> None:
+        """Give up the spare, and the plan that it was for."""
+        spare, self._spare, self._foreseen = self._spare, None, None
+        if spare:
+            self._supply.cancel(spare)
 
-    def reseed(self, seed: int) -> None:
-        self._root_seed, self._episodes, self._foreseen = seed, 0, None
+    def reseed(self, seeds: Seeds) -> None:
+        if seeds != self.seeds:
+            self.seeds, self._foreseen = seeds, None
 
     def begin(self, seed: int | None = None, task: Task | None = None) -> Order:
         """Move on to the next episode, and order its machine. A given seed is that episode's."""
         # One chosen seed is how a run starts. A chosen task is a sign of more to come.
         weight = 2 if task else seed is not None
         self._dictated_in_a_row = weight and self._dictated_in_a_row + weight
-        if seed is not None:
-            self.reseed(seed)
-        foreseen, self._foreseen = None if task else self._foreseen, None
+        foreseen, self._foreseen = None if weight else self._foreseen, None
         self.plan = foreseen or self._planner.plan(
-            self._next_seed() if seed is None else seed, task
+            self.seeds.upcoming if seed is None else seed, task
         )
-        self._episodes += 1
+        self.seeds = self.seeds.after(seed)
 
         spare, self._spare = self._spare, None
         if self.plan.problem:
@@ -70,7 +74,7 @@ class Lane:
         if self._dictated_in_a_row > 1:
             self._warm(self.plan.recipe.bare)
             return
-        self._foreseen = self._planner.plan(self._next_seed())
+        self._foreseen = self._planner.plan(self.seeds.upcoming)
         if not self._foreseen.problem:
             self._warm(self._foreseen.recipe)
 

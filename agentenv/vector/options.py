@@ -12,6 +12,7 @@ from agentenv.config import StrPath, VmConfig
 from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.tasks.loading import TaskSet, load_tasks
 from agentenv.tasks.task import Task
+from agentenv.vector.chance import check_surprises, check_variation
 from agentenv.vector.family import Family
 from agentenv.vector.policy import Policy
 
@@ -20,15 +21,15 @@ _NOTE_BYTES = 160
 
 
 _OPTIONS = [
-    *[
-        "tasks",
-        "allowed_domains",
-        "policy_file",
-        "max_observation_bytes",
-        "obs_type",
-        "warm_spares",
-        "render_mode",
-    ],
+    "tasks",
+    "allowed_domains",
+    "policy_file",
+    "max_observation_bytes",
+    "obs_type",
+    "warm_spares",
+    "render_mode",
+    "variation",
+    "surprises",
     *config.TIME_CHECKS,
 ]
 _DEFAULT_LIMITS: dict[str, Any] = {
@@ -66,8 +67,12 @@ class EnvOptions:
     obs_type: str = "text"
     warm_spares: bool = True
     render_mode: str | None = None
+    variation: tuple[str, ...] = ()
+    surprises: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "variation", check_variation(self.variation))
+        object.__setattr__(self, "surprises", check_surprises(self.surprises, self.family))
         limit = self.max_observation_bytes
         config.whole_number("max_observation_bytes", limit, 512, lib.WIRE_MAX_OUTPUT)
         config.one_of("obs_type", self.obs_type, ["text", "array"][: 1 + self.family._is_terminal])
@@ -111,8 +116,7 @@ class EnvOptions:
         if isinstance(wanted, str) and isinstance(self.tasks, TaskSet):
             return self.tasks._find(wanted)
         if isinstance(wanted, str):
-            by_name = {task.name: task for task in self.tasks}
-            return by_name[config.one_of("task", wanted, by_name)]
+            return _named(wanted, self.tasks)
         self.check_task(wanted)
         return wanted
 
@@ -136,17 +140,23 @@ class EnvOptions:
             if limit is not None or name == "step_timeout":
                 limits[name] = config.TIME_CHECKS[name](name, limit)
         policy = Policy.of(options.pop("allowed_domains", None), options.pop("policy_file", None))
-        tasks = _as_tasks(family.tasks() if tasks is None else tasks)
+        tasks = _as_tasks(family.tasks() if tasks is None else tasks, family)
         return cls(family, VmConfig.take_from(options), tasks, policy, limits, **options)
 
 
-def _as_tasks(tasks: Any) -> Sequence[Task]:
+def _named(name: str, tasks: Sequence[Task]) -> Task:
+    by_name = {task.name: task for task in tasks}
+    return by_name[config.one_of("task", name, by_name)]
+
+
+def _as_tasks(tasks: Any, family: Family) -> Sequence[Task]:
     if isinstance(tasks, str | os.PathLike):
         return load_tasks(tasks)
     if not isinstance(tasks, Task | Iterable):
         raise ArgumentTypeError(f"tasks must be a list of Tasks or a path, not {tasks!r:.80}")
     if not isinstance(tasks, TaskSet):
-        tasks = (tasks,) if isinstance(tasks, Task) else tuple(tasks)
+        listed = [tasks] if isinstance(tasks, Task) else tasks
+        tasks = tuple(_named(t, family.tasks()) if isinstance(t, str) else t for t in listed)
     if not tasks:
         raise ArgumentError("tasks is empty")
     return cast(Sequence[Task], tasks)

@@ -12,18 +12,12 @@ from agentenv.tasks.examination import Examiner
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.start import Interface, recipe_for, verifier_recipe_for
 from agentenv.tasks.task import Task
+from agentenv.vector.chance import Variation
 from agentenv.vector.options import EnvOptions, Limits
+from agentenv.vector.seeds import task_index
 
 _KEPT_COURSES = 1024
 _KEPT_PREPARATIONS = 32  # Each holds a snapshot in memory.
-
-
-def scramble(number: int) -> int:
-    """SplitMix64's output function. Unlike NumPy's generators, it can never change."""
-    number = (number + 0x9E3779B97F4A7C15) % (1 << 64)
-    number = (number ^ number >> 30) * 0xBF58476D1CE4E5B9 % (1 << 64)
-    number = (number ^ number >> 27) * 0x94D049BB133111EB % (1 << 64)
-    return number ^ number >> 31
 
 
 class Course(NamedTuple):
@@ -34,6 +28,7 @@ class Course(NamedTuple):
     examiner: Examiner
     limits: Limits
     original: Task  # before the family adapted it
+    is_seeded: bool  # Otherwise any seed's machine will do.
 
 
 class Plan(NamedTuple):
@@ -43,9 +38,8 @@ class Plan(NamedTuple):
 
     @property
     def recipe(self) -> Recipe:
-        """With no set-up, any seed's machine will do."""
         recipe = self.course.recipe
-        return recipe._replace(seed=self.seed) if self.course.task.setup else recipe
+        return recipe._replace(seed=self.seed) if self.course.is_seeded else recipe
 
 
 class Planner:
@@ -61,13 +55,19 @@ class Planner:
     def plan(self, seed: int, task: Task | None = None) -> Plan:
         """This may read a task's file, and pull or build its image."""
         tasks = self.options.tasks
-        index = scramble(seed) % len(tasks)
+        index = task_index(seed, len(tasks))
         try:
             task = task or tasks[index]
             return Plan(self._course(task), seed)
         except AgentEnvError as error:
             name = task.name if task else name_at(tasks, index)
             return Plan(self.blank.course._replace(task=Task("", name=name)), seed, error)
+
+    def adopt(self, options: EnvOptions) -> None:
+        """They must describe the same machine."""
+        self.options = options
+        self._courses.clear()
+        self._prepared.clear()
 
     def _course(self, task: Task) -> Course:
         key = id(task)
@@ -94,11 +94,11 @@ class Planner:
             apart = verifier_recipe_for(
                 task, self._origin(task, task.verify_image, network), network
             )
-        interface = Interface(family.driver, family.first_action, options.output_limit)
+        variation = Variation(options.variation, family) if options.variation else None
+        interface = Interface(family.driver, family.first_action, options.output_limit, variation)
         recipe = recipe_for(task, origin, network, options.policy.read_only, interface)
-        return Course(
-            task, recipe, Examiner(task, origin, network, apart), options.limits_for(task), original
-        )
+        examiner, limits = Examiner(task, origin, network, apart), options.limits_for(task)
+        return Course(task, recipe, examiner, limits, original, bool(task.setup or variation))
 
     def _origin(self, task: Task, image: StrPath | None, network: Rules) -> Origin:
         if (vm := self.options.vm_for(task, image)) == self.options.vm:

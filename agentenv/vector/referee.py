@@ -12,7 +12,8 @@ from agentenv.errors import AgentEnvError, MachineError
 from agentenv.sandbox.supply import Supply
 from agentenv.tasks.grading import NO_VERIFIER, Grade, ask_callable, grade_verdict
 from agentenv.vector.lane import Lane
-from agentenv.vector.rows import Ending, Rows
+from agentenv.vector.ledger import Ending
+from agentenv.vector.rows import Rows
 
 
 @dataclasses.dataclass

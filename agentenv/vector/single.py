@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.vector import AutoresetMode
-from numpy.typing import NDArray
 
 from agentenv import config
 from agentenv.errors import ArgumentTypeError
+from agentenv.sandbox.supply import Order
 from agentenv.vector.episodes import Episodes
 from agentenv.vector.family import Family
-from agentenv.vector.family_rows import FamilyRows
-from agentenv.vector.lane import MAX_SEED
+from agentenv.vector.ledger import ONGOING, Info
 from agentenv.vector.options import EnvOptions
-from agentenv.vector.rows import ONGOING, Info
+from agentenv.vector.seeds import MAX_SEED
 
 RENDER_FPS = 2
 
@@ -30,14 +28,6 @@ def read_reset_options(options: Mapping[str, Any] | None, known: list[str]) -> M
 
 def check_seed(seed: Any) -> int | None:
     return None if seed is None else config.whole_number("seed", seed, 0, MAX_SEED)
-
-
-def frame_of(episodes: Episodes, row: int) -> NDArray[np.uint8] | None:
-    rows = episodes.rows
-    frame = (
-        rows.frames[row] if episodes.options.render_mode and isinstance(rows, FamilyRows) else None
-    )
-    return None if frame is None else frame.copy()
 
 
 class MachineEnv(gymnasium.Env[Any, Any]):
@@ -64,23 +54,31 @@ class MachineEnv(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
         """Start an episode on a clean machine. `options["task"]` is a Task, or a task's name."""
-        seed, episodes = check_seed(seed), self._episodes
-        wanted = read_reset_options(options, ["task"]).get("task")
-        task = None if wanted is None else episodes.options.find_task(wanted)
-        super().reset(seed=seed)
-        episodes.reset({0: (seed, task)})
-        return episodes.rows.observation(0), episodes.rows.info(0)
+        self._episodes.take_delivery(self._order(seed, options))
+        return self._first_step()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         self._episodes.send([0], [action])
         self._episodes.wait(1)
+        return self._last_step()
+
+    def _order(self, seed: int | None, options: dict[str, Any] | None) -> dict[int, Order]:
+        seed, wanted = check_seed(seed), read_reset_options(options, ["task"]).get("task")
+        task = None if wanted is None else self._episodes.options.find_task(wanted)
+        super().reset(seed=seed)
+        return self._episodes.order({0: (seed, task)})
+
+    def _first_step(self) -> tuple[Any, Info]:
+        return self._episodes.rows.observation(0), self._episodes.rows.info(0)
+
+    def _last_step(self) -> tuple[Any, float, bool, bool, Info]:
         rows = self._episodes.rows
         ending = rows.endings.pop(0, ONGOING)
         reward, terminated, truncated = ending[:3]
         return rows.observation(0), reward, terminated, truncated, rows.info(0, ending)
 
     def render(self) -> Any:
-        return frame_of(self._episodes, 0)
+        return self._episodes.rows.frame(0) if self.render_mode else None
 
     def close(self) -> None:
         self._episodes.close()

@@ -1,5 +1,6 @@
-"""Spaces for free text."""
+"""A space for free text, and batches of any space."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -32,3 +33,22 @@ class AnyText(gymnasium.Space[str]):
 
     def __repr__(self) -> str:
         return "AnyText()"
+
+
+def join(
+    space: gymnasium.Space[Any],
+    items: list[Any],
+    shared: Callable[[list[Any]], Any] = lambda _: None,
+) -> Any:
+    """One batch of these items. `shared` may offer a view in place of a new array."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: join(sub, [item[key] for item in items], shared) for key, sub in space.items()}
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return tuple(
+            join(sub, [item[at] for item in items], shared) for at, sub in enumerate(space)
+        )
+    if space.shape is None:
+        return tuple(items)
+    if (view := shared(items)) is not None:
+        return view
+    return np.array(items, space.dtype).reshape(len(items), *space.shape)

@@ -2,6 +2,7 @@
  * thread of our own, which never does, starts every process. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -18,6 +19,7 @@ static struct order {
     const char *directory;
     int log, control;
     unsigned max_descriptors;
+    bool as_init;
     pid_t parent, child;
     volatile int error;
 } order;
@@ -49,8 +51,8 @@ static int arrange_descriptors(void)
 
 static void exec_order(void)
 {
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != order.parent || setsid() < 0 ||
-        chdir(order.directory) || arrange_descriptors())
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) || (!order.as_init && getppid() != order.parent) ||
+        setsid() < 0 || chdir(order.directory) || arrange_descriptors())
         return;
     /* The parent's handlers must not run in memory that we still share with it. */
     for (int number = 1; number < NSIG; number++)
@@ -59,6 +61,14 @@ static void exec_order(void)
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     execve(order.argv[0], order.argv, (char *[]){NULL});
+}
+
+static int run_child(void *unused)
+{
+    (void)unused;
+    exec_order();
+    order.error = errno;
+    _exit(127);
 }
 
 static void wait_through_signals(sem_t *semaphore)
@@ -71,12 +81,9 @@ static void *fill_orders(void *unused)
 {
     for (;;) {
         wait_through_signals(&ordered);
-        pid_t child = vfork();
-        if (child == 0) {
-            exec_order();
-            order.error = errno;
-            _exit(127);
-        }
+        static _Alignas(16) char stack[1 << 16];
+        int flags = CLONE_VM | CLONE_VFORK | SIGCHLD | (order.as_init ? CLONE_NEWPID : 0);
+        pid_t child = clone(run_child, stack + sizeof stack, flags, NULL);
         if (child < 0)
             order.error = errno;
         order.child = child;
@@ -111,10 +118,11 @@ static int start_thread(void)
 }
 
 int launch_process(char *const *argv, const char *directory, int log, int control,
-                   unsigned max_descriptors, int *pid)
+                   unsigned max_descriptors, int as_init, int *pid)
 {
     pthread_mutex_lock(&order_lock);
-    order = (struct order){argv, directory, log, control, max_descriptors, getpid(), -1, 0};
+    order =
+        (struct order){argv, directory, log, control, max_descriptors, as_init, getpid(), -1, 0};
     if (thread_started || !(order.error = start_thread())) {
         sem_post(&ordered);
         wait_through_signals(&done);

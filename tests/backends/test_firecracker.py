@@ -1,17 +1,20 @@
 """What only the firecracker backend has."""
 
+import os
 import shutil
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import agentenv
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.backends.selection import resolve
-from agentenv.config import VmConfig
+from agentenv.config import JAIL_USER, VmConfig
 from agentenv.images.downloads import installed_kernel
 from agentenv.images.sources import minimal_image
+from tests.support import descendants, reap_orphans, start_python
 
 pytestmark = pytest.mark.firecracker
 
@@ -65,3 +68,45 @@ def test_a_boot_that_fails_shows_the_guests_own_words(tmp_path):
     (tmp_path / "junk").write_bytes(bytes(1 << 20))
     with pytest.raises(agentenv.MachineError, match="no squashfs, ext4 or erofs"):
         agentenv.Sandbox(rootfs=tmp_path / "junk", mem_size_mib=192)
+
+
+needs_root = pytest.mark.skipif(os.geteuid(), reason="The jailer needs root.")
+
+
+@pytest.mark.slow
+@needs_root
+def test_under_the_jailer_a_machine_does_all_that_it_otherwise_does(site, closing):
+    (site.folder / "page").write_text("from the host")
+    hosts = [f"127.0.0.1:{site.port}"]
+    box = closing(
+        agentenv.Sandbox(jailer=True, disk_mib=64, allowed_domains=hosts, frame_shape=[4])
+    )
+    (pid,) = descendants(box._machine.process.pid)
+    assert f"Uid:\t{JAIL_USER}\t" in Path(f"/proc/{pid}/status").read_text()
+    assert not {"etc", "proc", "usr"} & set(os.listdir(f"/proc/{pid}/root"))
+
+    box.run("kept=yes; echo before >file; sync")
+    child = closing(box.fork()[0])
+    box.run("echo after >file; sync")
+    child.pause()
+    child.resume()
+    assert child.run("echo $kept; cat file").output == "yes\nbefore\n"
+    request = f"printf 'GET {site.url}/page HTTP/1.0\\r\\n\\r\\n' | tcp ${{http_proxy##*:}}"
+    assert child.run(request).output.endswith("from the host")
+    assert child.frame().tolist() == [0] * 4
+
+
+@pytest.mark.slow
+@needs_root
+def test_a_jailed_machine_ends_with_a_killed_trainer():
+    code = """
+        import agentenv
+        box = agentenv.Sandbox(jailer=True)
+        print(flush=True)
+        box.run("sleep 999", 999)
+    """
+    with start_python(code) as trainer:
+        assert trainer.stdout.readline() == "\n"
+        assert len(descendants(trainer.pid)) == 2
+        trainer.kill()
+    reap_orphans()

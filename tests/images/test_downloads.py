@@ -119,9 +119,10 @@ def test_a_release_is_installed_only_if_it_matches_its_hash(server, tmp_path):
     )
 
     with pytest.raises(agentenv.HostError, match="not the pinned"):
-        downloads.fetch_member(f"{url}/release.tgz", "0" * 64, "firecracker", target)
+        downloads.fetch_members(f"{url}/release.tgz", "0" * 64, ["firecracker"], target)
     with pytest.raises(agentenv.HostError, match=r"404.*--firecracker-archive"):
-        downloads.fetch_member(f"{url}/missing.tgz", digest, "firecracker", target)
+        downloads.fetch_members(f"{url}/missing.tgz", digest, ["firecracker"], target)
     assert not target.exists()
-    downloads.fetch_member(f"{url}/release.tgz", digest, "firecracker", target)
-    assert (target.read_bytes(), target.stat().st_mode & 0o777) == (ELF, 0o755)
+    downloads.fetch_members(f"{url}/release.tgz", digest, ["firecracker"], target)
+    program = target / "firecracker"
+    assert (program.read_bytes(), program.stat().st_mode & 0o777) == (ELF, 0o755)

@@ -42,7 +42,7 @@ def test_each_phase_has_its_own_hosts_and_refusals_are_logged(
     observation, reward, *_ = play(task, f"cat from-setup; {tries}; submit")
     assert (observation.split(), reward) == (["403", "200", "403", "200", "407", "407"], 1)
     assert [each.requests for each in sites.values()] == [["/"]] * 3
-    refusals = [(record.phase, record.port) for record in caplog.records]
+    refusals = [(record.facts["phase"], record.facts["port"]) for record in caplog.records]
     assert refusals == [
         (p, s.port) for p in ("build", "agent", "verifier") for q, s in sites.items() if p != q
     ]

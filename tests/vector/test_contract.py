@@ -118,7 +118,7 @@ def test_gymnasiums_own_constructors_and_a_config_dict_work(closing):
         ({"step_timout": 1}, "did you mean 'step_timeout'"),
         ({"timeout": 1, "config": {"step_timeout": 2}}, "given twice"),
         ({"tasks": []}, "empty"),
-        ({"tasks": ["ls"]}, "Expected a Task"),
+        ({"tasks": [5]}, "Expected a Task"),
         ({"image": "No Such"}, "neither a reference nor a path"),
         ({"max_episode_steps": 0}, "max_episode_steps"),
         ({"autoreset_mode": "next_step"}, "did you mean 'NextStep'"),

@@ -31,6 +31,16 @@ class Firecracker:
         return ".".join(map(str, self.version))
 
     @property
+    def jailer(self) -> Path:
+        """It must be of the same release, so it is looked for beside this."""
+        path = self.path.with_name(self.path.name.replace("firecracker", "jailer"))
+        if path == self.path or not os.access(path, os.X_OK):
+            raise HostError(
+                f"No jailer lies beside {self.path}, with `jailer` for `firecracker` in its name."
+            )
+        return path
+
+    @property
     def dirty_tracking_field(self) -> str:
         """Its name in a load request, which refuses fields that it does not know."""
         is_recent = self.version >= _FIRST_WITH_TRACK_DIRTY_PAGES

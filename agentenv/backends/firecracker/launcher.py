@@ -1,12 +1,13 @@
 """Restores Firecracker machines. A process loads one snapshot, so each machine gets a new one."""
 
 import itertools
+import os
 import tempfile
 import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from agentenv._storage import OwnedDirectory, build_once
+from agentenv._storage import OwnedDirectory, build_once, cache_directory
 from agentenv.backends.base import Launcher, Machine, Spec, State
 from agentenv.backends.firecracker import template
 from agentenv.backends.firecracker.host import (
@@ -16,9 +17,11 @@ from agentenv.backends.firecracker.host import (
     snapshot_requirements,
 )
 from agentenv.backends.firecracker.machine import FirecrackerMachine
+from agentenv.backends.firecracker.rooms import Jail, Room, Stock
 from agentenv.backends.firecracker.vmm import Vmm
 from agentenv.backends.profile import Profile
-from agentenv.errors import SnapshotError, host_errors
+from agentenv.backends.usage import process_tree
+from agentenv.errors import HostError, SnapshotError, host_errors
 from agentenv.images import store
 
 
@@ -33,7 +36,12 @@ class FirecrackerLauncher(Launcher):
         with host_errors("start the firecracker backend"), ExitStack() as undo:
             self._firecracker = find_firecracker()
             self._requirements = snapshot_requirements(self._firecracker)
-            self._home = undo.enter_context(OwnedDirectory(Path(tempfile.gettempdir())))
+            if spec.jailer and os.geteuid():
+                raise HostError("Firecracker's jailer needs root")
+            # Jails hold device nodes, and hard links into the cache.
+            parent = cache_directory("jails") if spec.jailer else Path(tempfile.gettempdir())
+            self._home = undo.enter_context(OwnedDirectory(parent))
+            self._stock = Stock(self._home.path / "stock")
             store.hold(spec.image, undo)
             self._resources = undo.pop_all()
 
@@ -43,12 +51,15 @@ class FirecrackerLauncher(Launcher):
             if not (vmm := self._standby.pop()).process.has_exited():
                 return vmm
             vmm.close()
-        return Vmm(self._firecracker, self._home, next(self._names))
+        place = self._firecracker, self._home, next(self._names)
+        return Vmm(
+            Jail(*place, self.spec.jailer, self._stock) if self.spec.jailer else Room(*place)
+        )
 
     def _start_pinned_vmm(self) -> Vmm:
         vmm = self.start_vmm()
         try:
-            self.pin(vmm.process.pid)
+            self.pin(process_tree(vmm.process.pid))
         except BaseException:
             vmm.close()
             raise
@@ -56,7 +67,7 @@ class FirecrackerLauncher(Launcher):
 
     def anticipate(self) -> None:
         # A host that cannot start one says so at the next launch.
-        with suppress(OSError):
+        with suppress(OSError, HostError):
             if not self._standby:
                 self._standby.append(self.start_vmm())
 
@@ -90,6 +101,8 @@ class FirecrackerLauncher(Launcher):
                     raise SnapshotError(
                         f"The snapshot is from another {what}: {theirs}, not {ours}"
                     )
+            if self.spec.jailer and state.facts["shared_window"]:
+                raise SnapshotError("The snapshot shares its window, which no jail can")
             return FirecrackerMachine(self.spec, self._start_pinned_vmm, state)
 
     def close(self) -> None:

@@ -37,13 +37,12 @@ class FirecrackerMachine(Machine):
         with ExitStack() as undo:
             self._vmm = undo.enter_context(closing(self._start_vmm()))
             self.process = self._vmm.process
-            self._vmm.provide(DISK, path_of(files["image"]))
+            self._vmm.room.provide(DISK, path_of(files["image"]))
             if SCRATCH in files:
-                self._scratch = undo.enter_context(nameless_file(SCRATCH))
+                self._scratch = undo.enter_context(self._vmm.room.new_disk(SCRATCH))
                 copy_sparse(files[SCRATCH], self._scratch)
-                self._vmm.provide(SCRATCH, path_of(self._scratch))
             if self.window and self.window.shared:
-                self._vmm.provide(WINDOW, path_of(self.window.file))
+                self._vmm.room.provide(WINDOW, path_of(self.window.file))
             self._vmm.load(path_of(files["vmstate"]), path_of(files["memory"]))
             self._can_diff = self._vmm.firecracker.takes_diffs_of(self.spec.mem_size_mib)
             self.channel = self._vmm.reach_guest(renew=renew)

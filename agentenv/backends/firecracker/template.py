@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agentenv._core import GUEST_AGENT, lib
 from agentenv._core.channel import Channel
-from agentenv._storage import file_stamp, fingerprint, path_of, sha256_of
+from agentenv._storage import copy_sparse, file_stamp, fingerprint, path_of, sha256_of
 from agentenv.backends.base import Spec
 from agentenv.backends.firecracker.host import Firecracker, snapshot_requirements
 from agentenv.backends.firecracker.vmm import DISK, SCRATCH, VSOCK, WINDOW, Request, Vmm
@@ -32,7 +32,7 @@ _KERNEL_ARGUMENTS = [
 
 
 def shares_window(spec: Spec, firecracker: Firecracker) -> bool:
-    return bool(spec.frame_shape) and firecracker.shares_memory
+    return bool(spec.frame_shape) and firecracker.shares_memory and not spec.jailer
 
 
 def template_key(spec: Spec, firecracker: Firecracker, kernel: Path) -> str:
@@ -55,11 +55,11 @@ def write_boot_files(kernel: Path, folder: Path) -> None:
     write_initramfs(folder / "initramfs", GUEST_AGENT, read_modules(modules_for(kernel)))
 
 
-def boot_requests(spec: Spec, boot_files: Path, *, shared_window: bool) -> list[Request]:
+def boot_requests(spec: Spec, *, shared_window: bool) -> list[Request]:
     agent = ["vm", *spec.agent_settings(), f"window_address={_WINDOW_ADDRESS * shared_window}"]
     source = {
-        "kernel_image_path": str(boot_files / "vmlinux"),
-        "initrd_path": str(boot_files / "initramfs"),
+        "kernel_image_path": "vmlinux",
+        "initrd_path": "initramfs",
         "boot_args": " ".join([*_KERNEL_ARGUMENTS, "--", *agent]),
     }
     disk = {"drive_id": DISK, "path_on_host": DISK, "is_root_device": False, "is_read_only": True}
@@ -79,10 +79,12 @@ def boot_requests(spec: Spec, boot_files: Path, *, shared_window: bool) -> list[
 
 
 def boot(vmm: Vmm, spec: Spec, boot_files: Path, window: Window | None) -> Channel:
-    vmm.provide(DISK, spec.image.disk())
+    vmm.room.provide(DISK, spec.image.disk())
+    for name in ("vmlinux", "initramfs"):
+        vmm.room.provide(name, boot_files / name)
     if window:
-        vmm.provide(WINDOW, path_of(window.file))
-    vmm.send(*boot_requests(spec, boot_files, shared_window=bool(window)))
+        vmm.room.provide(WINDOW, path_of(window.file))
+    vmm.send(*boot_requests(spec, shared_window=bool(window)))
     vmm.send(("PUT", "/actions", {"action_type": "InstanceStart"}))
     return vmm.reach_guest(renew=True, timeout=_BOOT_TIMEOUT)
 
@@ -105,10 +107,10 @@ def _format_scratch(path: Path, size_mib: int) -> None:
 def build_template(target: Path, vmm: Vmm, spec: Spec, kernel: Path) -> None:
     target.mkdir()
     write_boot_files(kernel, target.parent)
-    if spec.disk_mib:
-        _format_scratch(target / SCRATCH, spec.disk_mib)
-        vmm.provide(SCRATCH, target / SCRATCH)
     with ExitStack() as stack:
+        if spec.disk_mib:
+            scratch = stack.enter_context(vmm.room.new_disk(SCRATCH))
+            _format_scratch(path_of(scratch), spec.disk_mib)
         window = None
         if spec.frame_shape and shares_window(spec, vmm.firecracker):
             window = stack.enter_context(closing(Window(spec.frame_shape, shared=True)))
@@ -119,4 +121,9 @@ def build_template(target: Path, vmm: Vmm, spec: Spec, kernel: Path) -> None:
             channel.require(lib.WIRE_RUN, b"ls / >/dev/null; cat </dev/null")
         # The first diff of a booted VM is whole, with holes where memory was never used.
         diff = vmm.firecracker.takes_diffs_of(spec.mem_size_mib)
-        vmm.pause_and_snapshot(target / "vmstate", target / "memory", diff=diff)
+        for file in (files := [target / "vmstate", target / "memory"]):
+            file.touch()
+        vmm.pause_and_snapshot(*files, diff=diff)
+        if spec.disk_mib:
+            with (target / SCRATCH).open("wb", buffering=0) as kept:
+                copy_sparse(scratch, kept)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,10 +10,8 @@ from typing import Any
 
 from agentenv._core import ffi, lib
 from agentenv._core.channel import Channel
-from agentenv._core.process import Process
 from agentenv._core.results import call, milliseconds, problem_buffer
-from agentenv._storage import OwnedDirectory
-from agentenv.backends.firecracker.host import Firecracker
+from agentenv.backends.firecracker.rooms import Room
 from agentenv.errors import MachineError
 
 Request = tuple[str, str, Mapping[str, Any]]
@@ -25,39 +22,29 @@ VSOCK, DISK, SCRATCH, WINDOW = "vsock", "disk", "scratch", "window"
 _API = "api"
 _API_TIMEOUT = 300
 
-# Firecracker grows its descriptor table to this limit when it starts.
-_MAX_DESCRIPTORS = 256
-
 
 class Vmm:
-    def __init__(self, firecracker: Firecracker, home: OwnedDirectory, name: str) -> None:
-        self.firecracker = firecracker
-        self._directory = home.path / name
-        # A socket's path has 107 bytes at most, and TMPDIR may be longer.
-        self._short_path = f"/proc/self/fd/{home.fd}/{name}/".encode()
+    def __init__(self, room: Room) -> None:
+        self.room = room
+        self.firecracker = room.firecracker
         with ExitStack() as undo:
-            self._directory.mkdir()
-            undo.callback(shutil.rmtree, self._directory, ignore_errors=True)
+            undo.callback(room.remove)
             # Read only after a failure. It never blocks, so a noisy guest fills it and no more.
             self._log, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             undo.callback(os.close, self._log)
             try:
-                argv: list[str | Path] = [firecracker.path, "--api-sock", _API, "--level", "Error"]
-                self.process = Process.start(
-                    argv, self._directory, log=writer, max_descriptors=_MAX_DESCRIPTORS
-                )
+                self.process = room.start(["--api-sock", _API, "--level", "Error"], writer)
             finally:
                 os.close(writer)
             undo.callback(self.process.close)
             self.close = undo.pop_all().close
 
-    def provide(self, name: str, file: Path) -> None:
-        (self._directory / name).symlink_to(file)
-
     def load(self, vmstate: Path, memory: Path) -> None:
+        self.room.provide("vmstate", vmstate)
+        self.room.provide("memory", memory)
         body = {
-            "snapshot_path": str(vmstate),
-            "mem_backend": {"backend_type": "File", "backend_path": str(memory)},
+            "snapshot_path": "vmstate",
+            "mem_backend": {"backend_type": "File", "backend_path": "memory"},
             "resume_vm": True,
             self.firecracker.dirty_tracking_field: True,
         }
@@ -65,12 +52,16 @@ class Vmm:
 
     def pause_and_snapshot(self, vmstate: Path, memory: Path, *, diff: bool) -> None:
         """A diff writes into `memory` only the pages changed since the last load or snapshot."""
-        body = {
-            "snapshot_path": str(vmstate),
-            "mem_file_path": str(memory),
-            "snapshot_type": "Diff" if diff else "Full",
-        }
-        self.send(("PATCH", "/vm", {"state": "Paused"}), ("PUT", "/snapshot/create", body))
+        with (
+            self.room.lend("new-vmstate", vmstate) as state_path,
+            self.room.lend("new-memory", memory) as memory_path,
+        ):
+            body = {
+                "snapshot_path": state_path,
+                "mem_file_path": memory_path,
+                "snapshot_type": "Diff" if diff else "Full",
+            }
+            self.send(("PATCH", "/vm", {"state": "Paused"}), ("PUT", "/snapshot/create", body))
 
     def resume(self) -> None:
         self.send(("PATCH", "/vm", {"state": "Resumed"}))
@@ -86,7 +77,7 @@ class Vmm:
         with self._explained():
             api = call(
                 lib.firecracker_connect,
-                self._short_path + _API.encode(),
+                self.room.socket_path(_API),
                 self.process.pidfd,
                 timeout,
             )
@@ -102,8 +93,8 @@ class Vmm:
             raise MachineError(f"Firecracker refused {method} {path}: {complaint}")
 
     def reach_guest(self, *, renew: bool, timeout: float = 60) -> Channel:
-        path = self._short_path + VSOCK.encode()
-        arguments = (path, self.process.pidfd, renew, milliseconds(timeout))
+        self.room.seal()
+        arguments = (self.room.socket_path(VSOCK), self.process.pidfd, renew, milliseconds(timeout))
         with self._explained():
             return Channel(call(lib.firecracker_reach_guest, *arguments, problem=problem_buffer()))
 
@@ -111,7 +102,8 @@ class Vmm:
         """For the guest's connections to this vsock port."""
         with ExitStack() as undo:
             listener = undo.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(self._short_path + f"{VSOCK}_{port}".encode())
+            listener.bind(self.room.socket_path(name := f"{VSOCK}_{port}"))
+            self.room.hand_over(name)
             listener.listen(128)
             undo.pop_all()
         return listener

@@ -26,6 +26,13 @@ def _own_cgroups() -> dict[str, str]:
     return {name: path.lstrip("/") for _, names, path in rows for name in names.split(",")}
 
 
+def own_folders(controller: str) -> list[Path]:
+    """Our cgroup and those above it, whose limits bind us."""
+    name = "" if is_unified() else controller
+    own = _ROOT / name / _own_cgroups().get(name, "")
+    return [folder for folder in (own, *own.parents) if folder.is_relative_to(_ROOT)]
+
+
 def _find_v2_parent(own: Path) -> dict[str, Path]:
     """A cgroup with processes cannot share out controllers, so this is usually an ancestor."""
     for folder in (own, *own.parents):

@@ -102,7 +102,7 @@ class NamespaceMachine(Machine):
             self.process, self.channel = launcher.fork(cgroup, self.window, disk)
             undo.callback(self.process.close)
             undo.callback(self.channel.close)
-            launcher.pin(self.process.pid)
+            launcher.pin([self.process.pid])
             self._resources = undo.pop_all()
 
     def _listen(self) -> socket.socket:

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from agentenv import config
-from agentenv.envs.common import Parts
+from agentenv.envs.common import Parts, server_error
 from agentenv.envs.rest_api import messages
 from agentenv.envs.rest_api.shop import shop_tasks
 from agentenv.errors import ArgumentTypeError
@@ -74,6 +74,19 @@ class RestAPI(Family):
         except (messages.MalformedError, ValueError, TypeError) as error:
             return printf(f"The request was not sent: {error}\n".encode(errors="replace"))
         return f"{printf(request)} | {self._client}"
+
+    @property
+    def _surprises(self) -> tuple[str, ...]:
+        return "slow", "http_error"
+
+    def _surprise(self, kind: str, line: str, throw: float) -> str:
+        if not line.endswith(self._client):
+            return line
+        if kind == "slow":
+            return super()._surprise(kind, line, throw)
+        status = server_error(throw)
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nRetry-After: 1\r\n\r\n"
+        return printf(f"{head}{status.phrase}\n".encode())
 
     def observe(self, step: Step) -> Any:
         status, headers, body = messages.read_response(step.output)

@@ -16,6 +16,7 @@ from agentenv.envs.common import (
     guest_files,
     guest_tool,
     reply_texts,
+    server_error,
     size_option,
 )
 from agentenv.envs.web_browser.actions import Actions
@@ -23,7 +24,7 @@ from agentenv.envs.web_browser.shop import shop_tasks
 from agentenv.errors import ArgumentError
 from agentenv.network.rules import parse_address
 from agentenv.tasks.task import Task
-from agentenv.vector.family import Family, Step
+from agentenv.vector.family import Family, Setting, Step, delay
 from agentenv.vector.options import output_limit_of
 from agentenv.vector.spaces import AnyText
 
@@ -104,6 +105,23 @@ class WebBrowser(Family):
         text = f"Goal: {step.instruction}\n" * (step.number == 0) + f"{message}URL: {url}\n{tree}"
         parts = zip(_TEXTS, (step.instruction, url, tree, message, text), strict=True)
         return self._parts.pick({"screenshot": step.frame, **dict(parts)})
+
+    def _first_action_in(self, setting: Setting) -> str:
+        return json.dumps([["emulate", setting.locale, setting.time_zone, setting.zoom]])
+
+    @property
+    def _surprises(self) -> tuple[str, ...]:
+        return "slow", "http_error", "pop_up"
+
+    def _surprise(self, kind: str, line: str, throw: float) -> str:
+        commands = json.loads(line)
+        if kind == "pop_up":
+            commands.append(["pop_up", throw])
+        elif kind == "slow":
+            commands.insert(0, ["wait", delay(throw)])
+        else:
+            commands.insert(0, ["fail_next_page", (error := server_error(throw)), error.phrase])
+        return json.dumps(commands)
 
 
 def _hosts_of(url: str) -> list[str]:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from ..driving import Agent, submit
 from . import accessibility
-from .actions import Actions
+from .chance import ActionsAndChance
 from .command import ADDRESS
 from .devtools import OutOfTimeError, RefusedError
 from .tabs import Tabs
@@ -65,7 +65,7 @@ class Driver:
         self._settings = settings
         self._agent = Agent(settings["max_reply_bytes"])
         self._tabs = Tabs(_chromium(settings), settings["viewport"])
-        self._actions = Actions(self._tabs)
+        self._actions = ActionsAndChance(self._tabs)
         self._end_condition = "false"
         self._start_url = settings["start_url"]
 

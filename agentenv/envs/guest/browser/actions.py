@@ -53,7 +53,7 @@ class Actions:
 
     def _point(self, target: Target) -> dict[str, float]:
         if isinstance(target, list):
-            return dict(zip("xy", target, strict=True))
+            return {axis: at * self._tabs.zoom for axis, at in zip("xy", target, strict=True)}
         node = find_node(self._tabs, target)
         self._tabs.call("DOM.scrollIntoViewIfNeeded", backendNodeId=node)
         if not (quads := self._tabs.call("DOM.getContentQuads", backendNodeId=node)["quads"]):
@@ -144,7 +144,7 @@ class Actions:
 
     def select(self, target: Target, option: str) -> None:
         if isinstance(target, list):
-            x, y = map(round, target)
+            x, y = map(round, self._point(target).values())
             node = self._tabs.call("DOM.getNodeForLocation", x=x, y=y)["backendNodeId"]
         else:
             node = find_node(self._tabs, target)

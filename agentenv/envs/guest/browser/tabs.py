@@ -1,5 +1,6 @@
 """The open tabs, and what happens in them unasked: loads, dialogs, pop-ups, downloads, crashes."""
 
+import base64
 import dataclasses
 import math
 import time
@@ -29,6 +30,9 @@ class Tab:
 class Tabs:
     def __init__(self, command: Sequence[str], viewport: Sequence[int]) -> None:
         self.viewport = viewport
+        self.zoom = 1.0  # The page is laid out that much larger than `viewport`.
+        self.overrides: dict[str, Table] = {}  # DevTools calls that every tab gets
+        self.next_error = 503, ""
         self.messages: list[str] = []
         self.dragged: Table | None = None
         self._open: list[Tab] = []  # The last is the one in view.
@@ -70,6 +74,15 @@ class Tabs:
         if problem := answer.get("exceptionDetails"):
             raise RefusedError(problem.get("exception", {}).get("description") or problem["text"])
         return answer["result"].get("value")
+
+    def apply_overrides(self) -> None:
+        width, height = (round(side * self.zoom) for side in self.viewport)
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        for method, params in {
+            "Emulation.setDeviceMetricsOverride": size,
+            **self.overrides,
+        }.items():
+            self.send(method, **params)
 
     def tell(self, message: str) -> None:
         if len(self.messages) < _MAX_MESSAGES:
@@ -150,14 +163,7 @@ class Tabs:
         self._open.append(tab)
         if self._unfinished.pop("pop-up", None):
             self._expect(tab.target)
-        width, height = self.viewport
-        self.send(
-            "Emulation.setDeviceMetricsOverride",
-            width=width,
-            height=height,
-            deviceScaleFactor=1,
-            mobile=False,
-        )
+        self.apply_overrides()
         self.send("Network.enable", maxTotalBufferSize=0, maxResourceBufferSize=0)
         for method in (
             "Emulation.setFocusEmulationEnabled",
@@ -179,6 +185,17 @@ class Tabs:
             )
         elif name == "Page.fileChooserOpened":
             self.tell("The page asked for a file, and got none.")
+        elif name == "Fetch.requestPaused":
+            status, phrase = self.next_error
+            self.devtools.send(
+                tab.session,
+                "Fetch.fulfillRequest",
+                requestId=event["requestId"],
+                responseCode=status,
+                responseHeaders=[{"name": "Content-Type", "value": "text/html"}],
+                body=base64.b64encode(f"<h1>{status} {phrase}</h1>".encode()).decode(),
+            )
+            self.devtools.send(tab.session, "Fetch.disable")
         elif name == "Input.dragIntercepted":
             self.dragged = event["data"]
         elif name == "Page.frameNavigated" and (frame := event["frame"])["id"] == tab.target:

@@ -1,0 +1,105 @@
+"""A sandbox whose methods are coroutines."""
+
+import asyncio
+import select
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from agentenv._core.channel import GRACE_SECONDS, Channel
+from agentenv.aio.waiting import NAP_SECONDS, Opening, in_thread, until_ready
+from agentenv.config import StrPath
+from agentenv.errors import MachineError, UsageError
+from agentenv.sandbox import sandbox
+from agentenv.sandbox.snapshot import Snapshot
+
+_Result = TypeVar("_Result")
+
+
+class Sandbox(Opening):
+    """It takes the options of `agentenv.Sandbox`. Calls that overlap take their turns."""
+
+    def __init__(self, image: StrPath | None = None, **options: Any) -> None:
+        self._options = {"image": image, **options}
+        self._box: sandbox.Sandbox | None = None
+        self._turn = asyncio.Lock()
+
+    async def _open(self) -> None:
+        def start() -> None:
+            self._box = sandbox.Sandbox(**self._options)
+
+        await in_thread(start)
+
+    @property
+    def _opened(self) -> sandbox.Sandbox:
+        if not self._box:
+            raise UsageError("The sandbox is not open: await it, or use `async with`")
+        return self._box
+
+    @property
+    def backend(self) -> str:
+        return self._opened.backend
+
+    async def _call(self, job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+        async with self._turn:
+            return await in_thread(job, *arguments, **options)
+
+    async def run(
+        self,
+        command: str,
+        timeout: float = 60,
+        *,
+        max_output_bytes: int = 65536,
+        trusted: bool = False,
+    ) -> sandbox.Result:
+        """Cancelling it stops the command, as a time-out would."""
+        async with self._turn:
+            channel = self._opened._begin(command, timeout, max_output_bytes, trusted)
+            try:
+                await _until_answered(channel, float(timeout) + GRACE_SECONDS)
+            except asyncio.CancelledError:
+                with suppress(MachineError):
+                    await in_thread(channel.settle)
+                raise
+            return sandbox.result_of(channel.finish(0))
+
+    async def write(self, path: StrPath, data: bytes | bytearray | memoryview | str) -> None:
+        await self._call(self._opened.write, path, data)
+
+    async def read(self, path: StrPath, *, max_bytes: int = 1 << 30) -> bytes:
+        return await self._call(self._opened.read, path, max_bytes=max_bytes)
+
+    async def snapshot(self, *, processes: sandbox.Processes = "keep") -> Snapshot:
+        return await self._call(self._opened.snapshot, processes=processes)
+
+    async def fork(self, count: int = 1, *, processes: sandbox.Processes = "keep") -> list[Self]:
+        children = []
+        for box in await self._call(self._opened.fork, count, processes=processes):
+            children.append(child := type(self)())
+            child._box, child._is_open = box, True
+        return children
+
+    async def pause(self) -> None:
+        await self._call(self._opened.pause)
+
+    async def resume(self) -> None:
+        await self._call(self._opened.resume)
+
+    async def reset(self) -> None:
+        await self._call(self._opened.reset)
+
+    async def close(self) -> None:
+        """A command that is running fails."""
+        if self._box:
+            if self._turn.locked() and (machine := self._box._machine):
+                machine.process.kill()
+            await self._call(self._box.close)
+
+
+async def _until_answered(channel: Channel, patience: float) -> None:
+    clock = asyncio.get_running_loop().time
+    while event := channel.advance():
+        start = clock()
+        await until_ready(channel.fd, to_write=event == select.POLLOUT)
+        if (patience := patience - min(clock() - start, NAP_SECONDS)) <= 0 and channel.advance():
+            channel.give_up()

@@ -1,0 +1,90 @@
+"""The ways in which a coroutine waits for the core."""
+
+import abc
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+_Result = TypeVar("_Result")
+
+# A guest's silence is counted in naps, so that a loop that was blocked never blames the guest.
+NAP_SECONDS = 1.0
+
+
+@functools.cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(32, "agentenv-aio")
+
+
+async def in_thread(job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+    """A thread cannot be stopped, so a cancellation takes effect when the job has ended."""
+    future, cancellation = _threads(os.getpid()).submit(job, *arguments, **options), None
+    while not future.done():
+        try:
+            await until_done(future)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation
+    return future.result()
+
+
+async def until_done(future: Future[Any]) -> None:
+    """Unlike `wrap_future`, this leaves the future alone when it is cancelled."""
+    if future.done():
+        return
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def tell(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(tell)
+    await done.wait()
+
+
+async def until_ready(fd: int, *, to_write: bool = False) -> bool:
+    """Whether the descriptor got ready within one nap."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    fd = os.dup(fd)  # Its owner may close the original meanwhile, and the number be used again.
+    (loop.add_writer if to_write else loop.add_reader)(fd, ready.set)
+    try:
+        async with asyncio.timeout(NAP_SECONDS):
+            return await ready.wait()
+    except TimeoutError:
+        return ready.is_set()
+    finally:
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
+        os.close(fd)
+
+
+class Opening(abc.ABC):
+    """Opened by `await`, or by `async with`, which closes it too."""
+
+    _is_open = False
+
+    @abc.abstractmethod
+    async def _open(self) -> None: ...
+
+    @abc.abstractmethod
+    async def close(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        if not self._is_open:
+            self._is_open = True
+            try:
+                await self._open()
+            except BaseException:
+                await self.close()
+                raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()

@@ -1,0 +1,47 @@
+"""The vector env, with its episode loop on other hosts."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from agentenv.distributed.cluster import ClusterOptions
+from agentenv.distributed.episodes import RemoteEpisodes
+from agentenv.envs.registry import family_of, recordable, spec_of
+from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.episodes import Episodes
+from agentenv.vector.options import EnvOptions
+
+
+class DistributedVectorEnv(MachineVectorEnv):
+    names: Sequence[str] = ()
+    """Of each row's worker, if a `DistributedEnvManager` made it."""
+
+    def __init__(
+        self,
+        env_id: str,
+        num_envs: int,
+        quotas: Sequence[Mapping[str, int]],
+        options: dict[str, Any],
+    ) -> None:
+        options = recordable(options)
+        own = {name: options.pop(name) for name in ClusterOptions._fields if name in options}
+        self._cluster_options, self._quotas = ClusterOptions(**own).checked(), quotas
+        self.family = family_of(env_id)
+        super().__init__(num_envs, **options)
+        self.spec = dataclasses.replace(spec_of(env_id), kwargs=options)
+
+    def _open_episodes(self, options: EnvOptions) -> Episodes:
+        self._remote = RemoteEpisodes(
+            self.num_envs, options, self.autoreset_mode, self._cluster_options, self._quotas
+        )
+        return cast(Episodes, self._remote)
+
+    @property
+    def nodes(self) -> list[str | None]:
+        """Ray's id of the node that each env is on, or None while it is on none."""
+        return [self._remote.node_of(row) for row in range(self.num_envs)]
+
+
+def make_vec(env_id: str, num_envs: int = 1, **options: Any) -> DistributedVectorEnv:
+    """Like `agentenv.make_vec`, with `address`, `resources`, `min_nodes` and `node_timeout` too."""
+    return DistributedVectorEnv(env_id, num_envs, (), options)

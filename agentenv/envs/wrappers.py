@@ -1,0 +1,46 @@
+"""Wrappers against overfitting to the simulation.
+
+Their work is done in the guest, while a spare warms up or as an action is sent. So each sets an
+option of the env inside it, which `make` takes too, and which a recording keeps.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from agentenv.errors import ArgumentTypeError
+from agentenv.vector.chance import HARMLESS_VARIATIONS
+from agentenv.vector.episodes import Episodes
+from agentenv.vector.wrapper import OpenVectorWrapper
+
+
+class _Wrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """The inner one makes this env again."""
+        return self.env.spec
+
+
+def _wrap(env: Any, option: str, value: Any) -> Any:
+    inner = getattr(env, "unwrapped", None)
+    if not inner or not isinstance(episodes := getattr(inner, "_episodes", None), Episodes):
+        raise ArgumentTypeError(
+            f"Only a local env of agentenv can be wrapped. Give others the option {option}."
+        )
+    episodes.adopt(dataclasses.replace(episodes.options, **{option: value}))
+    if inner.spec:
+        inner.spec = dataclasses.replace(inner.spec, kwargs={**inner.spec.kwargs, option: value})
+    return OpenVectorWrapper(env) if isinstance(env, VectorEnv) else _Wrapper(env)
+
+
+def vary(env: Any, kinds: Sequence[str] = HARMLESS_VARIATIONS) -> Any:
+    """Let each episode's seed decide its names, locale, time zone, viewport and stray files."""
+    return _wrap(env, "variation", kinds)
+
+
+def surprise(env: Any, **rates: float) -> Any:
+    """Make these shares of the steps `slow`, a `failure`, an `http_error` or a `pop_up`."""
+    return _wrap(env, "surprises", rates)

@@ -1,0 +1,157 @@
+"""Adds machines to this host until a limit is near, and works out what it holds."""
+
+import os
+import resource
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gymnasium.vector import AutoresetMode
+
+from agentenv.backends.usage import available_memory, available_processes, census
+from agentenv.errors import HostError, MachineError
+from agentenv.vector.episodes import Episodes
+from agentenv.vector.options import EnvOptions
+
+# Of each resource, this share of what was free at the start is left alone.
+_RESERVE = 0.25
+_BATCH = 32
+_ROUNDS_SECONDS = 1.0
+
+
+class Level(NamedTuple):
+    machines: int
+    memory_mib_each: float  # by how much the host's free memory fell
+    pss_mib_each: float
+    start_ms: float  # for each machine that was added
+    step_ms: float  # of one machine, while the others are idle
+    round_ms: float  # of a step of them all
+    steps_per_second: float
+
+
+def _free() -> dict[str, float]:
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    return {
+        "memory": available_memory(),
+        "processes": available_processes(),
+        "descriptors": descriptors,
+    }
+
+
+def _cpu_ticks() -> tuple[int, int]:
+    """Busy, and in all."""
+    ticks = list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+    return sum(ticks) - ticks[3] - ticks[4], sum(ticks)
+
+
+def _goals(most: int) -> Iterator[int]:
+    yield from (goal for power in range(5) for step in (1, 3) if (goal := step * 10**power) < most)
+    yield most
+
+
+class Trial:
+    def __init__(self, options: EnvOptions, most: int, action: Any, slowest: float) -> None:
+        self.levels: list[Level] = []
+        self._most, self._action, self._slowest = most, action, slowest
+        self._episodes = Episodes(most, options, AutoresetMode.NEXT_STEP, warm=False)
+        self.backend, self.close = self._episodes.backend, self._episodes.close
+        self._count = 0
+        self._cpu_busy = 0.0
+
+    def _room(self) -> dict[str, int]:
+        """How many machines each resource holds, at what they have cost so far."""
+        taken = {name: self._at_start[name] - left for name, left in _free().items()}
+        taken["memory"] = max(taken["memory"], census.usage().memory_bytes)
+        return {
+            name: int(self._count * (1 - _RESERVE) * self._at_start[name] / max(amount, 1))
+            for name, amount in taken.items()
+        }
+
+    def run(self, on_progress: Callable[[int], object]) -> dict[str, Any]:
+        self._episodes.reset({0: (0, None)})  # What all machines share is not counted.
+        self._step([0])
+        self._episodes.clear([0])
+        self._at_start = _free()
+        stopped_by, error = "", ""
+        try:
+            for goal in _goals(self._most):
+                stopped_by = self._grow_to(goal, on_progress)
+                if not stopped_by and self.levels[-1].round_ms > self._slowest * 1000:
+                    stopped_by = "cpu" if self._cpu_busy > 0.8 else "latency"
+                if stopped_by:
+                    break
+        except (HostError, MachineError) as problem:
+            if not self.levels:
+                raise
+            stopped_by, error = "failure", str(problem)
+        return self._report(stopped_by, error)
+
+    def _grow_to(self, goal: int, on_progress: Callable[[int], object]) -> str:
+        """Returns the resource that is nearly used up, if one is."""
+        first, starting, scarce = self._count, 0.0, ""
+        while self._count < goal:
+            room = self._room() if self._count else {"": 2}
+            # Half of the room at most, since the next machines may be larger.
+            if (
+                wanted := min(
+                    goal - self._count, _BATCH, (min(room.values()) - self._count + 1) // 2
+                )
+            ) < 1:
+                scarce = min(room, key=room.__getitem__)
+                break
+            rows, start = range(self._count, self._count + wanted), time.perf_counter()
+            self._episodes.reset({row: (row, None) for row in rows})
+            starting += time.perf_counter() - start
+            self._step(list(rows))
+            self._count += wanted
+            on_progress(wanted)
+        if self._count > first:
+            self.levels.append(self._measure(starting / (self._count - first)))
+        return scarce
+
+    def _step(self, rows: list[int]) -> float:
+        episodes, start = self._episodes, time.perf_counter()
+        episodes.send(rows, [self._action] * len(rows))
+        episodes.wait(len(rows))
+        while episodes.rows.endings:
+            if error := episodes.rows.endings.popitem()[1].error:
+                raise MachineError(error)
+        return time.perf_counter() - start
+
+    def _measure(self, start_seconds: float) -> Level:
+        rows, rounds = list(range(self._count)), list[float]()
+        alone = statistics.median(self._step([row % self._count]) for row in range(9))
+        before = _cpu_ticks()
+        while sum(rounds) < _ROUNDS_SECONDS:
+            rounds.append(self._step(rows))
+        busy, total = (now - then for now, then in zip(_cpu_ticks(), before, strict=True))
+        self._cpu_busy, each = busy / max(total, 1), statistics.median(rounds)
+        mib = self._count * 2**20
+        return Level(
+            machines=self._count,
+            memory_mib_each=max(self._at_start["memory"] - available_memory(), 0) / mib,
+            pss_mib_each=census.usage().memory_bytes / mib,
+            start_ms=start_seconds * 1000,
+            step_ms=alone * 1000,
+            round_ms=each * 1000,
+            steps_per_second=self._count / each,
+        )
+
+    def _report(self, stopped_by: str, error: str) -> dict[str, Any]:
+        last, room = self.levels[-1], self._room()
+        room["cpu"] = int(last.steps_per_second * self._slowest)
+        if stopped_by in ("latency", "failure"):
+            room[stopped_by] = room.pop("cpu") if stopped_by == "latency" else last.machines
+        bottleneck = min(room, key=room.__getitem__)
+        return {
+            "backend": self.backend,
+            "levels": [level._asdict() for level in self.levels],
+            "reached": last.machines,
+            "holds": room[bottleneck],
+            "bottleneck": bottleneck,
+            "room": room,
+            "steps_per_second": last.steps_per_second,
+            "error": error,
+        }

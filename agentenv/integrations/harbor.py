@@ -1,0 +1,167 @@
+"""A provider for Harbor: `harbor run --env agentenv.integrations.harbor:Provider`."""
+
+import os
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from harbor.environments.base import BaseEnvironment, ExecResult
+from harbor.environments.capabilities import (
+    EnvironmentCapabilities,
+    EnvironmentResourceCapabilities,
+)
+
+from agentenv import aio, config
+from agentenv._core import lib
+from agentenv._storage import OwnedDirectory
+from agentenv.backends.base import Machine
+from agentenv.errors import ArgumentError, UsageError
+from agentenv.images import records
+from agentenv.images.tree import FileTree
+from agentenv.network.rules import Rules
+from agentenv.sandbox.recipe import exports, start_service
+from agentenv.tasks import fields, scripts
+from agentenv.tasks.examination import MAX_ARTIFACT_BYTES
+from agentenv.tasks.harbor import ENTRYPOINT, check_environment, image_of
+from agentenv.tasks.placing import directories, entries_of, place
+
+_LOGS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
+
+
+class Provider(BaseEnvironment):  # type: ignore[misc]
+    """With `--ek`, it takes `backend`, and `allowed_domains` for what `public` should mean."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        backend: str | None = None,
+        allowed_domains: str | list[str] = "*",
+        **options: Any,
+    ) -> None:
+        self._backend = backend
+        is_text = isinstance(allowed_domains, str)
+        self._public = (
+            str(allowed_domains).replace(",", " ").split() if is_text else allowed_domains
+        )
+        self._box: aio.Sandbox | None = None
+        super().__init__(*arguments, **options)
+
+    @staticmethod
+    def type() -> str:
+        return "agentenv"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        lists = [name for name in EnvironmentCapabilities.model_fields if "allowlist" in name]
+        return EnvironmentCapabilities(
+            disable_internet=True, dynamic_network_policy=True, **dict.fromkeys(lists, True)
+        )
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True)
+
+    def _validate_definition(self) -> None:
+        declared = self.task_env_config.model_dump(mode="json")
+        check_environment(declared, self.environment_dir)
+        if not (image := image_of(declared, self.environment_dir)):
+            raise ArgumentError("The task has neither a Dockerfile nor a docker_image")
+        self._image = image
+
+    def _hosts(self, policy: Any) -> Any:
+        return self._public if policy.network_mode.value == "public" else policy.allowed_hosts
+
+    async def start(self, force_build: bool) -> None:
+        self._box = await aio.Sandbox(
+            self._image,
+            backend=self._backend,
+            vcpus=self._effective_cpus,
+            mem_size_mib=self._effective_memory_mb,
+            disk_mib=self._effective_storage_mb,
+            allowed_domains={"build": self._public, "agent": self._hosts(self.network_policy)},
+        )
+        await self._on_machine(self._furnish)
+        await self._upload_environment_dir_after_start()
+
+    def _furnish(self, machine: Machine) -> None:
+        self._settings = settings = machine.spec.image.settings
+        # The shell is root's, since each command names its own user.
+        machine.set_profile(machine.profile.with_variables(self._startup_env())._replace(user=""))
+        place(machine, directories(_LOGS, 0o777))
+        place(machine, directories(filter(None, [self.task_env_config.workdir])))
+        start_service(machine, scripts.service("entrypoint", ENTRYPOINT, settings))
+        machine.start_shell()
+
+    async def stop(self, delete: bool) -> None:
+        if self._box:
+            await self._box.close()
+
+    @property
+    def _started(self) -> aio.Sandbox:
+        if not self._box:
+            raise UsageError("The environment has not been started")
+        return self._box
+
+    async def _on_machine(self, job: Any, *arguments: Any) -> None:
+        box = self._started
+        await box._call(lambda: job(box._opened._live_machine(), *arguments))
+
+    async def _apply_network_policy(self, network_policy: Any) -> None:
+        await self._on_machine(Machine.open_gate, Rules.parse(self._hosts(network_policy)))
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        """As with Harbor's own Docker provider, `stdout` holds both streams."""
+        folder = cwd or self.task_env_config.workdir or self._settings.workdir or "/"
+        account = self._resolve_user(user)
+        account = self._settings.user or "0" if account is None else str(account)
+        variables = exports(fields.variables("env", self._merge_env(env) or {}))
+        inner = f'{variables}exec "${{BASH:-/bin/sh}}" -c {shlex.quote(command)}'
+        result = await self._started.run(
+            f"(cd {shlex.quote(folder)} && exec as-user {shlex.quote(account)} "
+            f'"${{BASH:-/bin/sh}}" -c {shlex.quote(inner)})',
+            timeout_sec or config.MAX_SECONDS,
+            max_output_bytes=lib.WIRE_MAX_OUTPUT,
+        )
+        if result.timed_out:
+            raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+        return ExecResult(stdout=result.output, stderr=None, return_code=result.exit_code)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        await self._on_machine(place, entries_of({target_path: Path(source_path)}, "/"))
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        await self.upload_file(source_dir, target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        content = await self._started.read(source_path)
+        Path(target_path).parent.mkdir(parents=True, exist_ok=True)
+        Path(target_path).write_bytes(content)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self._on_machine(_download, os.path.normpath(source_dir), Path(target_dir))
+
+
+def _download(machine: Machine, source: str, target: Path) -> None:
+    """Only files and folders, so that nothing of the guest's can lead elsewhere on the host."""
+    with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
+        payloads = machine.channel.pack(MAX_ARTIFACT_BYTES, os.fsencode(source))
+        records.apply(tree := FileTree(), payloads, spool.path / "data")
+        if not (top := tree.get(source, follow=False)) or not top.is_directory:
+            raise FileNotFoundError(f"The guest has no folder {source}")
+        entries = list(top.walk(str(target)))
+        if sum(node.size for _, node in entries) > MAX_ARTIFACT_BYTES:
+            raise ArgumentError(f"{source} is larger than {MAX_ARTIFACT_BYTES >> 30} GiB")
+        for path, node in entries:
+            if node.is_directory:
+                os.makedirs(path, exist_ok=True)
+            elif node.is_file:
+                with open(path, "wb") as file:
+                    file.writelines(node.chunks())

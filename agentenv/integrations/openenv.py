@@ -1,0 +1,93 @@
+"""A pool behind OpenEnv's server, with a machine for each connection. See `agentenv serve`."""
+
+import base64
+import functools
+import io
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from openenv.core.env_server import Action, Environment, Observation, State
+from openenv.core.env_server.http_server import create_fastapi_app
+from PIL import Image
+from pydantic import Field
+
+from agentenv.errors import UsageError
+from agentenv.evaluation.trajectories import is_frame
+from agentenv.pool.pool import Pool
+
+_ACQUIRE_TIMEOUT = 50  # OpenEnv's client waits 60 s for a reply.
+
+
+class MachineAction(Action):  # type: ignore[misc]
+    action: str | int | dict[str, Any] = Field(description="As the env's `step` takes it")
+
+
+class MachineObservation(Observation):  # type: ignore[misc]
+    output: Any = Field(description="The env's observation. A picture is a data: URL.")
+    truncated: bool = False
+    info: dict[str, Any]
+
+
+def _as_json(value: Any) -> Any:
+    if is_frame(value):
+        Image.fromarray(value).save(png := io.BytesIO(), "PNG", compress_level=3)
+        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, str):  # A lone surrogate would not go into UTF-8.
+        return value.encode(errors="replace").decode()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+class Session(Environment):  # type: ignore[misc]
+    """The server makes one for every request too, so it borrows an env only at a reset."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__()
+        self._pool = pool
+        self._env: gymnasium.Env[Any, Any] | None = None
+        self._state = State()
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    def reset(
+        self, seed: int | None = None, episode_id: str | None = None, task: str | None = None
+    ) -> MachineObservation:
+        self._env = self._env or self._pool.acquire(_ACQUIRE_TIMEOUT)
+        output, info = self._env.reset(seed=seed, options={"task": task})
+        self._state = State(episode_id=episode_id or secrets.token_hex(16))
+        return MachineObservation(output=_as_json(output), info=_as_json(info))
+
+    def step(self, action: MachineAction) -> MachineObservation:
+        if not self._env:
+            raise UsageError("An episode lasts for one connection to /ws, and starts with a reset")
+        output, reward, terminated, truncated, info = self._env.step(action.action)
+        self._state.step_count += 1
+        return MachineObservation(
+            output=_as_json(output),
+            reward=reward,
+            done=terminated or truncated,
+            truncated=truncated,
+            info=_as_json(info),
+        )
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+
+
+def _app_for(pool: Pool, max_sessions: int) -> Any:
+    return create_fastapi_app(
+        functools.partial(Session, pool),
+        MachineAction,
+        MachineObservation,
+        max_concurrent_envs=max_sessions,
+        env_name="agentenv",
+    )

@@ -1,0 +1,67 @@
+"""Episodes for the `environment_factory` of TRL's `GRPOTrainer`. This imports nothing of TRL."""
+
+import asyncio
+import functools
+import json
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from agentenv.aio.waiting import in_thread
+from agentenv.envs.registry import make, recordable
+from agentenv.errors import ArgumentTypeError
+from agentenv.vector.spaces import AnyText
+
+_OVER = "The episode is over."
+
+
+class Rollout:
+    """TRL offers each public method but `reset` and `get_reward` to the model, as a tool."""
+
+    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
+        self._env = make(env_id, **options)
+        if not isinstance(self._env.observation_space, AnyText):
+            self._env.close()
+            raise ArgumentTypeError('TRL needs observations that are text: pass observe="text"')
+        self._turn = asyncio.Lock()
+        self._reward: float | None = None
+        self._is_over = True
+
+    def reset(self, **row: Any) -> str:
+        """A row's `seed` and `task` are used. A group shares its row, and so its problem."""
+        if (seed := row.get("seed")) is None:
+            seed = zlib.crc32(json.dumps(row, sort_keys=True, default=repr).encode()) >> 1
+        instruction, _ = self._env.reset(seed=seed, options={"task": row.get("task")})
+        self._reward, self._is_over = 0.0, False
+        return f"\n\n{instruction}"
+
+    async def run(self, command: str) -> str:
+        """Run a command on the machine. When the task is done, run `submit` or `submit ANSWER`.
+
+        Args:
+            command: What to run.
+
+        Returns:
+            Its output.
+        """
+        async with self._turn:
+            return await in_thread(self._step, command)
+
+    def get_reward(self) -> float | None:
+        """What the model left unsubmitted is graded as it is. None stands for a fault of ours."""
+        self._step("submit")
+        return self._reward
+
+    def _step(self, action: str) -> str:
+        if self._is_over or self._reward is None:
+            return _OVER
+        output, reward, terminated, truncated, info = self._env.step(action)
+        self._reward = None if info["error"] else self._reward + float(reward)
+        self._is_over = terminated or truncated
+        return str(output) + _OVER * self._is_over
+
+
+def environment_factory(env_id: str = "Terminal-v0", **options: Any) -> Callable[[], Rollout]:
+    """It takes the options of `agentenv.make`. The machines end with the trainer."""
+    options = recordable(options)
+    return functools.partial(Rollout, env_id, options)

@@ -1,0 +1,1 @@
+"""Metrics for Prometheus, its alerting rules, and JSON logs, from one section of a file."""

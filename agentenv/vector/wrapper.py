@@ -1,0 +1,31 @@
+"""A vector wrapper that lets `send`, `recv` and `fork` through."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+
+class OpenVectorWrapper(VectorWrapper):
+    env: Any
+
+    def __init__(self, envs: VectorEnv) -> None:
+        super().__init__(envs)
+        self.autoreset_mode = AutoresetMode(
+            envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        )
+
+    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
+        self.env.send(actions, env_ids)
+
+    def recv(self, min_count: int = 1, timeout: float | None = None) -> Any:
+        return self.env.recv(min_count, timeout)
+
+    def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
+        return self.env.fork(source, env_ids, **options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,182 @@
+import collections
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import agentenv
+from tests.support import AMPLE, eventually, start_python, write_files
+
+pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("ignore")]
+
+TASK = agentenv.Task("", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = yes')
+
+
+@pytest.fixture
+def make_remote(nodes, closing):
+    from agentenv import distributed
+
+    return lambda size, **options: closing(
+        distributed.make_vec("Terminal-v0", size, **{"step_timeout": AMPLE} | options)
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"autoreset_mode": "NextStep", "variation": True, "surprises": {"failure": 0.2}},
+        {"autoreset_mode": "SameStep"},
+        {"autoreset_mode": "Disabled", "obs_type": "array"},
+    ],
+    ids=lambda options: options["autoreset_mode"],
+)
+def test_with_the_same_seeds_it_equals_the_local_env(make_remote, closing, options):
+    options = {"max_episode_steps": 3, "step_timeout": AMPLE, **options}
+    pair = make_remote(6, **options), closing(agentenv.make_vec("Terminal-v0", 6, **options))
+    solutions, dice = {t.name: t.solution for t in agentenv.builtin_tasks()}, random.Random(0)
+
+    def both(method, *arguments, **keywords):
+        remote, local = (getattr(envs, method)(*arguments, **keywords) for envs in pair)
+        np.testing.assert_equal(remote, local)
+        return local
+
+    info, rewards = both("reset", seed=5, options={"group_size": 2})[1], 0
+    assert len(set(pair[0].nodes)) == 2
+    both("fork", 0, [3, 5])
+    for _ in range(12):
+        actions = [dice.choice(["ls", "echo $TZ; false", solutions[name]]) for name in info["task"]]
+        _, reward, terminated, truncated, info = both("step", actions)
+        rewards += reward.sum()
+        if options["autoreset_mode"] == "Disabled" and (over := terminated | truncated).any():
+            both("reset", options={"reset_mask": over})
+    assert rewards > 0
+
+
+def test_recv_does_not_wait_for_the_slow_and_a_reset_drops_them(make_remote):
+    envs = make_remote(4, tasks=[TASK], step_timeout=9999)
+    envs.reset(seed=0)
+    envs.send(["sleep 999", "sleep 999"], [0, 1])
+    assert len(envs.recv(2, timeout=0.2)[0]) == 0
+    for row in (2, 3, 2):
+        envs.send(["cat seed"], [row])
+        assert envs.recv()[0] == (f"{row}\n",)
+    with pytest.raises(agentenv.UsageError, match="in flight"):
+        envs.send(["ls"], [0])
+    with pytest.raises(agentenv.ArgumentTypeError, match="str"):
+        envs.send(["ls", 5], [2, 3])
+    envs.reset(seed=10)
+    assert envs.step(["cat seed"] * 4)[0] == ("10\n", "11\n", "12\n", "13\n")
+
+
+def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
+    from agentenv.distributed.link import Link
+
+    files = {
+        "good/task.toml": 'instruction = ""\nimage = "./image/"\nverify = "/tests/check"\n'
+        'files = { data = { from = "data" } }\ntests = { check = { from = "check" } }',
+        "good/image/Dockerfile": "FROM agentenv/minimal\nRUN echo built >/mark",
+        "good/data/a b": "shipped\n",
+        "good/check": '#!/bin/sh\ntest "$ANSWER" = "built shipped"',
+    }
+    folder, sent, ask = write_files(nodes.private / "tasks", files), collections.Counter(), Link.ask
+
+    def counting(link, method, *arguments):
+        sent[link.node_id, method, arguments[0]] += 1
+        return ask(link, method, *arguments)
+
+    monkeypatch.setattr(Link, "ask", counting)
+    envs = make_remote(4, tasks=folder, autoreset_mode="SameStep")
+    envs.reset()
+    for _ in range(3):
+        assert envs.step(["submit $(cat /mark data/*)"] * 4)[1].tolist() == [1] * 4
+    assert {count for key, count in sent.items() if key[1] in ("unpack", "shelve")} == {1}
+    for node in set(envs.nodes):
+        assert len(list(nodes.caches[node].glob("images-1/files/*/image.tar"))) == 2
+
+    sent.clear()
+    make_remote(4, tasks=folder).reset()
+    assert not any(method == "receive" and parcel.settings for _, method, parcel in sent)
+    with pytest.raises(agentenv.TaskError, match="oh no"):
+        envs.reset(options={"task": agentenv.Task("", setup="echo oh no; false")})
+
+
+def test_each_rank_takes_its_share_with_its_limits(nodes, closing):
+    from agentenv.distributed import DistributedEnvManager
+
+    configs = [
+        {"env_id": f"worker-{n}", "vm_config": {"cpu_limit": 1, "mem_limit": f"{128 + 64 * n}MiB"}}
+        for n in range(5)
+    ]
+    manager = DistributedEnvManager(world_size=2)
+    envs = closing(manager.create_environments(configs, rank=1, tasks=[TASK]))
+    envs.reset()
+    sizes = envs.step(["echo $(($(stat -f -c '%b * %S' /) >> 19))"] * 2)[0]
+    assert (envs.names, sizes) == (["worker-1", "worker-3"], ("192\n", "320\n"))
+    with pytest.raises(agentenv.ArgumentError, match="2 configs have the env_id 'worker-0'"):
+        manager.create_environments(configs[:1] * 2)
+
+
+def test_nodes_that_are_lacking_are_demanded_of_the_autoscaler(make_remote):
+    from ray._private.state import actors
+
+    def pending():
+        return sum(actor["State"] == "PENDING_CREATION" for actor in actors().values())
+
+    envs = make_remote(1, min_nodes=4, resources={"CPU": 0.5})
+    eventually(lambda: pending() == 2)
+    envs.close()
+    eventually(lambda: not pending())
+    with pytest.raises(agentenv.HostError, match="No node of Ray had"):
+        make_remote(1, resources={"CPU": 64}, node_timeout=1)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_lost_node_truncates_only_its_own_episodes_and_a_new_one_is_used(
+    make_remote, nodes, mode
+):
+    envs = make_remote(6, tasks=[TASK], autoreset_mode=mode, step_timeout=9999)
+    first = envs.reset(seed=0)[1]["seed"].tolist()
+    victim = envs.nodes[0]
+    doomed = [row for row, node in enumerate(envs.nodes) if node == victim]
+    started, ended, current = list(first), [], dict(enumerate(first))
+
+    envs.send(["sleep 9999"], doomed[:1])  # The others there are between steps.
+    nodes.kill(victim)
+    newcomer, rounds = nodes.add(), itertools.count()
+    envs.send(["submit yes"] * 5, [row for row in range(6) if row != doomed[0]])
+    while current or envs._episodes.busy:
+        _, rewards, terminated, truncated, info = envs.recv()
+        enough = next(rounds) > 20 and envs.nodes.count(newcomer) == 3
+        for at, row in enumerate(info["env_id"].tolist()):
+            last = info.get("final_info", info)
+            if is_over := terminated[at] or truncated[at]:
+                assert last["seed"][at] == current.pop(row)
+                ended.append((last["seed"][at], rewards[at], last["error"][at]))
+            if (mode == "SameStep" or not is_over) and not enough:
+                started.append(current.setdefault(row, info["seed"][at]))
+            if not enough:
+                envs.send(["submit yes"], [row])
+
+    assert sorted(seed for seed, *_ in ended) == sorted(set(started)) == sorted(started)
+    lost = {seed: (reward, error) for seed, reward, error in ended if reward != 1}
+    assert lost.keys() == {first[row] for row in doomed}
+    assert all(not reward and f"{victim[:12]} was lost" in error for reward, error in lost.values())
+
+
+def test_with_no_cluster_it_starts_ray_and_reports_its_machines(nodes):
+    code = """
+        import urllib.request, agentenv, agentenv.distributed
+
+        with (
+            agentenv.monitor({"metrics": {"port": 0}}) as monitor,
+            agentenv.distributed.make_vec("Terminal-v0", 2, warm_spares=False) as envs,
+        ):
+            envs.reset()
+            print(*envs.step(["echo here"] * 2)[0])
+            print(urllib.request.urlopen(f"http://127.0.0.1:{monitor.port}").read().decode())
+    """
+    with start_python(code) as trainer:
+        output = trainer.communicate()[0]
+    assert "here\n here" in output
+    assert "agentenv_machines 2.0" in output
