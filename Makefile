@@ -4,12 +4,13 @@ PYTEST := $(BIN)/python -m pytest
 AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy and not isolated"
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
+C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
 NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproject.toml
 
 # Compiling Python again under emulation would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo demo-emulated test test-all test-heavy bench lint format clean
+.PHONY: build demo demo-emulated test test-all test-heavy fuzz soak bench lint format clean
 
 build: .venv/built
 
@@ -34,10 +35,19 @@ test-all: .venv/trainers .venv/harbor
 	tools/loopback-only $(PYTEST) tests -m isolated
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
+	tools/sanitize
 	tools/check-install
 
 test-heavy: .venv/trainers
 	$(call on-both-backends,tests,heavy)
+
+fuzz: .venv/dev
+	$(BIN)/pip install --quiet atheris
+	tools/fuzz
+
+soak: .venv/dev
+	$(BIN)/python -m bench.soak namespace 100000
+	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
 
 bench: .venv/dev
 	$(BIN)/pip install --quiet --editable '.[ray]'
@@ -52,12 +62,12 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*/*)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
-	$(BIN)/clang-format -i $(wildcard csrc/*.h csrc/*/*)
+	$(BIN)/clang-format -i $(C_FILES)
 
 clean:
 	rm -rf .venv .cache .benchmarks build dist *.egg-info agentenv/_core/*.so agentenv/_core/guest-agent

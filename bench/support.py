@@ -27,6 +27,10 @@ def rounds(backend):
 def vector_env(system, size):
     if system == "agentenv":
         return agentenv.make_vec("Terminal-v0", size, backend="namespace", **PLAIN)
+    if system == "ray":
+        from agentenv import distributed
+
+        return distributed.make_vec("Terminal-v0", size, backend="namespace", **PLAIN)
     if system == "bubblewrap-sync":
         return closing(SyncVectorEnv([BubblewrapEnv] * size))
     return closing(AsyncVectorEnv([BubblewrapEnv] * size, shared_memory=False))

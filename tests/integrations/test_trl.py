@@ -1,6 +1,8 @@
 import asyncio
 import gc
-import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +10,6 @@ import agentenv
 from agentenv.integrations.trl import environment_factory
 from tests.support import descendants, eventually
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = agentenv.Task("Say yes.", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = yes')
 
 
@@ -38,51 +39,7 @@ def test_a_fault_is_no_reward():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.usefixtures("hub_connections")
 def test_the_real_trainer_calls_the_tool_and_learns_from_its_reward(tmp_path):
-    """A tiny model, whose sampling is steered to a right call or a wrong one."""
-    import torch
-    from datasets import Dataset
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
-    from trl import GRPOConfig, GRPOTrainer, chat_template_utils
-
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.chat_template = chat_template_utils.qwen2_5_chat_template
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes))
-    before, generate, answered = model.lm_head.weight.clone(), model.generate, []
-
-    def steered(**inputs):
-        start = inputs["input_ids"].shape[1]
-
-        def allowed(row, ids):
-            call = {"name": "run", "arguments": {"command": f"submit {'yes' if row % 2 else 'no'}"}}
-            answered.append(is_over := "episode is over" in tokenizer.decode(ids[:start]))
-            text = "Done." if is_over else f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
-            return (tokenizer.encode(text) + [tokenizer.eos_token_id] * 99)[len(ids) - start :][:1]
-
-        return generate(**inputs, prefix_allowed_tokens_fn=allowed)
-
-    model.generate = steered
-    trainer = GRPOTrainer(
-        model,
-        args=GRPOConfig(
-            tmp_path,
-            max_steps=1,
-            per_device_train_batch_size=4,
-            num_generations=4,
-            learning_rate=0.01,
-            logging_steps=1,
-            use_cpu=True,
-            bf16=False,
-            save_strategy="no",
-            report_to="none",
-        ),
-        processing_class=tokenizer,
-        train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": ""}], "seed": 1}]),
-        environment_factory=environment_factory(tasks=[TASK]),
-    )
-    trainer.train()
-    assert (trainer.state.log_history[0]["reward"], any(answered)) == (0.5, True)
-    assert not torch.equal(before, model.lm_head.weight)
+    script = Path(__file__).with_name("train_with_trl.py")
+    output = subprocess.check_output([sys.executable, script, tmp_path], text=True)
+    assert output.splitlines()[-1] == "0.5 True False"

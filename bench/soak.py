@@ -1,0 +1,110 @@
+"""Many episodes, while machines are killed at random. Every result is checked, and usage watched.
+
+python -m bench.soak BACKEND RESETS
+"""
+
+import collections
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import agentenv
+from agentenv._storage import cache_directory
+from agentenv.backends.usage import available_memory, census
+
+KILL_EVERY = 50  # episodes, on average
+PATIENCE = 300
+
+# A reward of 1 needs this episode's own machine, and no trace of an earlier one on it.
+TASK = agentenv.Task(
+    "", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = $AGENTENV_SEED'
+)
+ACTION = "cat seed; submit $(<seed) $(ls litter 2>&-); : >litter"
+
+
+def usage(temporary: str) -> dict[str, float]:
+    me = psutil.Process()
+    files = (p for top in (cache_directory(), Path(temporary)) for p in top.rglob("*"))
+    disk = 0
+    for path in files:
+        with suppress(OSError):
+            disk += path.lstat().st_blocks * 512
+    return {
+        "trainer MiB": me.memory_info().rss / 2**20,
+        "host free MiB": available_memory() / 2**20,
+        "descriptors": me.num_fds(),
+        "processes": len(me.children(recursive=True)),
+        "disk MiB": disk / 2**20,
+    }
+
+
+def kill_one(dice: random.Random) -> None:
+    """Any machine: one that plays, a spare, or one that is being set up."""
+    with suppress(OSError, IndexError):
+        signal.pidfd_send_signal(dice.choice(list(census._seen)).process.pidfd, signal.SIGKILL)
+
+
+def play(envs, count: int, dice: random.Random, tally: collections.Counter) -> None:
+    """Every env is between episodes before and after."""
+    started, seeds = min(count, envs.num_envs), {}
+    envs.send([None] * started, range(started))
+    ended = 0
+    while ended < count:
+        texts, rewards, terminated, truncated, info = envs.recv(timeout=PATIENCE)
+        assert texts, "Nothing came: this is a hang."
+        actions = {}
+        for at, row in enumerate(info["env_id"].tolist()):
+            if row not in seeds:
+                seeds[row], actions[row] = info["seed"][at], ACTION
+                continue
+            seed, ended = seeds.pop(row), ended + 1
+            if truncated[at]:
+                assert (rewards[at], bool(info["error"][at])) == (0, True), info
+                tally[info["failure_reason"][at]] += 1
+            else:
+                assert (texts[at], rewards[at], terminated[at]) == (f"{seed}\n", 1, True), info
+                tally["right"] += 1
+            if started < count:
+                started, actions[row] = started + 1, None
+        envs.send(list(actions.values()), list(actions))
+        if dice.random() < len(texts) / 2 / KILL_EVERY:
+            kill_one(dice)
+            tally["kills"] += 1
+
+
+def main(backend: str, resets: int) -> None:
+    size, settling = (16, 1) if backend == "namespace" else (4, 10)
+    dice, tally, samples = random.Random(0), collections.Counter(), []
+    options = {"backend": backend, "tasks": [TASK], "step_timeout": PATIENCE}
+    with tempfile.TemporaryDirectory() as temporary:
+        tempfile.tempdir = temporary
+        with agentenv.make_vec("Terminal-v0", size, **options) as envs:
+            envs.reset(seed=0)
+            envs.step(["submit"] * size)
+            start = time.monotonic()
+            for tenth in range(1, 11):
+                play(envs, resets // 10, dice, tally)
+                time.sleep(settling)
+                samples.append(usage(temporary))
+                figures = ", ".join(f"{name} {value:,.1f}" for name, value in samples[-1].items())
+                print(f"{tenth * resets // 10:>7,} resets: {figures}", flush=True)
+        assert (os.listdir(temporary), psutil.Process().children()) == ([], [])
+    print(f"{backend}, in {time.monotonic() - start:.0f} s: {dict(tally)}")
+
+    assert tally.total() - 2 * tally["kills"] <= tally["right"], (
+        "There were more faults than kills."
+    )
+    for name in ("trainer MiB", "descriptors", "processes", "disk MiB"):
+        early, late = (max(sample[name] for sample in part) for part in (samples[:3], samples[-3:]))
+        assert late <= early * 1.05, f"{name} grew"
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
