@@ -57,13 +57,20 @@ def nameless_file(name: str) -> BinaryIO:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Readers see the old content or the new."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
-    try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Readers see the old content or the new. A killed writer's draft is the next one's."""
+    draft = path.with_name(f".{path.name}.draft")
+    while True:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb", 0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.readlink(path_of(file)) != os.path.realpath(draft):
+                continue  # Another writer has renamed it meanwhile.
+            try:
+                path_of(file).write_bytes(content.encode() if isinstance(content, str) else content)
+                draft.replace(path)
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
+            return
 
 
 def copy_sparse(source: BinaryIO, target: BinaryIO) -> None:

@@ -67,14 +67,4 @@ def test_a_fault_at_each_stage(tmp_path, disk, job, fault, backend):
             assert done.returncode == 0 or "No space left" in done.stdout, done.stdout + done.stderr
 
     assert (done.returncode, done.stderr, stages > 2) == (0, "", True)
-    left = [
-        p
-        for p in disk.rglob("*")
-        if p.name.startswith(("agentenv-tmp-", "tmp", ".")) and p.suffix != ".lock"
-    ]
-    assert [
-        path
-        for path in left
-        if "tree" not in str(path.relative_to(disk).parent) and path.parent != disk
-    ] == []
-    assert not list(disk.glob("agentenv-tmp-*"))
+    assert [*disk.rglob("agentenv-tmp-*"), *disk.rglob("*.draft"), *disk.glob("tmp/*")] == []

@@ -1,0 +1,105 @@
+"""Programs written for a release keep working: a line of public.txt may grow, but never go."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+
+import agentenv
+from agentenv import cli, config
+from agentenv.envs.registry import _BUILT_IN, family_of
+from agentenv.vector import options
+from tests.support import run_python
+
+PINNED = Path(__file__).with_name("public.txt")
+BEYOND_ALL = [
+    "aio:Env",
+    "aio:Pool",
+    "aio:Sandbox",
+    "distributed:DistributedEnvManager",
+    "distributed:make_vec",
+    "envs.web_browser:WebBrowserEnv",
+    "integrations.sb3:SB3VecEnv",
+    "integrations.trl:environment_factory",
+]
+RETURNED = [
+    "distributed.cluster:ClusterOptions",
+    "distributed.env:DistributedVectorEnv",
+    "evaluation.recording:Recorder",
+    "evaluation.recording:VectorRecorder",
+    "monitoring.monitor:Monitor",
+    "vector.env:MachineVectorEnv",
+    "vector.single:MachineEnv",
+]
+# Users get these from us, and never call the class.
+NOT_MADE = (
+    "Env",
+    "Snapshot",
+    "Outcome",
+    "Result",
+    "Step",
+    "Recorder",
+    "VectorRecorder",
+    "Monitor",
+    "DistributedVectorEnv",
+)
+
+
+def signature(function):
+    bare = inspect.Parameter.empty
+    parameters = [
+        p.replace(annotation=bare) for p in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters)) + " async" * inspect.iscoroutinefunction(function)
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield f"{name}{signature(thing)}"
+    elif issubclass(thing, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in thing.__bases__)
+    else:
+        yield name + ("" if thing.__name__ in NOT_MADE else signature(thing))
+        for owner in (base for base in thing.__mro__ if base.__module__.startswith("agentenv")):
+            for member in {*vars(owner), *vars(owner).get("__annotations__", ())}:
+                if not member.startswith("_") and member != "checked":
+                    value = getattr(thing, member, None)
+                    yield f"{name}.{member}" + (
+                        signature(value) if inspect.isfunction(value) else ""
+                    )
+
+
+def flags(name, parser):
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for command, subparser in action.choices.items():
+                yield from flags(f"{name} {command}", subparser)
+        elif action.dest != "help":
+            yield f"{name} {' '.join(action.option_strings) or action.dest.upper()}"
+
+
+def surface():
+    for name in agentenv.__all__:
+        yield from describe(name, getattr(agentenv, name))
+    for path in BEYOND_ALL + RETURNED:
+        module, name = path.split(":")
+        label = f"{module}.{name}" if path in BEYOND_ALL else f"<{name}>"
+        yield from describe(label, getattr(importlib.import_module(f"agentenv.{module}"), name))
+    for env_id in _BUILT_IN:
+        yield env_id + signature(family_of(env_id))
+    yield from (
+        f"option {name}" for name in (*options._OPTIONS, *config.VM_OPTIONS, *config.ALIASES)
+    )
+    yield from flags("agentenv", cli._parser())
+
+
+@pytest.mark.slow
+def test_the_public_surface_is_the_pinned_one():
+    assert sorted(set(surface())) == PINNED.read_text().splitlines()
+
+
+def test_importing_loads_no_optional_dependency():
+    code = "import sys, agentenv, agentenv.aio, agentenv.cli; print(*sys.modules)"
+    heavy = {"PIL", "harbor", "matplotlib", "openenv", "prometheus_client", "ray", "torch", "trl"}
+    assert not heavy & set(run_python(code).split())
