@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -61,6 +62,12 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def guide_code(page, index):
+    """A `py` block is one that needs a server or a cluster, so a test of that part runs it."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return re.findall(r"```py\n(.*?)```", text, re.DOTALL)[index]
 
 
 def start_python(code, **options):

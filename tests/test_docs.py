@@ -10,7 +10,7 @@ from agentenv.cli import main
 from examples import frames
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BUILD_IMAGES = ("browser.md", "data.md", "rest.md")
 SNIPPETS = [
     pytest.param(
@@ -36,6 +36,13 @@ def test_a_snippet_runs_and_its_own_assertions_hold(code):
 def test_the_frames_example_shows_what_was_drawn(capsys):
     frames.main()
     assert capsys.readouterr().out == "".join(f"(720, 1280, 3) {n}\n" for n in (10, 20, 30))
+
+
+def test_the_monitoring_sample_is_valid(tmp_path):
+    sample = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)
+    (tmp_path / "a.yaml").write_text(sample[1].replace("9464", "0"))
+    agentenv.monitor("a.yaml").close()
+    assert "> 0.01" in (tmp_path / "agentenv-rules.yml").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

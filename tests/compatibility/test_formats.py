@@ -8,6 +8,7 @@ import pytest
 
 import agentenv
 from agentenv._core import ffi, lib
+from agentenv._storage import path_of
 from agentenv.backends.base import State
 from agentenv.cli import main
 from agentenv.evaluation.trajectories import read_rows
@@ -47,12 +48,10 @@ def test_a_recording_with_frames(tmp_path):
 def test_a_snapshot():
     """To keep the sample small its image is a stand-in, so this host's takes its place."""
     saved, image = agentenv.Snapshot.load(V1 / "snapshot"), minimal_image()
-    files = {
-        name: open(f"/proc/self/fd/{f.fileno()}", "rb")
-        for name, f in saved._state.files.items()
-        if name != "image"
-    }  # noqa: SIM115
-    state = State({**files, "image": image.source.open("rb")}, saved._state.facts)
+    paths = {name: path_of(file) for name, file in saved._state.files.items()} | {
+        "image": image.source
+    }
+    state = State({name: path.open("rb") for name, path in paths.items()}, saved._state.facts)
     snapshot = agentenv.Snapshot(dataclasses.replace(saved._spec, image=image), state)
     with agentenv.Sandbox(snapshot=snapshot) as box:
         assert box.run("echo $PWD $kept; greet; cat link; stat -c %a file").output == (

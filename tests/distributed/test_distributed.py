@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import agentenv
-from tests.support import AMPLE, eventually, start_python, write_files
+from tests.support import AMPLE, eventually, guide_code, start_python, write_files
 
 pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("ignore")]
 
@@ -115,6 +115,13 @@ def test_each_rank_takes_its_share_with_its_limits(nodes, closing):
     assert (envs.names, sizes) == (["worker-1", "worker-3"], ("192\n", "320\n"))
     with pytest.raises(agentenv.ArgumentError, match="2 configs have the env_id 'worker-0'"):
         manager.create_environments(configs[:1] * 2)
+
+
+def test_the_guides_code(nodes, closing):
+    tasks = write_files(nodes.private / "guide", {"only.toml": 'instruction = ""'})
+    code = guide_code("scaling.md", 0).replace("path/to/tasks", str(tasks)).replace("1024", "4")
+    exec(code + guide_code("scaling.md", 1), names := {"rank": 3})
+    assert closing(names["envs"]).names[:2] == ["worker-3", "worker-7"]
 
 
 def test_nodes_that_are_lacking_are_demanded_of_the_autoscaler(make_remote):

@@ -11,7 +11,7 @@ import pytest
 
 from agentenv.cli import main
 from agentenv.integrations.admission import refusal
-from tests.support import eventually, sleepers, start_python
+from tests.support import eventually, guide_code, sleepers, start_python
 
 TOKEN = "a token of some length"
 
@@ -61,6 +61,15 @@ def test_a_client_finishes_a_task_and_a_dropped_one_frees_its_machine(monkeypatc
         with pytest.raises(urllib.error.HTTPError, match="401") as refused:
             urllib.request.urlopen(f"{url}/health")
         refused.value.close()
+
+
+@pytest.mark.isolated
+def test_the_guides_client_needs_no_token_on_loopback(monkeypatch):
+    monkeypatch.delenv("AGENTENV_TOKEN", raising=False)
+    with serving() as url:
+        code = guide_code("integrations.md", 1).replace("http://127.0.0.1:8000", url)
+        with start_python(code) as reader:
+            assert reader.communicate()[0].endswith("\n1.0\n")
 
 
 def test_beyond_loopback_a_token_is_needed(monkeypatch, capsys):
