@@ -17,6 +17,7 @@ build: .venv/built
 demo: build
 	@$(BIN)/agentenv setup --if-kvm || echo "Going on without Firecracker."
 	@$(BIN)/agentenv demo
+	@printf '\nNext: run `. .venv/bin/activate`, and try `agentenv shell --task repair-logic`.\n'
 
 demo-emulated: .venv/dev
 	tools/with-firecracker $(BIN)/agentenv demo --backend firecracker --num-envs 4 --episodes 24

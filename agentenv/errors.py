@@ -51,6 +51,10 @@ class PoolTimeoutError(AgentEnvError, TimeoutError):
     """No env of the pool came free in time."""
 
 
+def lacks_extra(extra: str, error: ImportError) -> HostError:
+    return HostError(f"{error}. In agentenv's clone, run: pip install -e '.[{extra}]'")
+
+
 def _describe_limit(error: OSError) -> str:
     if error.errno == errno.EMFILE:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -38,6 +38,13 @@ def test_the_frames_example_shows_what_was_drawn(capsys):
     assert capsys.readouterr().out == "".join(f"(720, 1280, 3) {n}\n" for n in (10, 20, 30))
 
 
+def test_the_task_file_is_sound(tmp_path, capsys):
+    sample = re.search(r"```toml\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
+    (tmp_path / "double.toml").write_text(sample[1])
+    main(["check", "double.toml"])
+    assert capsys.readouterr().out.endswith("1 of 1 tasks are sound.\n")
+
+
 def test_the_monitoring_sample_is_valid(tmp_path):
     sample = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)
     (tmp_path / "a.yaml").write_text(sample[1].replace("9464", "0"))

@@ -60,6 +60,12 @@ def test_one_file_configures_the_env_its_metrics_and_its_logs(tmp_path, closing)
     ]
 
 
+def test_a_start_that_fails_is_a_fault(closing):
+    monitor = closing(agentenv.monitor({"metrics": {"port": 0}, "logs": False}))
+    agentenv.evaluate("random", backend="namespace", tasks=agentenv.Task("", setup="false"))
+    assert scrape(monitor)["episodes_total Terminal setup_fault"] == 4
+
+
 def test_logs_are_rotated_and_expire(tmp_path):
     logs = {"file": tmp_path / "log", "max_size": "1MiB", "max_files": 3, "retention": "1h"}
     with agentenv.monitor({"logs": logs}):

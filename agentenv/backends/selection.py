@@ -72,7 +72,7 @@ def choose_backend(config: VmConfig) -> str:
         _warned = True
         warnings.warn(
             f"agentenv is using the namespace backend, which shares this host's kernel. {problem} "
-            'Pass backend="namespace" to choose it without this warning.',
+            "To choose it without this warning, pass backend or set AGENTENV_BACKEND=namespace.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -112,6 +112,11 @@ class _Census:
                 self._cpu_seconds += max(now - self._seen[machine], 0)
                 self._seen[machine] = now
 
+    def threads(self) -> int:
+        return sum(
+            len(_threads(pid)) for machine in list(self._seen) for pid in _processes(machine)
+        )
+
     def usage(self) -> Usage:
         """From the first call on, each machine's CPU time is read as it ends."""
         self._is_measuring = True

@@ -1,11 +1,14 @@
 """The `agentenv` command."""
 
 import argparse
+import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import agentenv
+from agentenv import config
 from agentenv.cli import (
     check,
     demo,
@@ -39,10 +42,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _telling_of_images() -> Iterator[None]:
+    """A build takes minutes, and where there is no terminal it has no progress bar."""
+    logger, handler = logging.getLogger("agentenv.images"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def _monitoring(arguments: argparse.Namespace) -> AbstractContextManager[object]:
+    path = getattr(arguments, "config", None)
+    is_wanted = path and "monitoring" in config.read_table(config.as_path("--config", path))
+    return agentenv.monitor(arguments.config) if is_wanted else nullcontext()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _telling_of_images(), _monitoring(arguments):
             warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
             return int(_COMMANDS[arguments.command].run(arguments))
     except agentenv.AgentEnvError as error:

@@ -22,7 +22,9 @@ from agentenv.vector.env import MachineVectorEnv
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", nargs="?", help="a task or a folder of them; default: the env's own"
+        "path",
+        nargs="?",
+        help="a task's file, a folder of them, or a built-in task's name; default: the env's own",
     )
     parser.add_argument(
         "--seeds", type=int, default=2, metavar="N", help="for each task; default: 2"
@@ -56,7 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"sound": sound, "tasks": [r._asdict() for r in reports]}, indent=2))
     else:
-        print(f"\n{sound} of {len(reports)} tasks are sound.")
+        warned = sum(bool(report.warnings) for report in reports if not report.problems)
+        note = f", {warned} of them with warnings" * bool(warned)
+        print(f"\n{sound} of {len(reports)} tasks are sound{note}.")
     return 0 if sound == len(reports) else 1
 
 

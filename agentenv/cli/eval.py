@@ -58,8 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _find_policy(name: str) -> Any:
     module, colon, function = name.rpartition(":")
-    if not colon:
+    if name in ("solution", "random"):
         return name
+    if not colon or module.endswith(".py"):
+        raise agentenv.ArgumentError(
+            f"The policy is solution, random or MODULE:FUNCTION (with no .py), not {name!r}"
+        )
     sys.path.insert(0, os.getcwd())
     try:
         return getattr(importlib.import_module(module), function)
@@ -85,4 +89,7 @@ def _format(result: dict[str, Any]) -> str:
         )
     if faults := ", ".join(f"{count} {reason}" for reason, count in result["faults"].items()):
         lines.append(f"\nFaults, which are in no figure above: {faults}")
+        lines.append(f"The first: {result['first_error']}")
+    if result["resumed"]:
+        lines.append(f"\n{result['resumed']} of these were in the recording, and not played again.")
     return "\n".join(lines)

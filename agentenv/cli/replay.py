@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     with _make_env(arguments) as env:
         outcomes = dict(_replay_each(env, arguments))
     if not outcomes:
-        raise agentenv.ArgumentError(f"{arguments.path} has no such episode that can be replayed")
+        raise agentenv.ArgumentError(
+            f"{arguments.path} has no such episode that has a seed and no fault"
+        )
     differences = [
         {"episode": number, **found._asdict()} for number, found in outcomes.items() if found
     ]

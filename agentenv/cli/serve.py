@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import agentenv
 from agentenv import config
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
-from agentenv.errors import host_errors
+from agentenv.errors import host_errors, lacks_extra
 from agentenv.integrations.admission import MAX_MESSAGE_BYTES, guarded, is_loopback
 
 _SHORTEST_TOKEN = 16
@@ -41,14 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
 
         from agentenv.integrations.openenv import _app_for
     except ImportError as error:
-        raise agentenv.HostError(f"{error}: install the extra `openenv`") from None
+        raise lacks_extra("openenv", error) from None
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        if arguments.config and "monitoring" in config.read_table(
-            config.as_path("--config", arguments.config)
-        ):
-            stack.enter_context(agentenv.monitor(arguments.config))
         is_v6 = ":" in host
         with host_errors(f"listen on {host} port {port}"):
             family = socket.AF_INET6 if is_v6 else socket.AF_INET

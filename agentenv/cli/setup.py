@@ -35,7 +35,7 @@ def _install(archive: Path | None, *, only_if_kvm: bool) -> dict[str, str]:
         require_kvm()
     except HostError as error:
         if only_if_kvm:
-            return {"skipped": str(error)}
+            return {"firecracker": f"not installed. {error}"}
         if platform.machine() != "x86_64":
             raise
     kernel = install_kernel()

@@ -57,14 +57,19 @@ def run(arguments: argparse.Namespace) -> int:
         report = trial.run(bar.update)
     report["emulated"] = "EMULATED_HOST" in os.environ
     report["hosts"] = wanted and math.ceil(wanted / report["steps_per_second"])
-    print(json.dumps(report, indent=2) if arguments.json else printable(_format(report, wanted)))
+    print(
+        json.dumps(report, indent=2)
+        if arguments.json
+        else printable(_format(report, wanted, slowest))
+    )
     return 0
 
 
-def _format(report: dict[str, Any], wanted: float | None) -> str:
+def _format(report: dict[str, Any], wanted: float | None, slowest: float) -> str:
     lines = ["machines  MiB each  PSS each  start ms  step ms  all step ms  steps/s"]
-    row = "{:>8,}{:>10.1f}{:>10.1f}{:>10.1f}{:>9.1f}{:>13,.1f}{:>9,.0f}"
-    lines += [row.format(*level.values()) for level in report["levels"]]
+    row = "{:>8,}{:>10}{:>10.1f}{:>10.1f}{:>9.1f}{:>13,.1f}{:>9,.0f}"
+    for machines, memory, *rest in (level.values() for level in report["levels"]):
+        lines.append(row.format(machines, "-" if memory is None else f"{memory:.1f}", *rest))
     how = (
         "measured"
         if report["holds"] <= report["reached"]
@@ -75,6 +80,10 @@ def _format(report: dict[str, Any], wanted: float | None) -> str:
         f"holds       {report['holds']:,} machines ({how}); an env with a warm spare takes two",
         f"bottleneck  {report['bottleneck']} {report['error']}".rstrip(),
         "room        " + ", ".join(f"{name} {count:,}" for name, count in report["room"].items()),
+    ]
+    lines += [
+        f"            (the CPUs' room is how many can each take a step in {slowest:g} s)",
+        f"rate        {report['steps_per_second']:,.0f} steps a second, when it is full",
     ]
     if wanted:
         lines.append(f"hosts       {report['hosts']:,} for {wanted:,.0f} such steps a second")

@@ -16,7 +16,7 @@ from agentenv._frozen import Frozen
 from agentenv.distributed.courier import Courier
 from agentenv.distributed.link import Link, NodeLostError
 from agentenv.distributed.node import Node
-from agentenv.errors import ArgumentError, HostError
+from agentenv.errors import AgentEnvError, ArgumentError, HostError
 from agentenv.vector.options import EnvOptions
 
 _LOOK_SECONDS = 1.0
@@ -69,7 +69,7 @@ class Cluster:
         self._options = options
         self._cpus: dict[str, float] = {}  # of each node that is large enough
         self._scouts: dict[Any, tuple[Any, str | None]] = {}  # by its call: an actor, and its node
-        self._unfit: dict[str, HostError] = {}
+        self._unfit: dict[str, AgentEnvError] = {}
         self._next_look = 0.0
         self._usages: dict[Link, _telemetry.Usage] = {}
         self.courier = Courier(env)
@@ -99,7 +99,8 @@ class Cluster:
         return best
 
     def drop(self, lost: NodeLostError) -> None:
-        if self.links.pop(lost.link.node_id, None):
+        if self.links.get(lost.link.node_id) is lost.link:  # It may have a successor by now.
+            del self.links[lost.link.node_id]
             _telemetry.log(logging.WARNING, "node_lost", node=lost.link.node_id, error=str(lost))
         ray.kill(lost.link.actor)
         self._next_look = 0
@@ -108,9 +109,11 @@ class Cluster:
         deadline = time.monotonic() + self._options.node_timeout
         self._look(0)
         while not self.links:
-            if self._unfit and not any(node for _, node in self._scouts.values()):
+            is_late = time.monotonic() > deadline
+            has_hope = self.backend or any(node for _, node in self._scouts.values())
+            if self._unfit and (is_late or not (has_hope or self._options.min_nodes > 1)):
                 raise next(iter(self._unfit.values()))
-            if time.monotonic() > deadline:
+            if is_late:
                 raise HostError(
                     f"No node of Ray had {self._options.resources} free "
                     f"within {self._options.node_timeout:g} s"
@@ -143,6 +146,7 @@ class Cluster:
             ray.remote(Node)
             .options(
                 num_cpus=resources.pop("CPU", 0),
+                num_gpus=resources.pop("GPU", 0),
                 memory=resources.pop("memory", None),
                 resources=resources,
                 label_selector={_NODE_LABEL: selector},
@@ -156,7 +160,7 @@ class Cluster:
         ray.wait(list(self._scouts), timeout=patience)
         for call in ray.wait(list(self._scouts), num_returns=len(self._scouts) or 1, timeout=0)[0]:
             link = Link(self._scouts.pop(call)[0], "", 1)
-            with suppress(NodeLostError, ray.exceptions.ActorUnschedulableError):
+            with suppress(NodeLostError):
                 self._open(link, link.get(call))
         for call, (actor, node) in list(self._scouts.items()):
             is_enough = len(self.links) >= self._options.min_nodes
@@ -174,7 +178,7 @@ class Cluster:
             for parcel in self._machine.values():
                 self.courier.deliver(link, parcel)
             backend = link.ask("open", *self._opening)
-        except HostError as error:
+        except AgentEnvError as error:
             self._unfit[node] = error
             ray.kill(link.actor)
             if len(self._cpus) > 1:

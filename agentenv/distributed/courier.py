@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from agentenv._storage import OwnedDirectory, cache_directory
 from agentenv.backends.selection import image_for
 from agentenv.config import VmConfig
@@ -60,10 +62,11 @@ class Courier:
         try:
             packed = self._pack(tasks[index])
             self._deliver_parcels(link, packed)
-            link.has.add(index)
         except AgentEnvError as error:
             packed = PackedTask(Task("", name=name_at(tasks, index)), {}, error)
         link.ask("shelve", index, packed)
+        if not packed.problem:
+            link.has.add(index)
 
     def deliver_chosen(self, link: Link, task: Task) -> tuple[int, PackedTask]:
         """Its number lets the node tell that it has seen this task before."""
@@ -83,6 +86,12 @@ class Courier:
         options = self._options
         options.check_task(original)
         task = options.family.adapt(original)
+        try:
+            ray.cloudpickle.dumps(task.reward)
+        except Exception as error:
+            raise TaskError(
+                f"The reward of {task.name!r} cannot be sent to a node: {error}"
+            ) from error
         network = options.policy.network_for(task)
         fields: dict[str, Any] = {
             name: {k: self._pack_path(v) if isinstance(v, Path) else v for k, v in files.items()}

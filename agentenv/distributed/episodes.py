@@ -18,6 +18,7 @@ from agentenv.distributed.link import Link, NodeLostError
 from agentenv.distributed.messages import Report
 from agentenv.distributed.rows import RemoteRows
 from agentenv.errors import MachineError, UsageError
+from agentenv.vector.ledger import Ending
 from agentenv.vector.meter import Meter
 from agentenv.vector.options import EnvOptions
 from agentenv.vector.seeds import Seeds
@@ -86,6 +87,8 @@ class RemoteEpisodes(Turns):
                     for row in batches[link]:
                         self._seeds[row] = self._seeds[row].after(left.pop(row)[0])
                     self._begin(reports)
+                    for row in batches[link].keys() - self.playing:
+                        self._meter.graded(row, Ending.bad_start(error), "", starts[row][0])
         if problem:
             raise problem
 

@@ -37,8 +37,8 @@ class Link:
             if isinstance(error.cause, AgentEnvError):
                 raise error.cause from None
             raise
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
-            raise NodeLostError(self, str(error).strip().splitlines()[-1].strip()) from None
+        except ray.exceptions.RayError as error:  # It died, was cut off, or ran out of memory.
+            raise NodeLostError(self, " ".join(str(error).split())[:1000]) from None
 
     def begin_exchange(self, count: int) -> None:
         self._number += 1

@@ -38,10 +38,15 @@ def _in_turn(method: _Method) -> _Method:
 class Node:
     def __init__(self) -> None:
         self._turn = threading.Lock()
-        self._depot = Depot()
         self._episodes: Episodes
         self._interrupted = -1
         self._starting: set[int] = set()
+
+    @functools.cached_property
+    def _depot(self) -> Depot:
+        """An error in `__init__` would pass for a lost node."""
+        with host_errors("open the node's cache"):
+            return Depot()
 
     def where(self) -> str:
         return str(ray.get_runtime_context().get_node_id())

@@ -138,11 +138,11 @@ class DataAnalysis(Family):
         return "slow", "failure"
 
     def _surprise(self, kind: str, line: str, throw: float) -> str:
+        if json.loads(line).strip() == "submit":
+            return line
         if kind == "failure":
             return json.dumps("raise BlockingIOError(11, 'Resource temporarily unavailable')")
-        if (cell := json.loads(line)).strip() == "submit":
-            return line
-        return json.dumps(f"__import__('time').sleep({delay(throw)})\n{cell}")
+        return json.dumps(f"__import__('time').sleep({delay(throw)})\n{json.loads(line)}")
 
 
 def _find_tables(given: Any) -> dict[str, Path]:

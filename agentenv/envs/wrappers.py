@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from agentenv.errors import ArgumentTypeError
+from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.vector.chance import HARMLESS_VARIATIONS
 from agentenv.vector.episodes import Episodes
 from agentenv.vector.wrapper import OpenVectorWrapper
@@ -30,6 +30,13 @@ def _wrap(env: Any, option: str, value: Any) -> Any:
         raise ArgumentTypeError(
             f"Only a local env of agentenv can be wrapped. Give others the option {option}."
         )
+    layer = env
+    while layer is not inner:
+        if reason := getattr(layer, "_fixes_options", ""):
+            raise ArgumentError(reason)
+        layer = layer.env
+    if option == "surprises":
+        value = {**episodes.options.surprises, **value}
     episodes.adopt(dataclasses.replace(episodes.options, **{option: value}))
     if inner.spec:
         inner.spec = dataclasses.replace(inner.spec, kwargs={**inner.spec.kwargs, option: value})

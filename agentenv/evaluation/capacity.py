@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AutoresetMode
 
 from agentenv.backends.usage import available_memory, available_processes, census
-from agentenv.errors import HostError, MachineError
+from agentenv.errors import ArgumentError, HostError, MachineError
 from agentenv.vector.episodes import Episodes
 from agentenv.vector.options import EnvOptions
 
@@ -20,10 +20,13 @@ _RESERVE = 0.25
 _BATCH = 32
 _ROUNDS_SECONDS = 1.0
 
+# Below both, the host's own ups and downs drown what the machines take.
+_CLEAR_COUNT, _CLEAR_BYTES = 100, 512 << 20
+
 
 class Level(NamedTuple):
     machines: int
-    memory_mib_each: float  # by how much the host's free memory fell
+    memory_mib_each: float | None  # by how much the host's free memory fell, if that is clear
     pss_mib_each: float
     start_ms: float  # for each machine that was added
     step_ms: float  # of one machine, while the others are idle
@@ -60,18 +63,25 @@ class Trial:
         self._count = 0
         self._cpu_busy = 0.0
 
-    def _room(self) -> dict[str, int]:
+    def _memory_taken(self) -> float | None:
+        fall = self._at_start["memory"] - available_memory()
+        return max(fall, 0) if fall > _CLEAR_BYTES or self._count >= _CLEAR_COUNT else None
+
+    def _room(self, *, warily: bool = False) -> dict[str, int]:
         """How many machines each resource holds, at what they have cost so far."""
-        taken = {name: self._at_start[name] - left for name, left in _free().items()}
+        free = _free()
+        taken = {name: self._at_start[name] - left for name, left in free.items()}
+        if not warily:
+            taken |= {"memory": self._memory_taken() or 0, "processes": census.threads()}
         taken["memory"] = max(taken["memory"], census.usage().memory_bytes)
-        return {
-            name: int(self._count * (1 - _RESERVE) * self._at_start[name] / max(amount, 1))
-            for name, amount in taken.items()
-        }
+        spare = {name: left - _RESERVE * self._at_start[name] for name, left in free.items()}
+        return {name: int(self._count * (1 + spare[name] / max(taken[name], 1))) for name in free}
 
     def run(self, on_progress: Callable[[int], object]) -> dict[str, Any]:
         self._episodes.reset({0: (0, None)})  # What all machines share is not counted.
         self._step([0])
+        if self._episodes.rows.info(0)["exit_code"] in (126, 127):
+            raise ArgumentError(f"The action cannot be run: {self._episodes.rows.text(0).strip()}")
         self._episodes.clear([0])
         self._at_start = _free()
         stopped_by, error = "", ""
@@ -92,7 +102,7 @@ class Trial:
         """Returns the resource that is nearly used up, if one is."""
         first, starting, scarce = self._count, 0.0, ""
         while self._count < goal:
-            room = self._room() if self._count else {"": 2}
+            room = self._room(warily=True) if self._count else {"": 2}
             # Half of the room at most, since the next machines may be larger.
             if (
                 wanted := min(
@@ -128,10 +138,10 @@ class Trial:
             rounds.append(self._step(rows))
         busy, total = (now - then for now, then in zip(_cpu_ticks(), before, strict=True))
         self._cpu_busy, each = busy / max(total, 1), statistics.median(rounds)
-        mib = self._count * 2**20
+        mib, taken = self._count * 2**20, self._memory_taken()
         return Level(
             machines=self._count,
-            memory_mib_each=max(self._at_start["memory"] - available_memory(), 0) / mib,
+            memory_mib_each=taken and taken / mib,
             pss_mib_each=census.usage().memory_bytes / mib,
             start_ms=start_seconds * 1000,
             step_ms=alone * 1000,
@@ -141,9 +151,13 @@ class Trial:
 
     def _report(self, stopped_by: str, error: str) -> dict[str, Any]:
         last, room = self.levels[-1], self._room()
-        room["cpu"] = int(last.steps_per_second * self._slowest)
+        most_steps = last.steps_per_second / max(self._cpu_busy, 0.01)  # with every CPU busy
+        room["cpu"] = int(most_steps * self._slowest)
         if stopped_by in ("latency", "failure"):
-            room[stopped_by] = room.pop("cpu") if stopped_by == "latency" else last.machines
+            in_time = self._slowest * 1000
+            room[stopped_by] = max(
+                (each.machines for each in self.levels if each.round_ms <= in_time), default=0
+            )
         bottleneck = min(room, key=room.__getitem__)
         return {
             "backend": self.backend,
@@ -152,6 +166,6 @@ class Trial:
             "holds": room[bottleneck],
             "bottleneck": bottleneck,
             "room": room,
-            "steps_per_second": last.steps_per_second,
+            "steps_per_second": min(most_steps, max(room[bottleneck], 1) / last.step_ms * 1000),
             "error": error,
         }

@@ -21,6 +21,7 @@ from agentenv.evaluation.statistics import summarise
 from agentenv.evaluation.trajectories import Row, Writer, read_rows
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task
+from agentenv.vector.ledger import Ending
 from agentenv.vector.single import MachineEnv, check_seed
 
 Policy = Callable[[Any], Any] | str
@@ -50,17 +51,20 @@ def _moves(policy: Policy, env: gymnasium.Env[Any, Any], task: Task, first: Any)
         action = decide((yield action))
 
 
-def _play(policy: Policy, env: MachineEnv, writer: Writer, index: int, seed: int) -> None:
+def _play(
+    policy: Policy, env: MachineEnv, writer: Writer, index: int, seed: int, attempt: int
+) -> None:
     tasks = env._episodes.options.tasks
     about = {"task": name_at(tasks, index), "seed": seed}
     try:
         task = tasks[index]
+        if policy == "solution" and not task.solution:
+            raise TaskError(f"The task {task.name!r} has no solution")
         observation, _ = env.reset(seed=seed, options={"task": task})
     except (TaskError, ImageError, MachineError) as error:
-        reason = "machine_fault" if isinstance(error, MachineError) else "setup_fault"
-        Episode(writer, "", about).finish(True, {"failure_reason": reason, "error": str(error)})
+        Episode(writer, "", about).finish(True, Ending.bad_start(error)._asdict())
         return
-    env.action_space.seed(seed)
+    env.action_space.seed(seed + (attempt << 64))
     episode, sent = Episode(writer, observation, about), None
     with closing(_moves(policy, env, task, observation)) as moves:
         while True:
@@ -101,8 +105,10 @@ def evaluate(
     is "solution" or "random". Each of the `workers` calls it from a thread of its own. With a
     `path`, the episodes are recorded there, and those already there are not played again.
     """
-    if not callable(policy):
-        config.one_of("policy", policy, ["solution", "random"])
+    if not callable(policy) and policy not in ("solution", "random"):
+        raise ArgumentError(
+            f'The policy must be "solution", "random" or a function, not {policy!r:.80}'
+        )
     if not isinstance(seeds, Iterable):
         raise ArgumentTypeError(f"seeds must be a list or a range, not {seeds!r:.80}")
     config.whole_number("attempts", attempts, 1, 1000)
@@ -117,14 +123,21 @@ def evaluate(
         if path is None:
             path = stack.enter_context(OwnedDirectory(Path(tempfile.gettempdir()))).path
         writer = stack.enter_context(
-            closing(Writer(config.as_path("path", path), describe(envs[0].spec)))
+            closing(
+                Writer(
+                    config.as_path("path", path),
+                    describe(envs[0].spec) | {"policy": _name_of(policy)},
+                )
+            )
         )
 
         done = collections.Counter(
             (e["task"], e["seed"]) for e in _recorded(writer.folder, problems, attempts)
         )
         jobs = collections.deque(
-            (index, key[1]) for key, index in problems.items() for _ in range(attempts - done[key])
+            (index, key[1], attempt)
+            for key, index in problems.items()
+            for attempt in range(done[key], attempts)
         )
         total = len(problems) * attempts
         bar = stack.enter_context(
@@ -146,10 +159,15 @@ def evaluate(
                 for env in envs:
                     env.close()
                 raise
-        return summarise(_recorded(writer.folder, problems, attempts))
+        return summarise(_recorded(writer.folder, problems, attempts)) | {"resumed": done.total()}
 
 
-def _take(jobs: collections.deque[tuple[int, int]]) -> tuple[int, int] | None:
+def _name_of(policy: Policy) -> str:
+    named: Any = policy if hasattr(policy, "__qualname__") else type(policy)
+    return policy if isinstance(policy, str) else f"{named.__module__}:{named.__qualname__}"
+
+
+def _take(jobs: collections.deque[tuple[int, int, int]]) -> tuple[int, int, int] | None:
     try:
         return jobs.popleft()
     except IndexError:

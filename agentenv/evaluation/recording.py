@@ -7,15 +7,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, overload
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from agentenv import config
+from agentenv._storage import sha256_of
 from agentenv.errors import ArgumentTypeError
 from agentenv.evaluation.trajectories import Row, Writer, as_columns, finite_or_none
 from agentenv.tasks.loading import TaskSet
 from agentenv.vector.wrapper import OpenVectorWrapper
 
 Info = dict[str, Any]
+
+_FILES = ("tasks", "policy_file", "config", "vm_config")
 
 # They change no episode, so a recording may be continued without them.
 _INCIDENTAL = (
@@ -32,17 +36,22 @@ _INCIDENTAL = (
 def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
     """What `replay` needs to make the env again, and the names of what cannot be stored."""
     options, left_out = {}, [wrapper.name for wrapper in spec.additional_wrappers] if spec else []
+    hashes = {}  # A file may say something else when the recording is continued.
     for name, value in sorted(spec.kwargs.items()) if spec else ():
         value = value._root if isinstance(value, TaskSet) else value
-        if name in ("tasks", "policy_file") and isinstance(value, str | os.PathLike):
+        if name in _FILES and isinstance(value, str | os.PathLike) and os.path.exists(value):
             value = config.as_path(name, value)
+            if value.is_file():
+                hashes[name] = sha256_of(value)
         try:
             if value is not None or name != "tasks":
                 options[name] = json.loads(json.dumps(value, default=os.fspath))
         except (TypeError, ValueError):
             left_out.append(name)
     kept = {name: value for name, value in options.items() if name not in _INCIDENTAL}
-    return {"env_id": spec and spec.id, "options": kept, "left_out": left_out}
+    return {"env_id": spec and spec.id, "options": kept, "left_out": left_out} | (
+        {"files": hashes} if hashes else {}
+    )
 
 
 class Episode:
@@ -81,6 +90,7 @@ class Episode:
 
 class _Logging:
     _writer: Writer
+    _fixes_options = "The recording has this env's options already: wrap first, and then record"
 
     def log(self, **scalars: SupportsFloat) -> None:
         """Keep the trainer's own figures, such as `loss=0.3`, beside the episodes."""
@@ -140,12 +150,20 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         self._writer = writer
         self._episodes: dict[int, Episode] = {}
         self._actions: dict[int, Any] = {}
+        self._unseen: set[int] = set()  # in an episode whose start we missed
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         mask = (options or {}).get("reset_mask")  # Gymnasium's own envs remove it.
-        observations, info = self.env.reset(seed=seed, options=options)
-        for row in range(self.num_envs) if mask is None else mask.nonzero()[0].tolist():
-            its_seed = seed + row if isinstance(seed, int) else None if seed is None else seed[row]
+        rows = range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist()
+        try:
+            observations, info = self.env.reset(seed=seed, options=options)
+        except BaseException as error:
+            if not isinstance(error, ValueError | TypeError):  # Some of the rows may have started.
+                self._unseen.update(rows)
+            raise
+        self._unseen.difference_update(rows)
+        for row in rows:
+            its_seed = seed[row] if np.ndim(seed) else None if seed is None else int(seed) + row
             seen = _item(self.single_observation_space, observations, row)
             self._episodes[row] = Episode(self._writer, seen, info_of(info, row), its_seed)
         return observations, info
@@ -168,9 +186,12 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
         observations, info = self.env.fork(source, env_ids, **options)
-        self._episodes |= {
-            row: copy.copy(self._episodes[source]) for row in info["env_id"].tolist()
-        }
+        for row in info["env_id"].tolist():
+            if source in self._unseen:
+                self._unseen.add(row)
+            else:
+                self._unseen.discard(row)
+                self._episodes[row] = copy.copy(self._episodes[source])
         return observations, info
 
     def _note_actions(self, actions: Any, rows: Iterable[int]) -> None:
@@ -181,16 +202,24 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         observations, rewards, terminated, truncated, infos = steps
         for at, row in enumerate(rows):
             seen = _item(self.single_observation_space, observations, at)
-            if not (episode := self._episodes.get(row)):  # This step was its reset.
+            if row in self._unseen:
+                if terminated[at] or truncated[at]:
+                    self._unseen.remove(row)
+                    self._move_on(row, seen, info_of(infos, at))
+            elif not (episode := self._episodes.get(row)):  # This step was its reset.
                 self._episodes[row] = Episode(self._writer, seen, info_of(infos, at))
             elif not (terminated[at] or truncated[at]):
                 episode.add(self._actions[row], seen, rewards[at])
             else:
                 info = info_of(infos, at)
                 episode.add(self._actions[row], info.get("final_obs", seen), rewards[at])
-                self._episodes.pop(row).finish(truncated[at], info.get("final_info", info))
-                if self.autoreset_mode is AutoresetMode.SAME_STEP:
-                    self._episodes[row] = Episode(self._writer, seen, info)
+                episode.finish(truncated[at], info.get("final_info", info))
+                self._move_on(row, seen, info)
+
+    def _move_on(self, row: int, seen: Any, info: Info) -> None:
+        self._episodes.pop(row, None)
+        if self.autoreset_mode is AutoresetMode.SAME_STEP:
+            self._episodes[row] = Episode(self._writer, seen, info)
 
     def close(self, **kwargs: Any) -> None:
         self._writer.close()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from agentenv.errors import HostError
+from agentenv.errors import lacks_extra
 from agentenv.evaluation.trajectories import FRAME_NAME, Row, from_columns, read_header, read_rows
 
 MAX_SCALARS = 5
@@ -49,8 +49,8 @@ def draw_curves(folder: Path) -> bytes:
     try:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
-    except ImportError:
-        raise HostError("A report needs matplotlib: install the extra `report`") from None
+    except ImportError as error:
+        raise lacks_extra("report", error) from None
     fair = [(e["reward"], e["success"], e["length"]) for e in read_rows(folder) if not e["error"]]
     rewards, successes, lengths = zip(*fair, strict=True) if fair else ((), (), ())
     scalars = collections.defaultdict(list)
@@ -64,14 +64,20 @@ def draw_curves(folder: Path) -> bytes:
     window, numbers = max(len(fair) // 40, min(len(fair) // 4, 10), 1), np.arange(1, len(fair) + 1)
     for title, values in (("Reward", rewards), ("Success rate", successes)):
         (axes := next(panels)).plot(numbers[window - 1 :], _smoothed(values, window))
-        axes.set(title=f"{title}, over the last {window}", xlabel="Episode")
+        axes.set(
+            title=f"{title}, mean of {window} episodes" if window > 1 else title, xlabel="Episode"
+        )
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     axes.set_ylim(-0.02, 1.02)
     longest = max(lengths, default=1)
     (axes := next(panels)).hist(lengths, np.linspace(0.5, longest + 0.5, min(longest, 50) + 1))
     axes.set(title="Steps in an episode", xlabel="Steps", ylabel="Episodes")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for name in names:
-        (axes := next(panels)).plot(scalars[name], color="#c9822b")
+        (axes := next(panels)).plot(
+            scalars[name], color="#c9822b", marker="." * (len(scalars[name]) < 50)
+        )
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.set_title(name, parse_math=False)
         axes.set_xlabel("Update")
     for axes in panels:

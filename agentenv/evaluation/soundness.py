@@ -1,5 +1,6 @@
 """Tells whether a task's reward can be trusted, by playing it in several ways at once."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from agentenv.images import records
 from agentenv.images.tree import FileTree
 from agentenv.network.proxy import looks_offline
 from agentenv.sandbox.recipe import log_of
+from agentenv.tasks.start import SYSTEM
 from agentenv.tasks.task import Solver, Task
 from agentenv.vector.env import MachineVectorEnv
 from agentenv.vector.family import Family
@@ -38,8 +40,8 @@ _OFFLINE = (
     "or open their hosts for the verifier in allowed_domains. See docs/harbor.md."
 )
 _OPEN_SYSTEM = (
-    "Replacing the shell earns full reward. List the system's folders in read_only, or give a "
-    "verify_image."
+    "Replacing the shell earns full reward. Give a verify_image, or add:\n"
+    f"read_only = {json.dumps(SYSTEM)}"
 )
 
 ROWS = 5
@@ -97,6 +99,12 @@ def _check_seed(
     is_exact = not task.time_penalty
     if task.solution and not solved.success:
         cause = f"{_OFFLINE}\n" * looks_offline(solved.verifier_output)
+        if (
+            isinstance(task.solution, str)
+            and "submit" not in task.solution
+            and "ANSWER" in task.verify
+        ):
+            cause += "It never runs `submit ANSWER`.\n"
         said = solved.error or f"{solved.observation[-1000:]}{solved.verifier_output}"
         yield f"The solution scores {solved.reward:g}, not 1.\n{cause}{said}".rstrip()
     elif not solved.success and looks_offline(solved.verifier_output):

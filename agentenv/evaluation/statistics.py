@@ -39,6 +39,7 @@ def _figures(episodes: Sequence[Row]) -> Row:
             collections.Counter(e["failure_reason"] for e in fair if not e["success"])
         ),
         "faults": dict(collections.Counter(e["failure_reason"] for e in episodes if e["error"])),
+        "first_error": next((e["error"] for e in episodes if e["error"]), ""),
         **dict.fromkeys(("success_rate", "interval", "reward", "steps")),
         "pass_at": {},
     }

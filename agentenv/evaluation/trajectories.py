@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from agentenv._storage import write_whole
-from agentenv.errors import ArgumentError, HostError, UsageError, host_errors
+from agentenv.errors import ArgumentError, UsageError, host_errors, lacks_extra
 
 FORMAT = 1
 
@@ -93,10 +93,8 @@ class Writer:
         if not (path := self.folder / (name := frame_name(frame))).exists():
             try:
                 from PIL import Image
-            except ImportError:
-                raise HostError(
-                    "Recording frames needs Pillow: install the extra `report`"
-                ) from None
+            except ImportError as error:
+                raise lacks_extra("report", error) from None
             Image.fromarray(frame).save(png := io.BytesIO(), "PNG", compress_level=3)
             with host_errors(f"record to {self.folder}"):
                 write_whole(path, png.getvalue())
@@ -130,7 +128,8 @@ def _check_same(folder: Path, about: Mapping[str, Any]) -> None:
     for key, value in json.loads(json.dumps(about)).items():
         if header.get(key) != value:
             raise ArgumentError(
-                f"{folder} is a recording with another {key}: {header.get(key)!r:.200}"
+                f"{folder} was recorded with {key} = {header.get(key)!r:.200}, and this run has "
+                f"{value!r:.200}. Use a new folder."
             )
 
 

@@ -10,6 +10,7 @@ import dataclasses
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
@@ -22,6 +23,8 @@ from agentenv.errors import ImageError
 from agentenv.images.archives import spill, tar_chunks
 from agentenv.images.image import CACHE, Image, Settings
 from agentenv.images.tree import FileTree, Node
+
+logger = logging.getLogger("agentenv.images")
 
 _HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
 
@@ -132,6 +135,8 @@ def cached(
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not refresh and (image := recall(key, stamp)):
             return image
+        if label not in ("", "minimal"):
+            logger.info("Getting the image %r into the cache. This can take minutes.", label)
         return remember(key, make(), stamp=stamp, label=label)
 
 

@@ -41,7 +41,10 @@ def refusal(headers: Mapping[bytes, bytes], token: str) -> tuple[int, str] | Non
 
 def guarded(app: App, token: str) -> App:
     async def guard(scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "lifespan" or not (refused := refusal(dict(scope["headers"]), token)):
+        refused = None if scope["type"] == "lifespan" else refusal(dict(scope["headers"]), token)
+        if not refused and scope.get("path", "").startswith("/mcp"):
+            refused = 404, "MCP is not served, since its sessions would outlive their clients"
+        if not refused:
             await app(scope, receive, send)
             return
         kind = "websocket." * (scope["type"] == "websocket") + "http.response"

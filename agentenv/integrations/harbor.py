@@ -18,13 +18,14 @@ from agentenv._storage import OwnedDirectory
 from agentenv.backends.base import Machine
 from agentenv.errors import ArgumentError, UsageError
 from agentenv.images import records
+from agentenv.images.archives import read_host_path
 from agentenv.images.tree import FileTree
 from agentenv.network.rules import Rules
 from agentenv.sandbox.recipe import exports, start_service
 from agentenv.tasks import fields, scripts
 from agentenv.tasks.examination import MAX_ARTIFACT_BYTES
 from agentenv.tasks.harbor import ENTRYPOINT, check_environment, image_of
-from agentenv.tasks.placing import directories, entries_of, place
+from agentenv.tasks.placing import directories, place
 
 _LOGS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
@@ -135,7 +136,9 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         return ExecResult(stdout=result.output, stderr=None, return_code=result.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._on_machine(place, entries_of({target_path: Path(source_path)}, "/"))
+        await self._on_machine(
+            place, read_host_path(Path(source_path)).walk(os.path.normpath(target_path))
+        )
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         await self.upload_file(source_dir, target_dir)
@@ -146,7 +149,10 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         Path(target_path).write_bytes(content)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self._on_machine(_download, os.path.normpath(source_dir), Path(target_dir))
+        found = await self.exec("pwd -P", cwd=source_dir, user=0)
+        if found.return_code:
+            raise FileNotFoundError(found.stdout)
+        await self._on_machine(_download, found.stdout.removesuffix("\n"), Path(target_dir))
 
 
 def _download(machine: Machine, source: str, target: Path) -> None:
@@ -165,3 +171,4 @@ def _download(machine: Machine, source: str, target: Path) -> None:
             elif node.is_file:
                 with open(path, "wb") as file:
                     file.writelines(node.chunks())
+                os.chmod(path, node.mode & 0o755 | 0o600)

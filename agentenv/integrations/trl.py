@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import json
+import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 from agentenv.aio.waiting import in_thread
 from agentenv.envs.registry import make, recordable
-from agentenv.errors import ArgumentTypeError
+from agentenv.errors import ArgumentTypeError, MachineError, TaskError
 from agentenv.vector.spaces import AnyText
 
 _OVER = "The episode is over."
@@ -30,8 +31,13 @@ class Rollout:
     def reset(self, **row: Any) -> str:
         """A row's `seed` and `task` are used. A group shares its row, and so its problem."""
         if (seed := row.get("seed")) is None:
-            seed = zlib.crc32(json.dumps(row, sort_keys=True, default=repr).encode()) >> 1
-        instruction, _ = self._env.reset(seed=seed, options={"task": row.get("task")})
+            seed = zlib.crc32(json.dumps(row, sort_keys=True, default=lambda _: None).encode()) >> 1
+        try:
+            instruction, _ = self._env.reset(seed=seed, options={"task": row.get("task")})
+        except (MachineError, TaskError) as error:
+            warnings.warn(f"A rollout did not start. {error}", RuntimeWarning, stacklevel=2)
+            self._reward = None
+            return f"\n\n{_OVER}"
         self._reward, self._is_over = 0.0, False
         return f"\n\n{instruction}"
 

@@ -38,15 +38,20 @@ class Metrics(Collector):
         census.usage()
         registry.register(self)
 
-    def timed(self, family: str, what: str, seconds: float) -> None:
-        if family not in self._families:  # A rate needs the zero before the first event.
+    def _introduce(self, family: str) -> None:
+        """A rate needs the zero before the first event."""
+        if family not in self._families:
             self._families.add(family)
             self._rewards.labels(family)
             for outcome in (*_OUTCOMES, *_FAULTS):
                 self._episodes.labels(family, outcome)
+
+    def timed(self, family: str, what: str, seconds: float) -> None:
+        self._introduce(family)
         self._latencies[what].labels(family).observe(seconds)
 
     def episode_ended(self, family: str, outcome: str, reward: float) -> None:
+        self._introduce(family)
         self._episodes.labels(family, outcome).inc()
         if outcome not in _FAULTS:
             self._rewards.labels(family).inc(reward)

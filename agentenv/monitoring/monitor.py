@@ -7,7 +7,7 @@ from typing import Self
 from agentenv import _telemetry
 from agentenv._storage import write_whole
 from agentenv.config import Source
-from agentenv.errors import HostError, UsageError, host_errors
+from agentenv.errors import UsageError, host_errors, lacks_extra
 from agentenv.monitoring.alerts import as_rules
 from agentenv.monitoring.logs import JsonLog
 from agentenv.monitoring.settings import Logs, Settings, read_settings
@@ -37,7 +37,7 @@ class Monitor:
 
             from agentenv.monitoring.metrics import Metrics
         except ImportError as error:
-            raise HostError(f"{error}: install the extra `metrics`") from None
+            raise lacks_extra("metrics", error) from None
         metrics = Metrics()
         with host_errors(f"serve metrics on {host} port {port}"):
             server, _ = start_http_server(port, host, metrics.registry)

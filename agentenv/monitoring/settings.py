@@ -51,13 +51,19 @@ def _settings(section: Any, folder: Path) -> Settings:
         raise ArgumentTypeError(f"alerts must be a list of at most {_MAX_ALERTS} tables")
     has_rules = alerts or "rules_file" in table
     return Settings(
-        _address(table["metrics"] or {}) if "metrics" in table else None,
-        _logs(table["logs"] or {}, folder) if "logs" in table else None,
+        None if (metrics := _part(table, "metrics")) is None else _address(metrics),
+        None if (logs := _part(table, "logs")) is None else _logs(logs, folder),
         [_alert(alert) for alert in alerts],
         _path("rules_file", table.get("rules_file", "agentenv-rules.yml"), folder)
         if has_rules
         else None,
     )
+
+
+def _part(table: Mapping[str, Any], name: str) -> Any:
+    """None if it is off. One that is empty, or true, has its defaults."""
+    value = table.get(name, False)
+    return None if value is False else {} if value is None or value is True else value
 
 
 def _path(name: str, value: Any, folder: Path) -> Path:

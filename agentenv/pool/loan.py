@@ -76,6 +76,8 @@ class Loan:
 class Lease(gymnasium.Wrapper[Any, Any, Any, Any]):
     """The borrower's hold on a loan. Once that ends, it cannot disturb the next borrower."""
 
+    _fixes_options = "Other borrowers get this env too: give the pool `variation` or `surprises`"
+
     def __init__(self, loan: Loan, give_back: Callable[[Loan], object]) -> None:
         super().__init__(loan.env)
         self._loan = loan

@@ -139,8 +139,9 @@ class Pool:
         with self._lock:
             if not turn.done():
                 self._queue.remove(turn)
-            elif not turn.exception():
-                self._take_back(turn.result())
+                return
+        if not turn.exception():  # A loan's lock is always taken before the pool's.
+            self._take_back(turn.result())
 
     def _timed_out(self, timeout: float | None) -> PoolTimeoutError:
         why = "" if self._has_room() else ": the host has less memory free than min_free_mib"

@@ -228,7 +228,7 @@ class Sandbox:
         try:
             self._spare = self._supply.order(self._recipe, self._spare)
             self._take_delivery()
-            self._spare = self._supply.order(self._recipe)
+            self._spare = self._supply.order(self._recipe, ahead=True)
         finally:
             if old:
                 self._supply.discard(old)

@@ -4,6 +4,7 @@ import _thread
 import atexit
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -20,6 +21,9 @@ _Result = TypeVar("_Result")
 
 # So many launchers stay while they have no machine, in case their image comes round again.
 _KEPT_LAUNCHERS = 16
+
+# Chores wait for this share of a launch's time, which is counted as no more than the slowest.
+_COURTESY, _SLOWEST_LAUNCH = 0.2, 0.5
 
 _closing: set["Supply"] = set()
 
@@ -57,6 +61,7 @@ class Supply:
         self._kept: dict[Spec, None] = {}  # from the least recently used
         self._machines: dict[Machine, Launcher] = {}
         self._jobs: set[Future[Any]] = set()
+        self._launch_seconds = 0.0  # the least that one has taken
         self._finalizer = weakref.finalize(owner, self._close_unattended)
 
     def check_usable(self, what: str) -> None:
@@ -76,14 +81,17 @@ class Supply:
         for each in surplus:
             release_launcher(each)
 
-    def order(self, recipe: Recipe, spare: Order | None = None) -> Order:
-        """Get a machine for the recipe, by way of `spare` if that can serve. It is used up."""
+    def order(self, recipe: Recipe, spare: Order | None = None, *, ahead: bool = False) -> Order:
+        """Get a machine for the recipe, by way of `spare` if that can serve. It is used up.
+
+        No one waits yet for one that is ordered `ahead`.
+        """
         if spare and not self._has_failed(spare):
             if spare.recipe == recipe:
                 return spare
             if spare.recipe == recipe.bare:
-                return Order(recipe, self._submit_making(recipe, spare.machine))
-        order = Order(recipe, self._submit_making(recipe, None))
+                return Order(recipe, self._submit_making(recipe, spare.machine, ahead))
+        order = Order(recipe, self._submit_making(recipe, None, ahead))
         if spare:
             self.cancel(spare)
         return order
@@ -101,17 +109,34 @@ class Supply:
         if not future.cancelled() and not future.exception():
             self.discard(future.result())
 
-    def discard(self, machine: Machine) -> None:
+    def discard(self, machine: Machine, successor: Order | None = None) -> None:
+        def retire() -> None:
+            if successor:
+                wait([successor.machine], 2 * self._launch_seconds)
+            self._give_way()
+            self._destroy(machine, expect_another=True)
+
         with suppress(RuntimeError):  # At exit there are no workers, and `close` will do it.
-            self.submit(self._destroy, machine, True)
+            self.submit(retire)
+
+    def _give_way(self) -> None:
+        """Where cores are few, an episode's first command should not share one with our chores."""
+        time.sleep(self._launch_seconds * _COURTESY)
 
     def submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
         """Run a job that `close` waits for. It may `make` machines, but not wait for orders."""
         return self._track(_workers.submit(job, *arguments))
 
-    def _submit_making(self, recipe: Recipe, bare: Future[Machine] | None) -> Future[Machine]:
+    def _submit_making(
+        self, recipe: Recipe, bare: Future[Machine] | None, ahead: bool
+    ) -> Future[Machine]:
+        def job() -> Machine:
+            if ahead:
+                self._give_way()
+            return self.make(recipe, bare)
+
         may_wait = recipe.preparation and not recipe.preparation.state
-        return self._track((_waiters if may_wait else _workers).submit(self.make, recipe, bare))
+        return self._track((_waiters if may_wait else _workers).submit(job))
 
     def _track(self, future: Future[_Result]) -> Future[_Result]:
         self._jobs.add(future)
@@ -136,6 +161,7 @@ class Supply:
             state = self._prepared_state(recipe, recipe.preparation)
         self.keep_launcher(spec)
         launcher = acquire_launcher(spec)
+        start = time.monotonic()
         try:
             machine = launcher.launch(state)
         except BaseException:
@@ -144,6 +170,8 @@ class Supply:
         with self._lock:
             self._machines[machine] = launcher
             census.add(machine)
+            seconds = time.monotonic() - start
+            self._launch_seconds = min(seconds, self._launch_seconds or _SLOWEST_LAUNCH)
         return machine
 
     def _prepared_state(self, recipe: Recipe, preparation: Preparation) -> State:

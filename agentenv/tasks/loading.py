@@ -128,6 +128,8 @@ def load_tasks(path: config.StrPath) -> Sequence[Task]:
     """
     root = Path(os.path.normpath(config.as_path("path", path)))
     if root.is_file():
+        if root.suffix.lower() not in config.TABLE_SUFFIXES:
+            raise TaskError(f"{root} is no task file: its name must end in .toml, .yaml or .yml")
         name = root.parent.name if root.name in _TASK_FILES else root.stem
         return TaskSet({name: str(root)}, root)
     files: dict[str, str] = {}

@@ -37,6 +37,12 @@ def _files(name: str, table: Any, folder: Path) -> dict[str, Any]:
 
 
 def read_task_file(table: Mapping[str, Any], folder: Path, name: str) -> Task:
+    if limits := table.keys() & {*config.TIME_CHECKS, *config.QUOTA_CHECKS}:
+        raise ArgumentError(f"{min(limits)} belongs under `limits`")
+    for place in ("files", "env"):  # In TOML, a key belongs to the last [table] above it.
+        inner = table.get(place)
+        if isinstance(inner, Mapping) and "verify" in inner and "verify" not in table:
+            raise ArgumentError(f"verify is inside [{place}]: move it above all tables")
     fields = {k: v for k, v in config.table("the task", table, _KEYS).items() if v is not None}
     if (version := fields.pop("format", FORMAT)) != FORMAT:
         raise ArgumentError(f"It has format {version!r}, and this release reads {FORMAT}")

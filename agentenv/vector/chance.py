@@ -111,6 +111,8 @@ def _distractions(dice: Dice, folders: Sequence[str]) -> dict[str, str]:
 
 def surprised(family: Family, rates: Mapping[str, float], seed: int, step: int, line: str) -> str:
     """An encoded action, perhaps with one surprise. Forks of an episode meet the same ones."""
+    if line.strip('"\n ') == "submit":  # That is how an episode is made to end with its grade.
+        return line
     dice = Dice(seed, step)
     throw = dice.share()
     for kind, rate in rates.items():

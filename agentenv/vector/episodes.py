@@ -21,8 +21,6 @@ from agentenv._core.results import describe_fault, milliseconds
 from agentenv.backends.base import Machine
 from agentenv.errors import (
     ArgumentTypeError,
-    HostError,
-    MachineError,
     TaskError,
     UsageError,
     host_errors,
@@ -148,6 +146,7 @@ class Episodes(Turns):
         for row, order in orders.items():
             if error := order.machine.exception():
                 problem = problem or self._name_task(row, error)
+                self._tell_meter(row, Ending.bad_start(error))
             else:
                 self._start(row, order.machine.result())
                 self.playing.add(row)
@@ -256,10 +255,7 @@ class Episodes(Turns):
     def _arrive(self, row: int, arrival: Future[Machine]) -> None:
         if error := arrival.exception():
             # A reset's row cannot carry a flag, so the episode is truncated by its first step.
-            reason = (
-                "machine_fault" if isinstance(error, MachineError | HostError) else "setup_fault"
-            )
-            self._bad_starts[row] = Ending.fault(reason, str(self._name_task(row, error)))
+            self._bad_starts[row] = Ending.bad_start(self._name_task(row, error))
         self._start(row, None if error else arrival.result())
         self.lanes[row].prepare_next()
         self._batch.ready.append(row)
@@ -336,8 +332,7 @@ class Episodes(Turns):
         """Make the row's step ready, unless its grading is still under way."""
         if not ending:
             return
-        plan = self.lanes[row].plan
-        self._meter.graded(row, ending, plan.course.task.name, plan.seed)
+        self._tell_meter(row, ending)
         if ending.failure_reason in ("machine_fault", "setup_fault"):
             self._batch.detach(row)
             self.rows.fail(row)
@@ -348,6 +343,10 @@ class Episodes(Turns):
         else:
             self.rows.endings[row] = ending
             self._batch.ready.append(row)
+
+    def _tell_meter(self, row: int, ending: Ending) -> None:
+        plan = self.lanes[row].plan
+        self._meter.graded(row, ending, plan.course.task.name, plan.seed)
 
     def start_alike(self, source: int, seeds: Mapping[int, int | None]) -> None:
         """Start these rows as the source has just started. A given seed decides later episodes."""

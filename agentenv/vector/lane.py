@@ -62,7 +62,7 @@ class Lane:
             self._spare = spare
         else:
             order = self._supply.order(self.plan.recipe, spare)
-        self.vacate()
+        self.vacate(order)
         self.incoming = order
         return order
 
@@ -80,9 +80,9 @@ class Lane:
 
     def _warm(self, recipe: Recipe) -> None:
         if self._planner.options.warm_spares:
-            self._spare = self._supply.order(recipe, self._spare)
+            self._spare = self._supply.order(recipe, self._spare, ahead=True)
 
-    def vacate(self) -> None:
+    def vacate(self, successor: Order | None = None) -> None:
         """Give up the present machine, or the one on its way."""
         supply, machine, incoming, job = self._supply, self.machine, self.incoming, self.examination
         self.machine = self.incoming = self.examination = None
@@ -93,7 +93,7 @@ class Lane:
             job.add_done_callback(lambda _: _discard_examined(supply, job, None))
             job.add_done_callback(lambda _: supply.discard(machine))
         elif machine:
-            supply.discard(machine)
+            supply.discard(machine, successor)
 
     def end_examination(self) -> None:
         job, self.examination = self.examination, None

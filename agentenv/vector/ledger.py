@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from agentenv.errors import HostError, MachineError
 from agentenv.tasks.grading import NO_PARTS, Grade
 
 Info = dict[str, Any]
@@ -27,6 +28,11 @@ class Ending(NamedTuple):
     @classmethod
     def fault(cls, reason: str, error: str) -> Self:
         return cls(truncated=True, failure_reason=reason, error=error)
+
+    @classmethod
+    def bad_start(cls, error: BaseException) -> Self:
+        is_ours = isinstance(error, MachineError | HostError)
+        return cls.fault("machine_fault" if is_ours else "setup_fault", str(error))
 
     @classmethod
     def graded(cls, reward: float, grade: Grade, limit: str) -> Self:

@@ -30,7 +30,7 @@ class Meter:
         for table in (*self._since.values(), self._rewards):
             table.pop(row, None)
 
-    def graded(self, row: int, ending: Ending, task: str, seed: int) -> None:
+    def graded(self, row: int, ending: Ending, task: str, seed: int | None) -> None:
         reward = self._rewards.pop(row, 0) + ending.reward
         if not ending.is_last:
             self._rewards[row] = reward

@@ -150,13 +150,23 @@ def _named(name: str, tasks: Sequence[Task]) -> Task:
 
 
 def _as_tasks(tasks: Any, family: Family) -> Sequence[Task]:
+    def load(name: StrPath) -> Sequence[Task]:
+        is_word = isinstance(name, str) and not set(name) & set("/.") and not os.path.exists(name)
+        return (
+            [_named(str(name), family.tasks())] if is_word and family.tasks() else load_tasks(name)
+        )
+
     if isinstance(tasks, str | os.PathLike):
-        return load_tasks(tasks)
+        return load(tasks)
     if not isinstance(tasks, Task | Iterable):
         raise ArgumentTypeError(f"tasks must be a list of Tasks or a path, not {tasks!r:.80}")
     if not isinstance(tasks, TaskSet):
         listed = [tasks] if isinstance(tasks, Task) else tasks
-        tasks = tuple(_named(t, family.tasks()) if isinstance(t, str) else t for t in listed)
+        tasks = tuple(
+            task
+            for each in listed
+            for task in (load(each) if isinstance(each, str | os.PathLike) else [each])
+        )
     if not tasks:
         raise ArgumentError("tasks is empty")
     return cast(Sequence[Task], tasks)

@@ -31,3 +31,8 @@ def test_it_stops_before_a_resource_runs_out(capsys, monkeypatch, tmp_path):
 def test_it_stops_when_steps_get_too_slow(capsys):
     assert main(["stress", "--backend=namespace", "--action=sleep 0.1", "--slowest=0.05"]) == 0
     assert "\n       3 " not in capsys.readouterr().out
+
+
+def test_an_action_that_cannot_run_is_not_measured(capsys):
+    assert main(["stress", "--backend=namespace", "--action=nonesuch"]) == 1
+    assert "nonesuch: command not found" in capsys.readouterr().err

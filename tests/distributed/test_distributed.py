@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import itertools
 import random
 
@@ -169,6 +170,17 @@ def test_a_lost_node_truncates_only_its_own_episodes_and_a_new_one_is_used(
     lost = {seed: (reward, error) for seed, reward, error in ended if reward != 1}
     assert lost.keys() == {first[row] for row in doomed}
     assert all(not reward and f"{victim[:12]} was lost" in error for reward, error in lost.values())
+
+
+def test_an_actor_that_dies_on_a_live_node_is_replaced(make_remote):
+    import ray
+
+    envs = make_remote(4, tasks=[dataclasses.replace(TASK, name=str(n)) for n in range(50)])
+    envs.reset()
+    for link in envs._episodes._cluster.links.values():
+        ray.kill(link.actor)
+    envs.reset(seed=[0, 1000, 2000, 3000])
+    assert envs.step(["cat seed"] * 4)[0] == ("0\n", "1000\n", "2000\n", "3000\n")
 
 
 def test_with_no_cluster_it_starts_ray_and_reports_its_machines(nodes):

@@ -46,8 +46,7 @@ def test_a_failing_command_does_not_run_and_a_recording_repeats_it(tmp_path, bac
     with agentenv.record(agentenv.surprise(agentenv.vary(env), failure=0.5), tmp_path) as env:
         env.reset(seed=3)
         steps = [env.step("echo $TZ $((++count))") for _ in range(20)]
-        while not env.step("submit")[2]:
-            continue
+        assert env.step("submit")[2]
     ran = [output for output, *_, info in steps if info["exit_code"] == 0]
     assert (5 < len(ran) < 15, int(ran[-1].split()[-1])) == (True, len(ran))
     assert main(["replay", str(tmp_path), "--backend", backend]) == 0
@@ -128,7 +127,15 @@ def test_pop_ups_block_the_page_and_errors_replace_it(make_family):
     env = make_family("WebBrowser-v0", tasks=["login"], observe="tree")
     env.reset()
     assert '"Password"' not in agentenv.surprise(env, pop_up=1).step("wait")[0]
-    assert '"Password"' in agentenv.surprise(env).step("click Close")[0]
+    assert '"Password"' in agentenv.surprise(env, pop_up=0).step("click Close")[0]
     assert "heading" in (error := agentenv.surprise(env, http_error=1).step("goto /cart")[0])
     assert "Your cart" not in error
-    assert "Your cart" in agentenv.surprise(env).step("goto /cart")[0]
+    assert "Your cart" in agentenv.surprise(env, http_error=0).step("goto /cart")[0]
+
+
+def test_an_env_that_is_lent_or_recorded_keeps_its_options(tmp_path, closing):
+    env = closing(agentenv.Pool("Terminal-v0", 1, backend="namespace")).acquire()
+    with pytest.raises(agentenv.ArgumentError, match="give the pool"):
+        agentenv.vary(env)
+    with pytest.raises(agentenv.ArgumentError, match="record"):
+        agentenv.vary(closing(agentenv.record(env, tmp_path)))

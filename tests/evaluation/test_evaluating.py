@@ -57,7 +57,9 @@ def test_an_interrupted_run_resumes(tmp_path):
         0.5,
         {},
     )
-    assert agentenv.evaluate(policy, **options) == result
+    assert agentenv.evaluate(policy, **options) == result | {"resumed": 6}
+    with pytest.raises(agentenv.ArgumentError, match=r"policy = .*dawdle"):
+        agentenv.evaluate(dawdle, **options)
 
 
 def test_a_tasks_side_of_a_split_never_changes(tmp_path):

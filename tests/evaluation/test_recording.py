@@ -112,7 +112,7 @@ def test_any_gymnasium_env_can_be_recorded_and_replayed(run, capsys):
         while not any(env.step(np.int64(1))[2:4]):
             continue
     assert replay(capsys, run) == {"replayed": 1, "differences": []}
-    with pytest.raises(agentenv.ArgumentError, match="another env_id"):
+    with pytest.raises(agentenv.ArgumentError, match="recorded with env_id"):
         agentenv.record(Pictures(), run)
 
 
@@ -171,3 +171,18 @@ def test_what_is_no_recording_is_named(run, capsys):
     ] == [1, 1]
     complaints = capsys.readouterr().err
     assert ("has format 2" in complaints, "is no recording" in complaints) == (True, True)
+
+
+def test_a_reset_that_partly_fails_joins_no_episodes(tmp_path):
+    good, bad = agentenv.Task("", verify="true"), agentenv.Task("", setup="false")
+    with agentenv.record(agentenv.make_vec("Terminal-v0", 2, tasks=good), tmp_path) as envs:
+        envs.reset(seed=np.int64(0))
+        envs.step(["echo old"] * 2)
+        with pytest.raises(agentenv.TaskError):
+            envs.reset(seed=50, options={"task": [good, bad]})
+        for action in ("submit", None, "submit"):
+            envs.send([action], [0])
+            envs.recv()
+    assert [[step["action"] for step in row["steps"]] for row in read_rows(tmp_path)] == [
+        ["", "submit"]
+    ]

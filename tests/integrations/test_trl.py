@@ -36,6 +36,9 @@ def test_a_fault_is_no_reward():
     rollout = environment_factory(tasks=[agentenv.Task("", verify="exit 127")])()
     rollout.reset()
     assert rollout.get_reward() is None
+    with pytest.warns(RuntimeWarning, match="did not start"):
+        rollout.reset(task=agentenv.Task("", setup="false"))
+    assert rollout.get_reward() is None
 
 
 @pytest.mark.slow
