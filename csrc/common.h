@@ -53,11 +53,16 @@ static inline void attach_descriptors(struct msghdr *message, char *control, con
 
 #define NEVER INT64_MAX
 
-static inline int64_t now_ms(void)
+static inline int64_t now_ns(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static inline int64_t now_ms(void)
+{
+    return now_ns() / 1000000;
 }
 
 /* A deadline as poll's time-out. */

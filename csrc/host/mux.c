@@ -8,7 +8,7 @@
 
 #define WAKER UINT32_MAX
 
-enum { NOTICEABLE_ABSENCE_MS = 100 };
+enum { NOTICEABLE_ABSENCE_MS = 100, WORTH_A_NAP = 8, LONGEST_NAP_NS = 1000000 };
 
 static int watch(struct mux *mux, int operation, int fd, uint32_t events, uint32_t tag)
 {
@@ -129,9 +129,21 @@ static void excuse_absence(struct mux *mux, int64_t now)
     }
 }
 
+/* Waking for each reply costs both ends more than the reply does. So while many are lacking, this
+ * sleeps for half the time that they should take, at the pace of those so far. */
+static void let_replies_gather(size_t finished, size_t count, int64_t waited_ns)
+{
+    if (finished < WORTH_A_NAP || count - finished < WORTH_A_NAP)
+        return;
+    int64_t nap_ns = waited_ns / (int64_t)finished * (int64_t)(count - finished) / 2;
+    if (nap_ns > LONGEST_NAP_NS / 20) /* A timer is no finer. */
+        nanosleep(&(struct timespec){.tv_nsec = MIN(nap_ns, LONGEST_NAP_NS)}, NULL);
+}
+
 int mux_wait(struct mux *mux, size_t count, int64_t deadline)
 {
-    excuse_absence(mux, now_ms());
+    int64_t start_ns = now_ns();
+    excuse_absence(mux, start_ns / 1000000);
     for (;;) {
         bool satisfied = mux->urgent || mux->finished_count >= count;
         struct epoll_event events[256];
@@ -140,6 +152,7 @@ int mux_wait(struct mux *mux, size_t count, int64_t deadline)
         if (ready < 0)
             return -errno; /* A stopped and continued process gets here too. */
 
+        size_t if_all_whole = mux->finished_count + (size_t)ready;
         for (int i = 0; i < ready; i++) {
             eventfd_t wakes;
             if (events[i].data.u32 == WAKER)
@@ -151,6 +164,8 @@ int mux_wait(struct mux *mux, size_t count, int64_t deadline)
         expire(mux, now);
         if (mux->urgent || mux->finished_count >= count || now >= deadline)
             return 0;
+        if (mux->finished_count == if_all_whole) /* A long reply needs us to keep reading. */
+            let_replies_gather(mux->finished_count, count, now_ns() - start_ns);
     }
 }
 
