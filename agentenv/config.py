@@ -1,25 +1,22 @@
 """Reads and checks options, whether they come as arguments, a dict, or a YAML or TOML file."""
 
-import codecs
 import dataclasses
 import difflib
 import math
 import numbers
 import os
 import re
-import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from agentenv._text_files import DECIMAL, read_table
 from agentenv.errors import ArgumentError, ArgumentTypeError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = StrPath | Mapping[str, Any]
 
 BACKENDS = ("auto", "firecracker", "namespace")
-TABLE_SUFFIXES = (".toml", ".yaml", ".yml")
-MAX_FILE_BYTES = 1 << 20
 MAX_SECONDS = 7 * 24 * 3600
 MAX_FRAME_BYTES = 1 << 28
 JAIL_USER = 65530  # from a range that neither Debian nor systemd gives out
@@ -29,7 +26,6 @@ _PATH_OPTIONS = ("kernel_image", "rootfs", "snapshot_path")
 _FILE_SUFFIX = re.compile(
     r"\.(tar|tgz|gz|zst|xz|bz2|toml|ya?ml|[Dd]ockerfile)$|(Docker|Container)file$"
 )
-_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B|i)?)?", re.IGNORECASE)
 
 
@@ -42,7 +38,7 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
-    if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
+    if isinstance(value, str) and DECIMAL.fullmatch(value.strip()):
         value = float(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a number of seconds, not {value!r}")
@@ -213,76 +209,6 @@ class VmConfig:
         checks = {**_VM_CHECKS, "frame_shape": _frame_shape}
         given = {name: options.pop(name, None) for name in checks}
         return cls(**{k: checks[k](k, value) for k, value in given.items() if value is not None})
-
-
-def read_text(path: Path) -> str:
-    """Read a text file as people save it."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError("the file is larger than 1 MiB")
-        return _decode(data).replace("\r\n", "\n").replace("\r", "\n")
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def read_table(path: Path) -> dict[str, Any]:
-    """Read a TOML or YAML file."""
-    if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
-        raise ArgumentError(f"{path}: the name must end in .toml, .yaml or .yml")
-    source = read_text(path)
-    try:
-        content = tomllib.loads(source) if suffix == ".toml" else _parse_yaml(source)
-    except RecursionError:
-        raise ArgumentError(f"{path}: the values are nested too deeply") from None
-    except ValueError as error:
-        raise ArgumentError(f"{path}: {error}") from error
-    if not isinstance(content, dict | None):
-        raise ArgumentError(f"{path}: expected keys and values, not a {type(content).__name__}")
-    return content or {}
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-
-
-def _parse_yaml(source: str) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def compose_node(self, parent: Any, index: Any) -> Any:
-            if self.check_event(yaml.AliasEvent):  # A few of them can stand for gigabytes.
-                raise ValueError("YAML aliases are not supported")
-            return super().compose_node(parent, index)
-
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            keys = [str(key.value) for key, _ in node.value]
-            if len(set(keys)) < len(keys):
-                raise ValueError(f"{next(k for k in keys if keys.count(k) > 1)} is given twice")
-            return super().construct_mapping(node, deep)
-
-    def number(loader: Loader, node: Any) -> Any:
-        """YAML 1.1 would read 0755 as octal and 12:30 as sexagesimal. They stay text."""
-        if re.fullmatch(r"[-+]?(0|[1-9][0-9_]*)", typed := loader.construct_scalar(node)):
-            return int(typed)
-        return float(typed) if _DECIMAL.fullmatch(typed) and not typed.isdigit() else typed
-
-    Loader.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(f"{_DECIMAL.pattern}$"), None
-    )
-    for kind in ("int", "float"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", number)
-    try:
-        return yaml.load(source, Loader)
-    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
-        raise ValueError(str(error)) from None
 
 
 def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:

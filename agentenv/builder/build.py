@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentenv import config
+from agentenv._text_files import TABLE_SUFFIXES, read_text
 from agentenv.builder import dockerfile, words
 from agentenv.builder.context import read_context
 from agentenv.builder.dockerfile import Instruction
@@ -55,9 +56,7 @@ class _Build:
         self._parts: list[_Part] = []
         self._built: dict[int, Image] = {}
         self._visible = 0  # A stage can use only those before it.
-        for instruction in dockerfile.parse(
-            recipe.dockerfile if recipe else config.read_text(path)
-        ):
+        for instruction in dockerfile.parse(recipe.dockerfile if recipe else read_text(path)):
             with blaming(instruction):
                 self._sort(instruction)
         if not 0 < len(self._parts) <= MAX_STAGES:
@@ -150,7 +149,7 @@ def build(path: Path, options: BuildOptions) -> Image:
         with store.workshop() as place:
             return _Build(path, recipe, options, place).result()
 
-    if path.suffix.lower() not in config.TABLE_SUFFIXES:
+    if path.suffix.lower() not in TABLE_SUFFIXES:
         return store.remember(label, make(None), label=label)
     recipe = read_recipe(path)
     if path in image_recipes().values():

@@ -5,7 +5,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from agentenv import config
+from agentenv._text_files import read_text
 from agentenv.errors import ImageError
 from agentenv.images.archives import read_host_path
 from agentenv.images.tree import FileTree, Node, mend_script
@@ -49,7 +49,7 @@ def _fits(name: str, part: str) -> bool:
 
 def read_context(folder: Path, dockerfile: Path) -> FileTree:
     candidates = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), folder / ".dockerignore")
-    ignored = Ignored(next((config.read_text(path) for path in candidates if path.is_file()), ""))
+    ignored = Ignored(next((read_text(path) for path in candidates if path.is_file()), ""))
     tree = FileTree()
     tree.root = read_host_path(
         folder, wanted=lambda p: ignored.has_exceptions or not ignored.hides(p)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv import config
+from agentenv._text_files import read_table
 from agentenv.errors import AgentEnvError, ImageError
 from agentenv.images.archives import read_host_path
 from agentenv.images.bootstrap import bootstrap
@@ -57,7 +58,7 @@ def read_recipe(path: Path) -> Recipe:
         "wheels": config.texts,
         "mem_size_mib": config.mebibytes,
     }
-    table = config.read_table(path)
+    table = read_table(path)
     try:
         fields: Any = {
             k: checks[k](k, v) for k, v in config.table("the recipe", table, checks).items()

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import agentenv
 from agentenv import config
+from agentenv._text_files import read_table
 from agentenv.cli import (
     check,
     demo,
@@ -56,7 +57,7 @@ def _telling_of_images() -> Iterator[None]:
 
 def _monitoring(arguments: argparse.Namespace) -> AbstractContextManager[object]:
     path = getattr(arguments, "config", None)
-    is_wanted = path and "monitoring" in config.read_table(config.as_path("--config", path))
+    is_wanted = path and "monitoring" in read_table(config.as_path("--config", path))
     return agentenv.monitor(arguments.config) if is_wanted else nullcontext()
 
 

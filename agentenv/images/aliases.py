@@ -5,8 +5,8 @@ import json
 import os
 from pathlib import Path
 
-from agentenv import config
 from agentenv._storage import cache_directory, write_whole
+from agentenv._text_files import read_table, read_text
 from agentenv.errors import ArgumentError
 from agentenv.images.registry import Reference
 
@@ -19,7 +19,7 @@ def aliases_file() -> Path:
 
 def read_aliases() -> dict[str, str]:
     path = aliases_file()
-    table = config.read_table(path) if path.exists() else {}
+    table = read_table(path) if path.exists() else {}
     for name, target in table.items():
         if not isinstance(target, str):
             raise ArgumentError(f'{path}: write each alias as "NAME" = "IMAGE", unlike {name!r}')
@@ -49,7 +49,7 @@ def set_alias(name: str, target: str | None) -> None:
     with path.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         old = {key for key in read_aliases() if _canonical(key) == _canonical(name)}
-        lines = config.read_text(path).splitlines() if path.stat().st_size else []
+        lines = read_text(path).splitlines() if path.stat().st_size else []
         lines = [line for line in lines if line.partition("=")[0].strip(" \t\"'") not in old]
         if target is not None:
             lines.append(" = ".join(json.dumps(s, ensure_ascii=False) for s in (name, target)))

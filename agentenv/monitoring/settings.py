@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv import config
+from agentenv._text_files import read_table
 from agentenv.errors import AgentEnvError, ArgumentError, ArgumentTypeError
 from agentenv.monitoring.alerts import METRICS, Alert
 
@@ -35,7 +36,7 @@ class Settings(NamedTuple):
 def read_settings(source: config.Source) -> Settings:
     if isinstance(source, Mapping):
         return _settings(source.get("monitoring", source), Path.cwd())
-    table = config.read_table(path := config.as_path("config", source))
+    table = read_table(path := config.as_path("config", source))
     try:
         if "monitoring" not in table:
             raise ArgumentError("It has no section called monitoring")

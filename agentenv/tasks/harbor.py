@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from agentenv import config
+from agentenv._text_files import read_text
 from agentenv.errors import ArgumentError
 from agentenv.images.sources import as_docker_means_it
 from agentenv.sandbox.recipe import exports
@@ -167,7 +168,7 @@ def image_of(environment: Table, folder: Path) -> str | None:
 
 
 def _instruction(folder: Path) -> str:
-    lines = config.read_text(folder / "instruction.md").splitlines(keepends=True)
+    lines = read_text(folder / "instruction.md").splitlines(keepends=True)
     kept = itertools.dropwhile(lambda line: _CANARY.fullmatch(line.strip()), lines)
     return "".join(kept).lstrip("\n")
 

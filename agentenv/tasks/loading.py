@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from agentenv import config
+from agentenv._text_files import TABLE_SUFFIXES, read_table
 from agentenv.errors import AgentEnvError, ArgumentError, TaskError
 from agentenv.images.tree import MAX_DEPTH
 from agentenv.tasks.harbor import is_harbor_task, read_harbor_task
@@ -15,7 +16,7 @@ from agentenv.tasks.task_file import read_task_file
 
 MAX_ENTRIES = 2_000_000
 
-_TASK_FILES = tuple(f"task{suffix}" for suffix in config.TABLE_SUFFIXES)
+_TASK_FILES = tuple(f"task{suffix}" for suffix in TABLE_SUFFIXES)
 _NOT_TASKS = ("pyproject.toml", "dataset.toml", "node_modules")
 _KEPT_TASKS = 1024
 
@@ -78,7 +79,7 @@ def name_at(tasks: Sequence[Task], index: int) -> str:
 
 def _read(path: Path, name: str) -> Task:
     try:
-        table = config.read_table(path)
+        table = read_table(path)
         reader = read_harbor_task if is_harbor_task(path, table) else read_task_file
         return reader(table, path.parent, name)
     except (AgentEnvError, OSError) as error:
@@ -113,7 +114,7 @@ def _walk(root: str) -> Iterator[tuple[str, str]]:
         folders[:] = [n for n in sorted(folders) if _is_candidate(n) and is_new(f"{folder}/{n}")]
         for name in filter(_is_candidate, files):
             stem, suffix = os.path.splitext(name)
-            if suffix.lower() in config.TABLE_SUFFIXES:
+            if suffix.lower() in TABLE_SUFFIXES:
                 yield os.path.normpath(f"{relative}/{stem}"), f"{folder}/{name}"
 
 
@@ -128,7 +129,7 @@ def load_tasks(path: config.StrPath) -> Sequence[Task]:
     """
     root = Path(os.path.normpath(config.as_path("path", path)))
     if root.is_file():
-        if root.suffix.lower() not in config.TABLE_SUFFIXES:
+        if root.suffix.lower() not in TABLE_SUFFIXES:
             raise TaskError(f"{root} is no task file: its name must end in .toml, .yaml or .yml")
         name = root.parent.name if root.name in _TASK_FILES else root.stem
         return TaskSet({name: str(root)}, root)

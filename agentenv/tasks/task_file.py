@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agentenv import config
+from agentenv._text_files import read_text
 from agentenv.errors import ArgumentError
 from agentenv.tasks.task import Task
 
@@ -50,7 +51,7 @@ def read_task_file(table: Mapping[str, Any], folder: Path, name: str) -> Task:
         raise ArgumentError("The task has no instruction")
     for key, value in fields.items():
         if key in _TEXTS and isinstance(value, Mapping):
-            fields[key] = config.read_text(_source(key, value, folder))
+            fields[key] = read_text(_source(key, value, folder))
         elif key in ("files", "tests"):
             fields[key] = _files(key, value, folder)
         elif key in ("image", "verify_image"):

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 from agentenv import config
+from agentenv._text_files import read_table
 from agentenv.errors import AgentEnvError, ArgumentError
 from agentenv.network.rules import Rules
 from agentenv.tasks import fields
@@ -21,7 +22,7 @@ class Policy(NamedTuple):
         if allowed_domains is not None:
             raise ArgumentError("Give allowed_domains either in the policy_file or as an option")
         path = config.as_path("policy_file", policy_file)
-        table = config.read_table(path)
+        table = read_table(path)
         try:
             config.table("the policy", table, ["allowed_domains", "read_only"])
             read_only = fields.absolute_paths("read_only", table.get("read_only") or ())
