@@ -57,8 +57,9 @@ def nameless_file(name: str) -> BinaryIO:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Readers see the old content or the new. A killed writer's draft is the next one's."""
-    draft = path.with_name(f".{path.name}.draft")
+    """Readers see the old content or the new."""
+    # One for the whole folder, so that the next writer takes over what a killed one left.
+    draft = path.with_name(f".agentenv-{os.geteuid()}.draft")
     while True:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb", 0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
