@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy and not isolated"
+TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
+IMAGES := image-browser image-data image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
@@ -11,6 +13,7 @@ NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproj
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo demo-emulated test test-all test-heavy fuzz soak bench lint format clean
+.PHONY: extras test-installs test-slow test-as-user $(IMAGES)
 
 build: .venv/built
 
@@ -31,13 +34,32 @@ endef
 test: .venv/dev
 	$(call on-both-backends,tests,not slow and not heavy and not isolated)
 
-test-all: .venv/trainers .venv/harbor
-	$(call on-both-backends,tests,slow)
+# Each pair of jobs that runs at once is one that cannot disturb the other's check for leaks.
+test-all: .venv/dev
+	$(TWO_AT_ONCE) extras test-installs
+	$(TWO_AT_ONCE) $(IMAGES)
+	$(TWO_AT_ONCE) test-slow test-as-user
+	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and slow"
 	tools/loopback-only $(PYTEST) tests -m isolated
+	tools/sanitize
+
+# One after the other, since both build the C core in place.
+extras:
+	$(MAKE) .venv/trainers
+	$(MAKE) .venv/harbor
+
+$(IMAGES): .venv/dev
+	$(BIN)/agentenv image build $(@:image-%=%) --backend namespace
+
+test-installs:
+	PYTHON=$(PYTHON) tools/check-install
+
+test-slow: .venv/trainers
+	$(PYTEST) tests -m "slow and not firecracker"
+
+test-as-user: .venv/dev
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
-	tools/sanitize
-	tools/check-install
 
 test-heavy: .venv/trainers
 	$(call on-both-backends,tests,heavy)
@@ -50,10 +72,9 @@ soak: .venv/dev
 	$(BIN)/python -m bench.soak namespace 100000
 	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
 
-bench: .venv/dev
+bench: image-browser
 	$(BIN)/pip install --quiet --editable '.[ray]'
 	@rm -rf .benchmarks && mkdir .benchmarks
-	$(BIN)/agentenv image build browser --backend namespace
 	tools/loopback-only $(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
 	tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
 	$(BIN)/python -m bench.report .benchmarks
@@ -87,8 +108,8 @@ $(BIN)/pip:
 	@touch .venv/built $@
 
 .venv/trainers: .venv/dev
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[sb3,trl,openenv,ray]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[sb3,trl,openenv,ray]'
 	@touch $@
 
 # Harbor needs a newer Python than agentenv does. With none, its tests are skipped.
