@@ -101,9 +101,12 @@ def main(backend: str, resets: int) -> None:
     assert tally.total() - 2 * tally["kills"] <= tally["right"], (
         "There were more faults than kills."
     )
-    for name in ("trainer MiB", "descriptors", "processes", "disk MiB"):
+    # A sample may or may not catch the one Firecracker process that is started ahead.
+    ahead = backend == "firecracker"
+    slacks = {"trainer MiB": 0, "descriptors": 2 * ahead, "processes": ahead, "disk MiB": 0}
+    for name, slack in slacks.items():
         early, late = (max(sample[name] for sample in part) for part in (samples[:3], samples[-3:]))
-        assert late <= early * 1.05, f"{name} grew"
+        assert late <= early * 1.05 + slack, f"{name} grew"
 
 
 if __name__ == "__main__":
