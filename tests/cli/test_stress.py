@@ -19,7 +19,10 @@ def test_it_measures_each_level_and_counts_hosts(capsys):
 
 def test_it_stops_before_a_resource_runs_out(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(capacity, "_ROUNDS_SECONDS", 0.01)
-    monkeypatch.setattr(capacity, "_RESERVE", 1 - (200 << 20) / capacity.available_memory())
+    # A small host on which only these machines take memory, whatever else runs on the real one.
+    monkeypatch.setattr(
+        capacity, "available_memory", lambda: (256 << 20) - capacity.census.usage().memory_bytes
+    )
     (tmp_path / "task.toml").write_text('instruction = ""')
     hog = "text=$(head -c 30M /dev/zero | tr '\\0' x)"
     report = stress(
