@@ -194,6 +194,13 @@ def test_trouble_gives_an_observation_and_the_episode_goes_on(make_family, pages
 
 
 @pytest.mark.slow
+def test_no_episode_starts_without_the_page_that_its_set_up_opens(make_family):
+    task = agentenv.Task("", setup="browser open http://localhost:81/", verify="true")
+    with pytest.raises(agentenv.TaskError, match=r"could not be opened.*CONNECTION_REFUSED"):
+        make_family("WebBrowser-v0", tasks=[task], **SMALL).reset()
+
+
+@pytest.mark.slow
 def test_a_policy_of_pixels_and_a_menu_can_log_in(make_family, tmp_path):
     options = {"observe": "screenshot", "screenshot_size": (84, 84), "action_type": "discrete"}
     env = make_family("WebBrowser-v0", tasks=[LOGIN], render_mode="rgb_array", **options)

@@ -158,9 +158,7 @@ class Driver:
 
     def _obey_one(self, verb: str, argument: str) -> str:
         if verb == "open":
-            self._start_url = None
-            self._actions.goto(argument)
-            self._tabs.settle()
+            self._open(argument)
         elif verb == "end-when":
             self._end_condition = argument
         elif verb == "assert":
@@ -177,6 +175,14 @@ class Driver:
         else:
             raise ValueError(f"Unknown verb {verb!r}: use open, eval, assert or end-when")
         return ""
+
+    def _open(self, url: str) -> None:
+        """It must not fail quietly: the policy would be blamed for a page that it never had."""
+        self._start_url, tab = None, self._tabs.current
+        came = self._actions.goto(url)
+        self._tabs.settle()
+        if not came or tab not in self._tabs:
+            raise RefusedError(f"{url} could not be opened. {' '.join(self._tabs.messages)}")
 
 
 if __name__ == "__main__":

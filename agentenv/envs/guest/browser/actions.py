@@ -158,7 +158,8 @@ class Actions:
         if not answer["result"].get("value"):
             raise RefusedError(f"That is no list with the option {option!r}")
 
-    def goto(self, url: str) -> None:
+    def goto(self, url: str) -> bool:
+        """Returns whether the page came."""
         try:
             whole = urllib.parse.urljoin(self._tabs.current.url, url)
         except ValueError as error:
@@ -168,6 +169,8 @@ class Actions:
         answer = self._tabs.call("Page.navigate", url=whole)
         if answer.get("errorText") and not answer.get("isDownload"):
             self._tabs.tell(f"The page did not load: {answer['errorText']}")
+            return False
+        return True
 
     def back(self) -> None:
         self._tabs.go_back()

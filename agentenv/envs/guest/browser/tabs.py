@@ -53,13 +53,23 @@ class Tabs:
             flatten=True,
             filter=[{"type": "page"}],
         )
+        self._await_blank_tab()
+
+    def __contains__(self, tab: Tab) -> bool:
+        return tab in self._open
 
     @property
     def current(self) -> Tab:
-        if not self._open:
+        while not self._open:
             self.devtools.call("", "Target.createTarget", url="about:blank")
-            self.devtools.wait_until(lambda: bool(self._open))
+            self._await_blank_tab()
         return self._open[-1]
+
+    def _await_blank_tab(self) -> None:
+        """Until its renderer has answered once, opening a page in it can crash it."""
+        self.devtools.wait_until(lambda: bool(self._open))
+        with suppress(RefusedError):
+            self.call("Page.getFrameTree")
 
     def call(self, method: str, **params: Any) -> Table:
         return self.devtools.call(self.current.session, method, **params)
