@@ -39,7 +39,7 @@ test-all: .venv/dev
 	$(TWO_AT_ONCE) extras test-installs
 	$(TWO_AT_ONCE) $(IMAGES)
 	$(TWO_AT_ONCE) test-slow test-as-user
-	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and slow"
+	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and slow and not heavy"
 	tools/loopback-only $(PYTEST) tests -m isolated
 	tools/sanitize
 

@@ -29,6 +29,11 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_itemcollected(item):
+    if "EMULATED_HOST" in os.environ and item.get_closest_marker("heavy_when_emulated"):
+        item.add_marker("heavy")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Emulated hosts that run side by side each take a share."""

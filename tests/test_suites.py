@@ -10,6 +10,7 @@ from examples import humaneval, intercode
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.heavy_when_emulated
 def test_humaneval_passes_with_its_solutions_and_fails_untouched(backend, monkeypatch):
     monkeypatch.setenv("AGENTENV_BACKEND", backend)
     tasks = humaneval.load_humaneval()

@@ -128,6 +128,7 @@ def publish_packages(folder):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.heavy_when_emulated
 def test_curl_pip_apt_and_git_go_through_it(backend, site, closing):
     publish_packages(site.folder)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

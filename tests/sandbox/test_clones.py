@@ -93,6 +93,7 @@ def test_a_fork_amid_heavy_output_and_writes_has_whole_files(box, closing):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_children_and_saved_snapshots_outlive_their_parent(backend, closing, tmp_path, monkeypatch):
     with agentenv.Sandbox(backend=backend) as parent:
         parent.run("echo kept >file; word=too")
@@ -112,6 +113,7 @@ def test_children_and_saved_snapshots_outlive_their_parent(backend, closing, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_a_damaged_snapshot_is_refused_by_name(box, tmp_path):
     box.snapshot().save(tmp_path / "saved")
     box.close()

@@ -10,6 +10,7 @@ from tests.support import AMPLE
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_a_private_disk_has_its_size_and_is_part_of_a_snapshot(backend, closing, tmp_path):
     box = closing(agentenv.Sandbox(backend=backend, disk_mib="64M", max_processes=20))
     assert (
@@ -27,6 +28,7 @@ def test_a_private_disk_has_its_size_and_is_part_of_a_snapshot(backend, closing,
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_a_private_disk_can_hold_more_than_the_memory(backend):
     with agentenv.Sandbox(backend=backend, mem_size_mib=160, disk_mib="1G") as box:
         assert (

@@ -124,7 +124,9 @@ def test_endless_output_keeps_head_and_tail(box):
     assert f"[... {result.cut_bytes} bytes cut ...]" in result.output
 
 
-@pytest.mark.parametrize("size", [10**6, pytest.param(10**9, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "size", [10**6, pytest.param(10**9, marks=[pytest.mark.slow, pytest.mark.heavy_when_emulated])]
+)
 def test_huge_output_is_counted_and_costs_the_host_nothing(box, size):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = box.run(f"echo first; head -c {size} /dev/zero; echo last", 280)

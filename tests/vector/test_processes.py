@@ -81,6 +81,7 @@ def test_a_trainer_that_forgets_to_close_leaves_nothing(backend):
     assert run_python(code) == "hi\n"
 
 
+@pytest.mark.heavy_when_emulated
 def test_two_processes_building_at_once_both_get_a_whole_one(backend, new_cache):
     code = f"""
         import agentenv
@@ -92,6 +93,7 @@ def test_two_processes_building_at_once_both_get_a_whole_one(backend, new_cache)
     assert not list(new_cache.rglob("agentenv-tmp-*"))
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_full_disk_is_named_and_nothing_half_written_is_loaded(backend, new_cache, tmp_path):
     """Runs in a mount namespace, where it can have a small disk, and no /dev/shm to speak of."""
     code = f"""
