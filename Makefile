@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
-AS_USER := -q -p no:cacheprovider -m "not firecracker and not slow and not heavy and not isolated"
+QUICK := not slow and not heavy and not isolated
+AS_USER := -q -p no:cacheprovider -m "not firecracker and $(QUICK)"
 TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
 IMAGES := image-browser image-data image-python
 # Tests read only their data.
@@ -13,7 +14,8 @@ NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproj
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo demo-emulated test test-all test-heavy fuzz soak bench lint format clean
-.PHONY: extras test-installs test-slow test-as-user $(IMAGES)
+.PHONY: test-namespace test-firecracker test-slow-namespace test-slow-firecracker
+.PHONY: extras test-installs $(IMAGES)
 
 build: .venv/built
 
@@ -25,22 +27,20 @@ demo: build
 demo-emulated: .venv/dev
 	tools/with-firecracker $(BIN)/agentenv demo --backend firecracker --num-envs 4 --episodes 24
 
-# $(call on-both-backends,PYTEST ARGUMENTS,MARKS)
-define on-both-backends
-	$(PYTEST) $(1) -m "not firecracker and ($(2))"
-	tools/with-firecracker --split $(PYTEST) $(1) -m "firecracker and ($(2))"
-endef
-
 test: .venv/dev
-	$(call on-both-backends,tests,not slow and not heavy and not isolated)
+	@echo "Testing both backends side by side. Each reports when it ends, in some minutes."
+	@$(TWO_AT_ONCE) test-namespace test-firecracker
 
-# Each pair of jobs that runs at once is one that cannot disturb the other's check for leaks.
+test-namespace: .venv/dev
+	$(PYTEST) tests -m "not firecracker and $(QUICK)"
+
+test-firecracker: .venv/dev
+	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and $(QUICK)"
+
 test-all: .venv/dev
 	$(TWO_AT_ONCE) extras test-installs
 	$(TWO_AT_ONCE) $(IMAGES)
-	$(TWO_AT_ONCE) test-slow test-as-user
-	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and slow and not heavy"
-	tools/loopback-only $(PYTEST) tests -m isolated
+	$(TWO_AT_ONCE) test-slow-namespace test-slow-firecracker
 	tools/sanitize
 
 # One after the other, since both build the C core in place.
@@ -54,15 +54,18 @@ $(IMAGES): .venv/dev
 test-installs:
 	PYTHON=$(PYTHON) tools/check-install
 
-test-slow: .venv/trainers
+test-slow-namespace: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker"
-
-test-as-user: .venv/dev
+	tools/loopback-only $(PYTEST) tests -m isolated
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
 
+test-slow-firecracker: .venv/dev
+	tools/with-firecracker $(PYTEST) tests -m "firecracker and slow and not heavy"
+
 test-heavy: .venv/trainers
-	$(call on-both-backends,tests,heavy)
+	$(PYTEST) tests -m "not firecracker and heavy"
+	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and heavy"
 
 fuzz: .venv/dev
 	$(BIN)/pip install --quiet atheris

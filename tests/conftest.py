@@ -70,7 +70,7 @@ def _ownerless_cgroups():
                 yield path
 
 
-def _holdings(temporary):
+def _holdings(temporary, test):
     descriptors = []
     for name in os.listdir("/proc/self/fd"):
         with suppress(FileNotFoundError):
@@ -80,22 +80,23 @@ def _holdings(temporary):
         "descriptors": sorted(d for d in descriptors if not d.endswith(".ttf")),  # matplotlib's
         "mounts": Path("/proc/self/mountinfo").read_text(),
         "temporary files": [n for n in os.listdir(temporary) if not n.startswith(TRAINERS_FILES)],
-        "cgroups": set(_ownerless_cgroups()),
+        # Firecracker makes none, and the other backend's tests may be running beside it.
+        "cgroups": set(() if test.get_closest_marker("firecracker") else _ownerless_cgroups()),
     }
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left(monkeypatch, tmp_path_factory):
+def nothing_is_left(request, monkeypatch, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("tmpdir")
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.delenv("AGENTENV_BACKEND", raising=False)
     monkeypatch.setenv("AGENTENV_ALIASES", str(tmp_path_factory.mktemp("aliases") / "aliases.toml"))
-    before = _holdings(temporary)
+    before = _holdings(temporary, request.node)
     yield temporary
-    if _holdings(temporary) != before:
+    if _holdings(temporary, request.node) != before:
         gc.collect()  # A snapshot holds its files for as long as anything refers to it.
-        after = _holdings(temporary)
+        after = _holdings(temporary, request.node)
         after["cgroups"] |= before["cgroups"]  # The test may have swept up after a killed run.
         assert after == before
 
