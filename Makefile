@@ -14,7 +14,7 @@ NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproj
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo demo-emulated test test-all test-heavy fuzz soak bench lint format clean
-.PHONY: test-namespace test-firecracker test-slow-namespace test-slow-firecracker
+.PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker
 .PHONY: extras test-installs $(IMAGES)
 
 build: .venv/built
@@ -40,8 +40,7 @@ test-firecracker: .venv/dev
 test-all: .venv/dev
 	$(TWO_AT_ONCE) extras test-installs
 	$(TWO_AT_ONCE) $(IMAGES)
-	$(TWO_AT_ONCE) test-slow-namespace test-slow-firecracker
-	tools/sanitize
+	$(TWO_AT_ONCE) test-slow-rest test-slow-firecracker
 
 # One after the other, since both build the C core in place.
 extras:
@@ -54,11 +53,12 @@ $(IMAGES): .venv/dev
 test-installs:
 	PYTHON=$(PYTHON) tools/check-install
 
-test-slow-namespace: .venv/trainers
+test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker"
 	tools/loopback-only $(PYTEST) tests -m isolated
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
+	tools/sanitize
 
 test-slow-firecracker: .venv/dev
 	tools/with-firecracker $(PYTEST) tests -m "firecracker and slow and not heavy"

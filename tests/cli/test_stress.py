@@ -21,10 +21,10 @@ def test_it_stops_before_a_resource_runs_out(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(capacity, "_ROUNDS_SECONDS", 0.01)
     # A small host on which only these machines take memory, whatever else runs on the real one.
     monkeypatch.setattr(
-        capacity, "available_memory", lambda: (256 << 20) - capacity.census.usage().memory_bytes
+        capacity, "available_memory", lambda: (96 << 20) - capacity.census.usage().memory_bytes
     )
     (tmp_path / "task.toml").write_text('instruction = ""')
-    hog = "text=$(head -c 30M /dev/zero | tr '\\0' x)"
+    hog = "text=$(head -c 10M /dev/zero | tr '\\0' x)"
     report = stress(
         capsys, f"--tasks={tmp_path}", f'--action=test "$text" || {hog}', "--slowest=99"
     )

@@ -141,6 +141,7 @@ class Model(stateful.RuleBasedStateMachine):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_the_env_follows_its_model(backend):
     settings = hypothesis.settings(
         max_examples=2 if EMULATED else 40,
