@@ -7,11 +7,11 @@ import collections
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -31,17 +31,14 @@ ACTION = "cat seed; submit $(<seed) $(ls litter 2>&-); : >litter"
 
 def usage(temporary: str) -> dict[str, float]:
     me = psutil.Process()
-    files = (p for top in (cache_directory(), Path(temporary)) for p in top.rglob("*"))
-    disk = 0
-    for path in files:
-        with suppress(OSError):
-            disk += path.lstat().st_blocks * 512
+    # In another process: walking a large cache would swell the memory that is measured.
+    du = subprocess.run(["du", "-sck", cache_directory(), temporary], capture_output=True)
     return {
         "trainer MiB": me.memory_info().rss / 2**20,
         "host free MiB": available_memory() / 2**20,
         "descriptors": me.num_fds(),
         "processes": len(me.children(recursive=True)),
-        "disk MiB": disk / 2**20,
+        "disk MiB": int(du.stdout.split()[-2]) / 1024,
     }
 
 
