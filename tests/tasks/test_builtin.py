@@ -45,6 +45,17 @@ def test_the_solution_passes_on_many_seeds(envs, task):
 
 
 @pytest.mark.slow
+def test_a_delayed_program_passes_and_an_endless_one_fails_without_a_fault():
+    options = {"backend": "namespace", "tasks": "repair-quoting", "warm_spares": False}
+    repair = """echo '{}; cat "$1"/*.txt | wc -c' >sizes.sh; submit"""
+    with agentenv.make_vec("Terminal-v0", 3, **options) as envs:
+        envs.reset(seed=0)
+        delays = ["sleep 25", "while :; do :; done", "sleep 999"]
+        _, rewards, terminated, _, info = envs.step([repair.format(delay) for delay in delays])
+    assert (list(rewards), terminated.all(), set(info["error"])) == ([1, 0, 0], True, {""})
+
+
+@pytest.mark.slow
 def test_every_solution_passes_on_each_backend(make_env):
     env = make_env(tasks=TASKS)
     for task in TASKS:
