@@ -57,7 +57,8 @@ test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker"
 	tools/loopback-only $(PYTEST) tests -m isolated
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
-	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER)
+	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/backends tests/builder \
+		tests/images tests/sandbox tests/tasks
 	tools/sanitize
 
 test-slow-firecracker: .venv/dev

@@ -171,6 +171,7 @@ def test_saving_replaces_a_snapshot_and_nothing_else(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_snapshot_path_is_made_once_and_then_used(make_env, tmp_path):
     stamps = set()
     for _ in range(2):
