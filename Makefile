@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest
 QUICK := not slow and not heavy and not isolated
 AS_USER := -q -p no:cacheprovider -m "not firecracker and $(QUICK)"
 TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
-IMAGES := image-browser image-data image-python
+IMAGES := image-data image-browser image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
@@ -14,8 +14,8 @@ NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproj
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo demo-emulated test test-all test-heavy fuzz soak bench lint format clean
-.PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker
-.PHONY: extras test-installs $(IMAGES)
+.PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
+.PHONY: images test-installs $(IMAGES)
 
 build: .venv/built
 
@@ -38,14 +38,12 @@ test-firecracker: .venv/dev
 	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and $(QUICK)"
 
 test-all: .venv/dev
-	$(TWO_AT_ONCE) extras test-installs
-	$(TWO_AT_ONCE) $(IMAGES)
-	$(TWO_AT_ONCE) test-slow-rest test-slow-firecracker
+	$(TWO_AT_ONCE) .venv/harbor .venv/trainers test-installs images
+	$(TWO_AT_ONCE) test-slow-rest test-slow-firecracker test-as-user
 
-# One after the other, since both build the C core in place.
-extras:
-	$(MAKE) .venv/trainers
-	$(MAKE) .venv/harbor
+# Not while the extras are installed, which replaces files that a build uses.
+images: .venv/harbor .venv/trainers
+	$(MAKE) $(IMAGES)
 
 $(IMAGES): .venv/dev
 	$(BIN)/agentenv image build $(@:image-%=%) --backend namespace
@@ -56,13 +54,15 @@ test-installs:
 test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker"
 	tools/loopback-only $(PYTEST) tests -m isolated
-	tools/as-ordinary-user $(PYTEST) $(AS_USER)
-	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/backends tests/builder \
-		tests/images tests/sandbox tests/tasks
 	tools/sanitize
 
 test-slow-firecracker: .venv/dev
 	tools/with-firecracker $(PYTEST) tests -m "firecracker and slow and not heavy"
+
+test-as-user: .venv/dev
+	tools/as-ordinary-user $(PYTEST) $(AS_USER)
+	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/backends tests/builder \
+		tests/images tests/sandbox tests/tasks
 
 test-heavy: .venv/trainers
 	$(PYTEST) tests -m "not firecracker and heavy"
@@ -111,9 +111,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python $(TASK_SUITES)
 	@touch .venv/built $@
 
+# By its name, pip finds the project installed, and adds the extras without building it again.
 .venv/trainers: .venv/dev
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --editable '.[sb3,trl,openenv,ray]'
+	$(BIN)/pip install --quiet --no-compile 'agentenv-microvm[sb3,trl,openenv,ray]'
 	@touch $@
 
 # Harbor needs a newer Python than agentenv does. With none, its tests are skipped.

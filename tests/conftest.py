@@ -15,7 +15,7 @@ from agentenv.backends.firecracker.host import find_firecracker, find_kernel, re
 from agentenv.backends.namespace.cgroups import find_parents
 from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.backends.namespace.tree import remove_guest_files
-from tests.support import AMPLE, Site, descendants, has_only_loopback
+from tests.support import AMPLE, EMULATED, Site, descendants, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36
 TRAINERS_FILES = ("SB3-", "torchinductor_")
@@ -30,8 +30,9 @@ def pytest_configure():
 
 
 def pytest_itemcollected(item):
-    if "EMULATED_HOST" in os.environ and item.get_closest_marker("heavy_when_emulated"):
-        item.add_marker("heavy")
+    for suite in ("slow", "heavy"):
+        if EMULATED and item.get_closest_marker(f"{suite}_when_emulated"):
+            item.add_marker(suite)
 
 
 @pytest.hookimpl(trylast=True)

@@ -97,6 +97,7 @@ def test_under_the_jailer_a_machine_does_all_that_it_otherwise_does(site, closin
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 @needs_root
 def test_a_jailed_machine_ends_with_a_killed_trainer():
     code = """

@@ -30,6 +30,7 @@ def look(own_cache, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 @pytest.mark.timeout(900)
 def test_run_steps_change_files_on_either_backend(backend, tmp_path):
     dockerfile = f"""\

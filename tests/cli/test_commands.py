@@ -7,6 +7,7 @@ from agentenv.cli import main
 from agentenv.cli.doctor import user_namespace_remedy
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize(
     ("backend", "machines", "episodes"),
     [("namespace", 16, 48), pytest.param("firecracker", 4, 8, marks=pytest.mark.firecracker)],

@@ -87,7 +87,10 @@ def test_nothing_of_an_episode_reaches_a_sibling_or_the_next(make_envs):
 @pytest.mark.parametrize(
     "havoc",
     [
-        pytest.param("bomb() { bomb | bomb & }; bomb; sleep 1", marks=pytest.mark.slow),
+        pytest.param(
+            "bomb() { bomb | bomb & }; bomb; sleep 1",
+            marks=[pytest.mark.slow, pytest.mark.heavy_when_emulated],
+        ),
         pytest.param("tail /dev/zero", marks=pytest.mark.slow),
         pytest.param("cat /dev/zero >big; cat /dev/zero >/dev/shm/big", marks=pytest.mark.slow),
         "kill -9 -1",
@@ -109,6 +112,7 @@ def test_havoc_harms_only_its_own_episode(make_envs, havoc):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_the_policys_memory_and_processes_are_limited(backend, closing):
     box = closing(agentenv.Sandbox(backend=backend, mem_size_mib=160))
     assert box.run("head -c 200M /dev/zero | tail", 200).exit_code

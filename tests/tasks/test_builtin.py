@@ -56,6 +56,7 @@ def test_a_delayed_program_passes_and_an_endless_one_fails_without_a_fault():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_every_solution_passes_on_each_backend(make_env):
     env = make_env(tasks=TASKS)
     for task in TASKS:

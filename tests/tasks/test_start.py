@@ -104,6 +104,7 @@ def test_a_service_can_be_the_images_own(own_cache, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 @pytest.mark.timeout(900)
 def test_one_vector_env_mixes_images(make_envs, tmp_path):
     write_files(tmp_path, {"Dockerfile": "FROM agentenv/minimal\nCOPY Dockerfile /marker"})

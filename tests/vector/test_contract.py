@@ -26,7 +26,13 @@ def test_check_env_passes(make_env, obs_type):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-@pytest.mark.parametrize("obs_type", ["text", pytest.param("array", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "obs_type",
+    [
+        pytest.param("text", marks=pytest.mark.slow_when_emulated),
+        pytest.param("array", marks=[pytest.mark.slow, pytest.mark.heavy_when_emulated]),
+    ],
+)
 def test_the_vector_env_matches_gymnasiums_reference(make_env, make_envs, mode, obs_type):
     options = {"tasks": SEEDED, "max_episode_steps": 2, "obs_type": obs_type}
     ours = make_envs(2, autoreset_mode=mode, **options)
