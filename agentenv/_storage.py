@@ -13,6 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
+from agentenv._core import lib
+from agentenv._core.results import call
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -47,8 +50,8 @@ def path_of(file: BinaryIO) -> Path:
     return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 
-def memory_file(name: str, flags: int = 0) -> BinaryIO:
-    return open(os.memfd_create(name, os.MFD_CLOEXEC | flags), "r+b", buffering=0)
+def memory_file(name: str) -> BinaryIO:
+    return open(call(lib.memfd_open, name.encode()), "r+b", buffering=0)
 
 
 def nameless_file(name: str) -> BinaryIO:

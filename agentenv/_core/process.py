@@ -2,9 +2,7 @@
 
 import os
 import select
-import signal
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -44,8 +42,7 @@ class Process:
 
     def kill(self) -> None:
         if self.pidfd >= 0:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            lib.pidfd_kill(self.pidfd)
 
     def close(self) -> None:
         """Kill it, and wait until it is gone."""
@@ -53,7 +50,6 @@ class Process:
             return
         self.kill()
         self.has_exited(_EXIT_TIMEOUT)
-        with suppress(ChildProcessError):  # A namespace machine is its launcher's child.
-            os.waitid(os.P_PIDFD, self.pidfd, os.WEXITED | os.WNOHANG)
+        lib.pidfd_reap(self.pidfd)
         pidfd, self.pidfd = self.pidfd, -1
         os.close(pidfd)

@@ -1,15 +1,14 @@
 """The memory through which a guest's frames reach the trainer."""
 
-import fcntl
 import math
 import mmap
-import os
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agentenv._core import lib
 from agentenv._core.channel import Channel
+from agentenv._core.results import call
 from agentenv._storage import memory_file
 
 # Firecracker shares a pmem file only in whole units of this size.
@@ -22,12 +21,10 @@ class Window:
     def __init__(self, shape: tuple[int, ...], *, shared: bool) -> None:
         self.shared = shared
         self._size = math.prod(shape)
-        self.file = memory_file("window", os.MFD_ALLOW_SEALING)
+        self.file = memory_file("window")
         try:
-            self.file.truncate(-(-self._size // UNIT) * UNIT)
             # A guest that could shrink it could make the trainer's next read a SIGBUS.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, seals)
+            call(lib.memfd_seal, self.file.fileno(), -(-self._size // UNIT) * UNIT)
             self._pixels = memoryview(mmap.mmap(self.file.fileno(), self._size))
         except BaseException:
             self.file.close()

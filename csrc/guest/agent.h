@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #include "../common.h"
+#include "../syscalls.h"
 #include "../wire.h"
 
 #define WORKDIR "/app"
@@ -62,7 +63,6 @@ int failure_errno(void);
 int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
 int place_fd(int fd, int number);
-void close_from(unsigned first);
 void make_parents(char *path);
 int remove_tree(const char *path);
 

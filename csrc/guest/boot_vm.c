@@ -1,16 +1,15 @@
 /* PID 1 of a Firecracker VM: from the initramfs to listening on vsock. */
 #include <fcntl.h>
 #include <glob.h>
-#include <linux/vm_sockets.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 
 #include "agent.h"
+#include "vsock.h"
 
 enum { VERIFIER_RESERVE = 24 << 20 };
 

@@ -1,10 +1,8 @@
 /* Moves files, and frames that have no shared window, a piece at a time. */
 #include <fcntl.h>
-#include <linux/openat2.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include "agent.h"
 
@@ -12,10 +10,9 @@
  * pipe or device that never ends. */
 static int open_regular(const char *path, int flags, bool follows_links)
 {
-    struct open_how how = {.flags = (unsigned)flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
-                           .mode = flags & O_CREAT ? 0644 : 0,
-                           .resolve = follows_links ? RESOLVE_NO_MAGICLINKS : RESOLVE_NO_SYMLINKS};
-    scoped_fd int fd = (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+    scoped_fd int fd =
+        open_resolving(path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, flags & O_CREAT ? 0644 : 0,
+                       follows_links ? NO_MAGIC_LINKS : NO_SYMLINKS);
     struct stat status, proc;
     if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
         return fail("%s", path);

@@ -5,7 +5,6 @@
  * the ids are mapped once. The host starts it in the image's directory. */
 #include <fcntl.h>
 #include <grp.h>
-#include <linux/sched.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
@@ -108,10 +107,7 @@ static pid_t fork_machine(uint64_t contents)
     uint64_t flags = CLONE_NEWUSER | CLONE_NEWPID;
     if (!(contents & WIRE_LAUNCH_CGROUP2)) /* Some containers forbid clone3. */
         return (pid_t)syscall(SYS_clone, flags | SIGCHLD, 0, 0, 0, 0);
-    struct clone_args arguments = {.flags = flags | CLONE_INTO_CGROUP,
-                                   .exit_signal = SIGCHLD,
-                                   .cgroup = (unsigned)host.descriptors[host.descriptor_count - 1]};
-    return (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
+    return fork_into_cgroup(flags, host.descriptors[host.descriptor_count - 1]);
 }
 
 static int make_disk(uint64_t contents)

@@ -8,7 +8,7 @@
 #include "agent.h"
 #include "mounts.h"
 
-enum { MAX_SYMLINKS = 40 };
+enum { MAX_SYMLINKS = 40, IS_MOUNT_ROOT = 0x2000 /* STATX_ATTR_MOUNT_ROOT, from Linux 5.8 */ };
 
 static char **pinned; /* parents first */
 static size_t pinned_count;
@@ -19,7 +19,7 @@ static int pin(const char *path, bool *is_symlink)
     if (statx(AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, STATX_TYPE, &status))
         return -1;
     *is_symlink = S_ISLNK(status.stx_mode);
-    if (status.stx_attributes & STATX_ATTR_MOUNT_ROOT)
+    if (status.stx_attributes & IS_MOUNT_ROOT)
         return 0;
     if (!*is_symlink) {
         if (!(pinned = reallocarray(pinned, pinned_count + 1, sizeof *pinned)))

@@ -3,12 +3,11 @@
  * A namespace machine hands the listening socket itself to the host. In a VM, a relay carries each
  * connection over vsock. */
 #include <arpa/inet.h>
-#include <linux/vm_sockets.h>
 #include <signal.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "agent.h"
+#include "vsock.h"
 
 enum { MAX_CONNECTIONS = 64 };
 

@@ -19,24 +19,11 @@ enum { X32_CALLS = 0x40000000 };
 
 /* io_uring is here because it can open sockets without the socket call. */
 static const unsigned absent_calls[] = {
-    SYS_acct,
-    SYS_add_key,
-    SYS_bpf,
-    SYS_delete_module,
-    SYS_finit_module,
-    SYS_init_module,
-    SYS_io_uring_enter,
-    SYS_io_uring_register,
-    SYS_io_uring_setup,
-    SYS_kexec_load,
-    SYS_keyctl,
-    SYS_open_by_handle_at,
-    SYS_quotactl,
-    SYS_perf_event_open,
-    SYS_request_key,
-    SYS_swapon,
-    SYS_syslog,
-    SYS_userfaultfd,
+    SYS_acct,          SYS_add_key,         SYS_bpf,           SYS_delete_module,
+    SYS_finit_module,  SYS_init_module,     NR_IO_URING_ENTER, NR_IO_URING_REGISTER,
+    NR_IO_URING_SETUP, SYS_kexec_load,      SYS_keyctl,        SYS_open_by_handle_at,
+    SYS_quotactl,      SYS_perf_event_open, SYS_request_key,   SYS_swapon,
+    SYS_syslog,        SYS_userfaultfd,
 };
 
 /* With one mapped id these could only fail, and take tar and dpkg with them. */

@@ -1,8 +1,7 @@
 /* The main loop: answers the host's requests, one at a time. */
-#include <linux/vm_sockets.h>
-#include <sys/socket.h>
 
 #include "agent.h"
+#include "vsock.h"
 
 static int (*const handlers[])(struct call *) = {
     [WIRE_HELLO] = identity_renew,   [WIRE_START] = shell_restart,

@@ -1,11 +1,10 @@
-/* Failure messages, and system calls that need a loop or a fallback. */
+/* Failure messages, and system calls that need a loop. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include "agent.h"
 
@@ -62,11 +61,6 @@ int place_fd(int fd, int number)
     if (original < 0 || dup3(original, number, O_CLOEXEC) < 0)
         return fail("open descriptor %d", number);
     return 0;
-}
-
-void close_from(unsigned first)
-{
-    syscall(SYS_close_range, first, ~0U, 0);
 }
 
 void make_parents(char *path)

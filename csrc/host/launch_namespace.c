@@ -1,8 +1,8 @@
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
 #include "../common.h"
+#include "../syscalls.h"
 #include "launch.h"
 #include "link.h"
 
@@ -49,7 +49,7 @@ int launch_namespace(int launcher, uint64_t contents, const int *descriptors, si
     /* The machine waits for our first request, so its pid is still its own. */
     *pid = link.reply.status;
     close_and_clear(&theirs);
-    int pidfd = (int)syscall(SYS_pidfd_open, *pid, 0);
+    int pidfd = open_pidfd(*pid);
     if (pidfd < 0)
         return -errno;
     *channel = steal_fd(&ours);

@@ -8,10 +8,10 @@
 #include <stdbool.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "../common.h"
+#include "../syscalls.h"
 #include "launch.h"
 
 static struct order {
@@ -43,7 +43,7 @@ static int arrange_descriptors(void)
             return -1;
 
     struct rlimit limit;
-    if (syscall(SYS_close_range, count, ~0U, 0) || getrlimit(RLIMIT_NOFILE, &limit))
+    if (close_from((unsigned)count) || getrlimit(RLIMIT_NOFILE, &limit))
         return -1;
     limit.rlim_cur = MIN(limit.rlim_max, order.max_descriptors);
     return setrlimit(RLIMIT_NOFILE, &limit);
@@ -131,7 +131,7 @@ int launch_process(char *const *argv, const char *directory, int log, int contro
     *pid = order.child;
     pthread_mutex_unlock(&order_lock);
 
-    int pidfd = error ? -1 : (int)syscall(SYS_pidfd_open, *pid, 0);
+    int pidfd = error ? -1 : open_pidfd(*pid);
     if (pidfd >= 0)
         return pidfd;
     error = error ? error : errno;
