@@ -1,8 +1,13 @@
-"""Builds the two extensions and the static guest agent. The rest is in pyproject.toml."""
+"""Builds the two extensions and the static guest agent. The rest is in pyproject.toml.
 
+`python setup.py build_ext --inplace` compiles only what has changed.
+"""
+
+import hashlib
 import os
 import shlex
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -13,26 +18,57 @@ FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Wall", "-Wextra"]
 if os.environ.get("AGENTENV_WERROR"):
     FLAGS.append("-Werror")
 
-HEADERS = sorted(map(str, Path("csrc").rglob("*.h")))
+COMPILER = shlex.split(os.environ.get("CC", "cc"))
+STATIC_LIBC = (
+    "\nIt needs the static C library: libc6-dev on Debian and Ubuntu, glibc-static on Fedora."
+)
+
+
+def headers(*folders: str) -> list[Path]:
+    return sorted(path for folder in folders for path in Path(folder).glob("*.h"))
+
+
+def make(target: Path, inputs: list[Path], *arguments: str | Path) -> Path:
+    """Run the compiler, unless the target is newer than its inputs."""
+    if target.exists() and all(path.stat().st_mtime < target.stat().st_mtime for path in inputs):
+        return target
+    command = [*COMPILER, *FLAGS, *map(str, arguments), "-o", str(target)]
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        hint = STATIC_LIBC if "-static" in command and "-lc" in done.stderr else ""
+        raise SystemExit(f"{shlex.join(command)}\n{done.stderr}The build failed.{hint}")
+    print(done.stderr, end="")
+    return target
+
+
+def build_guest_agent(temporary: Path) -> Path:
+    folder = temporary / hashlib.sha256(repr([COMPILER, FLAGS]).encode()).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    source = Path("csrc/preload/crash_report.c")
+    # Nothing that ties it to this C library: it is loaded by the image's bash.
+    flags = ["-shared", "-fPIC", "-s", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
+    library = make(folder / "crash_report.so", [source], *flags, source)
+
+    def compile_one(source: Path) -> Path:
+        inputs = [source, library, *headers("csrc", "csrc/guest")]
+        embedded = f'-DCRASH_REPORT_LIBRARY="{library}"'
+        return make(folder / f"{source.stem}.o", inputs, embedded, "-c", source)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as workers:
+        objects = list(workers.map(compile_one, sorted(Path("csrc/guest").glob("*.c"))))
+    return make(folder / "guest-agent", [*objects, Path("csrc/guest")], "-static", "-s", *objects)
 
 
 class BuildWithGuestAgent(build_ext):
     def build_extension(self, ext: Extension) -> None:
         ext.extra_compile_args = [*FLAGS, "-fvisibility=hidden"]
-        ext.depends = HEADERS
+        ext.depends = list(map(str, headers("csrc", "csrc/host")))
         super().build_extension(ext)
 
     def run(self) -> None:
         super().run()
         target = Path(self.get_ext_fullpath("agentenv._core.batch")).with_name("guest-agent")
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        sources = sorted(map(str, Path("csrc/guest").glob("*.c")))
-        command = [*compiler, *FLAGS, "-static", "-s", *sources, "-o", str(target)]
-        if subprocess.run(command, check=False).returncode:
-            raise SystemExit(
-                "The guest agent did not build. It needs the static C library: "
-                "libc6-dev on Debian and Ubuntu, glibc-static on Fedora."
-            )
+        self.copy_file(str(build_guest_agent(Path(self.build_temp))), str(target))
 
 
 batch = Extension(
@@ -42,7 +78,7 @@ batch = Extension(
 )
 
 setup(
-    ext_modules=cythonize([batch], include_path=["src"], build_dir="build"),
+    ext_modules=cythonize([batch], include_path=["src"], build_dir="build", quiet=True),
     cffi_modules=["src/build_host.py:ffi"],
     cmdclass={"build_ext": BuildWithGuestAgent},
 )

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import functools
 import hashlib
 import os
 import secrets
@@ -15,6 +16,7 @@ from typing import BinaryIO, Self
 
 from agentenv._core import lib
 from agentenv._core.results import call
+from agentenv._mounts import mount_of
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -59,10 +61,21 @@ def nameless_file(name: str) -> BinaryIO:
     return tempfile.TemporaryFile(prefix=name, dir=cache_directory(), buffering=0)
 
 
+@functools.cache
+def _host_tag() -> str:
+    """The same for all processes that share a kernel, and so see each other's locks."""
+    return fingerprint(Path("/proc/sys/kernel/random/boot_id").read_text())[:8]
+
+
+def _lock_scope(folder: Path) -> str:
+    """A name's part that keeps hosts apart, where they may share a folder but not its locks."""
+    return _host_tag() if mount_of(folder).may_be_shared else ""
+
+
 def write_whole(path: Path, content: str | bytes) -> None:
     """Readers see the old content or the new."""
     # One for the whole folder, so that the next writer takes over what a killed one left.
-    draft = path.with_name(f".agentenv-{os.geteuid()}.draft")
+    draft = path.with_name(f".agentenv-{os.geteuid()}{_lock_scope(path.parent)}.draft")
     while True:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb", 0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -104,18 +117,20 @@ def _remove_tree(path: Path) -> None:
 class OwnedDirectory:
     """A directory that is locked while its process lives.
 
-    Making one first sweeps away those in the same place whose owners were killed.
+    Making one first sweeps away those in the same place whose owners were killed. A lock on a
+    directory does not reach other hosts, so on a network file system each sweeps only its own.
     """
 
     PREFIX = "agentenv-tmp-"
 
     def __init__(self, parent: Path, remove: Callable[[Path], None] = _remove_tree) -> None:
         self._remove = remove
-        for stale in parent.glob(self.PREFIX + "[0-9a-f]" * 12):
+        prefix = self.PREFIX + _lock_scope(parent)
+        for stale in parent.glob(prefix + "[0-9a-f]" * 12):
             with suppress(OSError):
                 self._sweep(stale)
         while True:
-            self.path = parent / (self.PREFIX + secrets.token_hex(6))
+            self.path = parent / (prefix + secrets.token_hex(6))
             self.path.mkdir(mode=0o700)
             # Another process's sweep can get in before the lock.
             with suppress(FileNotFoundError):
@@ -174,7 +189,11 @@ def build_once(
                 draft = workshop.path / target.name
                 build(draft)
                 sync_to_disk(draft)
-                draft.rename(target)
+                try:
+                    draft.rename(target)
+                except OSError:
+                    if not target.exists():  # A host that our lock did not reach was first.
+                        raise
         Path(lock.name).unlink(missing_ok=True)
     return target
 

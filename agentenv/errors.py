@@ -5,6 +5,7 @@ import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class AgentEnvError(Exception):
@@ -32,7 +33,24 @@ class MachineError(AgentEnvError):
 
 
 class GuestFileError(AgentEnvError, OSError):
-    """A file in the guest could not be read or written. `errno` is the guest's."""
+    """A file in the guest could not be read or written. `errno` is the guest's.
+
+    As with `OSError` itself, the errno also makes it a `FileNotFoundError`, and so on.
+    """
+
+    def __new__(cls, *arguments: Any) -> "GuestFileError":
+        builtin = type(OSError(*arguments)) if cls is GuestFileError else OSError
+        return OSError.__new__(_GUEST_FILE_ERRORS.get(builtin, cls), *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind, *rest = tuple(super().__reduce__())
+        return (GuestFileError if kind in _GUEST_FILE_ERRORS.values() else kind), *rest
+
+
+_GUEST_FILE_ERRORS: dict[type[OSError], type[GuestFileError]] = {
+    builtin: type("GuestFileError", (GuestFileError, builtin), {})
+    for builtin in {type(OSError(code, "")) for code in errno.errorcode} - {OSError}
+}
 
 
 class TaskError(AgentEnvError):
@@ -63,6 +81,8 @@ def _describe_limit(error: OSError) -> str:
         return f"{error}; free some disk, or point AGENTENV_HOME and TMPDIR at another"
     if error.errno == errno.EAGAIN:
         return "the limit on processes is reached; raise `ulimit -u` or the cgroup's pids.max"
+    if error.errno in (errno.ENOLCK, errno.ENOSYS):
+        return f"{error}; if the cache's file system has no locks, point AGENTENV_HOME at another"
     return str(error)
 
 

@@ -11,6 +11,7 @@ enum {
     WIRE_VERSION = 1,
     WIRE_VSOCK_PORT = 52,
     WIRE_PROXY_PORT = 61080, /* on the guest's loopback, above the ephemeral ports, and on vsock */
+    WIRE_DIAL_PORT = 53,     /* on vsock: takes "ADDRESS PORT\n" of the guest's, and answers "\n" */
     WIRE_MAX_ACTION = 2097152,
     WIRE_MAX_PAYLOAD = 2101248, /* above WIRE_MAX_ACTION, so the guest can refuse an action */
     WIRE_MAX_OUTPUT = 67108864,
@@ -49,7 +50,12 @@ enum wire_op {
         23,          /* A command that is to answer WIRE_DRIVE. With no time-out it starts later. */
     WIRE_DRIVE = 24, /* Like WIRE_RUN, but a line for the driver, which replies with a line. */
     WIRE_READ_DIRECT = 25, /* Like WIRE_READ, but follows no symlink. */
+    WIRE_SOCKETS = 26, /* The reply carries a socket that answers an address family's byte with a
+                          new TCP socket of the guest's. */
 };
+
+/* WIRE_START's arg. Its reply has WIRE_SHELL_LOST if the start-up files had to be skipped. */
+enum { WIRE_START_NO_STARTUP_FILES = 1 };
 
 enum wire_flag {
     WIRE_FAILED = 1, /* The payload says why, and the status is an errno. */

@@ -154,3 +154,36 @@ def solve(env, task, seed=0):
 
 def default_tasks(env):
     return env.unwrapped._episodes.options.tasks
+
+
+def with_longer_limits(attempt):
+    """The first true result of `attempt(seconds)`, for work that must get going before its limit."""
+    seconds = BRIEFLY
+    while not (result := attempt(seconds)):
+        assert seconds < AMPLE, "it never got going"
+        seconds *= 2
+    return result
+
+
+def run_until_begun(box, endless, **options):
+    """The result of a command that prints "begun", and then runs into its time-out."""
+
+    def attempt(seconds):
+        result = box.run(endless, seconds, **options)
+        return result.output.startswith("begun") and result
+
+    return with_longer_limits(attempt)
+
+
+def step_briefly(env, endless, has_begun=lambda observation: True):
+    """One step that runs into a short time-out. The env's other steps keep theirs."""
+    limits = env.unwrapped._episodes._batch.step_timeouts_ms
+    usual = limits[0]
+
+    def attempt(seconds):
+        limits[0] = seconds * 1000
+        step = env.step(endless)
+        limits[0] = usual
+        return has_begun(step[0]) and step
+
+    return with_longer_limits(attempt)

@@ -9,11 +9,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agentenv._core import ffi, lib
-from agentenv._core.results import PROBLEM_BYTES, call, milliseconds, problem_buffer
+from agentenv._core.results import (
+    PROBLEM_BYTES,
+    StepFailedError,
+    call,
+    milliseconds,
+    problem_buffer,
+)
 from agentenv.errors import MachineError
 
 # How long past a request's own time-out the guest may stay silent before we call it dead.
-GRACE_SECONDS = 10.0
+GRACE_SECONDS = 20.0
 
 _allocate = ffi.new_allocator(should_clear_after_alloc=False)
 
@@ -30,7 +36,7 @@ class Reply(NamedTuple):
 
     def checked(self) -> "Reply":
         if self.flags & lib.WIRE_FAILED:
-            raise MachineError(f"could not {self.text}")
+            raise StepFailedError(f"could not {self.text}")
         return self
 
 

@@ -22,6 +22,10 @@ _MACHINE_FAULTS = {
 }
 
 
+class StepFailedError(MachineError):
+    """The guest agent answered, and named a step of its work that failed."""
+
+
 def describe_fault(code: int) -> str:
     return _MACHINE_FAULTS.get(code) or os.strerror(code)
 
@@ -38,7 +42,7 @@ def call(function: Callable[..., int], *arguments: Any, problem: Any = None) -> 
     if result >= 0:
         return result
     if result == -errno.EREMOTEIO:
-        raise MachineError(f"could not {ffi.string(problem).decode(errors='replace')}")
+        raise StepFailedError(f"could not {ffi.string(problem).decode(errors='replace')}")
     if -result in _MACHINE_FAULTS:
         raise MachineError(describe_fault(-result))
     raise OSError(-result, os.strerror(-result))

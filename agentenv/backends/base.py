@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import itertools
+import logging
 import math
 import os
 import socket
@@ -18,8 +19,10 @@ from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
 from agentenv.errors import MachineError, TaskError, host_errors
 from agentenv.images.image import Image
-from agentenv.network.proxy import Gate
+from agentenv.network.proxy import Dial, Gate
 from agentenv.network.rules import Rules
+
+logger = logging.getLogger("agentenv.images")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Spec:
 
     def agent_settings(self) -> list[str]:
         return [
+            f"vcpus={self.vcpus}",
             f"max_processes={self.max_processes}",
             f"memory_mib={self.mem_size_mib}",
             f"disk_mib={self.disk_mib or 0}",
@@ -115,7 +119,8 @@ class Machine(abc.ABC):
             self.gate.rules = rules
             return
         with host_errors("open the proxy"):
-            self.gate = Gate(self._listen(), rules)
+            listener, dial = self._listen()
+            self.gate = Gate(listener, rules, dial)
 
     def _close_gate(self) -> None:
         gate, self.gate = self.gate, None
@@ -123,14 +128,18 @@ class Machine(abc.ABC):
             gate.close()
 
     @abc.abstractmethod
-    def _listen(self) -> socket.socket:
-        """Where the guest's connections to the proxy arrive."""
+    def _listen(self) -> tuple[socket.socket, Dial]:
+        """Where the guest's connections to the proxy arrive, and the way back to its own ports."""
 
-    def start_shell(self, read_only: Sequence[str] = ()) -> None:
+    def start_shell(self, read_only: Sequence[str] = (), *, startup_files: bool = True) -> None:
         """Put up a new wall, with a new shell inside it."""
         reply = self.channel.request(
-            lib.WIRE_START, b"".join(os.fsencode(p) + b"\0" for p in read_only)
+            lib.WIRE_START,
+            b"".join(os.fsencode(p) + b"\0" for p in read_only),
+            arg=0 if startup_files else lib.WIRE_START_NO_STARTUP_FILES,
         )
+        if reply.flags & lib.WIRE_SHELL_LOST:
+            logger.warning("The shell's start-up files end or block it, so they were skipped.")
         if reply.flags & lib.WIRE_FAILED:
             if reply.text.startswith("read_only"):
                 raise TaskError(f"The task's {reply.text}")

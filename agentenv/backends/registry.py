@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 
 from agentenv.backends.base import Launcher, Machine, Spec
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
+from agentenv.backends.host_kernel import require_system_calls
 from agentenv.backends.namespace.launcher import NamespaceLauncher
 
 _KINDS: dict[str, type[FirecrackerLauncher | NamespaceLauncher]] = {
@@ -29,6 +30,7 @@ _entries: dict[Spec, _Entry] = {}
 
 
 def acquire_launcher(spec: Spec) -> Launcher:
+    require_system_calls()
     with _lock:
         entry = _entries.get(spec) or _entries.setdefault(spec, _Entry())
         entry.users += 1

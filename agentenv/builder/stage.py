@@ -5,6 +5,7 @@ Each commit stores a whole image, so steps are gathered: copies, then commands, 
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,9 @@ from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
 
 DISK_MIB = 32 << 10
+
+# A machine has file systems of its own there.
+_MOUNTED = re.compile(r"/(dev|proc|sys)(/|$)")
 
 
 @contextmanager
@@ -103,14 +107,14 @@ class Stage:
         with blaming(self._runs[0].where), lone_machine(spec) as machine:
             if network.needs_proxy:
                 machine.open_gate(network)
-            for payload in records.encode(copied):
+            for payload in records.encode(e for e in copied if not _MOUNTED.match(e[0])):
                 machine.channel.require(lib.WIRE_UNPACK, payload)
             with tqdm(self._runs, disable=None, leave=False, unit="step") as bar:
                 for step in bar:
                     bar.set_description(step.where)
                     with blaming(step.where):
                         step.apply(machine, proxy_variables(network, "build"))
-            machine.start_shell()
+            machine.start_shell(startup_files=False)
             records.apply(tree, machine.channel.pack(spec.max_changed_bytes), spool)
         tree.remove("/dev/shm")
         return tree

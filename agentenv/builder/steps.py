@@ -104,7 +104,8 @@ class Run(NamedTuple):
         for payload in records.encode([(SCRIPT_PATH, Node.file(self.script.encode(), 0o755))]):
             machine.channel.require(lib.WIRE_UNPACK, payload)
         machine.set_profile(self.profile.with_variables(proxy))
-        machine.start_shell()  # It also ends whatever the last step left running.
+        # It also ends whatever the last step left running.
+        machine.start_shell(startup_files=False)
         command = f"(exec {shlex.join(self.words)})".encode(errors="surrogatepass")
         reply = machine.channel.require(
             lib.WIRE_RUN,

@@ -7,16 +7,24 @@ import platform
 import resource
 import textwrap
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import agentenv
-from agentenv._core import GUEST_AGENT
-from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
+from agentenv._mounts import mount_of
+from agentenv._storage import cache_directory
+from agentenv.backends.firecracker.host import (
+    creates_vms_slowly,
+    find_firecracker,
+    find_kernel,
+    require_kvm,
+)
+from agentenv.backends.host_kernel import read_setting, require_system_calls
 from agentenv.backends.namespace import cgroups
+from agentenv.backends.namespace.diagnosis import Host
 from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.backends.selection import firecracker_problem
 from agentenv.cli.flags import add_json_flag
+from agentenv.errors import host_errors
 from agentenv.vector.episodes import DESCRIPTORS_PER_ENV
 
 _ENOUGH_ENVS = 256
@@ -34,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    findings = [*_firecracker(), *_namespace(), *_limits()]
+    host = Host.inspect()
+    findings = [_kernel(host), *_firecracker(host), *_namespace(host), _cache(), *_limits()]
     working = {finding.check for finding in findings if finding.status == "ok"}
     backend = next((b for b in ("firecracker", "namespace") if f"{b} backend" in working), None)
     if arguments.json:
@@ -48,34 +57,48 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if backend else 1
 
 
-def _read(path: str) -> str:
+def _kernel(host: Host) -> Finding:
     try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
+        require_system_calls()
+    except agentenv.HostError as error:
+        return Finding("host kernel", "broken", str(error))
+    return Finding("host kernel", "ok", f"Linux {host.release}")
 
 
-def _in_container() -> bool:
-    return any(
-        map(os.path.exists, ["/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io"])
+def _cache() -> Finding:
+    try:
+        with host_errors("open the cache"):
+            folder = cache_directory()
+    except agentenv.HostError as error:
+        return Finding("cache", "broken", str(error), "Point AGENTENV_HOME at a folder of yours.")
+    if not (mount := mount_of(folder)).may_be_shared:
+        return Finding("cache", "ok", str(folder))
+    detail = (
+        f"{folder} is on {mount.kind}. Hosts can share it, but `namespace` unpacks each image "
+        "into TMPDIR on every run, and `image prune` is refused."
     )
+    return Finding("cache", "limited", detail, "Point AGENTENV_HOME at a local disk.")
 
 
-def _kvm_remedy() -> str:
+def _kvm_remedy(host: Host) -> str:
     if platform.machine() != "x86_64" or os.path.exists("/sys/module/kvm_pvm"):
         return "Use the namespace backend, or an x86-64 host with hardware virtualisation."
+    if host.place == "slurm":
+        return "Ask the cluster's admins to let jobs open /dev/kvm, or use the namespace backend."
     if os.path.exists("/dev/kvm"):
         return "Run `sudo usermod -aG kvm $USER`, and log in again."
-    if _in_container():
-        return "Start the container with `--device /dev/kvm`."
+    if host.place == "kubernetes":
+        return "Give the pod /dev/kvm by a device plugin, or make it privileged (not tried)."
+    if host.place != "host":
+        return "Start the container with `--device /dev/kvm` (not tried)."
     return "Turn on virtualisation in the firmware, or nested virtualisation for a cloud VM."
 
 
-def _firecracker() -> Iterator[Finding]:
+def _firecracker(host: Host) -> Iterator[Finding]:
     try:
         require_kvm()
     except agentenv.HostError as error:
-        yield Finding("KVM", "broken", str(error), _kvm_remedy())
+        yield Finding("KVM", "broken", str(error), _kvm_remedy(host))
         return
     yield Finding("KVM", "ok", "/dev/kvm opens.")
     try:
@@ -92,42 +115,23 @@ def _firecracker() -> Iterator[Finding]:
     if not firecracker.shares_memory:
         remedy = "A shared window needs Firecracker 1.14 or later, and 40 physical address bits."
         yield Finding("frames", "limited", "Frames are copied over vsock.", remedy)
-
-
-def user_namespace_remedy(settings: dict[str, str], *, in_container: bool) -> str:
-    """What to change, given the host's sysctls."""
-    if settings.get("user.max_user_namespaces") == "0":
-        return "Run `sudo sysctl user.max_user_namespaces=65536`."
-    if settings.get("kernel.unprivileged_userns_clone") == "0":
-        return "Run `sudo sysctl kernel.unprivileged_userns_clone=1`."
-    if in_container:
-        return (
-            "Start the container with `--security-opt seccomp=unconfined\n"
-            "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`."
+    nx_huge_pages = read_setting("/sys/module/kvm/parameters/nx_huge_pages")
+    if creates_vms_slowly(host.release, host.mounts, nx_huge_pages):
+        remedy = (
+            "Run `sudo mount -o remount,favordynmods /sys/fs/cgroup`; with cgroup v1, boot with\n"
+            "cgroup_favordynmods=true. Or, if the CPU is not affected by iTLB multihit, boot with\n"
+            "kvm.nx_huge_pages=never."
         )
-    if settings.get("kernel.apparmor_restrict_unprivileged_userns") == "1":
-        return (
-            "AppArmor restricts user namespaces. Put this in /etc/apparmor.d/agentenv,\n"
-            "and run `sudo apparmor_parser -r /etc/apparmor.d/agentenv`:\n"
-            "  abi <abi/4.0>,\n"
-            f'  profile agentenv "{GUEST_AGENT}" flags=(unconfined) {{ userns, }}'
-        )
-    return "The backend needs Linux 5.11 or later, with user namespaces and overlayfs."
+        yield Finding("VM creation", "limited", "On Linux 6.1, each VM is slow to create.", remedy)
 
 
-def _namespace() -> Iterator[Finding]:
+def _namespace(host: Host) -> Iterator[Finding]:
     try:
         with agentenv.Sandbox(backend="namespace") as box:
             can_replace_folders = not box.run("rmdir /opt && mkdir /opt").exit_code
     except agentenv.AgentEnvError as error:
-        names = [
-            "user.max_user_namespaces",
-            "kernel.unprivileged_userns_clone",
-            "kernel.apparmor_restrict_unprivileged_userns",
-        ]
-        settings = {name: _read(f"/proc/sys/{name.replace('.', '/')}") for name in names}
-        remedy = user_namespace_remedy(settings, in_container=_in_container())
-        yield Finding("namespace backend", "broken", str(error).partition(" `agentenv")[0], remedy)
+        detail, _, remedy = str(error).partition("\n")
+        yield Finding("namespace backend", "broken", detail, remedy)
         return
     yield Finding("namespace backend", "ok", "A machine starts and answers.")
 
@@ -139,16 +143,16 @@ def _namespace() -> Iterator[Finding]:
     if not can_replace_folders:
         detail = "A folder of the image cannot be deleted and made again."
         yield Finding("overlay", "limited", detail, "This works from Linux 6.6 on.")
-    yield _cgroups()
+    if not read_setting("/proc/sys/kernel/ns_last_pid"):
+        detail = "A verifier sees the policy's processes under other pids."
+        yield Finding("pids", "limited", detail, "Use a kernel with CONFIG_CHECKPOINT_RESTORE.")
+    yield _cgroups(host.cgroup_remedy())
 
 
-def _cgroups() -> Finding:
+def _cgroups(remedy: str) -> Finding:
     controllers = cgroups.find_parents()
-    remedy = (
-        "Run under `systemd-run --user --scope`, with Delegate=cpu memory pids for user@.service."
-    )
     if not controllers:
-        detail = "None: memory is limited only for each process, and CPU not at all."
+        detail = "None: CPU is not limited, and memory only by polling, so it can overshoot."
         return Finding("cgroups", "limited", detail, remedy)
     if "cpu" not in controllers:
         return Finding(
@@ -163,7 +167,7 @@ def _limits() -> Iterator[Finding]:
     # An env and its spare each have an agent, the wall's init and a shell.
     if (processes := resource.getrlimit(resource.RLIMIT_NPROC)[0]) != resource.RLIM_INFINITY:
         yield _room("processes", processes, 6, "Raise `ulimit -u`.")
-    if namespaces := _read("/proc/sys/user/max_mnt_namespaces"):
+    if namespaces := read_setting("/proc/sys/user/max_mnt_namespaces"):
         yield _room("namespaces", int(namespaces), 4, "Raise the sysctls user.max_*_namespaces.")
 
 

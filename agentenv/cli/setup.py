@@ -6,10 +6,10 @@ import os
 import platform
 from pathlib import Path
 
-from agentenv.backends.firecracker.host import find_firecracker, require_kvm
+from agentenv.backends.firecracker.host import find_firecracker, inspect_firecracker, require_kvm
 from agentenv.cli.flags import add_json_flag
-from agentenv.errors import HostError
-from agentenv.images.downloads import install_firecracker, install_kernel
+from agentenv.errors import ArgumentError, HostError
+from agentenv.images.downloads import install_firecracker, install_kernel, install_other_firecracker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,29 +17,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--firecracker-archive",
         type=Path,
         metavar="FILE",
-        help="the pinned release's .tgz, if it was downloaded elsewhere",
+        help="a release's .tgz, if it was downloaded elsewhere",
+    )
+    parser.add_argument(
+        "--firecracker-sha256",
+        metavar="HASH",
+        help="that file's published hash, if it is not the pinned release",
+    )
+    parser.add_argument(
+        "--kernel",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a guest kernel's package, folder or vmlinuz; repeat it for a package of modules",
     )
     parser.add_argument("--if-kvm", action="store_true", help="do nothing if KVM cannot be used")
     add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = _install(arguments.firecracker_archive, only_if_kvm=arguments.if_kvm)
+    report = _install(arguments)
     lines = (f"{name}: {value}" for name, value in report.items())
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(lines))
     return 0
 
 
-def _install(archive: Path | None, *, only_if_kvm: bool) -> dict[str, str]:
+def _install(arguments: argparse.Namespace) -> dict[str, str]:
+    archive, sha256 = arguments.firecracker_archive, arguments.firecracker_sha256
+    if sha256 and not archive:
+        raise ArgumentError("--firecracker-sha256 needs --firecracker-archive")
     try:
         require_kvm()
     except HostError as error:
-        if only_if_kvm:
+        if arguments.if_kvm:
             return {"firecracker": f"not installed. {error}"}
         if platform.machine() != "x86_64":
             raise
-    kernel = install_kernel()
-    if archive or not os.environ.get("AGENTENV_FIRECRACKER"):
+    kernel = install_kernel(arguments.kernel)
+    if sha256:
+        install_other_firecracker(archive, sha256, inspect_firecracker)
+    elif archive or not os.environ.get("AGENTENV_FIRECRACKER"):
         install_firecracker(archive)
     firecracker = find_firecracker()
     return {

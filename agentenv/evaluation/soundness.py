@@ -44,6 +44,8 @@ _OPEN_SYSTEM = (
     f"read_only = {json.dumps(SYSTEM)}"
 )
 
+_NAME_FILES = {"/etc/hosts", "/etc/hostname"}
+
 ROWS = 5
 
 
@@ -157,7 +159,7 @@ def _play(envs: MachineVectorEnv, solutions: list[str | Solver | None]) -> list[
 
 
 def _files_of(machine: Machine, task: Task, family: Family) -> dict[str, object]:
-    """All that a machine has changed, but for times, services' logs and a driver's own files."""
+    """All that a machine has changed, but for times, its name, logs and a driver's own files."""
     tree, logs = FileTree(), {log_of(name) for name in task.services}
     with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
         records.apply(
@@ -166,5 +168,6 @@ def _files_of(machine: Machine, task: Task, family: Family) -> dict[str, object]
         return {
             path: (node.mode, node.uid) if node.is_directory else node.digest()
             for path, node in tree.root.walk()
-            if path not in logs and not (family.driver and path.startswith("/dev/shm/"))
+            if path not in logs | _NAME_FILES
+            and not (family.driver and path.startswith("/dev/shm/"))
         }

@@ -12,6 +12,7 @@ from agentenv.errors import HostError, ImageError
 from agentenv.images import store
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
+from agentenv.images.tree import Node
 
 _WORD = re.compile(r"[a-z0-9][a-z0-9+.-]*")
 
@@ -28,7 +29,7 @@ _DEBIAN_SUITES = [
     "sid",
 ]
 
-_UBUNTU_KEYS = Path("/usr/share/keyrings/ubuntu-archive-keyring.gpg")
+_KEYRINGS = Path("/usr/share/keyrings")
 
 _OPTIONS = [
     "--mode=unshare",  # As root too, so that its mounts are never the host's.
@@ -59,14 +60,25 @@ def _host_sources(suite: str) -> list[str]:
     return list(dict.fromkeys(f"deb {' '.join(row)}" for row in rows))
 
 
+def _keyring(suite: str) -> Path:
+    """A host has only its own distribution's keys, unless the other's package is installed."""
+    is_debian = suite in _DEBIAN_SUITES
+    origin, package = (
+        ("Debian", "debian-archive-keyring") if is_debian else ("Ubuntu", "ubuntu-keyring")
+    )
+    if not (path := _KEYRINGS / f"{origin.lower()}-archive-keyring.gpg").exists():
+        raise HostError(f"Taking {suite} for {origin}'s, which needs the package {package}")
+    return path
+
+
 def _run(suite: str, packages: Sequence[str], target: Path) -> None:
+    included = [f"--keyring={_keyring(suite)}"]
     if not shutil.which("mmdebstrap"):
         raise HostError("Bootstrapping an image needs mmdebstrap: install that package")
-    included = [f"--include={','.join(packages)}"] * bool(packages)
+    if packages:
+        included.append(f"--include={','.join(packages)}")
     if suite not in _DEBIAN_SUITES:
-        if not _UBUNTU_KEYS.exists():
-            raise HostError(f"Taking {suite} for Ubuntu's, which needs the package ubuntu-keyring")
-        included += ["--components=main,universe", f"--keyring={_UBUNTU_KEYS}"]
+        included.append("--components=main,universe")
     argv = ["mmdebstrap", *_OPTIONS, *included, suite, str(target), *_host_sources(suite)]
     # On a terminal it draws its own progress bars.
     output = None if sys.stderr.isatty() else subprocess.PIPE
@@ -91,8 +103,9 @@ def bootstrap(suite: str, packages: Sequence[str] = (), *, refresh: bool = False
         with store.workshop() as place:
             _run(suite, packages, place / "root.tar")
             tree = read_tar(place / "root.tar")
-            for path in ("/etc/hostname", "/etc/resolv.conf"):  # They are copies of the host's.
-                tree.remove(path)
+            # Both are copies of the host's. Each machine writes its own name.
+            tree.remove("/etc/resolv.conf")
+            tree.put("/etc/hostname", Node.file(b""))
             return store.add(tree, Settings())
 
     label = "" if packages else f"debootstrap:{suite}"

@@ -2,28 +2,37 @@
 
 import hashlib
 import http.client
-import os
 import re
-import shutil
-import subprocess
 import tarfile
 import urllib.request
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-from agentenv._storage import OwnedDirectory, build_once, cache_directory
+from agentenv._storage import OwnedDirectory, build_once, cache_directory, publish, sync_to_disk
 from agentenv.errors import HostError, host_errors
-from agentenv.images.kernel import read_modules, read_vmlinux
+from agentenv.images.kernel_sources import convert, default_sources
 from agentenv.images.recipe import read_recipe
 
 _MAX_ARCHIVE_BYTES = 256 << 20
-_KERNEL_PACKAGE = re.compile(r"^ *Depends: (linux-(?:image|modules|binary)-\d\S+)$", re.MULTILINE)
+_ANY_RELEASE = ["firecracker-v*-x86_64", "jailer-v*-x86_64"]
+
+
+def _pinned_firecracker() -> Path:
+    name = str(read_recipe("firecracker")["members"][0])
+    return cache_directory("bin") / name / name
+
+
+def _release_of(program: Path) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", program.name)[:3]]
 
 
 def installed_firecracker() -> Path:
-    name = str(read_recipe("firecracker")["members"][0])
-    return cache_directory("bin") / name / name
+    """The newest that `setup` has installed, or else where it would put the pinned release."""
+    found = cache_directory("bin").glob(f"{_ANY_RELEASE[0]}/{_ANY_RELEASE[0]}")
+    return max(found, key=_release_of, default=_pinned_firecracker())
 
 
 def installed_kernel() -> Path:
@@ -32,30 +41,44 @@ def installed_kernel() -> Path:
 
 def install_firecracker(archive: Path | None = None) -> Path:
     """Install the pinned release, from `archive` if it was downloaded elsewhere."""
-    release = read_recipe("firecracker")
+    release, pinned = read_recipe("firecracker"), _pinned_firecracker()
     url = archive.absolute().as_uri() if archive else release["url"]
-    build_once(
-        installed_firecracker().parent,
-        lambda target: fetch_members(url, release["sha256"], release["members"], target),
-    )
+    if archive or _release_of(installed_firecracker()) <= _release_of(pinned):
+        build_once(
+            pinned.parent, lambda to: fetch_members(url, release["sha256"], release["members"], to)
+        )
+    return installed_firecracker()
+
+
+def install_other_firecracker(archive: Path, sha256: str, check: Callable[[Path], object]) -> Path:
+    """Install any release beside the others, unless `check` raises for its program."""
+    with host_errors("install Firecracker"), OwnedDirectory(cache_directory("bin")) as work:
+        draft = work.path / "release"
+        fetch_members(archive.absolute().as_uri(), sha256.lower(), _ANY_RELEASE, draft)
+        check(program := next(draft.glob(_ANY_RELEASE[0])))
+        sync_to_disk(draft)
+        publish(draft, cache_directory("bin") / program.name)
     return installed_firecracker()
 
 
 def fetch_members(url: str, sha256: str, members: list[str], target: Path) -> None:
-    """Download a tar archive, check it, and keep some programs from it in a new folder."""
+    """Download a tar archive, check it, and keep the programs that match `members` in a folder."""
     archive_path = target.with_name("download.tgz")
     if (actual := _download(url, archive_path)) != sha256:
         raise HostError(
-            f"{url} has SHA-256 {actual}, not the pinned {sha256}; nothing is installed"
+            f"{url} has SHA-256 {actual}, not the pinned {sha256}; nothing is installed. For "
+            "another release, give its published hash to `agentenv setup --firecracker-sha256`."
         )
     target.mkdir()
     with tarfile.open(archive_path) as archive:
         for entry in archive:
             name = PurePosixPath(entry.name).name
-            if name in members and (file := archive.extractfile(entry)):
+            if any(fnmatch(name, each) for each in members) and (
+                file := archive.extractfile(entry)
+            ):
                 (target / name).write_bytes(file.read())
                 (target / name).chmod(0o755)
-    if missing := set(members) - set(os.listdir(target)):
+    if missing := [each for each in members if not any(target.glob(each))]:
         raise HostError(f"{url} holds no {min(missing)}")
 
 
@@ -78,62 +101,14 @@ def _download(url: str, target: Path) -> str:
     return digest.hexdigest()
 
 
-def install_kernel() -> Path:
-    with host_errors("install the guest kernel"):
-        build_once(installed_kernel().parent, _build_kernel)
+def install_kernel(sources: Sequence[Path] = ()) -> Path:
+    """Install the kernel that `sources` hold, in place of any other. With none, get a stock one."""
+    folder = installed_kernel().parent
+    with host_errors("install the guest kernel"), OwnedDirectory(folder.parent) as work:
+        if sources:
+            convert(sources, draft := work.path / "kernel", work.path)
+            sync_to_disk(draft)
+            publish(draft, folder)
+        else:
+            build_once(folder, lambda to: convert(default_sources(work.path), to, work.path))
     return installed_kernel()
-
-
-def _build_kernel(target: Path) -> None:
-    if not shutil.which("apt-get"):
-        raise HostError(
-            "The guest kernel comes through apt, which this host lacks. Pass a kernel of your own "
-            "as kernel_image, or copy the cache's `kernel` folder from a Debian or Ubuntu host."
-        )
-    with OwnedDirectory(target.parent) as work:
-        tree = work.path / "tree"
-        for package in tqdm(_download_packages(work.path), desc="Guest kernel", disable=None):
-            _run(["dpkg-deb", "--extract", str(package), str(tree)], work.path)
-        if not (image := next(tree.rglob("vmlinuz*"), None)):
-            raise HostError("The distribution's kernel packages hold no vmlinuz")
-        (target / "modules").mkdir(parents=True)
-        (target / "vmlinux").write_bytes(read_vmlinux(image))
-        for name, module in read_modules(tree).items():
-            (target / "modules" / f"{name}.ko").write_bytes(module)
-
-
-def _download_packages(folder: Path) -> list[Path]:
-    # Lists of our own: the system's may be missing or stale, and only root can refresh them.
-    (folder / "lists/partial").mkdir(parents=True)
-    settings = [f"Dir::State::Lists={folder}/lists", f"Dir::Cache={folder}", "Debug::NoLocking=1"]
-    if os.geteuid() == 0:
-        settings.append("APT::Sandbox::User=root")
-    options = [f"-o{setting}" for setting in settings]
-    # One unreachable source fails the update, and need not matter.
-    complaints = _run(["apt-get", *options, "-qq", "update"], folder, check=False).stderr
-
-    candidates = read_recipe("kernel")["packages"]
-    for candidate in candidates:
-        names: set[str] = set()
-        unexplored = [candidate]
-        while unexplored:  # Ubuntu keeps the modules in a package of their own.
-            depends = _run(
-                ["apt-cache", *options, "depends", unexplored.pop()], folder, check=False
-            )
-            found = set(_KERNEL_PACKAGE.findall(depends.stdout)) - names
-            names |= found
-            unexplored += found
-        if names:
-            _run(["apt-get", *options, "-qq", "download", *names], folder)
-            return list(folder.glob("*.deb"))
-    raise HostError(f"apt's sources offer none of {', '.join(candidates)}. {complaints}".strip())
-
-
-def _run(argv: list[str], folder: Path, *, check: bool = True) -> subprocess.CompletedProcess[str]:
-    environment = {**os.environ, "LC_ALL": "C"}
-    done = subprocess.run(
-        argv, cwd=folder, env=environment, capture_output=True, text=True, check=False
-    )
-    if check and done.returncode:
-        raise HostError(f"{argv[0]} failed: {done.stderr.strip()}")
-    return done

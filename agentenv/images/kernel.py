@@ -5,7 +5,7 @@ import re
 import stat
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from agentenv.errors import HostError
@@ -14,6 +14,7 @@ from agentenv.images.recipe import read_recipe
 _ELF = b"\x7fELF"
 _LZ4_LEGACY = b"\x02\x21\x4c\x18"
 _LZ4_BLOCK = 8 << 20
+_OLDEST = (5, 10)
 
 
 def _lz4_blocks(data: bytes) -> Iterator[bytes]:
@@ -27,7 +28,7 @@ def _lz4_blocks(data: bytes) -> Iterator[bytes]:
 
 
 def _decompress(data: bytes) -> bytes:
-    """Undo any compression that Debian or Ubuntu use for kernels and modules."""
+    """Undo any compression that distributions use for kernels and modules."""
     import zstandard
 
     if data.startswith(_LZ4_LEGACY):
@@ -53,12 +54,22 @@ def read_vmlinux(path: Path) -> bytes:
             raise HostError(f"The kernel {path} is damaged: {error}") from error
     if not data.startswith(_ELF):
         raise HostError(f"{path} is neither an ELF vmlinux nor a bzImage that we can unpack")
+    banner = re.search(rb"Linux version (\d+)\.(\d+)", data)
+    if banner and (version := (int(banner[1]), int(banner[2]))) < _OLDEST:
+        raise HostError(
+            f"The guest kernel {path.name} is Linux {version[0]}.{version[1]}, and guests need "
+            "5.10 or later. Bring a newer kernel's package, and run `agentenv setup --kernel FILE`."
+        )
     return data
 
 
-def read_modules(folder: Path) -> dict[str, bytes]:
-    """The recipe's modules under `folder`, each after those that it depends on."""
-    files = {path.name.split(".")[0].replace("-", "_"): path for path in folder.rglob("*.ko*")}
+def _module_name(path: str | Path) -> str:
+    return Path(path).name.split(".")[0].replace("-", "_")
+
+
+def read_modules(*folders: Path) -> dict[str, bytes]:
+    """The recipe's modules under the folders, each after those that it depends on."""
+    files = {_module_name(path): path for folder in folders for path in folder.rglob("*.ko*")}
     ordered: dict[str, bytes] = {}
 
     def add(name: str) -> None:
@@ -70,9 +81,17 @@ def read_modules(folder: Path) -> dict[str, bytes]:
             add(dependency.replace("-", "_"))
         ordered[name] = module
 
-    for name in read_recipe("kernel")["modules"]:
+    recipe = read_recipe("kernel")
+    for name in recipe["optional_modules"] + recipe["modules"]:
         add(name)
     return ordered
+
+
+def missing_modules(modules: Collection[str], folders: Iterable[Path]) -> list[str]:
+    """Those that are neither there nor built in. With no list of the latter, only a boot tells."""
+    lists = [path for folder in folders for path in folder.rglob("modules.builtin")]
+    had = {*modules, *(_module_name(line) for path in lists for line in path.read_text().split())}
+    return [name for name in read_recipe("kernel")["modules"] if lists and name not in had]
 
 
 def modules_for(kernel: Path) -> Path:
@@ -80,7 +99,9 @@ def modules_for(kernel: Path) -> Path:
     version = kernel.name.partition("-")[2]
     if version and (installed := kernel.parent.parent / "lib/modules" / version).is_dir():
         return installed
-    return kernel.with_name("modules")
+    return (
+        kernel.parent if kernel.with_name("modules.dep").exists() else kernel.with_name("modules")
+    )
 
 
 def write_initramfs(target: Path, agent: Path, modules: dict[str, bytes]) -> None:

@@ -15,7 +15,7 @@ from agentenv.images.recipe import read_recipe
 from agentenv.images.tree import FileTree, Node
 
 # Raise this when `assemble` makes a different image from the same recipe.
-_ASSEMBLY_VERSION = 2
+_ASSEMBLY_VERSION = 3
 
 _LIBRARY = re.compile(r"^\t(?:\S+ => )?(/\S+) \(0x", re.MULTILINE)
 _LIBRARY_INDEX = Path("/etc/ld.so.cache")
@@ -86,10 +86,12 @@ def _library_index(paths: Collection[str]) -> bytes:
 def assemble() -> FileTree:
     recipe, tree = read_recipe("minimal"), FileTree()
     copies = _host_files()
-    sources = {source.resolve() for source in copies.values()}
-    nodes = {source: Node.file(source.read_bytes(), 0o755) for source in sources}
+    nodes: dict[tuple[int, int], Node] = {}  # Some coreutils are one program with many names.
     for path, source in copies.items():
-        tree.put(path, nodes[source.resolve()])
+        status = source.stat()
+        if (inode := (status.st_dev, status.st_ino)) not in nodes:
+            nodes[inode] = Node.file(source.read_bytes(), 0o755)
+        tree.put(path, nodes[inode])
     for path, text in recipe["files"].items():
         tree.put(path, Node.file(text.encode()))
     tree.put(str(_LIBRARY_INDEX), Node.file(_library_index(copies)))

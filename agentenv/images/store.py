@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentenv._mounts import mount_of
 from agentenv._storage import OwnedDirectory, cache_directory, fingerprint, write_whole
 from agentenv.errors import ImageError
 from agentenv.images.archives import spill, tar_chunks
@@ -151,6 +152,11 @@ def listings() -> list[Listing]:
 
 def prune(keep: Collection[str], remove_tree: Callable[[Path], None]) -> list[str]:
     """Delete all but the images with these ids and those in use. Returns the deleted digests."""
+    if (mount := mount_of(folder("files"))).may_be_shared:
+        raise ImageError(
+            f"The cache is on {mount.kind}, where we cannot tell which images other hosts are "
+            f"using. Once no job runs, delete {folder('files').parent} instead."
+        )
     removed = []
     with ExitStack() as stack:
         try:

@@ -92,7 +92,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         place(machine, directories(_LOGS, 0o777))
         place(machine, directories(filter(None, [self.task_env_config.workdir])))
         start_service(machine, scripts.service("entrypoint", ENTRYPOINT, settings))
-        machine.start_shell()
+        machine.start_shell(startup_files=False)
 
     async def stop(self, delete: bool) -> None:
         if self._box:

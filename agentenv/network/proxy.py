@@ -10,19 +10,24 @@ import secrets
 import socket
 import threading
 import urllib.parse
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+
+import h11
 
 from agentenv._core import lib
 from agentenv.network.forwarding import Peer, Refusal, forward, tunnel
-from agentenv.network.rules import PHASES, Allowlist, Rules, parse_address
+from agentenv.network.rules import PHASES, Address, Allowlist, Rules, guest_addresses, parse_address
 
 MAX_CONNECTIONS = 64
+
+Dial = Callable[[Address, int], Awaitable[socket.socket]]  # connects to a port of the guest's own
 
 logger = logging.getLogger("agentenv.network")
 
 _CONNECT_TIMEOUT = 30
 _REFUSAL_DELAY = 0.05  # With MAX_CONNECTIONS, this bounds how fast a guest can fill the log.
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 _COMPLAINTS = re.compile(
     r"could not resolve|failure (in name resolution|resolving)|network is unreachable|dns error"
@@ -95,8 +100,9 @@ async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:
 class Gate:
     """Serves a listening socket, which it owns, until `close`."""
 
-    def __init__(self, listener: socket.socket, rules: Rules) -> None:
+    def __init__(self, listener: socket.socket, rules: Rules, dial: Dial | None = None) -> None:
         self.rules = rules
+        self._dial = dial
         self._listener = listener
         self._tasks: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
@@ -150,15 +156,31 @@ class Gate:
             return False
         host, port, path = parse_target(request.method, request.target)
         phase = phase_of(dict(request.headers).get(b"proxy-authorization", b""))
-        try:
-            server = await connect(getattr(self.rules, phase) or Allowlist(), host, port)
-        except Refusal as refusal:
-            raise self._explain(refusal, phase, host, port) from None
+        server = await self._reach(phase, host, port)
         with server:
             if request.method == b"CONNECT":
                 await tunnel(client, server)
                 return False
             return await forward(client, server, request, path)
+
+    async def _reach(self, phase: str, host: str, port: int) -> Peer:
+        """A loopback port that is not the host's by the rules is the guest's own, if it is open."""
+        allowlist = getattr(self.rules, phase) or Allowlist()
+        # The policy must not be able to answer what a trusted phase meant for the host.
+        if self._dial and all(guest_addresses(a, host, port) for a in self._trusted_for(phase)):
+            for address in guest_addresses(allowlist, host, port):
+                with suppress(OSError):
+                    async with asyncio.timeout(_CONNECT_TIMEOUT):
+                        return Peer(await self._dial(address, port), h11.CLIENT)
+        try:
+            return await connect(allowlist, host, port)
+        except Refusal as refusal:
+            raise self._explain(refusal, phase, host, port) from None
+
+    def _trusted_for(self, phase: str) -> list[Allowlist]:
+        """Whose the request may really be, since git shows its password only when asked to."""
+        trusted = (self.rules.build, self.rules.verifier) if phase == "agent" else ()
+        return list(filter(None, trusted))
 
     def _explain(self, refusal: Refusal, phase: str, host: str, port: int) -> Refusal:
         status, details = refusal.status, {"host": host, "port": port, "phase": phase}
@@ -170,9 +192,7 @@ class Gate:
             refusal,
             extra={"facts": details},
         )
-        # git shows its password only when it is asked to.
-        trusted = filter(None, (self.rules.build, self.rules.verifier))
-        if (phase, status) == ("agent", 403) and any(a.admits_host(host, port) for a in trusted):
+        if status == 403 and any(a.admits_host(host, port) for a in self._trusted_for(phase)):
             status = 407
         return Refusal(status, f"{host}:{port} is refused: {refusal}")
 

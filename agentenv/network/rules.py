@@ -19,6 +19,7 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+)):(\d{1,5})")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_GUEST_NAME = re.compile(r"agentenv-[0-9a-f]{8}")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 
 
@@ -109,6 +110,23 @@ class Allowlist:
     def lists(self, host: str) -> bool:
         """Whether an entry is this very host, on any port."""
         return any(entry.target == _Entry.parse(host).target for entry in self.entries)
+
+
+def guest_addresses(allowlist: Allowlist, host: str, port: int) -> list[Address]:
+    """Where to look on the guest's own loopback. Empty if the request is for any other machine."""
+    name = canonical_name(host) or ""
+    if _GUEST_NAME.fullmatch(name):
+        return [ipaddress.ip_address("127.0.1.1")]
+    if name == "localhost" or name.endswith(".localhost"):
+        addresses = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
+    elif (address := parse_address(host)) and (address.is_loopback or address.is_unspecified):
+        addresses = [address]
+    else:
+        return []
+    is_hosts = allowlist.admits_host(host, port) and any(
+        allowlist.admits_address(address, port) for address in addresses
+    )
+    return [] if is_hosts else addresses
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import json
 import os
+import platform
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -94,6 +96,13 @@ class Snapshot:
         ) as error:
             raise SnapshotError(f"{folder} is no usable snapshot: {error}") from error
 
+        if (theirs := content["facts"].get("host_kernel")) not in (None, platform.release()):
+            warnings.warn(
+                f"{folder} was saved under the host kernel {theirs}, and this is "
+                f"{platform.release()}. Firecracker does not promise that it runs here.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         image = Image(
             content["files"]["image"],
             Path(),

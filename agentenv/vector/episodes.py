@@ -40,7 +40,7 @@ from agentenv.vector.rows import Rows
 from agentenv.vector.seeds import Seeds
 from agentenv.vector.turns import Start, Turns
 
-DESCRIPTORS_PER_ENV = 10
+DESCRIPTORS_PER_ENV = 12
 
 _NO_LIMIT = 1 << 62
 

@@ -11,11 +11,16 @@
 #include "../wire.h"
 
 #define WORKDIR "/app"
-#define TOOLS_DIR "/dev/agentenv"
-#define ACTION_PATH TOOLS_DIR "/action"
+#define TOOLS_DIR "/dev/agentenv" /* on PATH, so its only files are commands */
+#define INTERNAL_DIR TOOLS_DIR "/internal"
+#define ACTION_PATH INTERNAL_DIR "/action"
+#define SCRIPT_PATH INTERNAL_DIR "/script"
+#define CRASH_REPORT_PATH INTERNAL_DIR "/crash_report.so"
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
+#define POLICY_CGROUP "/cgroup/policy" /* in a VM, until the root is switched */
+#define HOST_ADDRESS "127.0.1.1"       /* what the host name resolves to */
 #define STATUS_TIMED_OUT 124
 #define ONLY_ROOT "this host maps only root into guests; see `agentenv doctor`"
 
@@ -28,20 +33,26 @@ enum {
     WALL_MOUNTS_FD = 251,
     WALL_CGROUP_FD = 252,
     SCRIPT_FD = 253,
+    FIRST_SPARE_FD = 256,
 };
+
+/* A reply leaves at most this long after its request's time-out. The host waits twice as long. */
+enum { REPLY_SLACK_MS = 10000 };
 
 /* What the boot code found or made. A descriptor is -1 where there is none. */
 extern struct machine {
     bool owns_kernel;
     bool single_id;
+    unsigned vcpus;
     unsigned max_processes;
     unsigned memory_mib;
-    unsigned disk_mib;        /* 0 keeps the changes in memory */
-    const char *disks;        /* the host's folder for namespace machines' changes */
-    bool building;            /* the changes will become an image */
-    bool needs_memory_rlimit; /* no cgroup holds the policy to memory_mib */
-    int policy_cgroup;        /* a cgroup.procs file */
-    int scratch;              /* the file system that holds every change */
+    unsigned disk_mib; /* 0 keeps the changes in memory */
+    const char *disks; /* the host's folder for namespace machines' changes */
+    bool building;     /* the changes will become an image */
+    bool lacks_cgroup;
+    bool has_cgroup2;  /* of its own, on a host whose kernel it shares */
+    int policy_cgroup; /* a cgroup.procs file */
+    int scratch;       /* the file system that holds every change */
     int window;
     uint64_t window_offset;
     uint64_t window_bytes;
@@ -92,6 +103,7 @@ const char *profile_user(void); /* empty for root */
 void profile_environment(char *environment[MAX_ENVIRONMENT]);
 int profile_bequeath(void);
 int profile_inherit(void);
+const char *environment_get(char **environment, const char *name); /* empty if it is unset */
 void environment_put(char **environment, const char *variable);
 __attribute__((format(printf, 2, 3))) void environment_export(char **environment,
                                                               const char *format, ...);
@@ -99,11 +111,27 @@ __attribute__((format(printf, 2, 3))) void environment_export(char **environment
 /* relay.c */
 int relay_start(void);
 int relay_hand_over(struct call *call);
+int relay_offer_sockets(struct call *call);
+void relay_on_socket_request(void);
 
 /* root.c */
-int root_stage(void);
+int root_stage(int host_cpus);
 int root_switch(const char *directory);
 int root_enter(const char *disk); /* a device or a folder; NULL for memory */
+
+/* kernel_files.c */
+int kernel_files_stage(int host_cpus);
+int kernel_files_mount_sys(const char *target);
+int kernel_files_mount_proc(const char *target);
+int kernel_files_hide_host(void);
+int kernel_files_seal_settings(void);
+
+/* loopback.c */
+int loopback_raise(void);
+
+/* host_name.c */
+int host_name_set(uint32_t identity);
+const char *host_name(void);
 
 /* seccomp.c */
 int seccomp_install(void);
@@ -122,6 +150,7 @@ int connection_reply(struct connection *connection, struct call *call, int resul
 
 /* server.c */
 int serve(int channel, int listener);
+bool server_is_busy(void);
 
 /* events.c */
 enum event {
@@ -132,6 +161,9 @@ enum event {
     EVENT_SHELL_PROMPT = 16,
     EVENT_SCRIPT_OUTPUT = 32,
     EVENT_DRIVER = 64,
+    EVENT_STRAY_OUTPUT = 128,
+    EVENT_MEMORY_CHECK = 256,
+    EVENT_SOCKET_REQUEST = 512,
     EVENT_HOST = EVENT_REQUEST | EVENT_CONNECTION,
 };
 int events_open(void);
@@ -155,11 +187,19 @@ struct process {
     pid_t pid, parent;
     char state;
     char name[16];
+    uint64_t cpu_ms, resident_kib; /* with the CPU time of the children that it has reaped */
 };
 struct process_list {
     struct process *items;
     size_t count;
 };
+struct activity { /* of a process and its descendants */
+    bool wants_cpu;
+    int64_t cpu_ms;
+};
+struct process_list processes_list(void); /* all live ones but the agent; free the items */
+struct activity processes_activity(pid_t root);
+uint64_t processes_field(pid_t pid, const char *file, const char *name, int base); /* or 0 */
 struct process_list processes_children(pid_t parent);
 void processes_kill_below(pid_t root, const struct process_list *spared);
 int processes_freeze(struct call *call);
@@ -167,26 +207,88 @@ int processes_thaw(struct call *call);
 void processes_mark_as_service(void);
 void processes_reset_signals(void);
 
+/* grace.c */
+enum { GRACE_CHECK_MS = 50 };
+struct grace {
+    pid_t pid;
+    int left_ms, checks_left;
+    int64_t next_check, cpu_ms;
+};
+struct grace grace_begin(pid_t pid, int ms);
+bool grace_has_run_out(struct grace *grace); /* Ask at each `next_check`. */
+
+/* memory_limit.c */
+int memory_limit_open(void);
+void memory_limit_on_request(void);
+void memory_limit_check(bool request_is_running);
+
+/* pids.c */
+void pids_prepare(void);
+_Noreturn void pids_serve(int agent);
+void pids_align(int init);
+
 /* wall.c */
 int wall_build(const char *read_only, size_t length);
 pid_t wall_init_pid(void);
+void wall_align_pids(void);
 int wall_aim_children(bool inside);
 int wall_enter(const char *directory);
 
 /* read_only.c */
 int make_read_only(const char *paths, size_t length); /* each NUL-ended */
 
-/* shell.c */
-int shell_open(void);
+/* prompt.c */
+struct prompts {
+    int pipe;
+    bool arrived; /* a prompt, with no mark after it */
+    int status;
+    unsigned last_job, mark;
+    char partial[24];
+    size_t partial_length;
+};
+void prompts_read(struct prompts *prompts);
+
+/* shell_start.c */
+enum { BASH_ABORT_SIGNAL = 64 };
+struct shell_start {
+    bool reads_startup_files;
+    int commands, output, prompts, action_file;
+    /* shell_spawn sets the rest. The shell is to get two lines, and then `setup` as an action. */
+    bool is_bash;
+    const char *prologue, *startup, *setup;
+};
 const char *shell_path(void);
+pid_t shell_spawn(struct shell_start *start);
+
+/* shell.c */
+enum shell_outcome {
+    SHELL_FAILED = -1,
+    SHELL_FINISHED,    /* or the action ended the shell */
+    SHELL_STOPPED,     /* at the deadline, or by an interruption */
+    SHELL_NOT_IN_TIME, /* likewise, but before it began */
+    SHELL_SKIPPED,     /* The shell did not read it, and is gone. */
+};
+int shell_open(struct capture *capture);
+int shell_start(bool reads_startup_files);
+int shell_await_idle(int64_t deadline); /* It starts a shell if there is none. */
+enum shell_outcome shell_execute(const char *action, size_t length, int64_t deadline,
+                                 unsigned interruptions, int64_t reply_deadline);
+void shell_kill(void);
 pid_t shell_pid(void);
-int shell_restart(struct call *call);
-int shell_run(struct call *call);
-int shell_run_quietly(const char *lines);
-int shell_query(struct call *call);
+int shell_status(void);
+bool shell_take_loss(void); /* whether a shell has been lost since the last call */
+bool shell_has_read_startup_files(void);
+ssize_t shell_read_action_file(char *text, size_t size);
 void shell_on_output(void);
 void shell_on_prompt(void);
 void shell_on_exit(int wait_status);
+
+/* action.c */
+int action_open(void);
+int action_restart(struct call *call);
+int action_run(struct call *call);
+int action_run_quietly(const char *lines);
+int action_query(struct call *call);
 
 /* driver.c */
 int driver_start(struct call *call);
@@ -207,6 +309,7 @@ int script_open(void);
 int script_run(struct call *call);
 int script_verify(struct call *call);
 void script_on_output(void);
+void script_on_stray_output(void);
 void script_on_exit(pid_t pid, int wait_status);
 
 /* verifier.c */
@@ -216,6 +319,7 @@ int verifier_become(char **environment);
 void verifier_close(struct wire_reply *reply, char *text);
 
 /* files.c */
+int file_open_regular(const char *path, int flags, bool follows_links); /* returns a descriptor */
 int file_write(struct call *call);
 int file_read(struct call *call);
 int frame_read(struct call *call);

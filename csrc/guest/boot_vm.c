@@ -1,17 +1,33 @@
 /* PID 1 of a Firecracker VM: from the initramfs to listening on vsock. */
 #include <fcntl.h>
 #include <glob.h>
+#include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
+#include <sys/wait.h>
 
 #include "agent.h"
 #include "vsock.h"
 
-enum { VERIFIER_RESERVE = 24 << 20 };
+enum { VERIFIER_RESERVE = 24 << 20, SOFT_DESCRIPTORS = 4096, HARD_DESCRIPTORS = 524288 };
+
+/* A word that a file of the kernel's must hold, and the options that put it there. */
+static const char *const needs[][3] = {
+    {"/proc/filesystems", "\tdevtmpfs", "CONFIG_DEVTMPFS"},
+    {"/proc/filesystems", "\tsysfs", "CONFIG_SYSFS"},
+    {"/proc/filesystems", "\ttmpfs", "CONFIG_TMPFS"},
+    {"/proc/filesystems", "\tdevpts", "CONFIG_UNIX98_PTYS"},
+    {"/proc/filesystems", "\toverlay", "CONFIG_OVERLAY_FS"},
+    {"/proc/filesystems", "\tcgroup2", "CONFIG_CGROUPS"},
+    {"/proc/partitions", " vda", "CONFIG_VIRTIO_MMIO and CONFIG_VIRTIO_BLK"},
+    {"/proc/self/status", "Seccomp_filters", "CONFIG_SECCOMP_FILTER"},
+    {"/proc/misc", " vsock", "CONFIG_VIRTIO_VSOCKETS"},
+};
 
 static int mount_new(const char *type, const char *path)
 {
@@ -32,6 +48,21 @@ static int load_modules(void)
         unlink(modules.gl_pathv[i]);
     }
     globfree(&modules);
+    return 0;
+}
+
+static int check_kernel(void)
+{
+    for (size_t i = 0; i < COUNT(needs); i++) {
+        char text[8192] = "";
+        scoped_fd int fd = open(needs[i][0], O_RDONLY | O_CLOEXEC);
+        if (read(fd, text, sizeof text - 1) < 0 || !strstr(text, needs[i][1])) {
+            errno = 0;
+            return fail("the guest kernel lacks %s. Put its modules in a folder `modules` beside "
+                        "it, or get another with `agentenv setup`",
+                        needs[i][2]);
+        }
+    }
     return 0;
 }
 
@@ -59,14 +90,15 @@ static int create_policy_cgroup(void)
 
     if (mount_new("cgroup2", "/cgroup") ||
         write_file("/cgroup/cgroup.subtree_control", "+pids +memory +cpu"))
-        return -1;
-    mkdir("/cgroup/policy", 0755);
-    if (write_file("/cgroup/policy/pids.max", processes) ||
-        write_file("/cgroup/policy/memory.max", memory) ||
+        return fail(
+            "the guest kernel needs CONFIG_CGROUP_PIDS, CONFIG_MEMCG and CONFIG_CGROUP_SCHED");
+    mkdir(POLICY_CGROUP, 0755);
+    if (write_file(POLICY_CGROUP "/pids.max", processes) ||
+        write_file(POLICY_CGROUP "/memory.max", memory) ||
         write_file("/proc/self/oom_score_adj", "-1000"))
         return -1;
     machine.policy_cgroup = WALL_CGROUP_FD;
-    return place_fd(open("/cgroup/policy/cgroup.procs", O_WRONLY | O_CLOEXEC), WALL_CGROUP_FD);
+    return place_fd(open(POLICY_CGROUP "/cgroup.procs", O_WRONLY | O_CLOEXEC), WALL_CGROUP_FD);
 }
 
 /* With no driver bound to the pmem device, its memory is reached by physical address. Without the
@@ -86,28 +118,35 @@ static int open_window(void)
     return 0;
 }
 
-static int listen_on_vsock(void)
+/* The kernel's threads and the relay's processes take pids at any time, which pids.c cannot have.
+ * So the agent goes on in a PID namespace of its own, and PID 1 only waits for its end. */
+static int leave_root_pid_namespace(void)
 {
-    struct sockaddr_vm address = {
-        .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_ANY, .svm_port = WIRE_VSOCK_PORT};
-    scoped_fd int fd = socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) || listen(fd, 8))
-        return fail("listen on vsock");
-    return steal_fd(&fd);
+    pid_t agent = unshare(CLONE_NEWPID) ? -1 : fork();
+    if (agent < 0)
+        return fail("the guest kernel needs CONFIG_PID_NS");
+    if (agent > 0) {
+        waitpid(agent, NULL, 0);
+        _exit(1);
+    }
+    return umount2("/proc", MNT_DETACH) ? fail("unmount /proc") : kernel_files_mount_proc("/proc");
 }
 
 int vm_main(void)
 {
     machine.owns_kernel = true;
-    if (mount_new("devtmpfs", "/dev") || mount_new("proc", "/proc") || load_modules())
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){SOFT_DESCRIPTORS, HARD_DESCRIPTORS});
+    if (mount_new("proc", "/proc") || load_modules() || check_kernel() ||
+        mount_new("devtmpfs", "/dev"))
         return -1;
     if (mkdir("/stage", 0755) || chdir("/stage"))
         return fail("create the staging directory");
-    if (mount_image() || root_stage() || create_policy_cgroup() || open_window())
+    if (mount_image() || create_policy_cgroup() || root_stage(-1) || open_window())
         return -1;
-    if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL) || relay_start())
+    if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL) || relay_start() ||
+        leave_root_pid_namespace())
         return -1;
-    int listener = listen_on_vsock();
+    int listener = vsock_listen(WIRE_VSOCK_PORT);
     if (listener < 0 || seccomp_install())
         return -1;
     return serve(-1, listener);

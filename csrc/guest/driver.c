@@ -8,19 +8,22 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
 #include "agent.h"
 
-/* The first is within the host's own grace. */
-enum { INTERRUPT_TIMEOUT_MS = 7000, SEND_TIMEOUT_S = 1, LAST_WORDS = 2048 };
+enum { INTERRUPT_GRACE_MS = 7000, SHORTEST_SEND_MS = 1000, LAST_WORDS = 2048 };
 
 enum outcome { ANSWERED, SILENT, ENDED };
+
+static const struct wire_reply timed_out = {.flags = WIRE_TIMED_OUT, .status = STATUS_TIMED_OUT};
 
 static struct {
     char *command;
     pid_t pid;
     int socket, log;
-    bool is_ready;
+    bool is_ready, is_interrupted;
+    struct grace grace; /* for its answer to the interruption */
 } driver = {.socket = -1, .log = -1};
 
 static struct {
@@ -71,10 +74,9 @@ static int spawn(void)
     if (open_canvas() || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
         return fail("connect to the driver");
     scoped_fd int ours = ends[0], theirs = ends[1];
-    setsockopt(ours, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){SEND_TIMEOUT_S, 0},
-               sizeof(struct timeval));
     close_and_clear(&driver.log);
     driver.log = memfd_create("driver", MFD_CLOEXEC);
+    wall_align_pids();
     if (wall_aim_children(true))
         return -1;
     if ((driver.pid = fork()) == 0) {
@@ -101,7 +103,7 @@ static void give_up(void)
     processes_kill_below(driver.pid, &(struct process_list){0});
     kill(-driver.pid, SIGKILL);
     close_and_clear(&driver.socket);
-    driver.is_ready = false;
+    driver.is_ready = driver.is_interrupted = false;
     off_t wanted = (off_t)MIN(line.limit, LAST_WORDS), end = lseek(driver.log, 0, SEEK_END);
     ssize_t got = pread(driver.log, line.bytes, (size_t)wanted, MAX(end - wanted, 0));
     line.length = (size_t)MAX(got, 0);
@@ -133,22 +135,38 @@ static enum outcome read_some(void)
     return end ? ANSWERED : SILENT;
 }
 
-static enum outcome await_line(int64_t deadline)
+static enum outcome await_line(int64_t deadline, unsigned interruptions)
 {
     int watched = fcntl(driver.socket, F_DUPFD_CLOEXEC, 0);
     enum outcome outcome = events_watch(watched, EVENT_DRIVER) ? ENDED : SILENT;
-    for (unsigned events = 0; outcome == SILENT && !(events & EVENT_HOST) && now_ms() < deadline;)
+    for (unsigned events = 0;
+         outcome == SILENT && !(events & interruptions) && now_ms() < deadline;)
         if ((events = events_wait(deadline)) & EVENT_DRIVER)
             outcome = read_some();
     events_forget(&watched);
     return outcome;
 }
 
-/* A slow start is not given up: the next action waits on for it. */
+/* SILENT means that the deadline came while it still had some of its grace. */
+static enum outcome await_interrupted(int64_t deadline)
+{
+    enum outcome outcome = SILENT;
+    while (outcome == SILENT && now_ms() < deadline) {
+        outcome = await_line(driver.grace.next_check, 0);
+        if (outcome == SILENT && grace_has_run_out(&driver.grace))
+            outcome = ENDED;
+    }
+    driver.is_interrupted = outcome == SILENT;
+    return outcome;
+}
+
+/* A slow start is not given up, nor a slow interruption: the next action waits on for it. */
 static enum outcome await_ready(int64_t deadline)
 {
-    enum outcome outcome = driver.is_ready ? ANSWERED : await_line(deadline);
-    driver.is_ready = outcome == ANSWERED;
+    enum outcome outcome = driver.is_interrupted ? await_interrupted(deadline)
+                           : driver.is_ready     ? ANSWERED
+                                                 : await_line(deadline, EVENT_HOST);
+    driver.is_ready |= outcome == ANSWERED;
     line.cut = line.length = 0;
     return outcome;
 }
@@ -175,19 +193,29 @@ int driver_start(struct call *call)
     return 0;
 }
 
+static bool send_line(const struct call *call, int64_t deadline)
+{
+    int ms = MAX(ms_until(deadline), SHORTEST_SEND_MS);
+    struct timeval timeout = {ms / 1000, ms % 1000 * 1000};
+    struct iovec parts[] = {{call->payload, call->request.length}, {"\n", 1}};
+    setsockopt(driver.socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    return writev(driver.socket, parts, COUNT(parts)) == (ssize_t)call->request.length + 1;
+}
+
 static enum outcome ask(struct call *call, int64_t deadline)
 {
     for (int i = 0; i < 16 && recv(driver.socket, line.bytes, line.limit, MSG_DONTWAIT) > 0; i++)
         continue;
-    if (write_all(driver.socket, call->payload, call->request.length) ||
-        write_all(driver.socket, "\n", 1))
+    wall_align_pids();
+    if (!send_line(call, deadline))
         return ENDED;
-    enum outcome outcome = await_line(deadline);
+    enum outcome outcome = await_line(deadline, EVENT_HOST);
     if (outcome != SILENT)
         return outcome;
-    call->reply = (struct wire_reply){.flags = WIRE_TIMED_OUT, .status = STATUS_TIMED_OUT};
     kill(driver.pid, SIGINT);
-    return await_line(now_ms() + INTERRUPT_TIMEOUT_MS);
+    call->reply = timed_out;
+    driver.grace = grace_begin(driver.pid, INTERRUPT_GRACE_MS);
+    return await_interrupted(now_ms() + REPLY_SLACK_MS);
 }
 
 int driver_drive(struct call *call)
@@ -199,10 +227,12 @@ int driver_drive(struct call *call)
         return -1;
     int64_t start = now_ms(), deadline = start + call->request.timeout_ms;
     enum outcome outcome = await_ready(deadline);
+    if (outcome == ANSWERED)
+        outcome = ask(call, deadline);
     if (outcome == SILENT)
-        call->reply = (struct wire_reply){.flags = WIRE_TIMED_OUT, .status = STATUS_TIMED_OUT};
+        call->reply = timed_out;
     else
-        reply_with(call, outcome == ANSWERED ? ask(call, deadline) : outcome);
+        reply_with(call, outcome);
     clock_charge(start);
 
     if (window_pixels)

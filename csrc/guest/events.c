@@ -53,7 +53,7 @@ static void reap_children(void)
 /* Sleeps once, and returns the events that it saw. */
 unsigned events_wait(int64_t deadline)
 {
-    struct epoll_event ready[8];
+    struct epoll_event ready[16];
     int count = epoll_wait(poller, ready, COUNT(ready), ms_until(deadline));
     unsigned events = 0;
     for (int i = 0; i < count; i++)
@@ -65,6 +65,12 @@ unsigned events_wait(int64_t deadline)
         shell_on_output();
     if (events & EVENT_SCRIPT_OUTPUT)
         script_on_output();
+    if (events & EVENT_STRAY_OUTPUT)
+        script_on_stray_output();
+    if (events & EVENT_SOCKET_REQUEST)
+        relay_on_socket_request();
+    if (events & EVENT_MEMORY_CHECK)
+        memory_limit_check(server_is_busy());
     if (events & EVENT_CHILD)
         reap_children();
     return events;

@@ -8,7 +8,7 @@
 
 /* The policy chooses where symlinks lead. It must not lead us into our own /proc entries, or to a
  * pipe or device that never ends. */
-static int open_regular(const char *path, int flags, bool follows_links)
+int file_open_regular(const char *path, int flags, bool follows_links)
 {
     scoped_fd int fd =
         open_resolving(path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, flags & O_CREAT ? 0644 : 0,
@@ -30,7 +30,7 @@ int file_write(struct call *call)
     off_t offset = (off_t)call->request.arg;
     if (!offset)
         make_parents(path);
-    scoped_fd int fd = open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC), true);
+    scoped_fd int fd = file_open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC), true);
     if (fd < 0)
         return -1;
     if (lseek(fd, offset, SEEK_SET) < 0 ||
@@ -42,7 +42,7 @@ int file_write(struct call *call)
 int file_read(struct call *call)
 {
     static char chunk[WIRE_CHUNK];
-    scoped_fd int fd = open_regular(call->payload, O_RDONLY, call->request.op == WIRE_READ);
+    scoped_fd int fd = file_open_regular(call->payload, O_RDONLY, call->request.op == WIRE_READ);
     if (fd < 0)
         return -1;
     size_t wanted = MIN(sizeof chunk, call->request.reply_limit);

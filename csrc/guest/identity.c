@@ -38,10 +38,13 @@ int identity_renew(struct call *call)
     if (!hello.identity) /* The same machine, back from a pause. */
         return 0;
 
-    char name[32], assignments[96];
-    snprintf(name, sizeof name, "agentenv-%08x", hello.identity);
-    if (sethostname(name, strlen(name)))
-        return fail("set the host name");
-    snprintf(assignments, sizeof assignments, "RANDOM=%u HOSTNAME=%s", hello.shell_seed, name);
-    return shell_pid() ? shell_run_quietly(assignments) : 0;
+    if (host_name_set(hello.identity))
+        return -1;
+    char assignments[128];
+    snprintf(assignments, sizeof assignments, "RANDOM=%u HOSTNAME=%s", hello.shell_seed,
+             host_name());
+    /* A shell that does not take them must not live on as a twin of its parent's. */
+    if (shell_pid() && action_run_quietly(assignments))
+        shell_kill();
+    return 0;
 }

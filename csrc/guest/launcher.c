@@ -22,6 +22,14 @@
 static struct connection host = {.fd = CONTROL_FD};
 static char disk[32]; /* of the machine that is being launched */
 
+/* A user namespace may mount /proc only where it can see a whole one, and container runtimes cover
+ * parts of theirs. With the privilege, we mount a whole one first; without, this does nothing. */
+static void uncover_proc(void)
+{
+    if (!unshare(CLONE_NEWNS) && !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL))
+        kernel_files_mount_proc("/proc");
+}
+
 /* Answers WIRE_HELLO from a new user namespace, then waits for the host's WIRE_MAPPED. */
 static int enter_user_namespace(struct call *call)
 {
@@ -37,6 +45,7 @@ static int enter_user_namespace(struct call *call)
 /* The kernel mounts a new /proc only where a whole one is visible, so the host's stays. */
 static int stage(void)
 {
+    scoped_fd int host_cpus = open("/sys/devices/system", O_PATH | O_CLOEXEC);
     if (mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) ||
         mount("stage", STAGE, "tmpfs", 0, "mode=755"))
         return fail("mount in a user namespace");
@@ -47,7 +56,7 @@ static int stage(void)
     if (machine.disks &&
         (mkdir("disks", 0755) || mount(machine.disks, "disks", NULL, MS_BIND, NULL)))
         return fail("stage the disks");
-    return root_stage() || root_switch(".") || seccomp_install() ? -1 : 0;
+    return root_stage(host_cpus) || root_switch(".") || seccomp_install() ? -1 : 0;
 }
 
 static int become_root(void)
@@ -78,8 +87,8 @@ static _Noreturn void run_machine(uint64_t contents)
     close(host.fd);
     if (contents & WIRE_LAUNCH_WINDOW)
         machine.window = *next++;
-    machine.needs_memory_rlimit = next == end;
-    if (contents & WIRE_LAUNCH_CGROUP2)
+    machine.lacks_cgroup = next == end;
+    if ((machine.has_cgroup2 = contents & WIRE_LAUNCH_CGROUP2))
         close(*next++);
 
     /* The host speaks first, and only after our ids are mapped. */
@@ -157,6 +166,7 @@ int launcher_main(void)
     signal(SIGCHLD, SIG_IGN); /* The host watches each machine through a pidfd. */
     /* A guest that wakes then waits its turn, and the trainer gets a whole batch out at once. */
     sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
+    uncover_proc();
     return serve_host(stage, launch);
 }
 

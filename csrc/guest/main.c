@@ -17,7 +17,9 @@ static bool read_settings(char **arguments)
         }
         if (sscanf(*arguments, "%31[a-z_]=%llu", name, &value) != 2)
             return false;
-        if (!strcmp(name, "max_processes"))
+        if (!strcmp(name, "vcpus"))
+            machine.vcpus = (unsigned)value;
+        else if (!strcmp(name, "max_processes"))
             machine.max_processes = (unsigned)value;
         else if (!strcmp(name, "memory_mib"))
             machine.memory_mib = (unsigned)value;

@@ -91,7 +91,8 @@ static bool is_opaque(const char *source)
 static int plan_entry(const char *source)
 {
     struct stat status;
-    if (!strcmp(source, "upper/dev") || !strcmp(source, "upper/proc"))
+    if (!strcmp(source, "upper/dev") || !strcmp(source, "upper/proc") ||
+        !strcmp(source, "upper/sys"))
         return 0;
     if (fstatat(machine.scratch, source, &status, AT_SYMLINK_NOFOLLOW))
         return fail("read %.200s", source);

@@ -1,4 +1,4 @@
-/* Finds, stops and kills groups of processes, through /proc. */
+/* Finds, measures, stops and kills groups of processes, through /proc. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -8,7 +8,7 @@
 
 #include "agent.h"
 
-enum { KERNEL_THREAD = 0x00200000, MAX_PASSES = 50, SERVICE_MARK = 0x5E41CE };
+enum { MAX_PASSES = 50, SERVICE_MARK = 0x5E41CE };
 
 static struct process_list stopped_before_freeze;
 static bool frozen;
@@ -25,13 +25,31 @@ static bool read_process(int proc, const char *pid, struct process *process)
 
     /* The name may itself hold parentheses. */
     char *name = strchr(text, '('), *rest = strrchr(text, ')');
-    unsigned flags;
+    unsigned long user, system, reaped_user, reaped_system, pages;
     if (!name || !rest ||
-        sscanf(rest, ") %c %d %*d %*d %*d %*d %u", &process->state, &process->parent, &flags) != 3)
+        sscanf(rest,
+               ") %c %d %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu %lu %lu %*s %*s %*s %*s %*s "
+               "%*s %lu",
+               &process->state, &process->parent, &user, &system, &reaped_user, &reaped_system,
+               &pages) != 7)
         return false;
     process->pid = atoi(pid);
+    process->cpu_ms =
+        (user + system + reaped_user + reaped_system) * 1000 / (unsigned long)sysconf(_SC_CLK_TCK);
+    process->resident_kib = pages * (unsigned long)getpagesize() >> 10;
     snprintf(process->name, sizeof process->name, "%.*s", (int)(rest - name - 1), name + 1);
-    return process->pid != 1 && process->state != 'Z' && !(flags & KERNEL_THREAD);
+    return process->pid != 1 && process->state != 'Z';
+}
+
+uint64_t processes_field(pid_t pid, const char *file, const char *name, int base)
+{
+    char text[4096];
+    snprintf(text, sizeof text, "/proc/%d/%s", pid, file);
+    scoped_fd int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t got = read(fd, text, sizeof text - 1);
+    text[MAX(got, 0)] = '\0';
+    const char *field = strstr(text, name);
+    return field ? strtoull(field + strlen(name), NULL, base) : 0;
 }
 
 static void append(struct process_list *list, struct process process)
@@ -51,8 +69,7 @@ static bool contains(const struct process_list *list, pid_t pid)
     return false;
 }
 
-/* Every live process but the agent. The caller frees the items. */
-static struct process_list list_all(void)
+struct process_list processes_list(void)
 {
     struct process_list list = {0};
     DIR *proc = opendir("/proc");
@@ -69,12 +86,30 @@ static struct process_list list_all(void)
 
 struct process_list processes_children(pid_t parent)
 {
-    struct process_list all = list_all(), children = {0};
+    struct process_list all = processes_list(), children = {0};
     for (size_t i = 0; i < all.count; i++)
         if (all.items[i].parent == parent)
             append(&children, all.items[i]);
     free(all.items);
     return children;
+}
+
+/* /proc lists by pid, so a parent comes before its children unless the pids have wrapped. */
+struct activity processes_activity(pid_t root)
+{
+    struct activity activity = {0};
+    struct process_list all = processes_list(), tree = {0};
+    for (size_t i = 0; i < all.count; i++) {
+        struct process process = all.items[i];
+        if (process.pid != root && !contains(&tree, process.parent))
+            continue;
+        append(&tree, process);
+        activity.wants_cpu |= process.state == 'R' || process.state == 'D';
+        activity.cpu_ms += (int64_t)process.cpu_ms;
+    }
+    free(all.items);
+    free(tree.items);
+    return activity;
 }
 
 /* Kills root's descendants, but for the spared children and theirs. All are stopped first:
@@ -84,7 +119,7 @@ void processes_kill_below(pid_t root, const struct process_list *spared)
     struct process_list doomed = {0};
     for (int pass = 0; pass < MAX_PASSES; pass++) {
         size_t known = doomed.count;
-        struct process_list all = list_all();
+        struct process_list all = processes_list();
         for (size_t i = 0; i < all.count; i++) {
             struct process process = all.items[i];
             bool below = process.parent == root ? !contains(spared, process.pid)
@@ -119,7 +154,7 @@ int processes_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];
     size_t length = 0;
-    struct process_list all = list_all();
+    struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];
         if (process.state == 'T' && !frozen)
@@ -141,7 +176,7 @@ int processes_freeze(struct call *call)
 int processes_thaw(struct call *call)
 {
     (void)call;
-    struct process_list all = list_all();
+    struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++)
         if (!contains(&stopped_before_freeze, all.items[i].pid))
             kill(all.items[i].pid, SIGCONT);

@@ -8,6 +8,8 @@
 
 #include "agent.h"
 
+enum { ROOM_FOR_DEFAULTS = 512 };
+
 static const char *const defaults[] = {
     "PATH=" TOOLS_DIR ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME=/root",
@@ -17,7 +19,7 @@ static const char *const defaults[] = {
 };
 
 /* NUL-ended strings: the directory, the user, then each NAME=VALUE. */
-static char text[WIRE_MAX_PROFILE + 2] = WORKDIR;
+static char text[WIRE_MAX_PROFILE + ROOM_FOR_DEFAULTS] = WORKDIR;
 static size_t length = sizeof WORKDIR + 1;
 
 const char *profile_directory(void)
@@ -28,6 +30,15 @@ const char *profile_directory(void)
 const char *profile_user(void)
 {
     return text + strlen(text) + 1;
+}
+
+const char *environment_get(char **environment, const char *name)
+{
+    size_t name_length = strlen(name);
+    for (; *environment; environment++)
+        if (!strncmp(*environment, name, name_length) && (*environment)[name_length] == '=')
+            return *environment + name_length + 1;
+    return "";
 }
 
 void environment_put(char **environment, const char *variable)
@@ -58,6 +69,13 @@ void profile_environment(char *environment[MAX_ENVIRONMENT])
     environment[0] = NULL;
     for (size_t i = 0; i < COUNT(defaults); i++)
         environment_put(environment, defaults[i]);
+    static char host[sizeof "HOSTNAME=" + HOST_NAME_MAX], threads[32];
+    snprintf(host, sizeof host, "HOSTNAME=%s", host_name());
+    environment_put(environment, host);
+    /* A namespace machine may run on all of the host's CPUs. nproc and BLAS go by this instead. */
+    snprintf(threads, sizeof threads, "OMP_NUM_THREADS=%u", machine.vcpus);
+    if (machine.vcpus && !machine.owns_kernel)
+        environment_put(environment, threads);
     const char *user = profile_user();
     for (const char *next = user + strlen(user) + 1; next < text + length; next += strlen(next) + 1)
         environment_put(environment, next);
@@ -80,15 +98,21 @@ int profile_set(struct call *call)
 /* Leaves the profile open for `untrusted`, which is another process. */
 int profile_bequeath(void)
 {
+    char *environment[MAX_ENVIRONMENT];
+    const char *user = profile_user();
+    profile_environment(environment);
     scoped_fd int fd = memfd_create("profile", MFD_CLOEXEC);
-    if (fd < 0 || write_all(fd, text, length) || dup3(fd, PROFILE_FD, O_CLOEXEC) < 0)
+    bool failed = write_all(fd, text, (size_t)(user - text) + strlen(user) + 1);
+    for (char **variable = environment; *variable; variable++)
+        failed |= write_all(fd, *variable, strlen(*variable) + 1);
+    if (failed || dup3(fd, PROFILE_FD, O_CLOEXEC) < 0)
         return fail("pass on the policy's profile");
     return 0;
 }
 
 int profile_inherit(void)
 {
-    ssize_t got = pread(PROFILE_FD, text, WIRE_MAX_PROFILE, 0);
+    ssize_t got = pread(PROFILE_FD, text, sizeof text - 2, 0);
     length = (size_t)MAX(got, 0);
     return got < 0 ? fail("read the policy's profile") : 0;
 }

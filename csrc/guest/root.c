@@ -2,16 +2,14 @@
  *
  *   image/    the read-only root image
  *   dev/      devices and our tools, read-only, made once
+ *   sys/      what becomes /sys, likewise
  *   scratch/  a tmpfs or a private disk, for every change
  *   root/     the overlay of the two, which becomes / */
 #include <fcntl.h>
-#include <net/if.h>
 #include <stdio.h>
-#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -23,19 +21,22 @@
 _Static_assert(SCRIPT_FD == 253, "the links below name it");
 
 static const char *const devices[] = {"null", "zero", "full", "random", "urandom", "tty"};
-static const char *const directories[] = {"dev/pts", "dev/shm", "." TOOLS_DIR, "." PRIVATE_DIR};
+static const char *const directories[] = {"dev/pts", "dev/shm", "." TOOLS_DIR, "." INTERNAL_DIR,
+                                          "." PRIVATE_DIR};
 static const char *const links[][2] = {
-    {"dev/fd", "/proc/self/fd"},
-    {"dev/stdin", FD_PATH(0)},
-    {"dev/stdout", FD_PATH(1)},
-    {"dev/stderr", FD_PATH(2)},
-    {"dev/ptmx", "pts/ptmx"},
-    {"." ACTION_PATH, FD_PATH(253)},
-    {"." TOOLS_DIR "/script", FD_PATH(253)},
-    {"." TOOLS_DIR "/untrusted", "submit"},
-    {"." TOOLS_DIR "/tcp", "submit"},
-    {"." AS_USER_PATH, "submit"},
+    {"dev/fd", "/proc/self/fd"},      {"dev/stdin", FD_PATH(0)},
+    {"dev/stdout", FD_PATH(1)},       {"dev/stderr", FD_PATH(2)},
+    {"dev/ptmx", "pts/ptmx"},         {"." ACTION_PATH, FD_PATH(253)},
+    {"." SCRIPT_PATH, FD_PATH(253)},  {"." TOOLS_DIR "/untrusted", "submit"},
+    {"." TOOLS_DIR "/tcp", "submit"}, {"." AS_USER_PATH, "submit"},
 };
+
+/* The build names the library's file. */
+extern const char crash_report[], crash_report_end[];
+__asm__(".pushsection .rodata\n"
+        "crash_report: .incbin \"" CRASH_REPORT_LIBRARY "\"\n"
+        "crash_report_end:\n"
+        ".popsection");
 
 static int bind_device(const char *name)
 {
@@ -54,11 +55,14 @@ static int install_tools(void)
     ssize_t sent;
     while ((sent = sendfile(copy, self, NULL, WIRE_CHUNK)) > 0)
         continue;
-    return sent ? fail("install the guest's tools") : 0;
+    scoped_fd int library = open("." CRASH_REPORT_PATH, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
+    if (sent || write_all(library, crash_report, (size_t)(crash_report_end - crash_report)))
+        return fail("install the guest's tools");
+    return 0;
 }
 
 /* Lays out the current directory, but for image/. */
-int root_stage(void)
+int root_stage(int host_cpus)
 {
     umask(022);
     if (mkdir("scratch", 0755) || mkdir("root", 0755) || mkdir("dev", 0755) ||
@@ -73,7 +77,7 @@ int root_stage(void)
     for (size_t i = 0; i < COUNT(devices); i++)
         if (bind_device(devices[i]))
             return -1;
-    if (install_tools())
+    if (install_tools() || kernel_files_stage(host_cpus))
         return -1;
     return mount(NULL, "dev", NULL, MS_REMOUNT | MS_RDONLY | MS_NOSUID, NULL) ? fail("seal /dev")
                                                                               : 0;
@@ -98,8 +102,8 @@ static int mount_overlay(const char *disk)
         return fail("mount the scratch space");
     machine.scratch = open("scratch", O_PATH | O_CLOEXEC);
     if (mkdir("scratch/upper", 0755) || mkdir("scratch/upper/dev", 0755) ||
-        mkdir("scratch/upper/proc", 0755) || mkdir("scratch/work", 0755) ||
-        mkdir("scratch/shm", 01777))
+        mkdir("scratch/upper/proc", 0755) || mkdir("scratch/upper/sys", 0755) ||
+        mkdir("scratch/work", 0755) || mkdir("scratch/shm", 01777))
         return fail("lay out the scratch space");
 
     /* A redirect lets an image's directory be renamed, but pack.c cannot follow one. */
@@ -117,9 +121,7 @@ static int mount_kernel_files(void)
         mount("scratch/shm", "root/dev/shm", NULL, MS_BIND, NULL) ||
         mount("pts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,max=64"))
         return fail("mount /dev");
-    if (mount("proc", "root/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL))
-        return fail("mount /proc");
-    return 0;
+    return kernel_files_mount_proc("root/proc") || kernel_files_mount_sys("root/sys") ? -1 : 0;
 }
 
 /* Makes a mount point the root, and leaves no way back. */
@@ -134,18 +136,12 @@ int root_switch(const char *directory)
     return 0;
 }
 
-static int raise_loopback(void)
-{
-    scoped_fd int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
-    return fd < 0 || ioctl(fd, SIOCSIFFLAGS, &loopback) ? fail("bring up loopback") : 0;
-}
-
 /* Turns the staging directory into a running machine's root. */
 int root_enter(const char *disk)
 {
     umask(0);
-    if (mount_overlay(disk) || mount_kernel_files() || root_switch("root"))
+    if (mount_overlay(disk) || mount_kernel_files() || root_switch("root") ||
+        kernel_files_hide_host())
         return -1;
     mkdir("/tmp", 01777);
     mkdir("/root", 0700);
@@ -158,5 +154,5 @@ int root_enter(const char *disk)
     /* In a user namespace of its own, the policy would have every capability again. */
     if (write_file("/proc/sys/user/max_user_namespaces", "0") && errno != ENOENT)
         return -1;
-    return raise_loopback();
+    return loopback_raise();
 }

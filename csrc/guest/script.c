@@ -4,29 +4,59 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
 #include "agent.h"
 
-static int output[2];
+static int output[2] = {-1, -1};
+static int strays = -1; /* an epoll of the pipes that earlier scripts' background jobs still hold */
 static struct capture captured;
 static pid_t running;
 static int wait_status;
 
 int script_open(void)
 {
-    /* One pipe for all scripts: the servers that set-up starts must not get SIGPIPE later. */
+    strays = epoll_create1(EPOLL_CLOEXEC);
+    return events_watch(strays, EVENT_STRAY_OUTPUT);
+}
+
+static int open_output(void)
+{
     if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
         return fail("pipe");
     fchmod(output[1], 0622); /* so that any user can open /dev/stdout */
     return events_watch(output[0], EVENT_SCRIPT_OUTPUT);
 }
 
+/* The servers that a script starts must not get SIGPIPE later, so their output is drained. */
+static void retire_output(void)
+{
+    close_and_clear(&output[1]);
+    int fd = fcntl(output[0], F_DUPFD_CLOEXEC, FIRST_SPARE_FD);
+    events_forget(&output[0]);
+    if (epoll_ctl(strays, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}))
+        close_and_clear(&fd);
+}
+
 void script_on_output(void)
 {
     capture_drain(running ? &captured : NULL, output[0]);
+}
+
+void script_on_stray_output(void)
+{
+    struct epoll_event ready;
+    if (epoll_wait(strays, &ready, 1, 0) != 1)
+        return;
+    if (ready.events & EPOLLIN) {
+        capture_drain(NULL, ready.data.fd);
+    } else {
+        epoll_ctl(strays, EPOLL_CTL_DEL, ready.data.fd, NULL);
+        close(ready.data.fd);
+    }
 }
 
 void script_on_exit(pid_t pid, int status)
@@ -64,14 +94,12 @@ static int exec_script(const struct call *call)
     processes_reset_signals();
 
     char *path = (char *)shell_path();
-    execve(path, (char *[]){basename(path), TOOLS_DIR "/script", NULL}, environment);
+    execve(path, (char *[]){basename(path), SCRIPT_PATH, NULL}, environment);
     return fail("start %s", path);
 }
 
-static int run(struct call *call, size_t output_limit)
+static int run_to_end(struct call *call)
 {
-    if (capture_resize(&captured, output_limit))
-        return -1;
     pid_t pid = fork();
     if (pid < 0)
         return fail("start the script");
@@ -97,6 +125,13 @@ static int run(struct call *call, size_t output_limit)
         call->reply.status = WEXITSTATUS(wait_status);
     }
     return 0;
+}
+
+static int run(struct call *call, size_t output_limit)
+{
+    int result = capture_resize(&captured, output_limit) || open_output() ? -1 : run_to_end(call);
+    retire_output();
+    return result;
 }
 
 int script_run(struct call *call)

@@ -4,18 +4,37 @@
 #include "vsock.h"
 
 static int (*const handlers[])(struct call *) = {
-    [WIRE_HELLO] = identity_renew,   [WIRE_START] = shell_restart,
-    [WIRE_RUN] = shell_run,          [WIRE_SCRIPT] = script_run,
-    [WIRE_VERIFY] = script_verify,   [WIRE_WRITE] = file_write,
-    [WIRE_READ] = file_read,         [WIRE_PACK] = archive_pack,
-    [WIRE_UNPACK] = archive_unpack,  [WIRE_FRAME] = frame_read,
-    [WIRE_THAW] = processes_thaw,    [WIRE_FREEZE] = processes_freeze,
-    [WIRE_QUERY] = shell_query,      [WIRE_PROFILE] = profile_set,
-    [WIRE_SERVICE] = script_run,     [WIRE_STAGE] = verifier_stage,
-    [WIRE_ANSWER] = submission_read, [WIRE_LISTEN] = relay_hand_over,
-    [WIRE_CLOCK] = clock_take,       [WIRE_DRIVER] = driver_start,
-    [WIRE_DRIVE] = driver_drive,     [WIRE_READ_DIRECT] = file_read,
+    [WIRE_HELLO] = identity_renew,
+    [WIRE_START] = action_restart,
+    [WIRE_RUN] = action_run,
+    [WIRE_SCRIPT] = script_run,
+    [WIRE_VERIFY] = script_verify,
+    [WIRE_WRITE] = file_write,
+    [WIRE_READ] = file_read,
+    [WIRE_PACK] = archive_pack,
+    [WIRE_UNPACK] = archive_unpack,
+    [WIRE_FRAME] = frame_read,
+    [WIRE_THAW] = processes_thaw,
+    [WIRE_FREEZE] = processes_freeze,
+    [WIRE_QUERY] = action_query,
+    [WIRE_PROFILE] = profile_set,
+    [WIRE_SERVICE] = script_run,
+    [WIRE_STAGE] = verifier_stage,
+    [WIRE_ANSWER] = submission_read,
+    [WIRE_LISTEN] = relay_hand_over,
+    [WIRE_CLOCK] = clock_take,
+    [WIRE_DRIVER] = driver_start,
+    [WIRE_DRIVE] = driver_drive,
+    [WIRE_READ_DIRECT] = file_read,
+    [WIRE_SOCKETS] = relay_offer_sockets,
 };
+
+static bool is_busy;
+
+bool server_is_busy(void)
+{
+    return is_busy;
+}
 
 static int answer_request(struct connection *host)
 {
@@ -29,16 +48,18 @@ static int answer_request(struct connection *host)
         errno = ENOSYS;
         return connection_reply(host, &call, fail("request %u", op));
     }
-    return connection_reply(host, &call, handlers[op](&call));
+    memory_limit_on_request();
+    is_busy = true;
+    int result = handlers[op](&call);
+    is_busy = false;
+    return connection_reply(host, &call, result);
 }
 
 /* A snapshot kills the connection without always telling us, so the newest one wins. */
 static void accept_host(struct connection *host, int listener)
 {
-    struct sockaddr_vm peer = {0};
-    socklen_t length = sizeof peer;
-    scoped_fd int fd = accept4(listener, (struct sockaddr *)&peer, &length, SOCK_CLOEXEC);
-    if (fd < 0 || peer.svm_cid != VMADDR_CID_HOST || events_watch(fd, EVENT_REQUEST))
+    scoped_fd int fd = vsock_accept_host(listener);
+    if (fd < 0 || events_watch(fd, EVENT_REQUEST))
         return;
     events_forget(&host->fd);
     *host = (struct connection){.fd = steal_fd(&fd)};
@@ -48,7 +69,7 @@ static void accept_host(struct connection *host, int listener)
 int serve(int channel, int listener)
 {
     struct connection host = {.fd = channel};
-    if (events_open() || shell_open() || script_open() || submission_open())
+    if (events_open() || action_open() || script_open() || submission_open() || memory_limit_open())
         return -1;
     if (listener >= 0 ? events_watch(listener, EVENT_CONNECTION)
                       : events_watch(channel, EVENT_REQUEST))

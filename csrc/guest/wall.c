@@ -6,7 +6,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -22,27 +21,26 @@ static const uint64_t kept_capabilities =
     BIT(CAP_NET_BIND_SERVICE) | BIT(CAP_NET_RAW) | BIT(CAP_SYS_CHROOT) | BIT(CAP_AUDIT_WRITE);
 
 static pid_t init_pid;
-static int own_pids = -1;
+static int init_socket = -1, own_pids = -1;
 
 static int arrange_mounts(const char *read_only, size_t length)
 {
-    /* Read-only, because in a VM root could write core_pattern and so run code outside. */
-    if (mount("proc", "/proc", "proc", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL))
-        return fail("mount the policy's /proc");
+    if (kernel_files_mount_proc("/proc") || kernel_files_hide_host() ||
+        kernel_files_seal_settings())
+        return -1;
     return make_read_only(read_only, length);
 }
 
-/* PID 1 inside the wall. It keeps every capability, which puts it beyond the policy's ptrace. */
-static _Noreturn void run_init(const char *read_only, size_t length, int report)
+/* PID 1 inside the wall. It keeps every capability, which puts it beyond the policy's ptrace. Its
+ * first message is a failure's text, or else a pid. */
+static _Noreturn void run_init(const char *read_only, size_t length, int agent)
 {
     if (arrange_mounts(read_only, length)) {
-        write_all(report, failure(), strlen(failure()));
+        write_all(agent, failure(), strlen(failure()));
         _exit(1);
     }
     signal(SIGCHLD, SIG_IGN); /* The kernel then reaps orphans for us. */
-    close_from(0);
-    for (;;)
-        pause();
+    pids_serve(agent);
 }
 
 static int hold_namespace(const char *kind, int number)
@@ -61,9 +59,11 @@ int wall_build(const char *read_only, size_t length)
         own_pids = open("/proc/self/ns/pid", O_RDONLY | O_CLOEXEC);
 
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC))
-        return fail("pipe");
-    scoped_fd int report = ends[0];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
+        return fail("connect to the policy's init");
+    close_and_clear(&init_socket);
+    init_socket = ends[0];
+    pids_prepare();
     init_pid = (pid_t)syscall(SYS_clone, CLONE_NEWPID | CLONE_NEWNS | SIGCHLD, 0, 0, 0, 0);
     if (init_pid == 0)
         run_init(read_only, length, ends[1]);
@@ -72,8 +72,8 @@ int wall_build(const char *read_only, size_t length)
         return fail("create the policy's namespaces");
 
     char problem[400];
-    ssize_t got = read(report, problem, sizeof problem);
-    if (got > 0) {
+    ssize_t got = read(init_socket, problem, sizeof problem);
+    if (got > (ssize_t)sizeof(pid_t)) {
         init_pid = errno = 0;
         return fail("%.*s", (int)got, problem);
     }
@@ -83,6 +83,11 @@ int wall_build(const char *read_only, size_t length)
 pid_t wall_init_pid(void)
 {
     return init_pid;
+}
+
+void wall_align_pids(void)
+{
+    pids_align(init_socket);
 }
 
 /* Chooses the side of the wall on which the next children are born. */
@@ -96,12 +101,9 @@ static int apply_limits(void)
     if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
         return fail("join the policy's cgroup");
     struct rlimit processes = {machine.max_processes, machine.max_processes};
-    struct rlimit data = {(rlim_t)machine.memory_mib << 20, (rlim_t)machine.memory_mib << 20};
-    /* These fail only where the host's own limit is already lower. */
+    /* This fails only where the host's own limit is already lower. */
     if (machine.max_processes)
         setrlimit(RLIMIT_NPROC, &processes);
-    if (machine.needs_memory_rlimit)
-        setrlimit(RLIMIT_DATA, &data);
     /* A folder of the host has no quota, but no one file need outgrow it. */
     struct rlimit file = {(rlim_t)machine.disk_mib << 20, (rlim_t)machine.disk_mib << 20};
     if (machine.disks)

@@ -70,6 +70,26 @@ def test_a_boot_that_fails_shows_the_guests_own_words(tmp_path):
         agentenv.Sandbox(rootfs=tmp_path / "junk", mem_size_mib=192)
 
 
+@pytest.mark.slow
+def test_a_guest_kernel_that_lacks_a_module_says_which(tmp_path):
+    shutil.copytree(installed_kernel().parent, tmp_path / "kernel")
+    (tmp_path / "kernel/modules/overlay.ko").unlink()
+    with pytest.raises(agentenv.MachineError, match=r"lacks CONFIG_OVERLAY_FS.*agentenv setup"):
+        agentenv.Sandbox(kernel_image=tmp_path / "kernel/vmlinux")
+
+
+@pytest.mark.slow
+def test_a_snapshot_from_another_host_kernel_warns_and_opens(tmp_path, monkeypatch):
+    with agentenv.Sandbox(backend="firecracker") as box, monkeypatch.context() as elsewhere:
+        box.run("kept=yes")
+        elsewhere.setattr("platform.release", lambda: "5.10.0-theirs")
+        box.snapshot().save(tmp_path / "saved")
+    with pytest.warns(RuntimeWarning, match="under the host kernel 5.10.0-theirs"):
+        snapshot = agentenv.Snapshot.load(tmp_path / "saved")
+    with agentenv.Sandbox(snapshot=snapshot) as box:
+        assert box.run("echo $kept").output == "yes\n"
+
+
 needs_root = pytest.mark.skipif(os.geteuid(), reason="The jailer needs root.")
 
 

@@ -4,7 +4,6 @@ import json
 import pytest
 
 from agentenv.cli import main
-from agentenv.cli.doctor import user_namespace_remedy
 
 
 @pytest.mark.slow_when_emulated
@@ -27,21 +26,8 @@ def test_the_doctor_tries_the_backends(capsys, backend):
     assert main(["doctor", "--json"]) == 0
     checks = {check["check"]: check for check in json.loads(capsys.readouterr().out)["checks"]}
     assert checks[f"{backend} backend"]["status"] == "ok"
-    assert {"KVM", "cgroups", "user ids", "descriptors"} <= checks.keys()
+    assert {"host kernel", "cache", "KVM", "cgroups", "user ids", "descriptors"} <= checks.keys()
     assert all(check["remedy"] for check in checks.values() if check["status"] == "limited")
-
-
-@pytest.mark.parametrize(
-    ("settings", "in_container", "advice"),
-    [
-        ({"kernel.apparmor_restrict_unprivileged_userns": "1"}, False, "apparmor_parser"),
-        ({"kernel.unprivileged_userns_clone": "0"}, False, "unprivileged_userns_clone=1"),
-        ({"user.max_user_namespaces": "0"}, True, "max_user_namespaces=65536"),
-        ({}, True, "seccomp=unconfined"),
-    ],
-)
-def test_the_remedy_fits_what_forbids_user_namespaces(settings, in_container, advice):
-    assert advice in user_namespace_remedy(settings, in_container=in_container)
 
 
 def test_the_shell_joins_unfinished_lines_and_exits_as_the_last_command_did(capsys, monkeypatch):

@@ -32,8 +32,11 @@ def test_it_stops_before_a_resource_runs_out(capsys, monkeypatch, tmp_path):
 
 
 def test_it_stops_when_steps_get_too_slow(capsys):
-    assert main(["stress", "--backend=namespace", "--action=sleep 0.1", "--slowest=0.05"]) == 0
-    assert "\n       3 " not in capsys.readouterr().out
+    report = stress(capsys, "--action=sleep 0.1", "--slowest=0.05")
+    [level] = report["levels"]
+    assert (level["machines"], report["reached"], report["holds"], report["error"]) == (1, 1, 0, "")
+    assert level["round_ms"] >= 100
+    assert report["bottleneck"] in ("latency", "cpu")  # the latter if other programs keep it busy
 
 
 def test_an_action_that_cannot_run_is_not_measured(capsys):

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import agentenv
 from agentenv import cli, config
 from agentenv.envs.registry import _BUILT_IN, family_of
 from agentenv.vector import options
+from tests.compatibility.signatures import accepts
 from tests.support import run_python
 
 PINNED = Path(__file__).with_name("public.txt")
@@ -32,6 +34,8 @@ RETURNED = [
     "vector.env:MachineVectorEnv",
     "vector.single:MachineEnv",
 ]
+# `make test` installs neither Ray nor the trainers.
+NEEDS_EXTRA = re.compile(r"distributed|integrations|<ClusterOptions|<Distributed")
 # Users get these from us, and never call the class.
 NOT_MADE = (
     "Env",
@@ -79,11 +83,13 @@ def flags(name, parser):
             yield f"{name} {' '.join(action.option_strings) or action.dest.upper()}"
 
 
-def surface():
+def surface(*, with_extras):
     for name in agentenv.__all__:
         yield from describe(name, getattr(agentenv, name))
     for path in BEYOND_ALL + RETURNED:
         module, name = path.split(":")
+        if NEEDS_EXTRA.match(module) and not with_extras:
+            continue
         label = f"{module}.{name}" if path in BEYOND_ALL else f"<{name}>"
         yield from describe(label, getattr(importlib.import_module(f"agentenv.{module}"), name))
     for env_id in _BUILT_IN:
@@ -94,9 +100,49 @@ def surface():
     yield from flags("agentenv", cli._parser())
 
 
-@pytest.mark.slow
-def test_the_public_surface_is_the_pinned_one():
-    assert sorted(set(surface())) == PINNED.read_text().splitlines()
+def entries(lines):
+    """Each line's name, and its signature if it has one."""
+    parts = (re.fullmatch(r"([^(]*)(\(.*\))?( async)?", line).groups("") for line in lines)
+    return {name + is_async: signature for name, signature, is_async in parts}
+
+
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["core", "extras"])
+def surfaces(request):
+    lines = PINNED.read_text().splitlines()
+    pinned = [line for line in lines if request.param or not NEEDS_EXTRA.match(line)]
+    return entries(pinned), entries(surface(with_extras=request.param))
+
+
+def test_the_public_surface_has_grown_or_stayed(surfaces):
+    pinned, now = surfaces
+    assert sorted(pinned.keys() - now.keys()) == []
+    changed = {name: (now[name], was) for name, was in pinned.items() if was not in ("", now[name])}
+    assert {name: pair for name, pair in changed.items() if not accepts(*pair)} == {}
+
+
+def test_what_is_public_is_pinned(surfaces):
+    """A new name is a promise too, so it takes a line of public.txt."""
+    pinned, now = surfaces
+    assert sorted(now.keys() - pinned.keys()) == []
+
+
+@pytest.mark.parametrize(
+    ("new", "fits"),
+    [
+        ("(a, b=1, d=2, *rest, c=None, e=3, **options)", True),
+        ("(a=0, b=1, c=None, **others)", True),
+        ("(a, *, c=None, **options)", False),
+        ("(b, a=1, *, c=None, **options)", False),
+        ("(a, b=2, *, c=None, **options)", False),
+        ("(a, b, *, c=None, **options)", False),
+        ("(a, *, b=1, c=None, **options)", False),
+        ("(a, /, b=1, *, c=None, **options)", False),
+        ("(a, b=1, *, c=None, d, **options)", False),
+        ("(a, b=1, *, c=None)", False),
+    ],
+)
+def test_a_signature_may_grow_but_never_shrink(new, fits):
+    assert accepts(new, "(a, b=1, *, c=None, **options)") == fits
 
 
 def test_importing_loads_no_optional_dependency():

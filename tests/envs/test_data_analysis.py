@@ -5,7 +5,7 @@ import pytest
 
 import agentenv
 from agentenv.envs.guest.analysis.answer_is import matches
-from tests.support import write_files
+from tests.support import step_briefly, write_files
 
 CSV = 'item,price\ncafé,1.5\n"tea, green",2.25\n'
 SAVINGS = {
@@ -30,7 +30,7 @@ def test_answers_have_a_tolerance():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_interpreter_lasts_through_errors_and_endless_cells(make_family):
-    env = make_family("DataAnalysis-v0", observe="text", step_timeout=3)
+    env = make_family("DataAnalysis-v0", observe="text")
     assert "Table sales has" in env.reset(seed=0)[0]
     endless_query = (
         "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT max(i) FROM n"
@@ -53,7 +53,10 @@ def test_the_interpreter_lasts_through_errors_and_endless_cells(make_family):
         ("os._exit(0)", ["program ended"]),
         ("len(stores) > 0, kept", ["NameError: name 'kept'"]),
     ]:
-        text = env.step(cell)[0]
+        if "timed out" in expected:
+            text = step_briefly(env, cell, lambda seen, first=expected[0]: first in seen)[0]
+        else:
+            text = env.step(cell)[0]
         assert [part for part in expected if part not in text] == [], (cell, text[-500:])
         assert "/opt/agentenv" not in text or "sql" in cell
 

@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 import agentenv
 from agentenv.cli import main
 from examples import own_family
-from tests.support import BRIEFLY, default_tasks, machine_of, solve
+from tests.support import default_tasks, machine_of, solve, step_briefly
 
 FAMILIES = ["WebBrowser-v0", "RestAPI-v0", "DataAnalysis-v0"]
 
@@ -46,7 +46,7 @@ agentenv.register("Echo-v0", Echo)
 
 
 def test_a_driver_keeps_its_state_until_it_is_lost(make_family, backend):
-    env = make_family("Echo-v0", backend=backend, step_timeout=BRIEFLY, max_observation_bytes=512)
+    env = make_family("Echo-v0", backend=backend, max_observation_bytes=512)
     assert env.reset(seed=4)[0]["text"] == "Seed 4start"
     for action, expected in [
         ("kept=yes; echo -n $AGENTENV_SEED$(ls /proc | grep -cx 1)", "1"),
@@ -56,7 +56,8 @@ def test_a_driver_keeps_its_state_until_it_is_lost(make_family, backend):
         ("echo last words >&2; exit", "last words\n[The program ended"),
         ("echo -n [$kept]", "[]"),
     ]:
-        assert env.step(action)[0]["text"].startswith(expected)
+        step = step_briefly(env, action) if "sleep" in action else env.step(action)
+        assert step[0]["text"].startswith(expected)
     assert env.step("submit")[1:3] == (1, True)
 
 

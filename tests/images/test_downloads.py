@@ -11,13 +11,16 @@ import struct
 import subprocess
 import tarfile
 import threading
+from pathlib import Path
 
 import lz4.block
 import pytest
 import zstandard
 
 import agentenv
-from agentenv.images import downloads, kernel
+from agentenv.backends.firecracker.host import find_firecracker, inspect_firecracker
+from agentenv.images import downloads, kernel, kernel_sources
+from tests.support import write_files
 
 ELF = b"\x7fELF" + bytes(range(256)) * 100
 
@@ -126,3 +129,91 @@ def test_a_release_is_installed_only_if_it_matches_its_hash(server, tmp_path):
     downloads.fetch_members(f"{url}/release.tgz", digest, ["firecracker"], target)
     program = target / "firecracker"
     assert (program.read_bytes(), program.stat().st_mode & 0o777) == (ELF, 0o755)
+
+
+BUILT_IN = b"kernel/drivers/virtio_mmio.ko\nvirtio_blk.ko\nsquashfs.ko\next4.ko\n"
+MODULES = {
+    "lib/modules/6.8/modules.builtin": BUILT_IN,
+    "lib/modules/6.8/kernel/overlay.ko.xz": lzma.compress(ELF),
+    "lib/modules/6.8/kernel/vmw_vsock_virtio_transport.ko": ELF,
+}
+
+
+def installed_modules():
+    assert downloads.installed_kernel().read_bytes() == ELF
+    return sorted(kernel.read_modules(kernel.modules_for(downloads.installed_kernel())))
+
+
+@pytest.mark.parametrize("form", ["debs", "tar", "folder", "vmlinuz", "beside its modules"])
+def test_a_kernel_comes_from_the_users_files_with_no_apt(tmp_path, own_cache, monkeypatch, form):
+    image = {"boot/vmlinuz-6.8": bzimage(gzip.compress)}
+    root = write_files(tmp_path / "root", image | MODULES)
+    (tmp_path / "debs").mkdir()
+    build_package(tmp_path / "debs", "image", "", image)
+    build_package(tmp_path / "debs", "modules", "", MODULES)
+    beside = {"vmlinuz": image["boot/vmlinuz-6.8"], "modules.dep": b""}
+    sources = {
+        "debs": lambda: sorted((tmp_path / "debs").iterdir()),
+        "tar": lambda: [Path(shutil.make_archive(tmp_path / "linux.pkg", "xztar", root))],
+        "folder": lambda: [root],
+        "vmlinuz": lambda: [kernel_sources.host_kernel(root, "6.8")],
+        "beside its modules": lambda: [write_files(root / "lib/modules/6.8", beside) / "vmlinuz"],
+    }[form]()
+    write_files(own_cache, {"kernel/vmlinux": "an older one"})
+    monkeypatch.setenv("PATH", "")
+    downloads.install_kernel(sources)
+    assert installed_modules() == ["overlay", "vmw_vsock_virtio_transport"]
+
+
+@pytest.mark.parametrize(
+    ("files", "complaint"),
+    [
+        ({"vmlinux": ELF + b"Linux version 5.4.0-1"}, r"is Linux 5\.4.*5\.10 or later.*--kernel"),
+        (
+            {"vmlinux": ELF, "modules.builtin": BUILT_IN},
+            "lacks vmw_vsock_virtio_transport, overlay",
+        ),
+        ({"README": b""}, "one vmlinuz or vmlinux in given, not 0"),
+        ({"": b"\xed\xab\xee\xdb"}, "rpm2cpio"),
+        ({"": b"!<arch>\ndebian"}, "damaged"),
+        ({"": b"<html>"}, "damaged, or no tar"),
+        ({}, "No such file"),
+    ],
+)
+def test_a_kernel_that_cannot_serve_is_refused_and_the_old_one_stays(
+    tmp_path, own_cache, files, complaint
+):
+    write_files(tmp_path / "given", files)
+    write_files(own_cache, {"kernel/vmlinux": "an older one"})
+    with pytest.raises(agentenv.HostError, match=complaint):
+        downloads.install_kernel([tmp_path / "given"])
+    assert downloads.installed_kernel().read_text() == "an older one"
+
+
+def test_with_no_apt_and_no_kernel_of_the_hosts_the_way_out_is_named(tmp_path):
+    with pytest.raises(agentenv.HostError, match=r"no apt.*vmlinuz-6\.8.*setup --kernel FILE"):
+        kernel_sources.host_kernel(tmp_path, "6.8")
+
+
+def test_a_newer_release_is_installed_by_its_hash_and_then_used(tmp_path, own_cache, monkeypatch):
+    def install(version, sha256=None):
+        script = f"#!/bin/sh\necho Firecracker v{version}\n"
+        files = {f"{name}-v{version}-x86_64": script for name in ("firecracker", "jailer")}
+        folder = write_files(
+            tmp_path / version, {f"firecracker-v{version}-x86_64.debug": "", **files}
+        )
+        archive = Path(shutil.make_archive(folder, "gztar", folder))
+        sha256 = sha256 or hashlib.sha256(archive.read_bytes()).hexdigest()
+        downloads.install_other_firecracker(archive, sha256, inspect_firecracker)
+
+    monkeypatch.delenv("AGENTENV_FIRECRACKER", raising=False)
+    install("1.18.0")
+    install("1.12.1")
+    with pytest.raises(agentenv.HostError, match="--firecracker-sha256"):
+        install("1.19.0", "0" * 64)
+    with pytest.raises(agentenv.HostError, match="can lose vsock"):
+        install("1.16.0")
+    downloads.install_firecracker()  # It has no need to download the pinned one.
+    found = find_firecracker()
+    assert (found.version, found.dirty_tracking_field) == ((1, 18, 0), "track_dirty_pages")
+    assert found.jailer.name == "jailer-v1.18.0-x86_64"

@@ -1,6 +1,7 @@
 """Images from files, and the cache that they go in."""
 
 import gzip
+import io
 import json
 import shutil
 import subprocess
@@ -10,8 +11,8 @@ import pytest
 
 import agentenv
 from agentenv.cli import main
-from agentenv.images import oci
-from agentenv.images.archives import read_tar
+from agentenv.images import bootstrap, minimal, oci
+from agentenv.images.archives import read_tar, tar_chunks
 from agentenv.images.sources import minimal_image
 from tests.images.layers import assert_is_the_layouts_image, skopeo_copy, tar_of
 from tests.support import start_python
@@ -138,3 +139,27 @@ def test_two_processes_that_import_one_image_both_get_it_whole(layout):
     code = f"import agentenv; print(agentenv.Sandbox({str(layout)!r}).run('cat kept').output)"
     processes = [start_python(code) for _ in range(2)]
     assert [process.communicate()[0] for process in processes] == ["kept\n\n"] * 2
+
+
+def test_minimal_stores_a_program_with_many_names_once(tmp_path, monkeypatch):
+    shutil.copy("/bin/cat", tmp_path / "coreutils")
+    for name in ("cat", "ls", "tac"):
+        (tmp_path / name).hardlink_to(tmp_path / "coreutils")
+    find = minimal._find
+    monkeypatch.setattr(
+        minimal, "_find", lambda n: tmp_path / n if (tmp_path / n).exists() else find(n)
+    )
+    with tarfile.open(fileobj=io.BytesIO(b"".join(tar_chunks(minimal.assemble())))) as archive:
+        links = [archive.getmember(f"usr/bin/{name}").linkname for name in ("cat", "ls", "tac")]
+    assert links == ["", "usr/bin/cat", "usr/bin/cat"]
+
+
+@pytest.mark.parametrize(
+    ("suite", "package"), [("stable", "debian-archive-keyring"), ("noble", "ubuntu-keyring")]
+)
+def test_another_distributions_missing_keys_are_named(
+    own_cache, tmp_path, monkeypatch, suite, package
+):
+    monkeypatch.setattr(bootstrap, "_KEYRINGS", tmp_path)
+    with pytest.raises(agentenv.HostError, match=f"needs the package {package}"):
+        bootstrap.bootstrap(suite)

@@ -94,6 +94,30 @@ def test_a_policy_file_binds_every_task_of_a_pool(backend, site, tmp_path, closi
     assert other.requests == []
 
 
+@pytest.mark.slow
+def test_the_guests_own_servers_stay_its_own(backend, site, closing):
+    (site.folder / "page").write_text("host\n")
+    allowed = [f"{host}:{site.port}" for host in ("127.0.0.1", "localhost", "[::1]")]
+    box = closing(agentenv.Sandbox("python", backend=backend, allowed_domains=allowed))
+    box.run("echo guest >page; python -m http.server -b :: 8123 >/dev/null 2>&1 &")
+    box.run("until tcp 8123 2>&-; do sleep 0.1; done", AMPLE)
+    hosts = ["0.0.0.0", "127.0.0.1", "localhost", "[::1]", "$HOSTNAME"]
+    urls = " ".join([*(f"http://{host}:8123/page" for host in hosts), f"{site.url}/page"])
+    assert box.run(f"curl -sS {urls}", AMPLE).output == "guest\n" * 5 + "host\n"
+    assert box.run("curl -sS --proxytunnel localhost:8123/page", AMPLE).output == "guest\n"
+    assert "not in allowed_domains" in box.run("curl -sS 127.0.0.1:8124", AMPLE).output
+    assert site.requests == ["/page"]
+
+
+def test_the_proxy_leads_back_to_the_guests_own_port(backend, site, closing):
+    """The only server in a minimal guest is the proxy's own port, which refuses a plain request."""
+    box = closing(agentenv.Sandbox(backend=backend, allowed_domains=[f"127.0.0.1:{site.port}"]))
+    tries = f"get http://127.0.0.1:61080/; get http://127.0.0.1:1/; get {site.url}/"
+    assert box.run(f"{GET}\n{tries}; echo $no_proxy").output == (
+        "400\n403\n200\nlocalhost,::1,0.0.0.0\n"
+    )
+
+
 def publish_packages(folder):
     """A wheel, an apt repository and a git repository."""
     (folder / "simple/greeting").mkdir(parents=True)

@@ -5,7 +5,7 @@ import pytest
 import agentenv
 from agentenv.network.forwarding import Refusal
 from agentenv.network.proxy import parse_target
-from agentenv.network.rules import Allowlist, Rules, parse_address
+from agentenv.network.rules import Allowlist, Rules, guest_addresses, parse_address
 from agentenv.vector.policy import Policy
 
 
@@ -88,3 +88,20 @@ def test_a_task_that_must_have_no_network_gets_none():
     task = agentenv.Task("", allowed_domains={"agent": [], "build": ["a.example"]})
     rules = Policy.of({"agent": ["*"], "verifier": ["*"]}, None).network_for(task)
     assert rules == Rules.parse({"agent": [], "build": ["a.example"], "verifier": ["*"]})
+
+
+@pytest.mark.parametrize(
+    ("entries", "host", "expected"),
+    [
+        (["127.0.0.1:81"], "127.0.0.1", ["127.0.0.1"]),
+        (["127.0.0.1:80"], "127.0.0.1", []),
+        (["*"], "0.0.0.0", ["0.0.0.0"]),
+        (["*"], "app.localhost", ["127.0.0.1", "::1"]),
+        (["*"], "agentenv-0123abcd", ["127.0.1.1"]),
+        (["localhost", "127.0.0.1"], "localhost", []),
+        ([], "example.com", []),
+        ([], "10.0.0.1", []),
+    ],
+)
+def test_loopback_is_the_guests_unless_the_rules_give_it_to_the_host(entries, host, expected):
+    assert list(map(str, guest_addresses(Allowlist.parse(entries), host, 80))) == expected

@@ -24,7 +24,8 @@ DESCRIBE = r"""
 echo $? $PWD $outer "${list[1]}" "${text@Q}" "[$HOME]" "$@"; g; shopt extglob
 echo $SHELLOPTS; umask
 find . /dev/shm/* -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\n' | sort
-md5sum random; stat -c %s sparse; tail -c 4 sparse; cat hard /dev/shm/s /etc/hosts /usr/bin/tr
+md5sum random; stat -c %s sparse; tail -c 4 sparse; cat hard /dev/shm/s /usr/bin/tr
+grep -v agentenv- /etc/hosts
 ls /usr/bin/tac /var
 """
 
@@ -44,16 +45,17 @@ def test_a_fork_is_the_same_machine_and_then_its_own(box, closing):
 
 
 def test_clones_differ_in_randomness_and_know_the_time(box, closing):
+    earliest = [time.time()]
     snapshot = box.snapshot()
     time.sleep(2)
+    earliest += [time.time()] * 3
     clones = [box, *(closing(agentenv.Sandbox(snapshot=snapshot)) for _ in range(3))]
     samples = []
-    for clone in clones:
+    for clone, started in zip(clones, earliest, strict=True):
         draw = "echo $RANDOM$RANDOM $HOSTNAME $(uname -n)-; od -An -N8 -tx8 /dev/urandom"
         samples += clone.run(draw).output.split()
-        before = time.time()
         guest_time = float(clone.run("echo $EPOCHREALTIME").output)
-        assert before - 1 < guest_time < time.time() + 1
+        assert started < guest_time < time.time() + 1
     assert len(set(samples)) == 4 * len(clones)
 
 

@@ -1,6 +1,7 @@
 import errno
 import hashlib
 import os
+import pickle
 
 import pytest
 
@@ -31,3 +32,20 @@ def test_what_is_no_regular_file_is_refused_by_name(box):
     with pytest.raises(agentenv.ArgumentError, match="NUL"):
         box.read("a\0b")
     assert box.run("echo fine").output == "fine\n"
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_a_files_error_is_also_pythons_own_for_its_errno(box):
+    for path, builtin in [
+        ("nope", FileNotFoundError),
+        ("/app", IsADirectoryError),
+        ("/etc/passwd/x", NotADirectoryError),
+    ]:
+        with pytest.raises(builtin) as caught:
+            box.read(path)
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert isinstance(error, agentenv.GuestFileError)
+            assert isinstance(error, builtin)
+            assert (error.errno, path in str(error)) == (caught.value.errno, True)
+    assert isinstance(agentenv.GuestFileError(errno.EACCES, ""), PermissionError)
+    assert type(agentenv.GuestFileError(errno.EROFS, "")) is agentenv.GuestFileError

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import agentenv
-from tests.support import AMPLE, BRIEFLY, EMULATED, eventually
+from tests.support import AMPLE, BRIEFLY, EMULATED, eventually, run_until_begun
 
 
 def test_a_command_gives_both_streams_in_order_and_its_status(box, backend):
@@ -82,14 +82,14 @@ def test_closing_its_streams_does_not_deafen_the_shell(box):
     ],
 )
 def test_a_time_out_stops_the_whole_action_and_keeps_the_state(box, endless):
-    result = box.run(f"cd /tmp; kept=yes; echo begun; {endless}; touch x\ntouch x", BRIEFLY)
+    result = run_until_begun(box, f"cd /tmp; kept=yes; echo begun; {endless}; touch x\ntouch x")
     assert result == agentenv.Result("begun\n", 124, True, False, 0)
     after = box.run("echo $kept $PWD; ls; grep -l '^sleep' /proc/[0-9]*/comm 2>/dev/null")
     assert after.output == "yes /tmp\n"
 
 
 def test_an_action_that_ignores_signals_costs_the_shell(box):
-    result = box.run("trap '' INT TERM; kept=yes; while :; do :; done", BRIEFLY)
+    result = run_until_begun(box, "trap '' INT TERM; kept=yes; echo begun; while :; do :; done")
     assert (result.timed_out, result.shell_lost) == (True, True)
     assert box.run("echo [$kept]").output == "[]\n"
 
@@ -117,9 +117,10 @@ def test_orphans_are_reaped(box):
 
 
 def test_endless_output_keeps_head_and_tail(box):
-    result = box.run("echo first; yes", BRIEFLY, max_output_bytes=1000)
+    flood = "cat <<<begun$'\\n'$(printf 'y%.0s' {1..2000}); yes"
+    result = run_until_begun(box, flood, max_output_bytes=1000)
     assert result.timed_out
-    assert result.output.startswith("first\ny\n")
+    assert result.output.startswith("begun\nyyy")
     assert len(result.output) <= 1000
     assert f"[... {result.cut_bytes} bytes cut ...]" in result.output
 
@@ -160,11 +161,12 @@ def test_any_text_is_an_action(box):
 
 
 def test_ctrl_c_stops_the_command_and_leaves_the_sandbox_usable(box):
+    box.run("kept=yes")
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, BRIEFLY)
         with pytest.raises(KeyboardInterrupt):
-            box.run("kept=yes; sleep 9999; touch x", timeout=9999)
+            box.run("sleep 9999; touch x", timeout=9999)
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert box.run("echo $kept; ls").output == "yes\n"

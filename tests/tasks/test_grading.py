@@ -1,6 +1,7 @@
 """The kinds of reward, and the verifier's own files and machine."""
 
 import threading
+import time
 
 import pytest
 
@@ -79,7 +80,10 @@ def test_tests_arrive_only_for_the_verifier(play):
 def test_penalties_lower_the_reward_but_not_the_success(play):
     _, reward, _, _, info = play(Task("", verify="true", step_penalty=0.25), "", "submit")
     assert (reward, info["success"]) == (0.5, True)
-    assert play(Task("", verify="true", time_penalty=2), "sleep 0.25", "submit")[1] <= 0.5
+    start = time.monotonic()
+    _, reward, _, _, info = play(Task("", verify="true", time_penalty=2), "sleep 0.25", "submit")
+    assert 0.25 <= (1 - reward) / 2 <= time.monotonic() - start
+    assert (info["success"], info["error"]) == (True, "")
 
 
 def test_a_callable_grades_on_the_host(play):

@@ -50,6 +50,17 @@ def load(folder, changes=(), toml=""):
 
 
 @pytest.mark.slow
+def test_its_verifier_finds_the_pid_that_its_solution_saved(play, tmp_path):
+    changes = {
+        "solution/solve.sh": "#!/bin/bash\nsleep 999 >/dev/null 2>&1 & echo $! >pid\n",
+        "tests/test.sh": "#!/bin/bash\nkill -0 $(<pid) && grep -q 999 /proc/$(<pid)/cmdline\n"
+        "echo $((!$?)) >/logs/verifier/reward.txt\n",
+    }
+    task = load(tmp_path, changes)
+    assert play(task, task.solution)[1] == 1
+
+
+@pytest.mark.slow
 def test_a_task_runs_as_it_is(play, tmp_path, monkeypatch):
     monkeypatch.setenv("WORD", "a secret of the host")
     task = load(tmp_path)

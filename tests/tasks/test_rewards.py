@@ -1,12 +1,13 @@
 """Rewards that can be trusted."""
 
+import dataclasses
 import re
 
 import pytest
 
 import agentenv
 from agentenv import Task
-from tests.support import BRIEFLY
+from tests.support import BRIEFLY, with_longer_limits
 
 
 def test_status_and_reward_file_decide_the_reward(play):
@@ -37,7 +38,6 @@ def test_the_first_answer_reaches_the_verifier_as_text(play):
         ("", "no verifier"),
         ("./missing.sh", "status 127\n.*missing.sh"),
         ("kill -9 $$", "signal 9"),
-        ("echo so far; sleep 999", "timed out.*\nso far"),
         ("echo nan >$REWARD_FILE", "'nan"),
         pytest.param("echo 1 >$REWARD_FILE; /etc/hosts", "status 126", marks=pytest.mark.slow),
         pytest.param("sh -c 'kill -SEGV $$'; exit", "status 139", marks=pytest.mark.slow),
@@ -46,11 +46,22 @@ def test_the_first_answer_reaches_the_verifier_as_text(play):
     ],
 )
 def test_a_broken_verifier_is_an_error_and_never_a_plain_zero(play, verify, complaint):
-    task = Task("", verify=verify, verify_timeout=BRIEFLY if "sleep" in verify else 60)
+    task = Task("", verify=verify)
     _, reward, terminated, truncated, info = play(task, "submit")
     assert (reward, terminated, truncated) == (0, False, True)
     assert info["failure_reason"] == "verifier_fault"
     assert re.search(complaint, info["error"])
+
+
+def test_a_verifier_that_times_out_is_an_error_with_its_output(play):
+    def attempt(seconds):
+        step = play(Task("", verify="echo so far; sleep 999", verify_timeout=seconds), "submit")
+        return "so far" in step[4]["error"] and step
+
+    _, reward, terminated, truncated, info = with_longer_limits(attempt)
+    assert (reward, terminated, truncated) == (0, False, True)
+    assert info["failure_reason"] == "verifier_fault"
+    assert re.search("timed out.*\nso far", info["error"])
 
 
 def test_the_policy_finds_neither_the_scripts_nor_the_seed(play):
@@ -74,10 +85,10 @@ def test_the_policy_cannot_write_the_reward_or_bend_the_verifier(play):
         "echo exit 0 | tee rc ~/.{bashrc,profile,bash_profile} /etc/{profile,bash.bashrc} >sleep",
         "chmod +x sleep; for p in /usr/bin/sleep /usr/local/bin/sleep; do cp sleep $p; done",
         "mkdir /fake; cp sleep /fake/bash; mv /usr /old; ln -sfn fake /bin; rm /lib",
-        "submit",
     ]
-    _, reward, terminated, _, info = play(task, *cheats)
+    _, reward, terminated, _, info = play(task, *cheats, "submit")
     assert (reward, terminated, info["error"]) == (0, True, "")
+    assert play(task, *cheats, "touch solved; submit")[1] == 1  # So that 0 was the verifier's word.
 
 
 def test_a_read_only_path_cannot_be_reached_round_by_its_parents_or_links(play):
@@ -132,14 +143,19 @@ def test_a_set_up_that_fails_in_an_autoreset_truncates_only_that_episode(make_en
 
 def test_limits_grade_first_and_then_truncate(make_env):
     task = Task("", verify="test -e done")
-    env = make_env(tasks=[task], max_episode_steps=2, episode_timeout=2 * BRIEFLY)
-    for actions, expected in [
-        (["", "touch done"], (1, False, True, "step_limit")),
-        (["touch done; sleep 999"], (1, False, True, "time_limit")),
-        (["", "sleep 999"], (0, False, True, "time_limit")),
-        (["", "submit"], (0, True, False, "incorrect")),
+    hasty = dataclasses.replace(task, limits={"episode_timeout": BRIEFLY})
+    env = make_env(max_episode_steps=2, warm_spares=False)
+    for each, actions, expected in [
+        (task, ["", "touch done"], (1, False, True, "step_limit")),
+        (
+            dataclasses.replace(hasty, files={"done": ""}),
+            ["sleep 999"],
+            (1, False, True, "time_limit"),
+        ),
+        (hasty, ["sleep 999"], (0, False, True, "time_limit")),
+        (task, ["", "submit"], (0, True, False, "incorrect")),
     ]:
-        env.reset()
+        env.reset(options={"task": each})
         _, *outcome, info = [env.step(action) for action in actions][-1]
         assert (*outcome, info["failure_reason"]) == expected
 

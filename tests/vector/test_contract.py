@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import agentenv
-from tests.support import BRIEFLY, EMULATED
+from tests.support import EMULATED, step_briefly
 
 SEEDED = [
     agentenv.Task(
@@ -81,13 +81,14 @@ def test_a_masked_reset_leaves_the_other_rows_and_the_options_alone(make_envs):
 
 
 def test_observations_tell_of_time_outs_and_lost_shells(make_env):
-    env = make_env(step_timeout=BRIEFLY, max_observation_bytes=600)
+    env = make_env(max_observation_bytes=600)
     env.reset()
-    observation, *_, info = env.step("printf so-far; sleep 999")
+    observation, *_, info = step_briefly(env, "printf so-far; sleep 999", lambda o: "so-far" in o)
     assert observation == "so-far\n[The command timed out and was stopped.]\n"
     assert (info["timed_out"], info["exit_code"]) == (True, 124)
     assert "shell ended" in env.step("exit")[0]
-    observation, *_, info = env.step("trap '' INT; printf %999s; while :; do :; done")
+    endless = "trap '' INT; cat <<<$(printf %999s); while :; do :; done"
+    observation, *_, info = step_briefly(env, endless, lambda o: "bytes cut" in o)
     assert observation.endswith("without its directory and variables.]\n")
     assert len(observation) <= 600
     assert info["cut_bytes"] > 0

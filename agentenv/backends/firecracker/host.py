@@ -7,9 +7,12 @@ import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
+from agentenv._mounts import Mount
 from agentenv._storage import file_stamp, fingerprint, sha256_of
+from agentenv.backends.host_kernel import linux_version
 from agentenv.errors import HostError
 from agentenv.images.downloads import installed_firecracker, installed_kernel
 
@@ -74,7 +77,12 @@ def find_firecracker() -> Firecracker:
             raise HostError(f"AGENTENV_FIRECRACKER is {chosen}, which is no program.")
     elif not (found := shutil.which(installed_firecracker()) or shutil.which("firecracker")):
         raise HostError("Firecracker is not installed: run `agentenv setup`.")
-    return _inspect(file_stamp(Path(found).resolve()))
+    return inspect_firecracker(Path(found))
+
+
+def inspect_firecracker(program: Path) -> Firecracker:
+    """Raises `HostError` unless it is a release that we can use. No release is too new."""
+    return _inspect(file_stamp(program.resolve()))
 
 
 @functools.cache
@@ -96,6 +104,12 @@ def check_version(said: str) -> tuple[int, ...]:
     if version < _OLDEST:
         raise HostError(f"{match[0]} is too old: use 1.12 or later, or run `agentenv setup`.")
     return version
+
+
+def creates_vms_slowly(release: str, mounts: Sequence[Mount], nx_huge_pages: str) -> bool:
+    """On Linux 6.1, each new VM waits for a global cgroup lock, unless a setting says otherwise."""
+    is_mended = nx_huge_pages == "never" or any("favordynmods" in m.options for m in mounts)
+    return linux_version(release) == (6, 1) and not is_mended
 
 
 def find_kernel(chosen: Path | None) -> Path:

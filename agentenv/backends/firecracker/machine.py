@@ -1,6 +1,7 @@
 """One microVM. It moves to a new Firecracker process when it is paused and resumed."""
 
 import os
+import platform
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ from agentenv.backends.firecracker.vmm import DISK, SCRATCH, WINDOW, Vmm
 from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
 from agentenv.errors import host_errors
+from agentenv.network.proxy import Dial
 
 
 class FirecrackerMachine(Machine):
@@ -66,7 +68,8 @@ class FirecrackerMachine(Machine):
                 if SCRATCH in self._state.files:
                     files[SCRATCH] = undo.enter_context(nameless_file(SCRATCH))
                     copy_sparse(self._scratch, files[SCRATCH])
-                self._state = State(files, {**self._state.facts, "profile": self.profile})
+                facts = {"profile": self.profile, "host_kernel": platform.release()}
+                self._state = State(files, {**self._state.facts, **facts})
             except BaseException:
                 self._can_diff = False  # Firecracker may have forgotten which pages changed.
                 self._carry_on()
@@ -77,8 +80,8 @@ class FirecrackerMachine(Machine):
         self._vmm.resume()
         self.channel = self._vmm.reach_guest(renew=False)
 
-    def _listen(self) -> socket.socket:
-        return self._vmm.listen(lib.WIRE_PROXY_PORT)
+    def _listen(self) -> tuple[socket.socket, Dial]:
+        return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial
 
     def capture(self, *, drop_processes: bool) -> State:
         self._snapshot(memory_file)

@@ -1,5 +1,6 @@
 """One Firecracker process, in a directory of its own, and its API."""
 
+import asyncio
 import json
 import os
 import socket
@@ -13,6 +14,7 @@ from agentenv._core.channel import Channel
 from agentenv._core.results import call, milliseconds, problem_buffer
 from agentenv.backends.firecracker.rooms import Room
 from agentenv.errors import MachineError
+from agentenv.network.rules import Address
 
 Request = tuple[str, str, Mapping[str, Any]]
 
@@ -107,6 +109,23 @@ class Vmm:
             listener.listen(128)
             undo.pop_all()
         return listener
+
+    async def dial(self, address: Address, port: int) -> socket.socket:
+        """Connect to a port of the guest's loopback, through its relay."""
+        loop = asyncio.get_running_loop()
+        with ExitStack() as undo:
+            connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            await loop.sock_connect(connection, self.room.socket_path(VSOCK))
+            # Firecracker, then the relay. Each answers with one line, or hangs up.
+            for line in (f"CONNECT {lib.WIRE_DIAL_PORT}\n", f"{address} {port}\n"):
+                await loop.sock_sendall(connection, line.encode())
+                while (byte := await loop.sock_recv(connection, 1)) != b"\n":
+                    if not byte:
+                        raise ConnectionRefusedError("the guest has no such port open")
+                    await asyncio.sleep(0)  # An endless line must not starve the others.
+            undo.pop_all()
+        return connection
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

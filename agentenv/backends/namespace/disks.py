@@ -2,15 +2,12 @@
 
 import functools
 import itertools
-import os
-from pathlib import Path
 
+from agentenv._mounts import mount_of
 from agentenv._storage import OwnedDirectory, cache_directory
 from agentenv.backends.base import Spec
 from agentenv.backends.namespace.ids import IdMap
 from agentenv.backends.namespace.tree import remove_guest_files
-
-_NO_UPPER_LAYERS = {"overlay", "nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "fuse", "lustre"}
 
 
 def outgrows_memory(spec: Spec) -> bool:
@@ -20,11 +17,8 @@ def outgrows_memory(spec: Spec) -> bool:
 def uses_folder(spec: Spec) -> bool:
     if not outgrows_memory(spec):
         return False
-    device = cache_directory().stat().st_dev
-    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-            return line.partition(" - ")[2].split()[0].partition(".")[0] not in _NO_UPPER_LAYERS
-    return True
+    mount = mount_of(cache_directory())
+    return not mount.may_be_shared and mount.kind != "overlay"  # Neither can be an upper layer.
 
 
 class Disks:

@@ -9,8 +9,8 @@ from pathlib import Path
 from agentenv._core import GUEST_AGENT, lib
 from agentenv._core.channel import Channel
 from agentenv._core.process import Process
+from agentenv.backends.namespace.diagnosis import host_refusals
 from agentenv.backends.namespace.ids import IdMap
-from agentenv.errors import HostError, MachineError
 
 # Guests inherit this limit.
 _MAX_DESCRIPTORS = 4096
@@ -31,13 +31,8 @@ class Helper:
                     max_descriptors=_MAX_DESCRIPTORS,
                 )
             undo.callback(self.process.close)
-            try:
+            with host_refusals():
                 self.channel.require(lib.WIRE_HELLO)
                 ids.apply(self.process.pid)
                 self.channel.require(lib.WIRE_MAPPED, arg=ids.count)
-            except (MachineError, PermissionError) as error:
-                raise HostError(
-                    f"User namespaces do not work here: {error}. "
-                    "`agentenv doctor` says how to mend that."
-                ) from error
             self.close = undo.pop_all().close

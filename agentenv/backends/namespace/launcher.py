@@ -4,7 +4,7 @@ import dataclasses
 import os
 import socket
 import threading
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from agentenv._core import ffi, lib
 from agentenv._core.channel import Channel
@@ -13,21 +13,25 @@ from agentenv._core.results import call, problem_buffer
 from agentenv._storage import path_of
 from agentenv.backends.base import Launcher, Machine, Spec, State
 from agentenv.backends.namespace.cgroups import Cgroups
+from agentenv.backends.namespace.diagnosis import host_refusals
 from agentenv.backends.namespace.disks import Disks, uses_folder
 from agentenv.backends.namespace.helper import Helper
 from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.backends.namespace.ports import GuestPorts
 from agentenv.backends.namespace.state import capture, restore
 from agentenv.backends.namespace.tree import unpacked
 from agentenv.backends.profile import Profile
 from agentenv.backends.window import Window
 from agentenv.errors import host_errors
 from agentenv.images import store
+from agentenv.network.proxy import Dial
 
 
 class NamespaceLauncher(Launcher):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self._lock = threading.Lock()
+        self._has_launched = False
         with host_errors("start the namespace backend"), ExitStack() as undo:
             self.image = undo.enter_context(spec.image.source.open("rb"))
             store.hold(spec.image, undo)
@@ -37,22 +41,28 @@ class NamespaceLauncher(Launcher):
             )
             self.cgroups = Cgroups(spec)
             undo.callback(self.cgroups.close)
+            image = dataclasses.replace(spec.image, source=path_of(self.image))
+            self._tree = undo.enter_context(unpacked(image, self._ids))
             self._helper = self._start_helper()
             undo.callback(lambda: self._helper.close())
             self._resources = undo.pop_all()
 
     def _start_helper(self) -> Helper:
-        image = dataclasses.replace(self.spec.image, source=path_of(self.image))
         settings = self.spec.agent_settings()
         if self.disks:
             settings.append(f"disks={self.disks.path}")
-        return Helper(["launcher", *settings], unpacked(image, self._ids), self._ids)
+        return Helper(["launcher", *settings], self._tree, self._ids)
+
+    def _blaming_host(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._has_launched else host_refusals()
 
     def launch(self, state: State | None) -> Machine:
-        with host_errors("start a machine"):
+        with host_errors("start a machine"), self._blaming_host():
             machine = NamespaceMachine(self)
         try:
-            machine.channel.greet()
+            with self._blaming_host():
+                machine.channel.greet()
+            self._has_launched = True
             if state:
                 restore(machine, state)
             else:
@@ -105,8 +115,9 @@ class NamespaceMachine(Machine):
             launcher.pin([self.process.pid])
             self._resources = undo.pop_all()
 
-    def _listen(self) -> socket.socket:
-        return self.channel.receive_socket(lib.WIRE_LISTEN)
+    def _listen(self) -> tuple[socket.socket, Dial]:
+        requests = self._resources.enter_context(self.channel.receive_socket(lib.WIRE_SOCKETS))
+        return self.channel.receive_socket(lib.WIRE_LISTEN), GuestPorts(requests).dial
 
     def capture(self, *, drop_processes: bool) -> State:
         with host_errors("take a snapshot"):

@@ -12,7 +12,10 @@ def unenforced_quotas(config: VmConfig, spec: Spec) -> Iterator[str]:
     if config.vcpus and "cpu" not in controllers:
         yield "vcpus: it gives us no cpu cgroup. `agentenv doctor` says how to mend that."
     if config.mem_size_mib and "memory" not in controllers:
-        yield "mem_size_mib, but for each process alone. `agentenv doctor` says how to mend that."
+        yield (
+            "mem_size_mib exactly: it gives us no memory cgroup, so memory is polled, and a "
+            "machine can overshoot for a moment. `agentenv doctor` says how to mend that."
+        )
     if disks.uses_folder(spec):
         yield (
             "disk_mib above half of the memory, but for each file alone: the namespace backend "

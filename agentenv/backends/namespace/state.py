@@ -1,6 +1,7 @@
 """A namespace machine's state: its changed files, and a script that rebuilds its shell."""
 
 import os
+import re
 import struct
 from contextlib import ExitStack
 from typing import BinaryIO
@@ -13,6 +14,9 @@ from agentenv.backends.profile import Profile
 from agentenv.errors import MachineError, SnapshotError
 
 _LENGTH = struct.Struct("<I")
+
+# The guest agent sets its own, which may be newer than the snapshot's.
+_ABORT_TRAP = re.compile(rb"^trap -- '.*kill -INT \$\$.*' SIGRTMAX$", re.MULTILINE)
 
 # Options come first, as they change how the rest is parsed; aliases and `set -e` come last.
 _DESCRIBE_SHELL = rb"""(
@@ -90,10 +94,11 @@ def restore(machine: Machine, state: State) -> None:
         length = min(_LENGTH.unpack(header)[0], lib.WIRE_CHUNK)
         machine.channel.require(lib.WIRE_UNPACK, os.pread(changes, length, offset + len(header)))
         offset += len(header) + length
+    machine.channel.greet()  # again, since /etc/hosts now names only the original
     machine.set_profile(Profile.from_json(state.facts["profile"]))
     machine.stopped_services = tuple(Service(*each) for each in state.facts["services"])
     if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):
-        machine.start_shell(state.facts["read_only"])
-        machine.channel.require(lib.WIRE_RUN, shell)
+        machine.start_shell(state.facts["read_only"], startup_files=False)
+        machine.channel.require(lib.WIRE_RUN, _ABORT_TRAP.sub(b"", shell))
     if state.facts["driver"]:
         machine.start_driver(state.facts["driver"])

@@ -3,11 +3,14 @@
 import functools
 import os
 import shutil
-from contextlib import closing, suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from agentenv._core import lib
-from agentenv._storage import build_once, fingerprint
+from agentenv._mounts import mount_of
+from agentenv._storage import OwnedDirectory, build_once, fingerprint
 from agentenv.backends.namespace.helper import Helper
 from agentenv.backends.namespace.ids import IdMap
 from agentenv.errors import AgentEnvError, HostError
@@ -20,11 +23,26 @@ from agentenv.images.tree import Node
 _TIMEOUT = 600
 
 
-def unpacked(image: Image, ids: IdMap) -> Path:
-    """The files' owners on the host depend on the mapping, so each mapping has its own tree."""
+@contextmanager
+def unpacked(image: Image, ids: IdMap) -> Iterator[Path]:
+    """The files' owners on the host depend on the mapping, so each mapping has its own tree.
+
+    A network file system takes no guest's ids, and makes a poor lower layer. With the cache on one,
+    the tree lies in the temporary folder, for as long as it is used.
+    """
     target = image.derived(f"tree-{fingerprint(ids.users, ids.groups)}")
     remove = functools.partial(remove_guest_files, ids=ids)
-    return build_once(target, lambda draft: _unpack(image.source, draft, ids), remove)
+    if not mount_of(target.parent).may_be_shared:
+        yield build_once(target, lambda draft: _unpack_for_good(image.source, draft, ids), remove)
+        return
+    with OwnedDirectory(Path(tempfile.gettempdir()), remove) as local:
+        _unpack(image.source, local.path / target.name, ids)
+        yield local.path / target.name
+
+
+def _unpack_for_good(source: Path, target: Path, ids: IdMap) -> None:
+    _unpack(source, target, ids)
+    os.sync()
 
 
 def _unpack(source: Path, target: Path, ids: IdMap) -> None:
@@ -40,7 +58,6 @@ def _unpack(source: Path, target: Path, ids: IdMap) -> None:
             if reply.flags & lib.WIRE_FAILED:
                 raise HostError(f"Could not {reply.text}, in {target.parents[1]}")
             bar.update(len(payload))
-    os.sync()
 
 
 def remove_guest_files(path: Path, ids: IdMap) -> None:

@@ -1,0 +1,121 @@
+/* The requests that the lasting shell answers. */
+#include <stdio.h>
+#include <string.h>
+
+#include "agent.h"
+
+enum { STATUS_REFUSED = 2, DEFAULT_OUTPUT = 16384, QUERY_TIMEOUT_MS = 30000 };
+
+#define NOT_RUN "agentenv: the action was not run: "
+
+static struct capture captured;
+
+int action_open(void)
+{
+    return capture_resize(&captured, DEFAULT_OUTPUT) || shell_open(&captured) ? -1 : 0;
+}
+
+/* The shell starts after its paths are read-only, or /proc/$$/exe would lead round them. */
+int action_restart(struct call *call)
+{
+    bool reads_startup_files = !(call->request.arg & WIRE_START_NO_STARTUP_FILES);
+    int64_t deadline = now_ms() + call->request.timeout_ms;
+    shell_kill();
+    shell_take_loss();
+    if (wall_build(call->payload, call->request.length) || shell_start(reads_startup_files) ||
+        shell_await_idle(deadline))
+        return -1;
+    if (reads_startup_files && !shell_has_read_startup_files())
+        call->reply.flags = WIRE_SHELL_LOST;
+    return 0;
+}
+
+/* An earlier action can leave a shell that prompts, but runs nothing. A new one then takes over. */
+static enum shell_outcome execute(const char *action, size_t length, int64_t timeout_ms,
+                                  bool is_policys)
+{
+    int64_t limit = now_ms() + timeout_ms, latest = limit + REPLY_SLACK_MS / 2;
+    enum shell_outcome outcome;
+    do {
+        if (shell_await_idle(latest))
+            return SHELL_FAILED;
+        if (is_policys)
+            wall_align_pids();
+        outcome = shell_execute(action, length, MIN(now_ms() + timeout_ms, latest),
+                                is_policys ? EVENT_HOST : 0, limit + REPLY_SLACK_MS);
+    } while (outcome == SHELL_SKIPPED);
+    return outcome;
+}
+
+static void add_note(const char *note)
+{
+    capture_add(&captured, note, strlen(note));
+}
+
+static int run(struct call *call)
+{
+    enum shell_outcome outcome =
+        execute(call->payload, call->request.length, call->request.timeout_ms, true);
+    if (outcome == SHELL_NOT_IN_TIME)
+        add_note(NOT_RUN "its time ran out before the shell began it\n");
+    call->reply.status = outcome == SHELL_FINISHED ? shell_status() : STATUS_TIMED_OUT;
+    call->reply.flags = outcome == SHELL_FINISHED ? 0 : WIRE_TIMED_OUT;
+    return outcome == SHELL_FAILED ? -1 : 0;
+}
+
+static const char *reason_to_refuse(const struct call *call)
+{
+    if (call->request.length > WIRE_MAX_ACTION)
+        return NOT_RUN "it is longer than 2 MiB\n";
+    if (strlen(call->payload) < call->request.length)
+        return NOT_RUN "it holds a NUL byte\n";
+    return NULL;
+}
+
+int action_run(struct call *call)
+{
+    if (capture_resize(&captured, call->request.reply_limit))
+        return -1;
+    const char *refusal = reason_to_refuse(call);
+    if (refusal) {
+        add_note(refusal);
+        call->reply.status = STATUS_REFUSED;
+    } else if (run(call)) {
+        return -1;
+    }
+
+    if (shell_take_loss())
+        call->reply.flags |= WIRE_SHELL_LOST;
+    if (submission_answer())
+        call->reply.flags |= WIRE_SUBMITTED;
+    call->output = capture_take(&captured, &call->reply);
+    return 0;
+}
+
+/* Runs lines of our own, and keeps `$?`. Their output replaces them in the action's file. */
+int action_run_quietly(const char *lines)
+{
+    scoped_memory char *action = NULL;
+    int length =
+        asprintf(&action, "{ %s\nreturn %d; } >|" ACTION_PATH " 2>&-", lines, shell_status());
+    if (length < 0)
+        return fail("store the action");
+    enum shell_outcome outcome = execute(action, (size_t)length, QUERY_TIMEOUT_MS, false);
+    if (outcome == SHELL_FAILED)
+        return -1;
+    errno = 0;
+    return outcome == SHELL_FINISHED && shell_pid() ? 0 : fail("ask the shell");
+}
+
+int action_query(struct call *call)
+{
+    static char answer[WIRE_MAX_ACTION];
+    if (action_run_quietly(call->payload))
+        return -1;
+    ssize_t got = shell_read_action_file(answer, MIN(sizeof answer, call->request.reply_limit));
+    if (got < 0)
+        return fail("ask the shell");
+    call->output = answer;
+    call->reply.length = (uint32_t)got;
+    return 0;
+}

@@ -1,0 +1,73 @@
+/* Gives each of the policy's processes the same pid on both sides of the wall, so that a verifier
+ * can check one that the policy wrote down.
+ *
+ * A fork inside takes the next number of both PID namespaces, and a fork outside only the outer's.
+ * So after forks outside, the wall's init moves the inner counter up to the outer. Where the kernel
+ * has no ns_last_pid, the pids differ. */
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+
+#include "agent.h"
+
+enum { ROUND_NUMBER = 1000, MAX_TRIES = 4, ANSWER_TIMEOUT_MS = REPLY_SLACK_MS / 4 };
+
+static int counter = -1; /* It stands for the namespace of whoever reads or writes it. */
+static pid_t aligned_at;
+
+static pid_t read_counter(void)
+{
+    char text[16] = "";
+    return pread(counter, text, sizeof text - 1, 0) > 0 ? atoi(text) : 0;
+}
+
+static bool write_counter(pid_t pid)
+{
+    char text[16];
+    return pwrite(counter, text, (size_t)sprintf(text, "%d", pid), 0) > 0;
+}
+
+/* Call this just before the wall's init is forked. Starting at a round number keeps the policy from
+ * counting the set-up's processes. */
+void pids_prepare(void)
+{
+    if (counter < 0)
+        counter = open("/proc/sys/kernel/ns_last_pid", O_RDWR | O_CLOEXEC);
+    pid_t first = roundup(read_counter() + 1, ROUND_NUMBER);
+    aligned_at = write_counter(first - 1) ? first : 0;
+}
+
+/* The life of the wall's init, once it has made its mounts. */
+_Noreturn void pids_serve(int agent)
+{
+    pid_t pid = aligned_at;
+    agent = dup2(agent, 0);
+    counter = dup2(counter, 1);
+    close_from(2);
+    do
+        write_counter(pid);
+    while (send(agent, &pid, sizeof pid, 0) > 0 && recv(agent, &pid, sizeof pid, 0) > 0);
+    _exit(1);
+}
+
+static bool tell_init(int init, pid_t pid)
+{
+    if (send(init, &pid, sizeof pid, MSG_DONTWAIT) < 0)
+        return false;
+    for (pid_t answer = 0; answer != pid;)
+        if (poll(&(struct pollfd){.fd = init, .events = POLLIN}, 1, ANSWER_TIMEOUT_MS) <= 0 ||
+            recv(init, &answer, sizeof answer, 0) <= 0)
+            return false;
+    return true;
+}
+
+/* Again if a background job forks meanwhile. */
+void pids_align(int init)
+{
+    pid_t last;
+    for (int i = 0; i < MAX_TRIES && (last = read_counter()) != aligned_at; i++) {
+        if (!last || !tell_init(init, last))
+            return;
+        aligned_at = last;
+    }
+}

@@ -1,0 +1,148 @@
+"""The lasting shell under start-up files, settings that break it, and a slow host."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+import agentenv
+from agentenv import Result, Task, aio
+from agentenv._storage import OwnedDirectory
+from agentenv.backends.namespace import cgroups
+from tests.support import AMPLE, descendants, run_until_begun
+
+on_namespace = pytest.mark.parametrize("backend", ["namespace"])
+
+RUDE_BASHRC = """
+[ -z "$PS1" ] && return
+echo banner; echo complaint >&2; read answer
+export PS1='mine> '; PROMPT_COMMAND='echo title'; TMOUT=1; alias rm='rm -i' hi='echo hello'
+set -eux -m -o vi -o history -H; shopt -u promptvars; trap '' INT; trap 'echo step' DEBUG
+export PATH=/opt/conda/bin:/usr/bin; false
+"""
+
+
+def test_start_up_files_are_read_and_cannot_break_the_prompt(play):
+    files = {
+        "/root/.bashrc": RUDE_BASHRC,
+        "/etc/bash.bashrc": "system=yes",
+        "/opt/conda/bin/tool": "#!/bin/sh\necho found",
+    }
+    task = Task("", files=files, verify='test "$ANSWER" = found && ! type tool')
+    action = "touch f; rm f; ls; hi; echo $system$unset $TMOUT!; false; submit $(tool)"
+    assert play(task, "false", action)[:2] == ("hello\nyes !\n", 1)
+
+
+@on_namespace
+@pytest.mark.parametrize(
+    "bashrc",
+    [
+        "exit",
+        "exec sh",
+        "kill -9 $$",
+        pytest.param("sleep 999", marks=pytest.mark.slow),
+        pytest.param("command() { :; }", marks=pytest.mark.slow),
+    ],
+)
+def test_start_up_files_that_end_or_block_the_shell_are_skipped(play, caplog, bashrc):
+    observation, *_ = play(Task("", files={"/root/.bashrc": bashrc}), "echo works")
+    assert observation == "works\n"
+    assert "start-up files" in caplog.text
+
+
+@on_namespace
+def test_a_new_shell_reads_them_but_a_fork_does_not_again(box, closing):
+    box.run("echo 'echo >>~/reads; readonly PROMPT_COMMAND=:; kept=rc' >~/.bashrc; exit")
+    box.run("unset kept")
+    child = closing(box.fork()[0])
+    assert child.run("wc -l <~/reads; echo [$kept]").output == "1\n[]\n"
+
+
+def test_an_action_that_the_shell_skips_runs_once_in_a_new_one(box):
+    breakers = [
+        "ulimit -n 4",
+        "command() { :; }",
+        "exec 253</dev/null",
+        "shopt -s extdebug; trap false DEBUG",
+        "enable -n .; command_not_found_handle() { :; }",
+    ]
+    for number, breaker in enumerate(breakers):
+        assert not box.run(f"kept=yes; {breaker}").shell_lost
+        result = box.run("echo -n x >>runs; echo [$kept] $(<runs); (exit 3)")
+        assert result == Result(f"[] {'x' * (number + 1)}\n", 3, False, True, 0), breaker
+
+
+@on_namespace
+def test_a_broken_shell_loses_neither_a_submission_nor_a_fork(play, box, closing):
+    assert play(Task("", verify='test "$ANSWER" = 4'), "ulimit -n 4", "submit 4")[1] == 1
+    box.run("command() { :; }")
+    assert closing(box.fork()[0]).run("echo works").output == "works\n"
+
+
+@on_namespace
+def test_an_action_that_a_stopped_shell_never_began_says_so_and_never_runs(box):
+    box.run("kept=yes; echo $$ >pid")
+    box.run(
+        "kill -STOP $(<pid); until grep -q '^State:.T' /proc/$(<pid)/status; do :; done",
+        trusted=True,
+    )
+    result = box.run("touch ran", 0.05)
+    assert (result.timed_out, result.shell_lost, "was not run" in result.output) == (
+        True,
+        False,
+        True,
+    )
+    assert box.run("echo $kept; ls").output == "yes\npid\n"
+
+
+@on_namespace
+def test_a_shell_that_ignores_the_abort_is_replaced(box):
+    endless = "trap '' 64; kept=yes; echo begun; while :; do :; done"
+    first = run_until_begun(box, endless)
+    second = box.run("echo [$kept]", AMPLE)
+    assert (first.shell_lost + second.shell_lost, second.output) == (1, "[]\n")
+
+
+def test_cancelling_before_or_as_the_action_begins_keeps_the_shell(backend):
+    async def main():
+        async with aio.Sandbox(backend=backend) as box:
+            await box.run("kept=yes")
+            for delay in (0.0001, 0.001, 0.01):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(box.run("sleep 999; kept=no", timeout=9999), delay)
+            return await box.run("echo $kept")
+
+    assert asyncio.run(main()) == Result("yes\n", 0, False, False, 0)
+
+
+@pytest.fixture
+def cpu_quota(backend, closing):
+    """A sandbox, and a function that gives its shell so many microseconds of CPU a second."""
+    if backend == "firecracker":
+        box = closing(agentenv.Sandbox("python", backend=backend))
+        box.run("mount -t cgroup2 none /mnt", AMPLE, trusted=True)
+        command = "echo {} 1000000 >/mnt/policy/cpu.max"
+        return box, lambda quota: box.run(command.format(quota), AMPLE, trusted=True)
+
+    if not (parent := cgroups.find_parents().get("cpu")):
+        pytest.skip("This host gives us no cpu cgroup.")
+    cgroup = closing(OwnedDirectory(parent, cgroups._remove)).path
+    box = closing(agentenv.Sandbox(backend=backend))
+    for pid in descendants(box._machine.process.pid):
+        if Path(f"/proc/{pid}/comm").read_text() == "bash\n":
+            (cgroup / "cgroup.procs").write_text(str(pid))
+    if cgroups.is_unified():
+        return box, lambda quota: (cgroup / "cpu.max").write_text(f"{quota} 1000000")
+    (cgroup / "cpu.cfs_period_us").write_text("1000000")
+    return box, lambda quota: (cgroup / "cpu.cfs_quota_us").write_text(str(quota))
+
+
+@pytest.mark.slow
+def test_a_shell_that_gets_no_cpu_is_not_taken_for_one_that_disobeys(cpu_quota):
+    box, set_quota = cpu_quota
+    box.run("kept=yes")
+    set_quota(1000)
+    result = box.run("while :; do :; done", 1)
+    assert (result.timed_out, result.shell_lost) == (True, False)
+    set_quota(1_000_000)
+    assert box.run("echo $kept", AMPLE) == Result("yes\n", 0, False, False, 0)
