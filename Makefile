@@ -8,14 +8,14 @@ IMAGES := image-data image-browser image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
-NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py pyproject.toml
+NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py
 
 # Compiling Python again under emulation would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo demo-emulated test test-all test-heavy fuzz soak bench lint format clean
+.PHONY: build demo demo-emulated dist quick test test-all test-heavy fuzz soak bench lint format clean
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
-.PHONY: images test-installs $(IMAGES)
+.PHONY: images test-installs test-portability $(IMAGES)
 
 build: .venv/built
 
@@ -26,6 +26,12 @@ demo: build
 
 demo-emulated: .venv/dev
 	tools/with-firecracker $(BIN)/agentenv demo --backend firecracker --num-envs 4 --episodes 24
+
+dist:
+	PYTHON=$(PYTHON) tools/build-dist dist
+
+quick: .venv/dev
+	$(PYTEST) tests -q --numprocesses auto --dist worksteal -m "not firecracker and $(QUICK)"
 
 test: .venv/dev
 	@echo "Testing both backends side by side. Each reports when it ends, in some minutes."
@@ -38,7 +44,7 @@ test-firecracker: .venv/dev
 	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and $(QUICK)"
 
 test-all: .venv/dev
-	$(TWO_AT_ONCE) .venv/harbor .venv/trainers test-installs images
+	$(TWO_AT_ONCE) .venv/harbor .venv/trainers test-installs test-portability images
 	$(TWO_AT_ONCE) test-slow-rest test-slow-firecracker test-as-user
 
 # Not while the extras are installed, which replaces files that a build uses.
@@ -51,6 +57,9 @@ $(IMAGES): .venv/dev
 test-installs:
 	PYTHON=$(PYTHON) tools/check-install
 
+test-portability:
+	tools/check-portability
+
 test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker"
 	tools/loopback-only $(PYTEST) tests -m isolated
@@ -58,6 +67,8 @@ test-slow-rest: .venv/trainers
 
 test-slow-firecracker: .venv/dev
 	tools/with-firecracker $(PYTEST) tests -m "firecracker and slow and not heavy"
+	@# The emulated host has an older kernel than most, and cgroup v2.
+	tools/with-firecracker $(PYTEST) tests/sandbox/test_like_docker.py -m "not firecracker and $(QUICK)"
 
 test-as-user: .venv/dev
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
@@ -67,6 +78,7 @@ test-as-user: .venv/dev
 test-heavy: .venv/trainers
 	$(PYTEST) tests -m "not firecracker and heavy"
 	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and heavy"
+	ALSO_FIRECRACKER=1 PYTHON=$(PYTHON) tools/check-install
 
 fuzz: .venv/dev
 	$(BIN)/pip install --quiet atheris
@@ -102,17 +114,26 @@ $(BIN)/pip:
 	@$(PYTHON) tools/check_python.py
 	$(PYTHON) -m venv .venv
 
-.venv/built: $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
-	@touch $@
-
-.venv/dev: $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --ignore-requires-python $(TASK_SUITES)
+# pip installs the project once. After that, only what has changed is compiled.
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet Cython cffi 'setuptools>=77'
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	@touch .venv/built $@
 
+.venv/built: $(NATIVE) | .venv/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	@touch $@
+
+.venv/tools: .venv/installed
+	$(BIN)/pip install --quiet 'agentenv-microvm[dev]'
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python $(TASK_SUITES)
+	@touch $@
+
+.venv/dev: .venv/built .venv/tools
+	@touch $@
+
 # By its name, pip finds the project installed, and adds the extras without building it again.
-.venv/trainers: .venv/dev
+.venv/trainers: .venv/tools
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/pip install --quiet --no-compile 'agentenv-microvm[sb3,trl,openenv,ray]'
 	@touch $@

@@ -17,6 +17,11 @@ jobs:
     steps:
       - uses: actions/checkout@v4
 
+      - uses: mamba-org/setup-micromamba@v2
+
+      - name: Put micromamba on root's PATH
+        run: sudo ln -s "$(command -v micromamba)" /usr/local/bin/
+
       - name: Allow user namespaces, and KVM for ordinary users
         run: |
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
