@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 # Any other kind may be mounted on other hosts too, as NFS, Lustre and FUSE can.
-_LOCAL = "bcachefs btrfs ext2 ext3 ext4 f2fs overlay ramfs rootfs tmpfs xfs zfs"
+_PLAIN = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "rootfs", "tmpfs", "xfs", "zfs"}
+_STACKED = {"ecryptfs", "fuse.fuse-overlayfs", "overlay"}
 
 
 class Mount(NamedTuple):
@@ -16,7 +17,11 @@ class Mount(NamedTuple):
 
     @property
     def may_be_shared(self) -> bool:
-        return self.kind not in _LOCAL.split()
+        return self.kind not in _PLAIN | _STACKED
+
+    @property
+    def can_be_upper_layer(self) -> bool:
+        return self.kind in _PLAIN
 
 
 def parse_mounts(table: str) -> list[Mount]:

@@ -157,7 +157,7 @@ def default_tasks(env):
 
 
 def with_longer_limits(attempt):
-    """The first true result of `attempt(seconds)`, for work that must get going before its limit."""
+    """The first true result of `attempt(seconds)`, for work that must begin within its limit."""
     seconds = BRIEFLY
     while not (result := attempt(seconds)):
         assert seconds < AMPLE, "it never got going"

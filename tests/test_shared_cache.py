@@ -8,6 +8,7 @@ import pytest
 import agentenv
 from agentenv import _mounts, _storage
 from agentenv._storage import OwnedDirectory, build_once
+from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.cli import main
 
 
@@ -37,11 +38,11 @@ def test_a_build_that_another_host_ends_first_is_no_failure(own_cache):
     assert [path.name for path in build_once(own_cache / "target", build).iterdir()] == ["theirs"]
 
 
-def test_machines_run_from_a_local_tree_and_pruning_is_refused(own_cache, nothing_is_left, capsys):
+def test_guests_ids_stay_off_it_and_pruning_is_refused(own_cache, nothing_is_left, capsys):
     with agentenv.Sandbox() as box:
         assert box.run("echo works").output == "works\n"
-        assert len(list(nothing_is_left.glob("*/tree-*"))) == 1
-    assert not list(own_cache.rglob("tree-*"))
+        local, shared = (len(list(each.rglob("tree-*"))) for each in (nothing_is_left, own_cache))
+    assert (local, shared) == ((1, 0) if choose_id_map().count > 1 else (0, 1))
 
     assert main(["image", "prune", "--all"]) == 1
     assert "The cache is on nfs4" in capsys.readouterr().err

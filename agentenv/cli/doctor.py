@@ -74,8 +74,8 @@ def _cache() -> Finding:
     if not (mount := mount_of(folder)).may_be_shared:
         return Finding("cache", "ok", str(folder))
     detail = (
-        f"{folder} is on {mount.kind}. Hosts can share it, but `namespace` unpacks each image "
-        "into TMPDIR on every run, and `image prune` is refused."
+        f"{folder} is on {mount.kind}. Hosts can share it, but `image prune` is refused, and "
+        "with 65,536 user ids, `namespace` unpacks each image into TMPDIR on every run."
     )
     return Finding("cache", "limited", detail, "Point AGENTENV_HOME at a local disk.")
 

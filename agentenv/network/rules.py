@@ -123,10 +123,7 @@ def guest_addresses(allowlist: Allowlist, host: str, port: int) -> list[Address]
         addresses = [address]
     else:
         return []
-    is_hosts = allowlist.admits_host(host, port) and any(
-        allowlist.admits_address(address, port) for address in addresses
-    )
-    return [] if is_hosts else addresses
+    return [] if allowlist.admits_host(host, port) else addresses
 
 
 @dataclasses.dataclass(frozen=True)

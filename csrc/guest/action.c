@@ -22,6 +22,7 @@ int action_restart(struct call *call)
     int64_t deadline = now_ms() + call->request.timeout_ms;
     shell_kill();
     shell_take_loss();
+    host_name_publish(); /* A task's files may have replaced /etc/hosts. */
     if (wall_build(call->payload, call->request.length) || shell_start(reads_startup_files) ||
         shell_await_idle(deadline))
         return -1;
@@ -30,21 +31,47 @@ int action_restart(struct call *call)
     return 0;
 }
 
-/* An earlier action can leave a shell that prompts, but runs nothing. A new one then takes over. */
+/* An earlier action can leave a shell that prompts, but reads nothing. A new one then takes over.
+ */
 static enum shell_outcome execute(const char *action, size_t length, int64_t timeout_ms,
                                   bool is_policys)
 {
     int64_t limit = now_ms() + timeout_ms, latest = limit + REPLY_SLACK_MS / 2;
-    enum shell_outcome outcome;
-    do {
+    enum shell_outcome outcome = SHELL_SKIPPED;
+    for (int shells = 0; shells < 2 && outcome == SHELL_SKIPPED; shells++) {
         if (shell_await_idle(latest))
             return SHELL_FAILED;
         if (is_policys)
             wall_align_pids();
-        outcome = shell_execute(action, length, MIN(now_ms() + timeout_ms, latest),
-                                is_policys ? EVENT_HOST : 0, limit + REPLY_SLACK_MS);
-    } while (outcome == SHELL_SKIPPED);
+        outcome = shell_execute(action, length, MIN(now_ms() + timeout_ms, latest), is_policys,
+                                limit + REPLY_SLACK_MS);
+    }
     return outcome;
+}
+
+/* Runs lines of our own, and keeps `$?`. Their output replaces them in the action's file. */
+static int run_quietly(const char *lines, int64_t timeout_ms)
+{
+    scoped_memory char *action = NULL;
+    int length =
+        asprintf(&action, "{ %s\nreturn %d; } >|" ACTION_PATH " 2>&-", lines, shell_status());
+    if (length < 0)
+        return fail("store the action");
+    enum shell_outcome outcome = execute(action, (size_t)length, timeout_ms, false);
+    if (outcome == SHELL_FAILED)
+        return -1;
+    errno = 0;
+    return outcome == SHELL_FINISHED && shell_pid() ? 0 : fail("ask the shell");
+}
+
+/* A DEBUG trap can let the shell read an action, and then skip each of its commands. */
+static void replace_shell_if_it_skips(int64_t timeout_ms)
+{
+    char said[4096] = "";
+    if (!shell_may_skip_commands() || run_quietly("\\builtin echo $'\\6'", timeout_ms))
+        return;
+    if (shell_read_action_file(said, sizeof said - 1) < 0 || !strchr(said, '\6'))
+        shell_kill();
 }
 
 static void add_note(const char *note)
@@ -54,10 +81,13 @@ static void add_note(const char *note)
 
 static int run(struct call *call)
 {
+    replace_shell_if_it_skips(REPLY_SLACK_MS / 4);
     enum shell_outcome outcome =
         execute(call->payload, call->request.length, call->request.timeout_ms, true);
     if (outcome == SHELL_NOT_IN_TIME)
         add_note(NOT_RUN "its time ran out before the shell began it\n");
+    if (outcome == SHELL_SKIPPED)
+        add_note(NOT_RUN "a new shell did not begin it either\n");
     call->reply.status = outcome == SHELL_FINISHED ? shell_status() : STATUS_TIMED_OUT;
     call->reply.flags = outcome == SHELL_FINISHED ? 0 : WIRE_TIMED_OUT;
     return outcome == SHELL_FAILED ? -1 : 0;
@@ -92,19 +122,9 @@ int action_run(struct call *call)
     return 0;
 }
 
-/* Runs lines of our own, and keeps `$?`. Their output replaces them in the action's file. */
 int action_run_quietly(const char *lines)
 {
-    scoped_memory char *action = NULL;
-    int length =
-        asprintf(&action, "{ %s\nreturn %d; } >|" ACTION_PATH " 2>&-", lines, shell_status());
-    if (length < 0)
-        return fail("store the action");
-    enum shell_outcome outcome = execute(action, (size_t)length, QUERY_TIMEOUT_MS, false);
-    if (outcome == SHELL_FAILED)
-        return -1;
-    errno = 0;
-    return outcome == SHELL_FINISHED && shell_pid() ? 0 : fail("ask the shell");
+    return run_quietly(lines, QUERY_TIMEOUT_MS);
 }
 
 int action_query(struct call *call)

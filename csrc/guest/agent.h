@@ -21,6 +21,9 @@
 #define AS_USER_PATH TOOLS_DIR "/as-user"
 #define POLICY_CGROUP "/cgroup/policy" /* in a VM, until the root is switched */
 #define HOST_ADDRESS "127.0.1.1"       /* what the host name resolves to */
+#define SERVICE_MARK 6177230           /* a value of RLIMIT_LOCKS */
+#define TEXT(token) #token
+#define QUOTE(macro) TEXT(macro)
 #define STATUS_TIMED_OUT 124
 #define ONLY_ROOT "this host maps only root into guests; see `agentenv doctor`"
 
@@ -50,9 +53,10 @@ extern struct machine {
     const char *disks; /* the host's folder for namespace machines' changes */
     bool building;     /* the changes will become an image */
     bool lacks_cgroup;
-    bool has_cgroup2;  /* of its own, on a host whose kernel it shares */
-    int policy_cgroup; /* a cgroup.procs file */
-    int scratch;       /* the file system that holds every change */
+    bool has_plain_sys; /* /sys is an ordinary folder */
+    bool has_cgroup2;   /* of its own, on a host whose kernel it shares */
+    int policy_cgroup;  /* a cgroup.procs file */
+    int scratch;        /* the file system that holds every change */
     int window;
     uint64_t window_offset;
     uint64_t window_bytes;
@@ -131,6 +135,7 @@ int loopback_raise(void);
 
 /* host_name.c */
 int host_name_set(uint32_t identity);
+void host_name_publish(void);
 const char *host_name(void);
 
 /* seccomp.c */
@@ -149,8 +154,10 @@ bool connection_has_buffered(const struct connection *connection);
 int connection_reply(struct connection *connection, struct call *call, int result);
 
 /* server.c */
-int serve(int channel, int listener);
+int serve(int channel, int vsock_listener);
 bool server_is_busy(void);
+bool server_is_interrupted(void); /* The host no longer waits for this request to run its course. */
+void server_on_host_event(void);
 
 /* events.c */
 enum event {
@@ -164,11 +171,11 @@ enum event {
     EVENT_STRAY_OUTPUT = 128,
     EVENT_MEMORY_CHECK = 256,
     EVENT_SOCKET_REQUEST = 512,
-    EVENT_HOST = EVENT_REQUEST | EVENT_CONNECTION,
 };
 int events_open(void);
 int events_watch(int fd, enum event event);
-void events_forget(int *fd);
+void events_ignore(int fd);
+void events_forget(int *fd); /* and close it */
 unsigned events_wait(int64_t deadline);
 
 /* capture.c */
@@ -243,7 +250,8 @@ struct prompts {
     bool arrived; /* a prompt, with no mark after it */
     int status;
     unsigned last_job, mark;
-    char partial[24];
+    bool inherits_traps; /* `set -T`, by which a DEBUG trap reaches into an action */
+    char partial[48];
     size_t partial_length;
 };
 void prompts_read(struct prompts *prompts);
@@ -272,10 +280,11 @@ int shell_open(struct capture *capture);
 int shell_start(bool reads_startup_files);
 int shell_await_idle(int64_t deadline); /* It starts a shell if there is none. */
 enum shell_outcome shell_execute(const char *action, size_t length, int64_t deadline,
-                                 unsigned interruptions, int64_t reply_deadline);
+                                 bool is_policys, int64_t reply_deadline);
 void shell_kill(void);
 pid_t shell_pid(void);
 int shell_status(void);
+bool shell_may_skip_commands(void);
 bool shell_take_loss(void); /* whether a shell has been lost since the last call */
 bool shell_has_read_startup_files(void);
 ssize_t shell_read_action_file(char *text, size_t size);

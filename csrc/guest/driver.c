@@ -135,13 +135,13 @@ static enum outcome read_some(void)
     return end ? ANSWERED : SILENT;
 }
 
-static enum outcome await_line(int64_t deadline, unsigned interruptions)
+static enum outcome await_line(int64_t deadline, bool is_interruptible)
 {
     int watched = fcntl(driver.socket, F_DUPFD_CLOEXEC, 0);
     enum outcome outcome = events_watch(watched, EVENT_DRIVER) ? ENDED : SILENT;
-    for (unsigned events = 0;
-         outcome == SILENT && !(events & interruptions) && now_ms() < deadline;)
-        if ((events = events_wait(deadline)) & EVENT_DRIVER)
+    while (outcome == SILENT && now_ms() < deadline &&
+           !(is_interruptible && server_is_interrupted()))
+        if (events_wait(deadline) & EVENT_DRIVER)
             outcome = read_some();
     events_forget(&watched);
     return outcome;
@@ -152,7 +152,7 @@ static enum outcome await_interrupted(int64_t deadline)
 {
     enum outcome outcome = SILENT;
     while (outcome == SILENT && now_ms() < deadline) {
-        outcome = await_line(driver.grace.next_check, 0);
+        outcome = await_line(driver.grace.next_check, false);
         if (outcome == SILENT && grace_has_run_out(&driver.grace))
             outcome = ENDED;
     }
@@ -165,7 +165,7 @@ static enum outcome await_ready(int64_t deadline)
 {
     enum outcome outcome = driver.is_interrupted ? await_interrupted(deadline)
                            : driver.is_ready     ? ANSWERED
-                                                 : await_line(deadline, EVENT_HOST);
+                                                 : await_line(deadline, true);
     driver.is_ready |= outcome == ANSWERED;
     line.cut = line.length = 0;
     return outcome;
@@ -209,7 +209,7 @@ static enum outcome ask(struct call *call, int64_t deadline)
     wall_align_pids();
     if (!send_line(call, deadline))
         return ENDED;
-    enum outcome outcome = await_line(deadline, EVENT_HOST);
+    enum outcome outcome = await_line(deadline, true);
     if (outcome != SILENT)
         return outcome;
     kill(driver.pid, SIGINT);

@@ -28,10 +28,15 @@ int events_watch(int fd, enum event event)
     return epoll_ctl(poller, EPOLL_CTL_ADD, fd, &interest) ? fail("watch a descriptor") : 0;
 }
 
+void events_ignore(int fd)
+{
+    if (fd >= 0)
+        epoll_ctl(poller, EPOLL_CTL_DEL, fd, NULL);
+}
+
 void events_forget(int *fd)
 {
-    if (*fd >= 0)
-        epoll_ctl(poller, EPOLL_CTL_DEL, *fd, NULL);
+    events_ignore(*fd);
     close_and_clear(fd);
 }
 
@@ -59,6 +64,8 @@ unsigned events_wait(int64_t deadline)
     for (int i = 0; i < count; i++)
         events |= ready[i].data.u32;
 
+    if (events & (EVENT_REQUEST | EVENT_CONNECTION))
+        server_on_host_event();
     if (events & EVENT_SHELL_PROMPT)
         shell_on_prompt();
     if (events & (EVENT_SHELL_PROMPT | EVENT_SHELL_OUTPUT)) /* all that came before the prompt */

@@ -24,6 +24,8 @@ static void add_to_hosts(const char *name)
     if (length < 0 || length == sizeof text - 1)
         return;
     text[length] = '\0';
+    if (strstr(text, name))
+        return;
 
     scoped_memory char *updated = NULL;
     const char *line = strstr(text, OUR_LINE PREFIX);
@@ -43,19 +45,25 @@ static void add_to_hosts(const char *name)
 
 /* The files are the policy's to remove or fill up, so a failure to write them is no fault. A
  * build must not leave its name in the image. */
+void host_name_publish(void)
+{
+    if (machine.building)
+        return;
+    add_to_hosts(host_name());
+    scoped_fd int fd = file_open_regular("/etc/hostname", O_WRONLY, false);
+    char line[HOST_NAME_MAX + 2];
+    if (fd >= 0)
+        replace_text(fd, line, (size_t)sprintf(line, "%s\n", host_name()));
+}
+
 int host_name_set(uint32_t identity)
 {
-    char name[NAME_LENGTH + 2] = "localhost";
+    char name[NAME_LENGTH + 1] = "localhost";
     if (!machine.building)
         snprintf(name, sizeof name, PREFIX "%08x", identity);
     if (sethostname(name, strlen(name)))
         return fail("set the host name");
-    if (machine.building)
-        return 0;
-    add_to_hosts(name);
-    scoped_fd int fd = file_open_regular("/etc/hostname", O_WRONLY, false);
-    name[NAME_LENGTH] = '\n';
-    replace_text(fd, name, NAME_LENGTH + 1);
+    host_name_publish();
     return 0;
 }
 

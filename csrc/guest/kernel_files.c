@@ -114,10 +114,11 @@ int kernel_files_mount_sys(const char *target)
 {
     char cgroups[32];
     snprintf(cgroups, sizeof cgroups, "%s/fs/cgroup", target);
-    /* Java and Go believe only a real cgroup. */
-    if (mount("sys", target, NULL, MS_BIND | MS_REC, NULL) ||
-        (machine.has_cgroup2 && mount("cgroup", cgroups, "cgroup2", MS_RDONLY | INERT, NULL)))
+    if (mount("sys", target, NULL, MS_BIND | MS_REC, NULL))
         return fail("mount /sys");
+    /* Java and Go believe only a real cgroup. Where that cannot be mounted, our files stand. */
+    if (machine.has_cgroup2)
+        mount("cgroup", cgroups, "cgroup2", MS_RDONLY | INERT, NULL);
     return 0;
 }
 

@@ -1,5 +1,5 @@
 /* Holds a machine to its memory where the host gives it no cgroup, by polling. Like the kernel's
- * OOM killer, it kills the largest process. */
+ * OOM killer, it kills the policy's largest process, and another only when the policy has none. */
 #include <signal.h>
 #include <sys/timerfd.h>
 
@@ -38,21 +38,22 @@ static uint64_t proportional_kib(pid_t pid)
            processes_field(pid, "smaps_rollup", "Pss_Shmem:", 10);
 }
 
-static void kill_largest_if_over(const struct process_list *all, uint64_t limit_kib)
+static void kill_if_over(const struct process_list *all, uint64_t limit_kib)
 {
-    uint64_t total = 0, most = 0;
-    pid_t largest = 0;
+    uint64_t total = 0, highest = 0;
+    pid_t victim = 0;
     for (size_t i = 0; i < all->count; i++) {
         pid_t pid = all->items[i].pid;
         uint64_t size = pid == wall_init_pid() ? 0 : proportional_kib(pid);
+        uint64_t rank = size ? processes_field(pid, "oom_score_adj", "", 10) << 40 | size : 0;
         total += size;
-        if (size > most) {
-            most = size;
-            largest = pid;
+        if (rank > highest) {
+            highest = rank;
+            victim = pid;
         }
     }
     if (total > limit_kib)
-        kill(largest, SIGKILL);
+        kill(victim, SIGKILL);
 }
 
 void memory_limit_check(bool request_is_running)
@@ -65,7 +66,7 @@ void memory_limit_check(bool request_is_running)
         has_work |= all.items[i].pid != shell_pid() && all.items[i].pid != wall_init_pid();
     }
     if (resident_kib > limit_kib) /* That sum is too high, but far cheaper to get. */
-        kill_largest_if_over(&all, limit_kib);
+        kill_if_over(&all, limit_kib);
     free(all.items);
 
     int later_ms = MIN(2 * interval_ms, LONGEST_INTERVAL_MS);

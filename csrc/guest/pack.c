@@ -92,7 +92,7 @@ static int plan_entry(const char *source)
 {
     struct stat status;
     if (!strcmp(source, "upper/dev") || !strcmp(source, "upper/proc") ||
-        !strcmp(source, "upper/sys"))
+        (!strcmp(source, "upper/sys") && !machine.has_plain_sys))
         return 0;
     if (fstatat(machine.scratch, source, &status, AT_SYMLINK_NOFOLLOW))
         return fail("read %.200s", source);

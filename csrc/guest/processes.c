@@ -8,7 +8,7 @@
 
 #include "agent.h"
 
-enum { MAX_PASSES = 50, SERVICE_MARK = 0x5E41CE };
+enum { MAX_PASSES = 50 };
 
 static struct process_list stopped_before_freeze;
 static bool frozen;
@@ -147,7 +147,7 @@ void processes_mark_as_service(void)
 static bool is_service(pid_t pid)
 {
     struct rlimit locks;
-    return !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_max == SERVICE_MARK;
+    return !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_cur == SERVICE_MARK;
 }
 
 int processes_freeze(struct call *call)

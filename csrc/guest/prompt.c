@@ -1,6 +1,6 @@
 /* Reads the shell's prompts, which come on a pipe of their own so that no output can pass for one.
  *
- * A prompt is "\036STATUS LAST_JOB\037", and a mark that we had the shell echo is
+ * A prompt is "\036STATUS LAST_JOB FLAGS\037", and a mark that we had the shell echo is
  * "\036#NUMBER\037". All else on the pipe is the shell's chatter. */
 #include "agent.h"
 
@@ -17,6 +17,7 @@ static void parse(struct prompts *prompts)
     if (rest != text && *rest == ' ') {
         prompts->status = status;
         prompts->last_job = (unsigned)strtoul(rest, NULL, 10);
+        prompts->inherits_traps = strchr(rest, 'T');
         prompts->arrived = true;
     }
 }

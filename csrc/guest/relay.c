@@ -12,8 +12,7 @@
 #include "agent.h"
 #include "vsock.h"
 
-/* Each of the proxy's 64 may come back in. */
-enum { MAX_CONNECTIONS = 128 };
+enum { MAX_CONNECTIONS = 64 }; /* in each direction */
 
 static int socket_requests = -1;
 
@@ -107,27 +106,38 @@ static void carry_to_server(int host)
         carry(server, host);
 }
 
-/* Call this before the seccomp filter forbids vsock. */
-int relay_start(void)
+static int accept_client(int listener)
 {
-    scoped_fd int outward = listen_on_loopback(), inward = vsock_listen(WIRE_DIAL_PORT);
-    if (outward < 0 || inward < 0)
+    return accept(listener, NULL, NULL);
+}
+
+/* Takes a listener, which may be a failed call's -1, to a process of its own. */
+static int start_direction(int socket, int (*accept_peer)(int), void (*carry_on)(int))
+{
+    scoped_fd int listener = socket;
+    if (listener < 0)
         return -1;
     pid_t pid = fork();
     if (pid)
         return pid < 0 ? fail("start the relay") : 0;
 
     for (int live = 0;;) {
-        struct pollfd listeners[] = {{inward, POLLIN, 0}, {outward, POLLIN, 0}};
-        poll(listeners, COUNT(listeners), -1);
-        bool is_inward = listeners[0].revents;
-        scoped_fd int peer = is_inward ? vsock_accept_host(inward) : accept(outward, NULL, NULL);
+        poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, -1);
+        scoped_fd int peer = accept_peer(listener);
         while (waitpid(-1, NULL, live < MAX_CONNECTIONS ? WNOHANG : 0) > 0)
             live--;
         if (peer >= 0 && (pid = fork()) == 0) {
-            (is_inward ? carry_to_server : carry_to_proxy)(peer);
+            carry_on(peer);
             _exit(0);
         }
         live += peer >= 0 && pid > 0;
     }
+}
+
+/* Call this before the seccomp filter forbids vsock. */
+int relay_start(void)
+{
+    if (start_direction(listen_on_loopback(), accept_client, carry_to_proxy))
+        return -1;
+    return start_direction(vsock_listen(WIRE_DIAL_PORT), vsock_accept_host, carry_to_server);
 }

@@ -15,7 +15,6 @@
 
 #include "agent.h"
 
-#define TEXT(token) #token
 #define FD_PATH(number) "/proc/self/fd/" TEXT(number)
 
 _Static_assert(SCRIPT_FD == 253, "the links below name it");

@@ -111,8 +111,8 @@ static int run_to_end(struct call *call)
 
     running = pid;
     int64_t deadline = now_ms() + call->request.timeout_ms;
-    while (running && now_ms() < deadline && !(events_wait(deadline) & EVENT_HOST))
-        continue;
+    while (running && now_ms() < deadline && !server_is_interrupted())
+        events_wait(deadline);
     if (running) {
         processes_kill_below(pid, &(struct process_list){0});
         kill(-pid, SIGKILL);

@@ -29,57 +29,83 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_SOCKETS] = relay_offer_sockets,
 };
 
-static bool is_busy;
+static struct connection host;
+static int listener = -1;
+static bool is_busy, is_interrupted;
 
 bool server_is_busy(void)
 {
     return is_busy;
 }
 
-static int answer_request(struct connection *host)
+/* A cancellation can arrive in the same read as its request. */
+bool server_is_interrupted(void)
+{
+    return is_interrupted || connection_has_buffered(&host);
+}
+
+/* What the host sent stays unread until the request is over, and must not wake every wait. */
+void server_on_host_event(void)
+{
+    if (!is_busy)
+        return;
+    is_interrupted = true;
+    events_ignore(host.fd);
+    events_ignore(listener);
+}
+
+static int watch_host(void)
+{
+    is_interrupted = false;
+    return (host.fd >= 0 && events_watch(host.fd, EVENT_REQUEST)) ||
+           (listener >= 0 && events_watch(listener, EVENT_CONNECTION));
+}
+
+static int answer_request(void)
 {
     struct call call;
-    if (connection_receive(host, &call))
+    if (connection_receive(&host, &call))
         return -1;
     uint32_t op = call.request.op;
-    if (op == WIRE_CANCEL) /* It has done its work by waking the action's wait. */
+    if (op == WIRE_CANCEL) /* It has done its work by interrupting the action's wait. */
         return 0;
     if (op >= COUNT(handlers) || !handlers[op]) {
         errno = ENOSYS;
-        return connection_reply(host, &call, fail("request %u", op));
+        return connection_reply(&host, &call, fail("request %u", op));
     }
     memory_limit_on_request();
     is_busy = true;
     int result = handlers[op](&call);
     is_busy = false;
-    return connection_reply(host, &call, result);
+    if (is_interrupted && watch_host())
+        return -1;
+    return connection_reply(&host, &call, result);
 }
 
 /* A snapshot kills the connection without always telling us, so the newest one wins. */
-static void accept_host(struct connection *host, int listener)
+static void accept_host(void)
 {
     scoped_fd int fd = vsock_accept_host(listener);
     if (fd < 0 || events_watch(fd, EVENT_REQUEST))
         return;
-    events_forget(&host->fd);
-    *host = (struct connection){.fd = steal_fd(&fd)};
+    events_forget(&host.fd);
+    host = (struct connection){.fd = steal_fd(&fd)};
 }
 
-/* Serves on `channel` until it closes, or on whatever `listener` accepts, for ever. */
-int serve(int channel, int listener)
+/* Serves on `channel` until it closes, or on whatever `vsock_listener` accepts, for ever. */
+int serve(int channel, int vsock_listener)
 {
-    struct connection host = {.fd = channel};
-    if (events_open() || action_open() || script_open() || submission_open() || memory_limit_open())
-        return -1;
-    if (listener >= 0 ? events_watch(listener, EVENT_CONNECTION)
-                      : events_watch(channel, EVENT_REQUEST))
+    host.fd = channel;
+    listener = vsock_listener;
+    if (events_open() || action_open() || script_open() || submission_open() ||
+        memory_limit_open() || watch_host())
         return -1;
 
     while (host.fd >= 0 || listener >= 0) {
         unsigned events = connection_has_buffered(&host) ? EVENT_REQUEST : events_wait(NEVER);
         if (events & EVENT_CONNECTION) {
-            accept_host(&host, listener);
-        } else if (events & EVENT_REQUEST && answer_request(&host)) {
+            accept_host();
+        } else if (events & EVENT_REQUEST && answer_request()) {
             events_forget(&host.fd);
             host = (struct connection){.fd = -1};
         }

@@ -57,6 +57,11 @@ int shell_status(void)
     return shell.prompts.status;
 }
 
+bool shell_may_skip_commands(void)
+{
+    return shell.state == IDLE && shell.prompts.inherits_traps;
+}
+
 bool shell_take_loss(void)
 {
     bool lost = shell.lost;
@@ -112,13 +117,13 @@ static void send_text(const char *text)
     write_all(shell.commands, text, strlen(text));
 }
 
-/* Returns false if the deadline, or one of `interruptions`, came before a prompt or an exit. */
-static bool await_prompt(int64_t deadline, unsigned interruptions)
+/* Returns false if the deadline, or an interruption, came before a prompt or an exit. */
+static bool await_prompt(int64_t deadline, bool is_interruptible)
 {
-    while (shell.pid && !shell.prompts.arrived) {
-        unsigned events = events_wait(deadline);
-        if (shell.pid && !shell.prompts.arrived && (events & interruptions || now_ms() >= deadline))
+    for (bool has_looked = false; shell.pid && !shell.prompts.arrived; has_looked = true) {
+        if ((is_interruptible && server_is_interrupted()) || (has_looked && now_ms() >= deadline))
             return false;
+        events_wait(deadline);
     }
     return true;
 }
@@ -198,7 +203,7 @@ bool shell_has_read_startup_files(void)
 
 static int continue_start(void)
 {
-    if (await_prompt(shell.grace.next_check, 0) && shell.pid)
+    if (await_prompt(shell.grace.next_check, false) && shell.pid)
         become_idle();
     else if (shell.pid && grace_has_run_out(&shell.grace))
         shell_kill();
@@ -230,7 +235,7 @@ static void continue_abort(void)
         kill(shell.pid, SIGCONT);
         processes_kill_below(shell.pid, &shell.jobs);
     }
-    if (await_prompt(now_ms() + GRACE_CHECK_MS, 0) && shell.pid) {
+    if (await_prompt(now_ms() + GRACE_CHECK_MS, false) && shell.pid) {
         if (shell.state == INTERRUPTED || shell.prompts.mark == shell.mark_seen) {
             send_mark();
         } else if (shell.prompts.mark != shell.mark_sent) { /* The last is still to come. */
@@ -246,7 +251,7 @@ static void continue_abort(void)
 
 int shell_await_idle(int64_t deadline)
 {
-    while (shell.state != IDLE && now_ms() < deadline) {
+    while (shell.state != IDLE && now_ms() < deadline && !server_is_interrupted()) {
         if (shell.state > IDLE)
             continue_abort();
         else if (shell.state == ABSENT ? shell_start(true) : continue_start())
@@ -281,7 +286,7 @@ static enum shell_outcome abort_action(int64_t deadline)
 }
 
 enum shell_outcome shell_execute(const char *action, size_t length, int64_t deadline,
-                                 unsigned interruptions, int64_t reply_deadline)
+                                 bool is_policys, int64_t reply_deadline)
 {
     if (shell.state != IDLE)
         return SHELL_NOT_IN_TIME;
@@ -290,8 +295,8 @@ enum shell_outcome shell_execute(const char *action, size_t length, int64_t dead
     shell.state = RUNNING;
     send_text(trigger);
     int64_t start = now_ms();
-    bool finished = await_prompt(deadline, interruptions);
-    if (interruptions)
+    bool finished = await_prompt(deadline, is_policys);
+    if (is_policys)
         clock_charge(start);
     if (!finished)
         return abort_action(MIN(reply_deadline, now_ms() + REPLY_SLACK_MS));

@@ -4,18 +4,22 @@
 
 #include "agent.h"
 
-#define PROMPT "'\036$? ${!:-0}\037'"
+#define PROMPT "'\036$? ${!:-0} $-\037'"
 
 /* What an interactive bash reads in Docker. Then all is undone that would end the shell, or wait
- * for a terminal: Red Hat's images make `rm` ask first. */
-static const char bash_startup[] =
-    "{ for __file in /etc/bash.bashrc /etc/bash/bashrc ~/.bashrc; do"
-    " [[ ! -r $__file ]] || \\. \"$__file\" || \\builtin :; done;"
-    " \\builtin set +emuvxH +o history +o emacs +o vi; \\builtin shopt -s promptvars;"
-    " \\builtin trap - DEBUG ERR INT RETURN; \\builtin unalias cp mv rm;"
-    " \\builtin unset __file PROMPT_COMMAND PS0 PS1 TMOUT;"
-    " [[ :$PATH: == *:" TOOLS_DIR ":* ]] || PATH=" TOOLS_DIR ":$PATH;"
-    " } </dev/null >/dev/null 2>&1\n";
+ * for a terminal: Red Hat's images make `rm` ask first. Daemons that the files start are marked as
+ * services, so that they do not stand in a snapshot's way. */
+static const char bash_startup[] = "{ __start=$PWD; alias readonly='declare -g'; ulimit -Sx " QUOTE(
+    SERVICE_MARK) ";"
+                  " for __file in /etc/bash.bashrc /etc/bash/bashrc ~/.bashrc; do"
+                  " [[ ! -r $__file ]] || \\. \"$__file\" || \\builtin :; done;"
+                  " \\builtin set +emuvxH +o history +o emacs +o vi; \\builtin shopt -s promptvars;"
+                  " \\builtin trap - DEBUG ERR INT RETURN; \\builtin unalias cp mv readonly rm;"
+                  " \\builtin ulimit -Sx hard; [[ $PWD == \"$__start\" ]] || \\builtin cd "
+                  "\"$__start\";"
+                  " \\builtin unset __file __start PROMPT_COMMAND PS0 PS1 TMOUT || \\builtin exit;"
+                  " [[ :$PATH: == *:" TOOLS_DIR ":* ]] || PATH=" TOOLS_DIR ":$PATH;"
+                  " } </dev/null >/dev/null 2>&1\n";
 
 /* Only the shell itself loads our library. */
 static const char bash_prologue[] =
@@ -27,7 +31,7 @@ static const char bash_prologue[] =
 static const char bash_setup[] =
     "\\builtin trap '[[ ! ${BASH_SOURCE-} ]] ||"
     " { \\builtin trap - INT; \\builtin kill -INT $$; }' 64; PS1=" PROMPT "; PS2=\n"
-    "\\builtin readonly PROMPT_COMMAND=PS1=\\'" PROMPT "\\' 2>&-\n"
+    "\\builtin readonly PROMPT_COMMAND=PS1=\\'" PROMPT "\\'\n"
     "\\builtin unset HISTFILE MAILCHECK\n";
 static const char sh_setup[] = "PS1=" PROMPT "; PS2=\n";
 

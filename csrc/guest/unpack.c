@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 
 #include "agent.h"
@@ -56,6 +57,10 @@ static int finish(const struct wire_record *record, const char *path)
 static int apply(const struct wire_record *record, char *path, const char *data)
 {
     char target[PATH_MAX];
+    /* The first release had no /sys, so its snapshots and tasks can have files of their own there.
+     */
+    if (!strncmp(path, "/sys", 4) && strchr("/", path[4]) && !umount2("/sys", MNT_DETACH))
+        machine.has_plain_sys = true;
     switch (record->kind) {
     case WIRE_RECORD_REMOVE:
         return remove_tree(path);

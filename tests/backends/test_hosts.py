@@ -85,6 +85,18 @@ def test_with_no_cgroup_a_process_that_outgrows_the_memory_is_killed():
         assert box.run("echo $kept").output == "yes\n"
 
 
+@pytest.mark.usefixtures("no_cgroup")
+def test_with_no_cgroup_the_policys_processes_go_before_a_larger_trusted_one():
+    def hog(mib, then):
+        return f"tail -c 1G < <(head -c {mib}M /dev/zero; {then}) | wc -c"
+
+    with agentenv.Sandbox(backend="namespace", mem_size_mib=128) as box:
+        job = hog(50, "touch full; sleep 999").removesuffix(" | wc -c")
+        box.run(f"({job}; touch killed) 2>&- & until test -e full; do sleep 0.05; done", AMPLE)
+        trusted = hog(90, "until test -e killed; do sleep 0.05; done")
+        assert box.run(trusted, AMPLE, trusted=True).output == f"{90 << 20}\n"
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_cgroup")
 def test_with_no_cgroup_neither_address_space_nor_shared_pages_are_taken_for_memory():

@@ -4,6 +4,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
+from agentenv.backends.namespace import cgroups
 from tests.support import AMPLE, write_files
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
@@ -28,6 +29,20 @@ def test_the_host_name_resolves_in_clones_too(box, closing):
         "knock $(uname -n); knock $first; uname -n; printenv HOSTNAME; cat /etc/hostname"
     ).output.split()
     assert (knocks, exported, noted) == (["resolves"] * 2, name, name)
+
+
+@on_namespace
+def test_it_resolves_beside_a_tasks_own_hosts_file(play):
+    task = Task("", files={"/etc/hosts": "127.0.0.1 db"})
+    assert play(task, "sed s/$HOSTNAME/NAME/ /etc/hosts")[0] == "127.0.0.1 db\n127.0.1.1\tNAME\n"
+
+
+@on_namespace
+def test_files_in_sys_as_the_first_release_allowed_are_kept(make_envs):
+    envs = make_envs(2, tasks=[Task("", files={"/sys/class/made/up": "1"})], warm_spares=False)
+    envs.reset()
+    envs.fork(0, [1])
+    assert envs.step(["cat /sys/class/made/up"] * 2)[0] == ("1", "1")
 
 
 @on_namespace
@@ -73,13 +88,16 @@ def test_the_cpu_quota_is_told_on_namespace():
     with agentenv.Sandbox(backend="namespace", vcpus=3) as box:
         assert box.run("nproc; cat /sys/fs/cgroup/cpu.max").output == "3\n300000 100000\n"
         assert box.run("nproc", trusted=True).output == "3\n"
+        is_real = box.run("grep -c cgroup2 /proc/mounts").output == "1\n"
+    assert is_real == bool(cgroups.is_unified() and cgroups.find_parents())
 
 
 def test_the_shell_reports_a_crash_and_nothing_else(box):
     for command, output, status in [
         ("sh -c 'kill -SEGV $$'", "Segmentation fault\n", 139),
         ("sleep 999 & sh -c 'kill -9 $$'; echo next", "Killed\nnext\n", 0),
-        ("kill -9 $!; true & wait; yes | head -n 1; (exit 139)", "y\n", 139),
+        ("(sh -c 'kill $$'; :) & wait $!", "", 0),
+        ("kill -9 %1; true & wait; yes | head -n 1; (exit 139)", "y\n", 139),
     ]:
         assert box.run(command) == agentenv.Result(output, status, False, False, 0)
 
@@ -94,7 +112,8 @@ def test_a_verifier_can_check_a_pid_that_the_policy_saved(play):
         "",
         setup="for _ in 1 2 3; do /bin/true; done; sleep 777 & echo $! >setups",
         verify="grep -q 777 /proc/$(<setups)/cmdline && kill -0 $(<pid) && "
-        "grep -q 888 /proc/$(<pid)/cmdline && ! untrusted sh -c 'grep -qs /scrip[t] /proc/*/cmdline'",
+        "grep -q 888 /proc/$(<pid)/cmdline && "
+        "! untrusted sh -c 'grep -qs /scrip[t] /proc/*/cmdline'",
     )
     start = "sleep 888 & echo $! >pid; until grep -q 888 /proc/$!/cmdline; do :; done"
     assert play(task, start, "submit")[1] == 1

@@ -1,12 +1,15 @@
 """The lasting shell under start-up files, settings that break it, and a slow host."""
 
 import asyncio
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
 import agentenv
 from agentenv import Result, Task, aio
+from agentenv._core import ffi, lib
 from agentenv._storage import OwnedDirectory
 from agentenv.backends.namespace import cgroups
 from tests.support import AMPLE, descendants, run_until_begun
@@ -18,7 +21,7 @@ RUDE_BASHRC = """
 echo banner; echo complaint >&2; read answer
 export PS1='mine> '; PROMPT_COMMAND='echo title'; TMOUT=1; alias rm='rm -i' hi='echo hello'
 set -eux -m -o vi -o history -H; shopt -u promptvars; trap '' INT; trap 'echo step' DEBUG
-export PATH=/opt/conda/bin:/usr/bin; false
+readonly PROMPT_COMMAND TMOUT; cd /tmp; export PATH=/opt/conda/bin:/usr/bin; false
 """
 
 
@@ -29,8 +32,8 @@ def test_start_up_files_are_read_and_cannot_break_the_prompt(play):
         "/opt/conda/bin/tool": "#!/bin/sh\necho found",
     }
     task = Task("", files=files, verify='test "$ANSWER" = found && ! type tool')
-    action = "touch f; rm f; ls; hi; echo $system$unset $TMOUT!; false; submit $(tool)"
-    assert play(task, "false", action)[:2] == ("hello\nyes !\n", 1)
+    action = "touch f; rm f; ls; hi; echo $system$unset $TMOUT! $PWD; false; submit $(tool)"
+    assert play(task, "PS1=mine; false", action)[:2] == ("hello\nyes ! /app\n", 1)
 
 
 @on_namespace
@@ -39,6 +42,7 @@ def test_start_up_files_are_read_and_cannot_break_the_prompt(play):
     [
         "exit",
         "exec sh",
+        "declare -r TMOUT=1",
         "kill -9 $$",
         pytest.param("sleep 999", marks=pytest.mark.slow),
         pytest.param("command() { :; }", marks=pytest.mark.slow),
@@ -52,7 +56,7 @@ def test_start_up_files_that_end_or_block_the_shell_are_skipped(play, caplog, ba
 
 @on_namespace
 def test_a_new_shell_reads_them_but_a_fork_does_not_again(box, closing):
-    box.run("echo 'echo >>~/reads; readonly PROMPT_COMMAND=:; kept=rc' >~/.bashrc; exit")
+    box.run("echo 'echo >>~/reads; sleep 999 & kept=rc' >~/.bashrc; exit")
     box.run("unset kept")
     child = closing(box.fork()[0])
     assert child.run("wc -l <~/reads; echo [$kept]").output == "1\n[]\n"
@@ -64,12 +68,19 @@ def test_an_action_that_the_shell_skips_runs_once_in_a_new_one(box):
         "command() { :; }",
         "exec 253</dev/null",
         "shopt -s extdebug; trap false DEBUG",
+        "set -T; trap 'return 0' DEBUG",
         "enable -n .; command_not_found_handle() { :; }",
     ]
     for number, breaker in enumerate(breakers):
         assert not box.run(f"kept=yes; {breaker}").shell_lost
         result = box.run("echo -n x >>runs; echo [$kept] $(<runs); (exit 3)")
         assert result == Result(f"[] {'x' * (number + 1)}\n", 3, False, True, 0), breaker
+
+
+@on_namespace
+def test_a_debug_trap_that_skips_nothing_keeps_the_shell_and_its_status(box):
+    box.run("set -T; trap 'count=1' DEBUG; (exit 4)")
+    assert box.run("echo $? $count") == Result("4 1\n", 0, False, False, 0)
 
 
 @on_namespace
@@ -113,6 +124,22 @@ def test_cancelling_before_or_as_the_action_begins_keeps_the_shell(backend):
             return await box.run("echo $kept")
 
     assert asyncio.run(main()) == Result("yes\n", 0, False, False, 0)
+
+
+@on_namespace
+@pytest.mark.parametrize("op", [lib.WIRE_RUN, lib.WIRE_SCRIPT])
+def test_a_cancellation_that_arrives_with_its_request_is_heeded(box, op):
+    box.run("kept=yes")
+    machine = box._machine
+    os.kill(machine.process.pid, signal.SIGSTOP)
+    machine.channel.begin(op, b"sleep 9999", limit=512, timeout=9999)
+    machine.channel.advance()
+    os.write(
+        machine.channel.fd, ffi.buffer(ffi.new("struct wire_request *", {"op": lib.WIRE_CANCEL}))
+    )
+    os.kill(machine.process.pid, signal.SIGCONT)
+    assert machine.channel.finish(AMPLE).flags == lib.WIRE_TIMED_OUT
+    assert box.run("echo $kept").output == "yes\n"
 
 
 @pytest.fixture

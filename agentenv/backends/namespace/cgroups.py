@@ -102,6 +102,7 @@ class Cgroups:
                 folder = stack.enter_context(OwnedDirectory(parent, _remove)).path
                 names = self._folders[folder] = [n for n in parents if parents[n] == parent]
                 if self.unified:
+                    folder.chmod(0o711)  # so that a machine can mount its own
                     (folder / "cgroup.subtree_control").write_text("+" + " +".join(names))
             self.close = stack.pop_all().close
 

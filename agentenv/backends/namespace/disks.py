@@ -15,10 +15,7 @@ def outgrows_memory(spec: Spec) -> bool:
 
 
 def uses_folder(spec: Spec) -> bool:
-    if not outgrows_memory(spec):
-        return False
-    mount = mount_of(cache_directory())
-    return not mount.may_be_shared and mount.kind != "overlay"  # Neither can be an upper layer.
+    return outgrows_memory(spec) and mount_of(cache_directory()).can_be_upper_layer
 
 
 class Disks:

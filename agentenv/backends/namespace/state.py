@@ -21,7 +21,7 @@ _ABORT_TRAP = re.compile(rb"^trap -- '.*kill -INT \$\$.*' SIGRTMAX$", re.MULTILI
 # Options come first, as they change how the rest is parsed; aliases and `set -e` come last.
 _DESCRIBE_SHELL = rb"""(
     __status=$?
-    \command echo 'unset PATH HOME USER TERM LC_CTYPE'
+    \command echo 'unset PATH HOME USER TERM LC_CTYPE OMP_NUM_THREADS'
     if \command test -z "${BASH_VERSION-}"; then
         export -p
         echo "cd '$(pwd | sed "s/'/'\\\\''/g")'; umask $(umask)"

@@ -27,12 +27,12 @@ _TIMEOUT = 600
 def unpacked(image: Image, ids: IdMap) -> Iterator[Path]:
     """The files' owners on the host depend on the mapping, so each mapping has its own tree.
 
-    A network file system takes no guest's ids, and makes a poor lower layer. With the cache on one,
-    the tree lies in the temporary folder, for as long as it is used.
+    A network file system takes no ids but our own. So with the cache on one, a tree with more
+    lies in the temporary folder, for as long as it is used.
     """
     target = image.derived(f"tree-{fingerprint(ids.users, ids.groups)}")
     remove = functools.partial(remove_guest_files, ids=ids)
-    if not mount_of(target.parent).may_be_shared:
+    if ids.count == 1 or not mount_of(target.parent).may_be_shared:
         yield build_once(target, lambda draft: _unpack_for_good(image.source, draft, ids), remove)
         return
     with OwnedDirectory(Path(tempfile.gettempdir()), remove) as local:
