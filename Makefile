@@ -4,6 +4,9 @@ PYTEST := $(BIN)/python -m pytest
 QUICK := not slow and not heavy and not isolated
 AS_USER := -q -p no:cacheprovider -m "not firecracker and $(QUICK)"
 TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
+# On the emulated host, importing every test module and plug-in would take a minute.
+marked = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m "$(1)" \
+	$$($(PYTEST) --collect-only -qq -m "$(1)" | grep -o '^tests/[^:]*')
 IMAGES := image-data image-browser image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
@@ -41,7 +44,7 @@ test-namespace: .venv/dev
 	$(PYTEST) tests -m "not firecracker and $(QUICK)"
 
 test-firecracker: .venv/dev
-	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and $(QUICK)"
+	tools/with-firecracker --split env $(call marked,firecracker and $(QUICK))
 
 test-all: .venv/dev
 	$(TWO_AT_ONCE) .venv/harbor .venv/trainers test-installs test-portability images
@@ -66,7 +69,7 @@ test-slow-rest: .venv/trainers
 	tools/sanitize
 
 test-slow-firecracker: .venv/dev
-	tools/with-firecracker $(PYTEST) tests -m "firecracker and slow and not heavy"
+	tools/with-firecracker env $(call marked,firecracker and slow and not heavy)
 	@# The emulated host has an older kernel than most, and cgroup v2.
 	tools/with-firecracker $(PYTEST) tests/sandbox/test_like_docker.py -m "not firecracker and $(QUICK)"
 

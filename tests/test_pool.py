@@ -13,6 +13,7 @@ def pool():
         yield pool
 
 
+@pytest.mark.slow_when_emulated
 def test_threads_share_the_envs_and_each_finds_a_clean_one(defaults):
     def rollout(number):
         task = agentenv.Task(f"Say {number}.", verify=f'test "$ANSWER" = {number}')

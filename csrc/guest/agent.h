@@ -232,6 +232,7 @@ void memory_limit_check(bool request_is_running);
 /* pids.c */
 void pids_prepare(void);
 _Noreturn void pids_serve(int agent);
+void pids_note_script(void);
 void pids_align(int init);
 
 /* wall.c */

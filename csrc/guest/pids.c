@@ -14,6 +14,7 @@ enum { ROUND_NUMBER = 1000, MAX_TRIES = 4, ANSWER_TIMEOUT_MS = REPLY_SLACK_MS / 
 
 static int counter = -1; /* It stands for the namespace of whoever reads or writes it. */
 static pid_t aligned_at;
+static enum { NONE, UNKNOWN, SOME } outsiders; /* processes that scripts have left running */
 
 static pid_t read_counter(void)
 {
@@ -61,9 +62,26 @@ static bool tell_init(int init, pid_t pid)
     return true;
 }
 
+void pids_note_script(void)
+{
+    outsiders = UNKNOWN;
+}
+
+static bool has_outsiders(void)
+{
+    struct process_list children = processes_children(1);
+    size_t ours = 1 + (shell_pid() > 0); /* the wall's init, and the shell */
+    free(children.items);
+    return children.count > ours;
+}
+
 /* Again if a background job forks meanwhile. */
 void pids_align(int init)
 {
+    if (outsiders == NONE)
+        return;
+    if (outsiders == UNKNOWN)
+        outsiders = has_outsiders() ? SOME : NONE;
     pid_t last;
     for (int i = 0; i < MAX_TRIES && (last = read_counter()) != aligned_at; i++) {
         if (!last || !tell_init(init, last))

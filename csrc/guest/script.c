@@ -131,6 +131,7 @@ static int run(struct call *call, size_t output_limit)
 {
     int result = capture_resize(&captured, output_limit) || open_output() ? -1 : run_to_end(call);
     retire_output();
+    pids_note_script();
     return result;
 }
 

@@ -13,21 +13,16 @@
 
 /* bash exports these for its loadable builtins. */
 #define FROM_BASH extern __attribute__((weak))
-FROM_BASH int interactive_shell, job_control, subshell_environment;
+FROM_BASH int interactive_shell, job_control;
 FROM_BASH pid_t last_made_pid, last_asynchronous_pid;
-
-enum { SUBSHELL_ASYNC = 1 };
 
 /* bash's own rule: the last process of a foreground pipeline, and not for these two signals. */
 static bool lacks_report(pid_t child, int signal)
 {
-    if (!&interactive_shell || !&job_control || !&subshell_environment || !&last_made_pid ||
-        !&last_asynchronous_pid)
+    if (!&interactive_shell || !&job_control || !&last_made_pid || !&last_asynchronous_pid)
         return false;
-    bool in_foreground = child == last_made_pid && child != last_asynchronous_pid &&
-                         !(subshell_environment & SUBSHELL_ASYNC);
-    return interactive_shell && !job_control && in_foreground && signal != SIGINT &&
-           signal != SIGPIPE;
+    return interactive_shell && !job_control && child == last_made_pid &&
+           child != last_asynchronous_pid && signal != SIGINT && signal != SIGPIPE;
 }
 
 pid_t waitpid(pid_t pid, int *status, int options)

@@ -45,6 +45,7 @@ class Echo(agentenv.Family):
 agentenv.register("Echo-v0", Echo)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_driver_keeps_its_state_until_it_is_lost(make_family, backend):
     env = make_family("Echo-v0", backend=backend, max_observation_bytes=512)
     assert env.reset(seed=4)[0]["text"] == "Seed 4start"
@@ -61,6 +62,7 @@ def test_a_driver_keeps_its_state_until_it_is_lost(make_family, backend):
     assert env.step("submit")[1:3] == (1, True)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_batch_of_frames_is_a_view_of_the_windows(make_family, backend):
     envs = make_family("Echo-v0", 2, backend=backend, copy=False, autoreset_mode="Disabled")
     frames = envs.reset()[0]["frame"]

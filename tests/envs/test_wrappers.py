@@ -14,6 +14,7 @@ LOOK = "echo $USER $HOSTNAME $LANGUAGE $COLUMNS $(date +%z); ls /tmp /root /srv 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 
 
+@pytest.mark.slow_when_emulated
 def test_the_seed_decides_the_start(make_envs):
     envs = agentenv.vary(make_envs(3, warm_spares=False))
     envs.reset(seed=[1, 2, 1])

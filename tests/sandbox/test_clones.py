@@ -30,6 +30,7 @@ ls /usr/bin/tac /var
 """
 
 
+@pytest.mark.slow_when_emulated
 def test_a_fork_is_the_same_machine_and_then_its_own(box, closing):
     box.run(CHANGES)
     first, second = map(closing, box.fork(2))
@@ -59,6 +60,7 @@ def test_clones_differ_in_randomness_and_know_the_time(box, closing):
     assert len(set(samples)) == 4 * len(clones)
 
 
+@pytest.mark.slow_when_emulated
 def test_siblings_each_read_their_own_and_the_image_is_unchanged(backend, closing):
     image = minimal_image()
     before = sha256_of(image.source), sha256_of(image.disk())
@@ -192,6 +194,7 @@ def test_a_reset_never_gives_an_earlier_machines_reply(box, resets):
         assert box.run(f"echo ${{nonce}}{nonce}; nonce=stale").output == f"{nonce}\n"
 
 
+@pytest.mark.slow_when_emulated
 def test_a_paused_machine_stands_still_and_then_goes_on(box):
     box.run("kept=yes; name=$(uname -n); while :; do echo $EPOCHSECONDS >>ticks; sleep 0.1; done &")
     eventually(lambda: box.run("test -s ticks").exit_code == 0)

@@ -86,6 +86,7 @@ def test_each_fork_has_its_own_window_and_a_pause_keeps_it(box, closing):
     assert np.array_equal(child.frame(), expected(2))
 
 
+@pytest.mark.slow_when_emulated
 def test_the_policy_has_no_way_to_the_window(box):
     paint(box, 1)
     assert box.run("ls -l /proc/*/fd/ /dev 2>&- | grep -E 'window|/mem$| mem$'").output == ""

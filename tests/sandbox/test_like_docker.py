@@ -96,7 +96,7 @@ def test_the_shell_reports_a_crash_and_nothing_else(box):
     for command, output, status in [
         ("sh -c 'kill -SEGV $$'", "Segmentation fault\n", 139),
         ("sleep 999 & sh -c 'kill -9 $$'; echo next", "Killed\nnext\n", 0),
-        ("(sh -c 'kill $$'; :) & wait $!", "", 0),
+        ("(sh -c 'kill $$'; :) & wait $!", "Terminated\n", 0),
         ("kill -9 %1; true & wait; yes | head -n 1; (exit 139)", "y\n", 139),
     ]:
         assert box.run(command) == agentenv.Result(output, status, False, False, 0)

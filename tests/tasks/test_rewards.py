@@ -141,6 +141,7 @@ def test_a_set_up_that_fails_in_an_autoreset_truncates_only_that_episode(make_en
     assert "oh no" in info["error"][0]
 
 
+@pytest.mark.slow_when_emulated
 def test_limits_grade_first_and_then_truncate(make_env):
     task = Task("", verify="test -e done")
     hasty = dataclasses.replace(task, limits={"episode_timeout": BRIEFLY})

@@ -54,6 +54,7 @@ def test_the_vector_env_matches_gymnasiums_reference(make_env, make_envs, mode, 
             same(lambda envs, mask=mask: envs.reset(options={"reset_mask": mask}))
 
 
+@pytest.mark.slow_when_emulated
 def test_a_seed_decides_the_task_and_the_start(make_envs):
     envs = make_envs(2, tasks=SEEDED)
     observations, info = envs.reset(seed=np.int64(41))
