@@ -48,12 +48,18 @@ def _find_v2_parent(own: Path) -> dict[str, Path]:
     return {}
 
 
+def _own_v1_folder(controller: str, path: str) -> Path:
+    """In a container, the mount's top is our cgroup itself."""
+    top = (_ROOT / controller).resolve()
+    return top / path if (top / path).exists() else top
+
+
 def find_parents() -> dict[str, Path]:
     """Where we may make cgroups, by controller. Empty unless memory and pids are among them."""
     own = _own_cgroups()
     if is_unified():
         return _find_v2_parent(_ROOT / own.get("", ""))
-    folders = {name: (_ROOT / name / own[name]).resolve() for name in _WANTED if name in own}
+    folders = {name: _own_v1_folder(name, own[name]) for name in _WANTED if name in own}
     parents = {name: folder for name, folder in folders.items() if os.access(folder, os.W_OK)}
     return parents if parents.keys() >= _NEEDED else {}
 

@@ -54,10 +54,14 @@ _CGROUP_MENDS = {
         "Slurm gives a job no cgroup to divide. Ask for the machines' total with `--mem` and "
         "`--cpus-per-task`."
     ),
-    "kubernetes": "Give the container `securityContext: {privileged: true}` (not tried).",
-    "docker": "Start the container with `--privileged`, and run as root.",
-    "podman": "Start the container with `--privileged`, and run as root.",
 }
+
+# With cgroup v2, a container's processes sit in its top cgroup, which then cannot be divided.
+_CONTAINER_CGROUP_MEND = (
+    "Make the container privileged, and run as root. With cgroup v2, run this in it first:\n"
+    "  cd /sys/fs/cgroup && mkdir main && xargs -n1 <cgroup.procs >main/cgroup.procs; "
+    "echo +cpu +memory +pids >cgroup.subtree_control"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +111,7 @@ class Host:
         return "The backend needs a kernel with user namespaces, overlayfs and seccomp."
 
     def cgroup_remedy(self) -> str:
-        return _CGROUP_MENDS[self.place]
+        return _CGROUP_MENDS.get(self.place, _CONTAINER_CGROUP_MEND)
 
 
 def _find_place() -> Place:
