@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 QUICK := not slow and not heavy and not isolated
-AS_USER := -q -p no:cacheprovider -m "not firecracker and $(QUICK)"
+IN_PARALLEL := -q --numprocesses auto --dist worksteal -m "not firecracker and $(QUICK)"
+AS_USER := $(IN_PARALLEL) -p no:cacheprovider
 TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
 # On the emulated host, importing every test module and plug-in would take a minute.
 marked = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m "$(1)" \
@@ -34,7 +35,7 @@ dist:
 	PYTHON=$(PYTHON) tools/build-dist dist
 
 quick: .venv/dev
-	$(PYTEST) tests -q --numprocesses auto --dist worksteal -m "not firecracker and $(QUICK)"
+	$(PYTEST) tests $(IN_PARALLEL)
 
 test: .venv/dev
 	@echo "Testing both backends side by side. Each reports when it ends, in some minutes."

@@ -40,9 +40,10 @@ APPARMOR = {"kernel.apparmor_restrict_unprivileged_userns": "1"}
 
 
 def start_under_a_covered_proc(*prefix):
-    private = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    rootless = ["--map-root-user"] if os.geteuid() else []
+    container = ["unshare", "--pid", "--fork", "--mount-proc", *rootless]
     cover = ["sh", "-c", 'mount -t tmpfs cover /proc/driver && exec "$@"', "-"]
-    argv = [*private, *cover, *prefix, sys.executable, "-c", textwrap.dedent(START)]
+    argv = [*container, *cover, *prefix, sys.executable, "-c", textwrap.dedent(START)]
     return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
 
 
