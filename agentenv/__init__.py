@@ -6,7 +6,7 @@ The names below are the public API. Every other module and name may change.
 from agentenv import builder as _builder  # noqa: F401 (it lets images be Dockerfiles)
 from agentenv.envs.numeric import numeric
 from agentenv.envs.old_gym import OldGym
-from agentenv.envs.registry import make, make_vec, register
+from agentenv.envs.registration import make, make_vec, register
 from agentenv.envs.web_browser.miniwob import miniwob_tasks
 from agentenv.envs.wrappers import surprise, vary
 from agentenv.errors import (

@@ -185,8 +185,8 @@ def build_once(
     with target.with_name(f".{target.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            with OwnedDirectory(target.parent, remove) as workshop:
-                draft = workshop.path / target.name
+            with OwnedDirectory(target.parent, remove) as staging:
+                draft = staging.path / target.name
                 build(draft)
                 sync_to_disk(draft)
                 try:

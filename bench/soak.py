@@ -17,7 +17,7 @@ import psutil
 
 import agentenv
 from agentenv._storage import cache_directory
-from agentenv.backends.usage import available_memory, census
+from agentenv.backends.usage import available_memory, machine_metrics
 
 KILL_EVERY = 50  # episodes, on average
 PATIENCE = 300
@@ -45,7 +45,9 @@ def usage(temporary: str) -> dict[str, float]:
 def kill_one(dice: random.Random) -> None:
     """Any machine: one that plays, a spare, or one that is being set up."""
     with suppress(OSError, IndexError):
-        signal.pidfd_send_signal(dice.choice(list(census._seen)).process.pidfd, signal.SIGKILL)
+        signal.pidfd_send_signal(
+            dice.choice(list(machine_metrics._seen)).process.pidfd, signal.SIGKILL
+        )
 
 
 def play(envs, count: int, dice: random.Random, tally: collections.Counter) -> None:

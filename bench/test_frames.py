@@ -12,8 +12,8 @@ from examples.frames import SHAPE, build_painter, paint, start_painter
 ROUNDS = 40 if EMULATED else 2000
 
 
-def test_frame_through_the_window(benchmark, backend):
-    """The guest's copy into the window, the doorbell, and the view."""
+def test_frame_through_the_framebuffer(benchmark, backend):
+    """The guest's copy into the framebuffer, the doorbell, and the view."""
     numbers = itertools.cycle(range(100))
 
     def draw_and_look():
@@ -21,8 +21,8 @@ def test_frame_through_the_window(benchmark, backend):
         assert box.frame(copy=False)[-1, -1, -1] == number
 
     with agentenv.Sandbox(backend=backend, frame_shape=SHAPE) as box:
-        if not box._machine.window.shared:
-            pytest.skip("The shared window needs Firecracker 1.14 or later.")
+        if not box._machine.framebuffer.shared:
+            pytest.skip("The shared framebuffer needs Firecracker 1.14 or later.")
         start_painter(box, build_painter())
         benchmark.pedantic(draw_and_look, rounds=ROUNDS, warmup_rounds=5)
 
@@ -37,6 +37,6 @@ def test_frame_through_the_stream(benchmark, backend, monkeypatch):
     with agentenv.Sandbox(backend=backend, frame_shape=SHAPE) as box:
         start_painter(box, build_painter())
         paint(box, 7)
-        window = box._machine.window
-        window.shared = False
+        framebuffer = box._machine.framebuffer
+        framebuffer.shared = False
         benchmark.pedantic(look, rounds=ROUNDS, warmup_rounds=5)

@@ -24,20 +24,20 @@ enum {
 };
 
 enum wire_op {
-    WIRE_HELLO = 1,   /* wire_hello. Replies with WIRE_VERSION as its status. */
-    WIRE_START = 2,   /* NUL-ended read-only paths. Replaces the wall and its shell. */
-    WIRE_RUN = 3,     /* An action for the lasting shell. Replies with its output. */
-    WIRE_CANCEL = 4,  /* Ends a running action early. The only op with no reply. */
-    WIRE_SCRIPT = 5,  /* A script, run outside the wall; arg is the seed. */
-    WIRE_VERIFY = 6,  /* Likewise. The reply ends with its arg bytes of reward file. */
-    WIRE_WRITE = 7,   /* path, NUL, data; arg is the offset. */
-    WIRE_READ = 8,    /* path; arg is the offset. */
-    WIRE_PACK = 9,    /* The next wire_records of a path, or of all changes; arg 0 rewinds. */
+    WIRE_HELLO = 1,  /* wire_hello. Replies with WIRE_VERSION as its status. */
+    WIRE_START = 2,  /* NUL-ended read-only paths. Replaces the policy's container and its shell. */
+    WIRE_RUN = 3,    /* An action for the lasting shell. Replies with its output. */
+    WIRE_CANCEL = 4, /* Ends a running action early. The only op with no reply. */
+    WIRE_SCRIPT = 5, /* A script, run outside the policy's container; arg is the seed. */
+    WIRE_VERIFY = 6, /* Likewise. The reply ends with its arg bytes of reward file. */
+    WIRE_WRITE = 7,  /* path, NUL, data; arg is the offset. */
+    WIRE_READ = 8,   /* path; arg is the offset. */
+    WIRE_PACK = 9,   /* The next wire_records of a path, or of all changes; arg 0 rewinds. */
     WIRE_UNPACK = 10, /* wire_records */
     WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones. */
     WIRE_THAW = 12,
-    WIRE_FRAME = 13,   /* Replies with the window's first bytes, where the host cannot map it. */
-    WIRE_QUERY = 14,   /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
+    WIRE_FRAME = 13, /* Replies with the framebuffer's first bytes, where the host cannot map it. */
+    WIRE_QUERY = 14, /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
     WIRE_MAPPED = 15,  /* To the launcher: its ids are mapped; arg is how many. */
     WIRE_LAUNCH = 16,  /* To the launcher, with descriptors; arg is a wire_launch mask. */
     WIRE_PROFILE = 17, /* NUL-ended directory, user and NAME=VALUEs, for what starts from now on. */
@@ -64,7 +64,8 @@ enum wire_flag {
     WIRE_SUBMITTED = 8,
     WIRE_SIGNALLED = 16, /* The status is a signal's number. */
     WIRE_HAS_REWARD = 32,
-    WIRE_MORE = 64, /* Ask again for the rest. */
+    WIRE_MORE = 64,      /* Ask again for the rest. */
+    WIRE_BAD_PATH = 128, /* With WIRE_FAILED: a path of the request is to blame. */
 };
 
 /* What follows the machine's channel in a WIRE_LAUNCH, in this order. */

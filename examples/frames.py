@@ -18,7 +18,7 @@ def build_painter() -> bytes:
 
 
 def start_painter(box: agentenv.Sandbox, painter: bytes, shape: tuple[int, ...] = SHAPE) -> None:
-    """Start it outside the wall, with a pair of pipes to the shell as its doorbell."""
+    """Start it as a trusted command, with a pair of pipes to the shell as its doorbell."""
     box.write("/opt/painter", painter)
     box.run("chmod +x /opt/painter; mkfifo /opt/{orders,done}; exec 3<>/opt/orders 4<>/opt/done")
     box.run(f"/opt/painter {math.prod(shape)} </opt/orders >/opt/done &", trusted=True)

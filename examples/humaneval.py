@@ -3,7 +3,7 @@
     pip install --no-deps human-eval
     python examples/humaneval.py
 
-The policy's code runs inside the wall, and only literal values come back from it. So it can neither
+The policy's code runs in its own container, and only literal values come back. So it can neither
 read the tests nor end them early with a pass.
 """
 

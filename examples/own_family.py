@@ -6,7 +6,7 @@ import gymnasium
 
 import agentenv
 
-# The driver runs inside the wall. It prints a line when it is ready, and one for each action.
+# The driver runs as the policy does. It prints a line when it is ready, and one for each action.
 DRIVER = """
 echo ready
 while read -r guess; do

@@ -1,4 +1,4 @@
-/* Draws frames in the window. For each line on stdin it copies a frame of BYTES bytes there, with
+/* Draws frames in the framebuffer. For each line on stdin it copies a frame of BYTES bytes there, with
  * that line's number in its first and last byte, and then answers with an empty line.
  *
  *   painter BYTES */
@@ -11,13 +11,13 @@ int main(int argc, char **argv)
 {
     const char *fd = getenv("AGENTENV_WINDOW_FD"), *offset = getenv("AGENTENV_WINDOW_OFFSET");
     if (argc != 2 || !fd || !offset) {
-        fputs("usage: painter BYTES, as a trusted command in a sandbox with a window\n", stderr);
+        fputs("usage: painter BYTES, as a trusted command in a sandbox with a framebuffer\n", stderr);
         return 2;
     }
     size_t size = strtoul(argv[1], NULL, 10);
-    char *window = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, atoi(fd), atoll(offset));
+    char *framebuffer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, atoi(fd), atoll(offset));
     char *frame = malloc(size), line[32];
-    if (window == MAP_FAILED || !frame) {
+    if (framebuffer == MAP_FAILED || !frame) {
         perror("painter");
         return 1;
     }
@@ -26,7 +26,7 @@ int main(int argc, char **argv)
 
     while (fgets(line, sizeof line, stdin)) {
         frame[0] = frame[size - 1] = (char)atoi(line);
-        memcpy(window, frame, size);
+        memcpy(framebuffer, frame, size);
         puts("");
         fflush(stdout);
     }

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from agentenv._core import ffi, lib
 from agentenv._core.results import (
-    PROBLEM_BYTES,
+    ERROR_BYTES,
     StepFailedError,
     call,
+    error_buffer,
     milliseconds,
-    problem_buffer,
 )
 from agentenv.errors import MachineError
 
@@ -48,8 +48,8 @@ class Channel:
         self._link = ffi.new("struct link *", {"fd": fd})
         self._buffers: tuple[Any, Any] | None = None  # what the link points into
 
-    def greet(self) -> None:
-        call(lib.link_greet, self.fd, True, milliseconds(60), problem=problem_buffer())
+    def handshake(self) -> None:
+        call(lib.link_handshake, self.fd, True, milliseconds(60), error_text=error_buffer())
 
     def request(
         self,
@@ -57,7 +57,7 @@ class Channel:
         payload: bytes = b"",
         *,
         arg: int = 0,
-        limit: int = PROBLEM_BYTES,
+        limit: int = ERROR_BYTES,
         timeout: float = 30,
     ) -> Reply:
         """Make one call. The reply may have WIRE_FAILED set."""

@@ -9,7 +9,7 @@ from typing import Any
 from agentenv._core import ffi
 from agentenv.errors import MachineError
 
-PROBLEM_BYTES = 512
+ERROR_BYTES = 512
 
 _MACHINE_FAULTS = {
     errno.ECONNRESET: "the machine died",
@@ -30,26 +30,26 @@ def describe_fault(code: int) -> str:
     return _MACHINE_FAULTS.get(code) or os.strerror(code)
 
 
-def call(function: Callable[..., int], *arguments: Any, problem: Any = None) -> int:
+def call(function: Callable[..., int], *arguments: Any, error_text: Any = None) -> int:
     """Call into C, again after each signal whose handler returns.
 
-    `problem` is a buffer for the other side's own words, passed as the last two arguments.
+    `error_text` is a buffer for the other side's own words, passed as the last two arguments.
     """
-    if problem is not None:
-        arguments = (*arguments, problem, len(problem))
+    if error_text is not None:
+        arguments = (*arguments, error_text, len(error_text))
     while (result := function(*arguments)) == -errno.EINTR:
         continue
     if result >= 0:
         return result
     if result == -errno.EREMOTEIO:
-        raise StepFailedError(f"could not {ffi.string(problem).decode(errors='replace')}")
+        raise StepFailedError(f"could not {ffi.string(error_text).decode(errors='replace')}")
     if -result in _MACHINE_FAULTS:
         raise MachineError(describe_fault(-result))
     raise OSError(-result, os.strerror(-result))
 
 
-def problem_buffer() -> Any:
-    return ffi.new("char[]", PROBLEM_BYTES)
+def error_buffer() -> Any:
+    return ffi.new("char[]", ERROR_BYTES)
 
 
 def milliseconds(seconds: float) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 
-from agentenv.aio.waiting import NAP_SECONDS, Opening, in_thread, until_done, until_ready
+from agentenv.aio.waiting import POLL_SECONDS, Opening, in_thread, until_done, until_ready
 from agentenv.errors import UsageError
 from agentenv.pool import pool
 from agentenv.pool.loan import Lease
@@ -116,4 +116,4 @@ async def _until_stepped(episodes: Episodes) -> None:
     while not (await in_thread(episodes.wait, 1, 0) if may_block else episodes.wait(1, 0)):
         start = clock()
         await until_ready(episodes.fileno())
-        episodes.watched(min(clock() - start, NAP_SECONDS))
+        episodes.watched(min(clock() - start, POLL_SECONDS))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from agentenv._core.channel import GRACE_SECONDS, Channel
-from agentenv.aio.waiting import NAP_SECONDS, Opening, in_thread, until_ready
+from agentenv.aio.waiting import POLL_SECONDS, Opening, in_thread, until_ready
 from agentenv.config import StrPath
 from agentenv.errors import MachineError, UsageError
 from agentenv.sandbox import sandbox
@@ -96,10 +96,10 @@ class Sandbox(Opening):
             await self._call(self._box.close)
 
 
-async def _until_answered(channel: Channel, patience: float) -> None:
+async def _until_answered(channel: Channel, timeout: float) -> None:
     clock = asyncio.get_running_loop().time
     while event := channel.advance():
         start = clock()
         await until_ready(channel.fd, to_write=event == select.POLLOUT)
-        if (patience := patience - min(clock() - start, NAP_SECONDS)) <= 0 and channel.advance():
+        if (timeout := timeout - min(clock() - start, POLL_SECONDS)) <= 0 and channel.advance():
             channel.give_up()

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 
 _Result = TypeVar("_Result")
 
-# A guest's silence is counted in naps, so that a loop that was blocked never blames the guest.
-NAP_SECONDS = 1.0
+# A guest's silence is counted in these intervals, so that a blocked loop never blames the guest.
+POLL_SECONDS = 1.0
 
 
 @functools.cache
@@ -48,12 +48,12 @@ async def until_done(future: Future[Any]) -> None:
 
 
 async def until_ready(fd: int, *, to_write: bool = False) -> bool:
-    """Whether the descriptor got ready within one nap."""
+    """Whether the descriptor got ready within one poll interval."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     fd = os.dup(fd)  # Its owner may close the original meanwhile, and the number be used again.
     (loop.add_writer if to_write else loop.add_reader)(fd, ready.set)
     try:
-        async with asyncio.timeout(NAP_SECONDS):
+        async with asyncio.timeout(POLL_SECONDS):
             return await ready.wait()
     except TimeoutError:
         return ready.is_set()

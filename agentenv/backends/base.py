@@ -15,18 +15,18 @@ from typing import Any, BinaryIO, NamedTuple
 from agentenv._core import lib
 from agentenv._core.channel import Channel
 from agentenv._core.process import Process
+from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
-from agentenv.backends.window import Window
 from agentenv.errors import MachineError, TaskError, host_errors
 from agentenv.images.image import Image
-from agentenv.network.proxy import Dial, Gate
+from agentenv.network.proxy import Dial, EgressProxy
 from agentenv.network.rules import Rules
 
 logger = logging.getLogger("agentenv.images")
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class MachineSpec:
     """A kind of machine, with nothing left open."""
 
     backend: str
@@ -57,7 +57,7 @@ class Spec:
             f"memory_mib={self.mem_size_mib}",
             f"disk_mib={self.disk_mib or 0}",
             f"building={self.building:d}",
-            f"window_bytes={self.frame_bytes}",
+            f"framebuffer_bytes={self.frame_bytes}",
         ]
 
 
@@ -85,11 +85,11 @@ class Service(NamedTuple):
 
 
 class Machine(abc.ABC):
-    spec: Spec
+    spec: MachineSpec
     process: Process
     channel: Channel
-    window: Window | None = None
-    gate: Gate | None = None
+    framebuffer: Framebuffer | None = None
+    proxy: EgressProxy | None = None
     profile = Profile()
     has_shell = False
     read_only: Sequence[str] = ()
@@ -114,18 +114,18 @@ class Machine(abc.ABC):
             raise TaskError(f"The env's driver did not get ready:\n{reply.text}".rstrip())
         self.driver = command
 
-    def open_gate(self, rules: Rules) -> None:
-        if self.gate:
-            self.gate.rules = rules
+    def open_proxy(self, rules: Rules) -> None:
+        if self.proxy:
+            self.proxy.rules = rules
             return
         with host_errors("open the proxy"):
             listener, dial = self._listen()
-            self.gate = Gate(listener, rules, dial)
+            self.proxy = EgressProxy(listener, rules, dial)
 
-    def _close_gate(self) -> None:
-        gate, self.gate = self.gate, None
-        if gate:
-            gate.close()
+    def _close_proxy(self) -> None:
+        proxy, self.proxy = self.proxy, None
+        if proxy:
+            proxy.close()
 
     @abc.abstractmethod
     def _listen(self) -> tuple[socket.socket, Dial]:
@@ -141,7 +141,7 @@ class Machine(abc.ABC):
         if reply.flags & lib.WIRE_SHELL_LOST:
             logger.warning("The shell's start-up files end or block it, so they were skipped.")
         if reply.flags & lib.WIRE_FAILED:
-            if reply.text.startswith("read_only"):
+            if reply.flags & lib.WIRE_BAD_PATH:
                 raise TaskError(f"The task's {reply.text}")
             raise MachineError(f"could not {reply.text}")
         self.has_shell, self.read_only = True, read_only
@@ -163,7 +163,7 @@ class Machine(abc.ABC):
 class Launcher(abc.ABC):
     """Does once what all machines of a spec share. Any thread may launch."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: MachineSpec) -> None:
         self.spec = spec
         self._turns = itertools.count()
 
@@ -176,7 +176,7 @@ class Launcher(abc.ABC):
                     pid, {cpus[(first + i) % len(cpus)] for i in range(self.spec.vcpus)}
                 )
 
-    def anticipate(self) -> None:  # noqa: B027 (optional)
+    def prespawn(self) -> None:  # noqa: B027 (optional)
         """Use an idle moment to get ahead with the next launch."""
 
     @abc.abstractmethod

@@ -4,11 +4,11 @@ import os
 import warnings
 
 from agentenv._storage import build_once, cache_directory
-from agentenv.backends.base import Spec
+from agentenv.backends.base import MachineSpec
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.backends.firecracker.template import template_key
+from agentenv.backends.launchers import lone_machine
 from agentenv.backends.namespace.quotas import unenforced_quotas
-from agentenv.backends.registry import lone_machine
 from agentenv.config import BACKENDS, VmConfig, one_of
 from agentenv.errors import ArgumentError, HostError, MachineError, host_errors
 from agentenv.images.image import Image, disk_image
@@ -30,7 +30,7 @@ def image_for(config: VmConfig, build_network: Allowlist | None) -> Image:
     return find_image(config.image or "minimal", options)
 
 
-def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Spec:
+def resolve(config: VmConfig, build_network: Allowlist | None = None) -> MachineSpec:
     if config.rootfs and config.image:
         raise ArgumentError("Give either image or rootfs, not both")
     if config.kernel_image and not config.kernel_image.is_file():
@@ -38,7 +38,7 @@ def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Spec:
     backend = choose_backend(config)
     image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
     mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
-    spec = Spec(
+    spec = MachineSpec(
         backend=backend,
         image=image,
         vcpus=config.vcpus or 1,
@@ -66,12 +66,12 @@ def choose_backend(config: VmConfig) -> str:
         return "firecracker"
     if backend != "auto":
         return backend
-    if not (problem := firecracker_problem()):
+    if not (failure := firecracker_error()):
         return "firecracker"
     if not _warned:
         _warned = True
         warnings.warn(
-            f"agentenv is using the namespace backend, which shares this host's kernel. {problem} "
+            f"agentenv is using the namespace backend, which shares this host's kernel. {failure} "
             "To choose it without this warning, pass backend or set AGENTENV_BACKEND=namespace.",
             RuntimeWarning,
             stacklevel=2,
@@ -79,7 +79,7 @@ def choose_backend(config: VmConfig) -> str:
     return "namespace"
 
 
-def firecracker_problem(*, retry: bool = False) -> str | None:
+def firecracker_error(*, retry: bool = False) -> str | None:
     """Why no guest boots here, or None if one does. The verdict of a real boot is cached."""
     try:
         require_kvm()
@@ -94,7 +94,7 @@ def firecracker_problem(*, retry: bool = False) -> str | None:
         return str(error)
 
 
-def _try_guest(spec: Spec) -> str:
+def _try_guest(spec: MachineSpec) -> str:
     try:
         with lone_machine(spec):
             return ""

@@ -63,7 +63,7 @@ def memory_bytes(machine: Machine) -> int:
 
 def available_memory() -> int:
     """In bytes: what the host has, or less if one of our cgroups is nearer to its limit."""
-    rooms = [_number(_read("/proc/meminfo"), "MemAvailable:") << 10]
+    headrooms = [_number(_read("/proc/meminfo"), "MemAvailable:") << 10]
     for folder in own_folders("memory"):
         for limit, used, cache in (
             ("memory.max", "memory.current", "inactive_file"),
@@ -73,21 +73,21 @@ def available_memory() -> int:
                 taken = int(_read(folder / used) or 0) - _number(
                     _read(folder / "memory.stat"), cache
                 )
-                rooms.append(int(most) - taken)
-    return min(rooms)
+                headrooms.append(int(most) - taken)
+    return min(headrooms)
 
 
 def available_processes() -> int:
     """Threads count too."""
     kernel = min(int(_read(f"/proc/sys/kernel/{name}")) for name in ("pid_max", "threads-max"))
-    rooms = [kernel - int(_read("/proc/loadavg").split()[3].partition("/")[2])]
+    headrooms = [kernel - int(_read("/proc/loadavg").split()[3].partition("/")[2])]
     for folder in own_folders("pids"):
         if (most := _read(folder / "pids.max").strip()).isdigit():
-            rooms.append(int(most) - int(_read(folder / "pids.current") or 0))
-    return min(rooms)
+            headrooms.append(int(most) - int(_read(folder / "pids.current") or 0))
+    return min(headrooms)
 
 
-class _Census:
+class _MachineMetrics:
     """All of this process's machines."""
 
     def __init__(self) -> None:
@@ -127,5 +127,5 @@ class _Census:
         return Usage(len(machines), self._cpu_seconds, sum(sizes), max(sizes, default=0))
 
 
-census = _Census()
-os.register_at_fork(after_in_child=lambda: _Census.__init__(census))
+machine_metrics = _MachineMetrics()
+os.register_at_fork(after_in_child=lambda: _MachineMetrics.__init__(machine_metrics))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentenv import config
+from agentenv._filetree import FileTree
 from agentenv._text_files import TABLE_SUFFIXES, read_text
 from agentenv.builder import dockerfile, words
 from agentenv.builder.context import read_context
@@ -20,7 +21,6 @@ from agentenv.images.image import Image
 from agentenv.images.oci import ARCHITECTURE
 from agentenv.images.recipe import image_recipes
 from agentenv.images.sources import BuildOptions, as_docker_means_it, find_image
-from agentenv.images.tree import FileTree
 
 MAX_STAGES = 32
 MAX_NESTED_BUILDS = 4
@@ -146,7 +146,7 @@ def build(path: Path, options: BuildOptions) -> Image:
     label = f"{path}#{options.target}".removesuffix("#")
 
     def make(recipe: Recipe | None) -> Image:
-        with store.workshop() as place:
+        with store.staging_directory() as place:
             return _Build(path, recipe, options, place).result()
 
     if path.suffix.lower() not in TABLE_SUFFIXES:

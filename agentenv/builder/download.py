@@ -10,10 +10,10 @@ from base64 import b64encode
 from contextlib import closing
 from pathlib import Path
 
+from agentenv._filetree import Extent, Node
 from agentenv.errors import ImageError
 from agentenv.images.archives import spill
-from agentenv.images.tree import Extent, Node
-from agentenv.network.proxy import Gate, proxy_variables
+from agentenv.network.proxy import EgressProxy, proxy_variables
 from agentenv.network.rules import Allowlist, Rules
 
 _TIMEOUT = 60
@@ -46,7 +46,7 @@ def download(url: str, checksum: str, allowlist: Allowlist | None, place: Path) 
         opener.add_handler(getattr(urllib.request, f"{name}Handler")())
 
     try:
-        with closing(Gate(listener, rules)), opener.open(url, timeout=_TIMEOUT) as response:
+        with closing(EgressProxy(listener, rules)), opener.open(url, timeout=_TIMEOUT) as response:
             file, sha256 = spill(iter(lambda: response.read(1 << 18), b""), place, url)
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)

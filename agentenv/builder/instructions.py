@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from agentenv import config
+from agentenv._filetree import FileTree, Node
 from agentenv.backends.profile import Profile
 from agentenv.builder import words
 from agentenv.builder.context import find
@@ -20,7 +21,6 @@ from agentenv.builder.steps import SCRIPT_PATH, Copy, Run
 from agentenv.errors import ImageError
 from agentenv.images.archives import plain_tar, read_tar, reading, spill
 from agentenv.images.sources import BuildOptions
-from agentenv.images.tree import FileTree, Node
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_VARIABLES_BYTES = 1 << 17

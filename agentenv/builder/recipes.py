@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv import config
+from agentenv._filetree import FileTree
 from agentenv._text_files import read_table
 from agentenv.errors import AgentEnvError, ImageError
 from agentenv.images.archives import read_host_path
 from agentenv.images.bootstrap import bootstrap
 from agentenv.images.image import Image
-from agentenv.images.tree import FileTree
 
 # That of the oldest Debian that we run on. Ask only for wheels that suit any Python.
 _PYTHON_VERSION = "3.11"

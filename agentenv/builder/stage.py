@@ -13,15 +13,16 @@ from pathlib import Path
 from tqdm import tqdm
 
 from agentenv._core import lib
-from agentenv.backends.base import Spec
-from agentenv.backends.registry import lone_machine
+from agentenv._filetree import FileTree, Node
+from agentenv.backends import records
+from agentenv.backends.base import MachineSpec
+from agentenv.backends.launchers import lone_machine
 from agentenv.builder.steps import Copy, Run
 from agentenv.errors import ImageError, MachineError, TaskError
-from agentenv.images import records, store
+from agentenv.images import store
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
 from agentenv.images.sources import BuildOptions
-from agentenv.images.tree import FileTree, Node
 from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
 
@@ -82,7 +83,7 @@ class Stage:
         tree = read_tar(self._base.source) if self._base else FileTree()
         base = self._base if tree.get("/bin/sh") or tree.get("/bin/bash") else None
         changed = _copy_all(self._before, tree)
-        with store.workshop() as place:
+        with store.staging_directory() as place:
             if self._runs:
                 # With no shell in the base, it must be among the copied files.
                 copied = [entry for entry in tree.root.walk() if base and entry[0] in changed]
@@ -92,7 +93,7 @@ class Stage:
 
     def _run_all(self, base: Image, copied: list[tuple[str, Node]], spool: Path) -> FileTree:
         options, network = self._options, Rules(build=self._options.network)
-        spec = Spec(
+        spec = MachineSpec(
             options.backend,
             dataclasses.replace(base, settings=Settings(workdir="/")),
             vcpus=min(len(os.sched_getaffinity(0)), 8),
@@ -106,7 +107,7 @@ class Stage:
         tree = read_tar(base.source)
         with blaming(self._runs[0].where), lone_machine(spec) as machine:
             if network.needs_proxy:
-                machine.open_gate(network)
+                machine.open_proxy(network)
             for payload in records.encode(e for e in copied if not _MOUNTED.match(e[0])):
                 machine.channel.require(lib.WIRE_UNPACK, payload)
             with tqdm(self._runs, disable=None, leave=False, unit="step") as bar:

@@ -9,11 +9,11 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from agentenv._core import lib
+from agentenv._filetree import FileTree, Node
+from agentenv.backends import records
 from agentenv.backends.base import Machine
 from agentenv.backends.profile import Profile
 from agentenv.errors import ImageError
-from agentenv.images import records
-from agentenv.images.tree import FileTree, Node
 from agentenv.network.proxy import looks_offline
 
 RUN_TIMEOUT = 3600

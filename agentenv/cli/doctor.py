@@ -22,7 +22,7 @@ from agentenv.backends.host_kernel import read_setting, require_system_calls
 from agentenv.backends.namespace import cgroups
 from agentenv.backends.namespace.diagnosis import Host
 from agentenv.backends.namespace.ids import choose_id_map
-from agentenv.backends.selection import firecracker_problem
+from agentenv.backends.selection import firecracker_error
 from agentenv.cli.flags import add_json_flag
 from agentenv.errors import host_errors
 from agentenv.vector.episodes import DESCRIPTORS_PER_ENV
@@ -108,8 +108,8 @@ def _firecracker(host: Host) -> Iterator[Finding]:
     except agentenv.HostError as error:
         yield Finding("firecracker backend", "broken", str(error))
         return
-    if problem := firecracker_problem(retry=True):
-        yield Finding("firecracker backend", "broken", problem)
+    if failure := firecracker_error(retry=True):
+        yield Finding("firecracker backend", "broken", failure)
         return
     yield Finding("firecracker backend", "ok", "A guest boots and answers.")
     if not firecracker.shares_memory:

@@ -14,7 +14,7 @@ import agentenv
 from agentenv.cli.flags import add_json_flag
 from agentenv.cli.terminal import printable
 from agentenv.config import BACKENDS
-from agentenv.envs.registry import is_registered
+from agentenv.envs.registration import is_registered
 from agentenv.evaluation.replaying import Difference, first_difference
 from agentenv.evaluation.trajectories import Row, read_header, read_rows
 from agentenv.vector.single import MachineEnv

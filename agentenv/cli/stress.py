@@ -16,7 +16,7 @@ from tqdm import tqdm
 from agentenv import config
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
 from agentenv.cli.terminal import printable
-from agentenv.envs.registry import family_of
+from agentenv.envs.registration import family_of
 from agentenv.errors import ArgumentError
 from agentenv.evaluation.capacity import Trial
 from agentenv.vector.env import MAX_ENVS

@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from agentenv._filetree import FileTree
 from agentenv._storage import OwnedDirectory, cache_directory
 from agentenv.backends.selection import image_for
 from agentenv.config import VmConfig
@@ -15,7 +16,6 @@ from agentenv.distributed.link import Link
 from agentenv.distributed.messages import PackedTask, Parcel
 from agentenv.errors import AgentEnvError, RecentFailure, TaskError
 from agentenv.images.archives import read_host_path, spill, tar_chunks
-from agentenv.images.tree import FileTree
 from agentenv.network.rules import Rules
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Task

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from agentenv.distributed.cluster import ClusterOptions
 from agentenv.distributed.episodes import RemoteEpisodes
-from agentenv.envs.registry import family_of, recordable, spec_of
+from agentenv.envs.registration import family_of, recordable, spec_of
 from agentenv.vector.env import MachineVectorEnv
 from agentenv.vector.episodes import Episodes
 from agentenv.vector.options import EnvOptions

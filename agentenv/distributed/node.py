@@ -12,7 +12,7 @@ import ray
 from gymnasium.vector import AutoresetMode
 
 from agentenv._telemetry import Usage
-from agentenv.backends.usage import census
+from agentenv.backends.usage import machine_metrics
 from agentenv.distributed.depot import Depot, Shelf
 from agentenv.distributed.messages import Orders, PackedTask, Parcel, Report
 from agentenv.errors import AgentEnvError, host_errors
@@ -144,7 +144,7 @@ class Node:
         return Report(row, rows.observation(row), rows.info(row), ending, instruction, frame)
 
     def usage(self) -> Usage:
-        return census.usage()
+        return machine_metrics.usage()
 
     def close(self) -> None:
         if hasattr(self, "_episodes"):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
-from agentenv.backends.usage import available_memory, available_processes, census
+from agentenv.backends.usage import available_memory, available_processes, machine_metrics
 from agentenv.errors import ArgumentError, HostError, MachineError
 from agentenv.vector.episodes import Episodes
 from agentenv.vector.options import EnvOptions
@@ -72,8 +72,8 @@ class Trial:
         free = _free()
         taken = {name: self._at_start[name] - left for name, left in free.items()}
         if not warily:
-            taken |= {"memory": self._memory_taken() or 0, "processes": census.threads()}
-        taken["memory"] = max(taken["memory"], census.usage().memory_bytes)
+            taken |= {"memory": self._memory_taken() or 0, "processes": machine_metrics.threads()}
+        taken["memory"] = max(taken["memory"], machine_metrics.usage().memory_bytes)
         spare = {name: left - _RESERVE * self._at_start[name] for name, left in free.items()}
         return {name: int(self._count * (1 + spare[name] / max(taken[name], 1))) for name in free}
 
@@ -92,10 +92,10 @@ class Trial:
                     stopped_by = "cpu" if self._cpu_busy > 0.8 else "latency"
                 if stopped_by:
                     break
-        except (HostError, MachineError) as problem:
+        except (HostError, MachineError) as failure:
             if not self.levels:
                 raise
-            stopped_by, error = "failure", str(problem)
+            stopped_by, error = "failure", str(failure)
         return self._report(stopped_by, error)
 
     def _grow_to(self, goal: int, on_progress: Callable[[int], object]) -> str:
@@ -142,7 +142,7 @@ class Trial:
         return Level(
             machines=self._count,
             memory_mib_each=taken and taken / mib,
-            pss_mib_each=census.usage().memory_bytes / mib,
+            pss_mib_each=machine_metrics.usage().memory_bytes / mib,
             start_ms=start_seconds * 1000,
             step_ms=alone * 1000,
             round_ms=each * 1000,

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from agentenv import config
 from agentenv._storage import OwnedDirectory
-from agentenv.envs.registry import make, recordable
+from agentenv.envs.registration import make, recordable
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
 from agentenv.evaluation.recording import Episode, describe
 from agentenv.evaluation.statistics import summarise

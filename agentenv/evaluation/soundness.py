@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentenv._filetree import FileTree
 from agentenv._storage import OwnedDirectory
+from agentenv.backends import records
 from agentenv.backends.base import Machine
 from agentenv.errors import AgentEnvError
 from agentenv.evaluation.evaluating import moves_of
-from agentenv.images import records
-from agentenv.images.tree import FileTree
 from agentenv.network.proxy import looks_offline
 from agentenv.sandbox.recipe import log_of
 from agentenv.tasks.start import SYSTEM

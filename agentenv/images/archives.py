@@ -17,9 +17,9 @@ from typing import IO, Any
 
 import zstandard
 
+from agentenv._filetree import MAX_DEPTH, Extent, FileTree, Node
 from agentenv.errors import ImageError
 from agentenv.images.progress import byte_bar
-from agentenv.images.tree import MAX_DEPTH, Extent, FileTree, Node
 
 MAX_BYTES = 64 << 30
 
@@ -58,12 +58,12 @@ def reading(what: object) -> Iterator[None]:
 
 
 def spill(
-    chunks: Iterator[bytes], workshop: Path, label: str, total: int | None = None
+    chunks: Iterator[bytes], staging: Path, label: str, total: int | None = None
 ) -> tuple[Path, str]:
-    """Write a new file in the workshop. Returns its path and its SHA-256."""
+    """Write a new file in the staging directory. Returns its path and its SHA-256."""
     digest = hashlib.sha256()
     with (
-        tempfile.NamedTemporaryFile(dir=workshop, delete=False) as file,
+        tempfile.NamedTemporaryFile(dir=staging, delete=False) as file,
         byte_bar(label, total) as bar,
     ):
         for chunk in chunks:
@@ -84,11 +84,11 @@ def decompressed(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def plain_tar(path: Path, workshop: Path) -> Path:
+def plain_tar(path: Path, staging: Path) -> Path:
     with path.open("rb") as file:
         if not file.read(8).startswith(tuple(_DECOMPRESSORS)):
             return path
-    return spill(decompressed(path), workshop, f"Unpacking {path.name}")[0]
+    return spill(decompressed(path), staging, f"Unpacking {path.name}")[0]
 
 
 def add_tar(tree: FileTree, path: Path, *, is_layer: bool = False) -> None:

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentenv._filetree import Node
 from agentenv.errors import HostError, ImageError
 from agentenv.images import store
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
-from agentenv.images.tree import Node
 
 _WORD = re.compile(r"[a-z0-9][a-z0-9+.-]*")
 
@@ -100,7 +100,7 @@ def bootstrap(suite: str, packages: Sequence[str] = (), *, refresh: bool = False
             raise ImageError(f"{word!r:.80} is no name of a suite or a package")
 
     def make() -> Image:
-        with store.workshop() as place:
+        with store.staging_directory() as place:
             _run(suite, packages, place / "root.tar")
             tree = read_tar(place / "root.tar")
             # Both are copies of the host's. Each machine writes its own name.

@@ -9,10 +9,10 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
+from agentenv._filetree import FileTree, Node
 from agentenv._storage import file_stamp, fingerprint
 from agentenv.errors import HostError
 from agentenv.images.recipe import read_recipe
-from agentenv.images.tree import FileTree, Node
 
 # Raise this when `assemble` makes a different image from the same recipe.
 _ASSEMBLY_VERSION = 3

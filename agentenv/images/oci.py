@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from agentenv._filetree import FileTree, Node
 from agentenv.errors import ImageError
 from agentenv.images import store
 from agentenv.images.archives import add_tar, decompressed, reading, spill
 from agentenv.images.image import Image, Settings
-from agentenv.images.tree import FileTree, Node
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 MAX_JSON_BYTES = 8 << 20

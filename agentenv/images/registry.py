@@ -177,6 +177,6 @@ def _chunks(response: Any, limit: int) -> Iterator[bytes]:
 
 
 def pull(reference: Reference) -> Image:
-    with store.workshop() as place, oci.well_formed("The registry's answer"):
+    with store.staging_directory() as place, oci.well_formed("The registry's answer"):
         session = _Session(reference, place)
         return oci.from_manifest(session.manifest(), session.fetch, place)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from agentenv import config
+from agentenv._filetree import FileTree
 from agentenv._storage import fingerprint
 from agentenv.errors import ArgumentError, ImageError, host_errors
 from agentenv.images import minimal, oci, store
@@ -16,7 +17,6 @@ from agentenv.images.bootstrap import bootstrap
 from agentenv.images.image import Image, Settings
 from agentenv.images.recipe import image_recipes
 from agentenv.images.registry import Reference, pull
-from agentenv.images.tree import FileTree
 from agentenv.network.rules import Allowlist
 
 DOCKERFILE_NAMES = ("Dockerfile", "Containerfile")
@@ -115,7 +115,7 @@ def _from_path(source: str, options: BuildOptions) -> Image:
     stamp = fingerprint([(name, *_stamp(os.lstat(name))) for name in files], _stamp(path.stat()))
 
     def make() -> Image:
-        with store.workshop() as place, reading(path), oci.well_formed(path):
+        with store.staging_directory() as place, reading(path), oci.well_formed(path):
             tree = FileTree()
             if root.is_directory:
                 tree.root = root

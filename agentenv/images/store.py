@@ -18,12 +18,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentenv._filetree import FileTree, Node
 from agentenv._mounts import mount_of
 from agentenv._storage import OwnedDirectory, cache_directory, fingerprint, write_whole
 from agentenv.errors import ImageError
 from agentenv.images.archives import spill, tar_chunks
 from agentenv.images.image import CACHE, Image, Settings
-from agentenv.images.tree import FileTree, Node
 
 logger = logging.getLogger("agentenv.images")
 
@@ -41,7 +41,7 @@ def folder(name: str) -> Path:
 
 
 @contextmanager
-def workshop() -> Iterator[Path]:
+def staging_directory() -> Iterator[Path]:
     """A place for what is not yet whole. While there is one, nothing is pruned."""
     with _locked(folder("files"), fcntl.LOCK_SH), OwnedDirectory(folder("files")) as directory:
         yield directory.path
@@ -79,7 +79,7 @@ def add(tree: FileTree, settings: Settings) -> Image:
     hosts, etc = tree.get("/etc/hosts"), tree.get("/etc")
     if etc and etc.is_directory and not (hosts and hosts.size):
         tree.put("/etc/hosts", Node.file(_HOSTS))
-    with workshop() as place:
+    with staging_directory() as place:
         draft, digest = spill(tar_chunks(tree), place, "Storing the image")
         image = Image(digest, archive_of(digest), settings)
         if not image.source.exists():
@@ -132,7 +132,7 @@ def cached(
     """The image that `key` last gave, unless its stamp has changed. One process makes it."""
     if not refresh and (image := recall(key, stamp)):
         return image
-    with workshop(), _note_of(key).with_suffix(".lock").open("w") as lock:
+    with staging_directory(), _note_of(key).with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not refresh and (image := recall(key, stamp)):
             return image

@@ -14,12 +14,12 @@ from harbor.environments.capabilities import (
 
 from agentenv import aio, config
 from agentenv._core import lib
+from agentenv._filetree import FileTree
 from agentenv._storage import OwnedDirectory
+from agentenv.backends import records
 from agentenv.backends.base import Machine
 from agentenv.errors import ArgumentError, UsageError
-from agentenv.images import records
 from agentenv.images.archives import read_host_path
-from agentenv.images.tree import FileTree
 from agentenv.network.rules import Rules
 from agentenv.sandbox.recipe import exports, start_service
 from agentenv.tasks import fields, scripts
@@ -109,7 +109,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         await box._call(lambda: job(box._opened._live_machine(), *arguments))
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        await self._on_machine(Machine.open_gate, Rules.parse(self._hosts(network_policy)))
+        await self._on_machine(Machine.open_proxy, Rules.parse(self._hosts(network_policy)))
 
     async def exec(
         self,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentenv.aio.waiting import in_thread
-from agentenv.envs.registry import make, recordable
+from agentenv.envs.registration import make, recordable
 from agentenv.errors import ArgumentTypeError, MachineError, TaskError
 from agentenv.vector.spaces import AnyText
 

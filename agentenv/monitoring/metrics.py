@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from agentenv import _telemetry
-from agentenv.backends.usage import census
+from agentenv.backends.usage import machine_metrics
 
 _OUTCOMES = ("success", "incorrect", "step_limit", "time_limit")
 _FAULTS = ("setup_fault", "verifier_fault", "machine_fault")
@@ -35,7 +35,7 @@ class Metrics(Collector):
             "agentenv_reward_sum", "Of the episodes with no fault", ["env"], registry=registry
         )
         self._families: set[str] = set()
-        census.usage()
+        machine_metrics.usage()
         registry.register(self)
 
     def _introduce(self, family: str) -> None:
@@ -58,7 +58,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         remote = (usage for cluster in list(_telemetry.clusters) for usage in cluster.usages())
-        machines, cpu, memory, largest = zip(census.usage(), *remote, strict=True)
+        machines, cpu, memory, largest = zip(machine_metrics.usage(), *remote, strict=True)
         yield GaugeMetricFamily("agentenv_machines", "Spares included", sum(machines))
         yield CounterMetricFamily("agentenv_machine_cpu_seconds", "Of all machines", sum(cpu))
         yield GaugeMetricFamily("agentenv_machine_memory_bytes", "PSS of all machines", sum(memory))

@@ -97,7 +97,7 @@ async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:
         raise Refusal(502, f"the host cannot reach it: {error or 'timed out'}") from None
 
 
-class Gate:
+class EgressProxy:
     """Serves a listening socket, which it owns, until `close`."""
 
     def __init__(self, listener: socket.socket, rules: Rules, dial: Dial | None = None) -> None:
@@ -198,7 +198,7 @@ class Gate:
 
 
 class _Hosting:
-    """Runs the event loop for as long as any gate is open."""
+    """Runs the event loop for as long as any proxy is open."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

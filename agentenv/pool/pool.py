@@ -14,7 +14,7 @@ import gymnasium
 
 from agentenv import _telemetry, config
 from agentenv.backends.usage import available_memory
-from agentenv.envs.registry import make, recordable
+from agentenv.envs.registration import make, recordable
 from agentenv.errors import ArgumentError, PoolTimeoutError, UsageError
 from agentenv.pool.loan import Lease, Loan
 from agentenv.vector.env import MAX_ENVS

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from agentenv.backends.base import Spec, State
-from agentenv.backends.registry import lone_machine
+from agentenv.backends.base import MachineSpec, State
+from agentenv.backends.launchers import lone_machine
 from agentenv.backends.selection import resolve
 from agentenv.config import QUOTA_CHECKS, VmConfig
 from agentenv.errors import ArgumentError, ArgumentTypeError
@@ -13,7 +13,7 @@ from agentenv.sandbox.snapshot import Snapshot
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    spec: Spec
+    spec: MachineSpec
     state: State | None = None
 
 
@@ -42,7 +42,7 @@ def find_origin(config: VmConfig, network: Rules, snapshot: Snapshot | None = No
     return Origin(spec, snapshot._state)
 
 
-def _snapshot_clean_machine(spec: Spec) -> Snapshot:
+def _snapshot_clean_machine(spec: MachineSpec) -> Snapshot:
     with lone_machine(spec) as machine:
         machine.start_shell()
         return Snapshot(spec, machine.capture(drop_processes=False))

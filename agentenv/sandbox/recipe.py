@@ -45,7 +45,7 @@ class Recipe(NamedTuple):
         return Recipe(self.origin, self.network, self.preparation)
 
     def follow(self, machine: Machine) -> None:
-        if self.network.needs_proxy and not machine.gate:
+        if self.network.needs_proxy and not machine.proxy:
             _connect(machine, self.network)
         while machine.stopped_services:
             with suppress(*() if self.needs_services else [TaskError]):
@@ -63,7 +63,7 @@ def exports(variables: Mapping[str, str]) -> str:
 
 
 def _connect(machine: Machine, network: Rules) -> None:
-    machine.open_gate(network)
+    machine.open_proxy(network)
     variables = proxy_variables(network, "agent")
     if variables.items() - set(machine.profile.variables):
         machine.set_profile(machine.profile.with_variables(variables))

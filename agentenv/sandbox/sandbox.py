@@ -137,8 +137,8 @@ class Sandbox:
     ) -> Result:
         """Run a command in the lasting shell, and stop all of it after `timeout` seconds.
 
-        A `trusted` command runs as a task's set-up does: in a shell of its own outside the wall,
-        where the lasting shell cannot see it and where it can draw frames.
+        A `trusted` command runs as a task's set-up does: in a shell of its own, outside the
+        policy's container. The lasting shell cannot see it, and where it can draw frames.
         """
         channel = self._begin(command, timeout, max_output_bytes, trusted)
         return result_of(channel.finish(float(timeout)))
@@ -170,15 +170,15 @@ class Sandbox:
         return read_file(self._live_machine(), path, max_bytes)
 
     def frame(self, *, copy: bool = True) -> NDArray[np.uint8]:
-        """The pixels that a trusted program drew in the window, as an array of `frame_shape`.
+        """The pixels that a trusted program drew in the framebuffer, as an array of `frame_shape`.
 
-        With `copy=False` it is a read-only view of the window itself. That shows whatever this
+        With `copy=False` it is a read-only view of the framebuffer itself. That shows whatever this
         machine draws next, and stays safe to read after `reset` and `close`.
         """
         machine = self._live_machine()
-        if not machine.window:
-            raise UsageError("This sandbox has no window: make it with frame_shape=")
-        view = machine.window.read(machine.channel)
+        if not machine.framebuffer:
+            raise UsageError("This sandbox has no framebuffer: make it with frame_shape=")
+        view = machine.framebuffer.read(machine.channel)
         return view.copy() if copy else view
 
     def snapshot(self, *, processes: Processes = "keep") -> Snapshot:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from agentenv._storage import OwnedDirectory, copy_sparse, path_of, publish, sha256_of, sync_to_disk
-from agentenv.backends.base import Spec, State
+from agentenv.backends.base import MachineSpec, State
 from agentenv.config import StrPath, VmConfig, as_path
 from agentenv.errors import SnapshotError, host_errors
 from agentenv.images.image import Image, Settings
@@ -32,7 +32,7 @@ class Snapshot:
     `Sandbox(snapshot=...)`.
     """
 
-    def __init__(self, spec: Spec, state: State) -> None:
+    def __init__(self, spec: MachineSpec, state: State) -> None:
         image = dataclasses.replace(spec.image, source=path_of(state.files["image"]))
         self._spec = dataclasses.replace(spec, image=image)
         self._state = state
@@ -51,8 +51,8 @@ class Snapshot:
             if target.exists() and not _is_replaceable(target):
                 raise SnapshotError(f"{target} holds something other than a snapshot")
             target.parent.mkdir(parents=True, exist_ok=True)
-            with OwnedDirectory(target.parent) as workshop:
-                draft = workshop.path / "draft"
+            with OwnedDirectory(target.parent) as staging:
+                draft = staging.path / "draft"
                 self._write(draft)
                 publish(draft, target)
 
@@ -110,7 +110,7 @@ class Snapshot:
             is_disk=config.backend == "firecracker",
         )
         settings = {name: getattr(config, name) for name in _SETTINGS}
-        return cls(Spec(image=image, **settings), State(files, content["facts"]))
+        return cls(MachineSpec(image=image, **settings), State(files, content["facts"]))
 
 
 def _digest(content: Any) -> str:

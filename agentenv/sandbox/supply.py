@@ -11,9 +11,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from agentenv.backends.base import Launcher, Machine, Spec, State
-from agentenv.backends.registry import acquire_launcher, release_launcher
-from agentenv.backends.usage import census
+from agentenv.backends.base import Launcher, Machine, MachineSpec, State
+from agentenv.backends.launchers import acquire_launcher, release_launcher
+from agentenv.backends.usage import machine_metrics
 from agentenv.errors import UsageError
 from agentenv.sandbox.recipe import Preparation, Recipe
 
@@ -58,7 +58,7 @@ class Supply:
         self._lock = threading.Lock()
         self._close_lock = threading.RLock()
         self._closed = False
-        self._kept: dict[Spec, None] = {}  # from the least recently used
+        self._kept: dict[MachineSpec, None] = {}  # from the least recently used
         self._machines: dict[Machine, Launcher] = {}
         self._jobs: set[Future[Any]] = set()
         self._launch_seconds = 0.0  # the least that one has taken
@@ -70,7 +70,7 @@ class Supply:
         if self._pid != os.getpid():
             raise UsageError(f"The {what} belongs to the parent process; make one in this process")
 
-    def keep_launcher(self, spec: Spec) -> None:
+    def keep_launcher(self, spec: MachineSpec) -> None:
         acquire_launcher(spec)
         with self._lock:
             surplus = [spec] if self._kept.pop(spec, True) is None else []
@@ -169,7 +169,7 @@ class Supply:
             raise
         with self._lock:
             self._machines[machine] = launcher
-            census.add(machine)
+            machine_metrics.add(machine)
             seconds = time.monotonic() - start
             self._launch_seconds = min(seconds, self._launch_seconds or _SLOWEST_LAUNCH)
         return machine
@@ -191,10 +191,10 @@ class Supply:
             if not (launcher := self._machines.pop(machine, None)):
                 return
         try:
-            census.remove(machine)
+            machine_metrics.remove(machine)
             machine.close()
             if expect_another:
-                launcher.anticipate()
+                launcher.prespawn()
         finally:
             release_launcher(launcher.spec)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentenv._core import lib
+from agentenv._filetree import FileTree, Node
 from agentenv._storage import OwnedDirectory
+from agentenv.backends import records
 from agentenv.backends.base import Machine
 from agentenv.errors import TaskError
-from agentenv.images import records
-from agentenv.images.tree import FileTree, Node
 from agentenv.network.rules import Rules
 from agentenv.sandbox.origin import Origin
 from agentenv.sandbox.recipe import Recipe

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from agentenv import config
+from agentenv._filetree import MAX_DEPTH
 from agentenv._text_files import TABLE_SUFFIXES, read_table
 from agentenv.errors import AgentEnvError, ArgumentError, TaskError
-from agentenv.images.tree import MAX_DEPTH
 from agentenv.tasks.harbor import is_harbor_task, read_harbor_task
 from agentenv.tasks.task import Task
 from agentenv.tasks.task_file import read_task_file

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from agentenv._core import lib
+from agentenv._filetree import Node, mend_script
+from agentenv.backends import records
 from agentenv.backends.base import Machine
 from agentenv.errors import ImageError, TaskError
-from agentenv.images import records
 from agentenv.images.archives import read_host_path
-from agentenv.images.tree import Node, mend_script
 from agentenv.tasks.task import Files
 
 Entries = Iterable[tuple[str, Node]]

@@ -25,7 +25,7 @@ class Step:
     notice: str
     """Tells of a time-out, a lost shell or driver, or a dead machine. It is usually empty."""
     frame: NDArray[np.uint8] | None
-    """A read-only view of the window, if the family has a `frame_shape`."""
+    """A read-only view of the framebuffer, if the family has a `frame_shape`."""
 
     @property
     def text(self) -> str:

@@ -48,7 +48,7 @@ class FamilyRows(Rows):
         self._machines[row], self._instructions[row] = machine, instruction
         self._notices.pop(row, None)
         if self._gallery:
-            self._gallery.hang(row, machine.window if machine else None)
+            self._gallery.hang(row, machine.framebuffer if machine else None)
         self._observe(row, 0, machine.first_output if machine else b"", "")
 
     def fail(self, row: int) -> None:
@@ -73,17 +73,21 @@ class FamilyRows(Rows):
                 self._observe(row, number, batch.rows[row, : batch.lengths[row]].tobytes(), notice)
 
     def _observe(self, row: int, number: int, output: bytes, notice: str) -> None:
-        if (machine := self._machines[row]) and machine.window and not machine.window.shared:
+        if (
+            (machine := self._machines[row])
+            and machine.framebuffer
+            and not machine.framebuffer.shared
+        ):
             with suppress(MachineError):  # The next step will tell.
-                machine.window.read(machine.channel)
+                machine.framebuffer.read(machine.channel)
         self._steps[row] = Step(number, self._instructions[row], output, notice, self.frames[row])
         self._latest[row] = self._family.observe(self._steps[row])
 
     def copy(self, source: int, target: int) -> None:
         super().copy(source, target)
         original, clone = self._machines[source], self._machines[target]
-        if original and original.window and clone and clone.window:
-            clone.window.show(original.window)
+        if original and original.framebuffer and clone and clone.framebuffer:
+            clone.framebuffer.show(original.framebuffer)
         step, self._instructions[target] = self._steps[source], self._instructions[source]
         self._observe(target, step.number, step.output, step.notice)
 

@@ -1,4 +1,4 @@
-"""The windows of all rows, mapped side by side, so that a batch of frames is one array."""
+"""The framebuffers of all rows, mapped side by side, so that a batch of frames is one array."""
 
 import ctypes
 import math
@@ -8,7 +8,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv.backends.window import UNIT, Window
+from agentenv.backends.framebuffer import UNIT, Framebuffer
 
 _MAP_FIXED = 0x10
 
@@ -28,12 +28,12 @@ class Gallery:
         self._address = rows.ctypes.data
         self.frames: NDArray[np.uint8] = rows[:, :length].reshape(size, *shape)
 
-    def hang(self, row: int, window: Window | None) -> None:
-        """With no window, the row shows black."""
+    def hang(self, row: int, framebuffer: Framebuffer | None) -> None:
+        """With no framebuffer, the row shows black."""
         address = self._address + row * self._stride
         kind, fd = (
-            (mmap.MAP_SHARED, window.file.fileno())
-            if window
+            (mmap.MAP_SHARED, framebuffer.file.fileno())
+            if framebuffer
             else (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         )
         if _map(address, self._stride, mmap.PROT_READ, kind | _MAP_FIXED, fd, 0) != address:

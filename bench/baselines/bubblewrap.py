@@ -1,6 +1,6 @@
 """What a careful user would write with no agentenv: bash under bubblewrap, as a Gymnasium env.
 
-It reports exit codes and has a deadline. It has no writable root, no limits and no wall.
+It reports exit codes and has a deadline. It has no writable root, no limits and no verifier.
 """
 
 import os

@@ -23,9 +23,12 @@ int action_restart(struct call *call)
     shell_kill();
     shell_take_loss();
     host_name_publish(); /* A task's files may have replaced /etc/hosts. */
-    if (wall_build(call->payload, call->request.length) || shell_start(reads_startup_files) ||
-        shell_await_idle(deadline))
+    bool has_bad_path = false;
+    if (container_build(call->payload, call->request.length, &has_bad_path) ||
+        shell_start(reads_startup_files) || shell_await_idle(deadline)) {
+        call->reply.flags = has_bad_path ? WIRE_BAD_PATH : 0;
         return -1;
+    }
     if (reads_startup_files && !shell_has_read_startup_files())
         call->reply.flags = WIRE_SHELL_LOST;
     return 0;
@@ -42,7 +45,7 @@ static enum shell_outcome execute(const char *action, size_t length, int64_t tim
         if (shell_await_idle(latest))
             return SHELL_FAILED;
         if (is_policys)
-            wall_align_pids();
+            container_align_pids();
         outcome = shell_execute(action, length, MIN(now_ms() + timeout_ms, latest), is_policys,
                                 limit + REPLY_SLACK_MS);
     }

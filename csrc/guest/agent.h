@@ -31,10 +31,10 @@
 enum {
     CONTROL_FD = 3,
     PROFILE_FD = 248,
-    WINDOW_FD = 249,
-    WALL_PIDS_FD = 250,
-    WALL_MOUNTS_FD = 251,
-    WALL_CGROUP_FD = 252,
+    FRAMEBUFFER_FD = 249,
+    CONTAINER_PIDS_FD = 250,
+    CONTAINER_MOUNTS_FD = 251,
+    CONTAINER_CGROUP_FD = 252,
     SCRIPT_FD = 253,
     FIRST_SPARE_FD = 256,
 };
@@ -57,9 +57,9 @@ extern struct machine {
     bool has_cgroup2;   /* of its own, on a host whose kernel it shares */
     int policy_cgroup;  /* a cgroup.procs file */
     int scratch;        /* the file system that holds every change */
-    int window;
-    uint64_t window_offset;
-    uint64_t window_bytes;
+    int framebuffer;
+    uint64_t framebuffer_offset;
+    uint64_t framebuffer_bytes;
 } machine;
 
 /* A request and its reply. The handler points `output` at memory that outlives the call. */
@@ -114,9 +114,9 @@ __attribute__((format(printf, 2, 3))) void environment_export(char **environment
 
 /* relay.c */
 int relay_start(void);
+void relay_open(void);
 int relay_hand_over(struct call *call);
 int relay_offer_sockets(struct call *call);
-void relay_on_socket_request(void);
 
 /* root.c */
 int root_stage(int host_cpus);
@@ -155,9 +155,7 @@ int connection_reply(struct connection *connection, struct call *call, int resul
 
 /* server.c */
 int serve(int channel, int vsock_listener);
-bool server_is_busy(void);
 bool server_is_interrupted(void); /* The host no longer waits for this request to run its course. */
-void server_on_host_event(void);
 
 /* events.c */
 enum event {
@@ -173,6 +171,9 @@ enum event {
     EVENT_SOCKET_REQUEST = 512,
 };
 int events_open(void);
+/* Callbacks run in the order of their subscription, and those for exits last. */
+void events_subscribe(unsigned events, void (*on_event)(void));
+void events_subscribe_to_exits(void (*on_exit)(pid_t pid, int wait_status));
 int events_watch(int fd, enum event event);
 void events_ignore(int fd);
 void events_forget(int *fd); /* and close it */
@@ -235,12 +236,12 @@ _Noreturn void pids_serve(int agent);
 void pids_note_script(void);
 void pids_align(int init);
 
-/* wall.c */
-int wall_build(const char *read_only, size_t length);
-pid_t wall_init_pid(void);
-void wall_align_pids(void);
-int wall_aim_children(bool inside);
-int wall_enter(const char *directory);
+/* container.c */
+int container_build(const char *read_only, size_t length, bool *has_bad_path);
+pid_t container_init_pid(void);
+void container_align_pids(void);
+int container_aim_children(bool inside);
+int container_enter(const char *directory);
 
 /* read_only.c */
 int make_read_only(const char *paths, size_t length); /* each NUL-ended */
@@ -289,9 +290,6 @@ bool shell_may_skip_commands(void);
 bool shell_take_loss(void); /* whether a shell has been lost since the last call */
 bool shell_has_read_startup_files(void);
 ssize_t shell_read_action_file(char *text, size_t size);
-void shell_on_output(void);
-void shell_on_prompt(void);
-void shell_on_exit(int wait_status);
 
 /* action.c */
 int action_open(void);
@@ -301,9 +299,9 @@ int action_run_quietly(const char *lines);
 int action_query(struct call *call);
 
 /* driver.c */
+void driver_open(void);
 int driver_start(struct call *call);
 int driver_drive(struct call *call);
-void driver_on_exit(pid_t pid);
 
 /* clock.c */
 void clock_charge(int64_t start);
@@ -318,9 +316,6 @@ int submission_read(struct call *call);
 int script_open(void);
 int script_run(struct call *call);
 int script_verify(struct call *call);
-void script_on_output(void);
-void script_on_stray_output(void);
-void script_on_exit(pid_t pid, int wait_status);
 
 /* verifier.c */
 int verifier_open(void);

@@ -97,24 +97,26 @@ static int create_policy_cgroup(void)
         write_file(POLICY_CGROUP "/memory.max", memory) ||
         write_file("/proc/self/oom_score_adj", "-1000"))
         return -1;
-    machine.policy_cgroup = WALL_CGROUP_FD;
-    return place_fd(open(POLICY_CGROUP "/cgroup.procs", O_WRONLY | O_CLOEXEC), WALL_CGROUP_FD);
+    machine.policy_cgroup = CONTAINER_CGROUP_FD;
+    return place_fd(open(POLICY_CGROUP "/cgroup.procs", O_WRONLY | O_CLOEXEC), CONTAINER_CGROUP_FD);
 }
 
 /* With no driver bound to the pmem device, its memory is reached by physical address. Without the
- * device, the window is ordinary memory that the host asks for over vsock. */
-static int open_window(void)
+ * device, the framebuffer is ordinary memory that the host asks for over vsock. */
+static int open_framebuffer(void)
 {
-    if (!machine.window_bytes)
+    if (!machine.framebuffer_bytes)
         return 0;
-    machine.window = machine.window_offset
-                         ? open("/dev/mem", O_RDWR | O_CLOEXEC)
-                         : memfd_create("window", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (machine.window < 0 ||
-        (!machine.window_offset && ftruncate(machine.window, (off_t)machine.window_bytes)))
-        return fail("open the window");
-    if (!machine.window_offset) /* A driver that could shrink it could make our next read fail. */
-        fcntl(machine.window, F_ADD_SEALS, F_SEAL_SHRINK);
+    machine.framebuffer = machine.framebuffer_offset
+                              ? open("/dev/mem", O_RDWR | O_CLOEXEC)
+                              : memfd_create("framebuffer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (machine.framebuffer < 0 ||
+        (!machine.framebuffer_offset &&
+         ftruncate(machine.framebuffer, (off_t)machine.framebuffer_bytes)))
+        return fail("open the framebuffer");
+    if (!machine
+             .framebuffer_offset) /* A driver that could shrink it could make our next read fail. */
+        fcntl(machine.framebuffer, F_ADD_SEALS, F_SEAL_SHRINK);
     return 0;
 }
 
@@ -141,7 +143,7 @@ int vm_main(void)
         return -1;
     if (mkdir("/stage", 0755) || chdir("/stage"))
         return fail("create the staging directory");
-    if (mount_image() || create_policy_cgroup() || root_stage(-1) || open_window())
+    if (mount_image() || create_policy_cgroup() || root_stage(-1) || open_framebuffer())
         return -1;
     if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL) || relay_start() ||
         leave_root_pid_namespace())

@@ -66,7 +66,7 @@ int connection_reply(struct connection *connection, struct call *call, int resul
     if (result < 0) {
         call->output = failure();
         call->reply = (struct wire_reply){
-            .flags = WIRE_FAILED,
+            .flags = WIRE_FAILED | (call->reply.flags & WIRE_BAD_PATH),
             .status = failure_errno(),
             .length = (uint32_t)MIN(strlen(failure()), call->request.reply_limit),
         };

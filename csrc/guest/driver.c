@@ -1,4 +1,5 @@
-/* An env family's driver: a lasting program inside the wall that takes the shell's place.
+/* An env family's driver: a lasting program inside the policy's container that takes the shell's
+ * place.
  *
  * It prints a line when it is ready, and then answers each line on its stdin with one on its
  * stdout. At a time-out it gets SIGINT and a moment to answer. One that is lost starts again when
@@ -32,25 +33,27 @@ static struct {
     uint64_t cut;
 } line;
 
-/* In a VM the window is all of /dev/mem, which must stay outside the wall. There the driver draws
- * on a canvas, and we copy that. */
+/* In a VM the framebuffer is all of /dev/mem, which must stay outside the policy's container. There
+ * the driver draws on a canvas, and we copy that. */
 static int canvas = -1;
-static void *canvas_pixels, *window_pixels;
+static void *canvas_pixels, *framebuffer_pixels;
 
 static int open_canvas(void)
 {
-    if (!machine.window_offset)
-        canvas = machine.window;
-    if (!machine.window_offset || canvas >= 0)
+    if (!machine.framebuffer_offset)
+        canvas = machine.framebuffer;
+    if (!machine.framebuffer_offset || canvas >= 0)
         return 0;
-    size_t size = machine.window_bytes;
+    size_t size = machine.framebuffer_bytes;
     canvas = memfd_create("canvas", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (ftruncate(canvas, (off_t)size) || fcntl(canvas, F_ADD_SEALS, F_SEAL_SHRINK))
         return fail("create the driver's canvas");
     canvas_pixels = mmap(NULL, size, PROT_READ, MAP_SHARED, canvas, 0);
-    window_pixels =
-        mmap(NULL, size, PROT_WRITE, MAP_SHARED, machine.window, (off_t)machine.window_offset);
-    return canvas_pixels == MAP_FAILED || window_pixels == MAP_FAILED ? fail("map the window") : 0;
+    framebuffer_pixels = mmap(NULL, size, PROT_WRITE, MAP_SHARED, machine.framebuffer,
+                              (off_t)machine.framebuffer_offset);
+    return canvas_pixels == MAP_FAILED || framebuffer_pixels == MAP_FAILED
+               ? fail("map the framebuffer")
+               : 0;
 }
 
 static void exec_driver(int socket)
@@ -59,10 +62,10 @@ static void exec_driver(int socket)
                                         *shell = (char *)shell_path();
     char *words[] = {"as-user", user, shell, "-c", driver.command, NULL};
     profile_environment(environment);
-    if (canvas >= 0 && dup2(canvas, WINDOW_FD) >= 0)
-        environment_export(environment, "AGENTENV_WINDOW_FD=%d", WINDOW_FD);
+    if (canvas >= 0 && dup2(canvas, FRAMEBUFFER_FD) >= 0)
+        environment_export(environment, "AGENTENV_WINDOW_FD=%d", FRAMEBUFFER_FD);
     if (dup2(socket, 0) < 0 || dup2(socket, 1) < 0 || dup2(driver.log, 2) < 0 ||
-        wall_enter(profile_directory()))
+        container_enter(profile_directory()))
         return;
     execve(*user ? AS_USER_PATH : shell, *user ? words : words + 2, environment);
     fail("start %s", shell);
@@ -76,25 +79,31 @@ static int spawn(void)
     scoped_fd int ours = ends[0], theirs = ends[1];
     close_and_clear(&driver.log);
     driver.log = memfd_create("driver", MFD_CLOEXEC);
-    wall_align_pids();
-    if (wall_aim_children(true))
+    container_align_pids();
+    if (container_aim_children(true))
         return -1;
     if ((driver.pid = fork()) == 0) {
         exec_driver(theirs);
         dprintf(driver.log, "agentenv: %s\n", failure());
         _exit(127);
     }
-    if (wall_aim_children(false) || driver.pid < 0)
+    if (container_aim_children(false) || driver.pid < 0)
         return fail("start the driver");
     driver.socket = steal_fd(&ours);
     return 0;
 }
 
 /* Its children may hold the socket open. */
-void driver_on_exit(pid_t pid)
+static void on_child_exit(pid_t pid, int wait_status)
 {
+    (void)wait_status;
     if (pid == driver.pid)
         shutdown(driver.socket, SHUT_RD);
+}
+
+void driver_open(void)
+{
+    events_subscribe_to_exits(on_child_exit);
 }
 
 /* Its last words take the answer's place. */
@@ -206,7 +215,7 @@ static enum outcome ask(struct call *call, int64_t deadline)
 {
     for (int i = 0; i < 16 && recv(driver.socket, line.bytes, line.limit, MSG_DONTWAIT) > 0; i++)
         continue;
-    wall_align_pids();
+    container_align_pids();
     if (!send_line(call, deadline))
         return ENDED;
     enum outcome outcome = await_line(deadline, true);
@@ -235,8 +244,8 @@ int driver_drive(struct call *call)
         reply_with(call, outcome);
     clock_charge(start);
 
-    if (window_pixels)
-        memcpy(window_pixels, canvas_pixels, machine.window_bytes);
+    if (framebuffer_pixels)
+        memcpy(framebuffer_pixels, canvas_pixels, machine.framebuffer_bytes);
     if (submission_answer())
         call->reply.flags |= WIRE_SUBMITTED;
     return 0;

@@ -1,4 +1,5 @@
 /* The agent's one place to sleep. Whatever it waits for, output is drained and children reaped. */
+#include <assert.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
@@ -6,7 +7,16 @@
 
 #include "agent.h"
 
+enum { MAX_SUBSCRIBERS = 8 };
+
 static int poller = -1, child_signals = -1;
+
+static struct subscriber {
+    unsigned events;
+    void (*on_event)(void);
+} subscribers[MAX_SUBSCRIBERS];
+static void (*exit_subscribers[MAX_SUBSCRIBERS])(pid_t pid, int wait_status);
+static size_t subscriber_count, exit_subscriber_count;
 
 int events_open(void)
 {
@@ -20,6 +30,18 @@ int events_open(void)
     poller = epoll_create1(EPOLL_CLOEXEC);
     child_signals = signalfd(-1, &blocked, SFD_CLOEXEC | SFD_NONBLOCK);
     return events_watch(child_signals, EVENT_CHILD);
+}
+
+void events_subscribe(unsigned events, void (*on_event)(void))
+{
+    assert(subscriber_count < MAX_SUBSCRIBERS);
+    subscribers[subscriber_count++] = (struct subscriber){events, on_event};
+}
+
+void events_subscribe_to_exits(void (*on_exit)(pid_t pid, int wait_status))
+{
+    assert(exit_subscriber_count < MAX_SUBSCRIBERS);
+    exit_subscribers[exit_subscriber_count++] = on_exit;
 }
 
 int events_watch(int fd, enum event event)
@@ -46,13 +68,9 @@ static void reap_children(void)
     if (read(child_signals, signals, sizeof signals) <= 0)
         return;
     int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-        if (pid == shell_pid())
-            shell_on_exit(status);
-        else
-            script_on_exit(pid, status);
-        driver_on_exit(pid);
-    }
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
+        for (size_t i = 0; i < exit_subscriber_count; i++)
+            exit_subscribers[i](pid, status);
 }
 
 /* Sleeps once, and returns the events that it saw. */
@@ -64,20 +82,9 @@ unsigned events_wait(int64_t deadline)
     for (int i = 0; i < count; i++)
         events |= ready[i].data.u32;
 
-    if (events & (EVENT_REQUEST | EVENT_CONNECTION))
-        server_on_host_event();
-    if (events & EVENT_SHELL_PROMPT)
-        shell_on_prompt();
-    if (events & (EVENT_SHELL_PROMPT | EVENT_SHELL_OUTPUT)) /* all that came before the prompt */
-        shell_on_output();
-    if (events & EVENT_SCRIPT_OUTPUT)
-        script_on_output();
-    if (events & EVENT_STRAY_OUTPUT)
-        script_on_stray_output();
-    if (events & EVENT_SOCKET_REQUEST)
-        relay_on_socket_request();
-    if (events & EVENT_MEMORY_CHECK)
-        memory_limit_check(server_is_busy());
+    for (size_t i = 0; i < subscriber_count; i++)
+        if (events & subscribers[i].events)
+            subscribers[i].on_event();
     if (events & EVENT_CHILD)
         reap_children();
     return events;

@@ -1,4 +1,4 @@
-/* Moves files, and frames that have no shared window, a piece at a time. */
+/* Moves files, and frames that have no shared framebuffer, a piece at a time. */
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -59,11 +59,11 @@ int frame_read(struct call *call)
 {
     static void *pixels = MAP_FAILED;
     if (pixels == MAP_FAILED)
-        pixels = mmap(NULL, machine.window_bytes, PROT_READ, MAP_SHARED, machine.window,
-                      (off_t)machine.window_offset);
+        pixels = mmap(NULL, machine.framebuffer_bytes, PROT_READ, MAP_SHARED, machine.framebuffer,
+                      (off_t)machine.framebuffer_offset);
     if (pixels == MAP_FAILED)
-        return fail("map the window");
+        return fail("map the framebuffer");
     call->output = pixels;
-    call->reply.length = (uint32_t)MIN(machine.window_bytes, call->request.reply_limit);
+    call->reply.length = (uint32_t)MIN(machine.framebuffer_bytes, call->request.reply_limit);
     return 0;
 }

@@ -25,8 +25,8 @@ static const char *const fixed_files[][2] = {
     {"sys/fs/cgroup/cgroup.controllers", "cpu memory pids"},
 };
 
-/* Root could change the kernel through these: by core_pattern, it could run code outside the wall.
- * On a namespace machine, all but the first belong to the host's root. */
+/* Root could change the kernel through these: by core_pattern, it could run code outside the
+ * policy's container. On a namespace machine, all but the first belong to the host's root. */
 static const char *const kernel_settings[] = {
     "/proc/sys", "/proc/sysrq-trigger", "/proc/acpi", "/proc/bus", "/proc/dynamic_debug",
     "/proc/fs",  "/proc/irq",           "/proc/scsi",

@@ -86,7 +86,7 @@ static _Noreturn void run_machine(uint64_t contents)
     struct connection channel = {.fd = *next++};
     close(host.fd);
     if (contents & WIRE_LAUNCH_WINDOW)
-        machine.window = *next++;
+        machine.framebuffer = *next++;
     machine.lacks_cgroup = next == end;
     if ((machine.has_cgroup2 = contents & WIRE_LAUNCH_CGROUP2))
         close(*next++);

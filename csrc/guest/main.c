@@ -4,7 +4,7 @@
 
 #include "agent.h"
 
-struct machine machine = {.policy_cgroup = -1, .scratch = -1, .window = -1};
+struct machine machine = {.policy_cgroup = -1, .scratch = -1, .framebuffer = -1};
 
 static bool read_settings(char **arguments)
 {
@@ -27,10 +27,10 @@ static bool read_settings(char **arguments)
             machine.disk_mib = (unsigned)value;
         else if (!strcmp(name, "building"))
             machine.building = value;
-        else if (!strcmp(name, "window_bytes"))
-            machine.window_bytes = value;
-        else if (!strcmp(name, "window_address"))
-            machine.window_offset = value;
+        else if (!strcmp(name, "framebuffer_bytes"))
+            machine.framebuffer_bytes = value;
+        else if (!strcmp(name, "framebuffer_address"))
+            machine.framebuffer_offset = value;
         else
             return false;
     }

@@ -1,9 +1,9 @@
-/* Gives each of the policy's processes the same pid on both sides of the wall, so that a verifier
- * can check one that the policy wrote down.
+/* Gives each of the policy's processes the same pid inside and outside its container, so that a
+ * verifier can check one that the policy wrote down.
  *
  * A fork inside takes the next number of both PID namespaces, and a fork outside only the outer's.
- * So after forks outside, the wall's init moves the inner counter up to the outer. Where the kernel
- * has no ns_last_pid, the pids differ. */
+ * So after forks outside, the container's init moves the inner counter up to the outer. Where the
+ * kernel has no ns_last_pid, the pids differ. */
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
@@ -28,8 +28,8 @@ static bool write_counter(pid_t pid)
     return pwrite(counter, text, (size_t)sprintf(text, "%d", pid), 0) > 0;
 }
 
-/* Call this just before the wall's init is forked. Starting at a round number keeps the policy from
- * counting the set-up's processes. */
+/* Call this just before the container's init is forked. Starting at a round number keeps the policy
+ * from counting the set-up's processes. */
 void pids_prepare(void)
 {
     if (counter < 0)
@@ -38,7 +38,7 @@ void pids_prepare(void)
     aligned_at = write_counter(first - 1) ? first : 0;
 }
 
-/* The life of the wall's init, once it has made its mounts. */
+/* The life of the container's init, once it has made its mounts. */
 _Noreturn void pids_serve(int agent)
 {
     pid_t pid = aligned_at;
@@ -70,7 +70,7 @@ void pids_note_script(void)
 static bool has_outsiders(void)
 {
     struct process_list children = processes_children(1);
-    size_t ours = 1 + (shell_pid() > 0); /* the wall's init, and the shell */
+    size_t ours = 1 + (shell_pid() > 0); /* the container's init, and the shell */
     free(children.items);
     return children.count > ours;
 }

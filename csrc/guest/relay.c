@@ -44,7 +44,7 @@ int relay_offer_sockets(struct call *call)
     return events_watch(socket_requests, EVENT_SOCKET_REQUEST);
 }
 
-void relay_on_socket_request(void)
+static void on_socket_request(void)
 {
     unsigned char family;
     if (recv(socket_requests, &family, 1, 0) <= 0) {
@@ -57,6 +57,11 @@ void relay_on_socket_request(void)
     if (fd >= 0)
         attach_descriptors(&message, control, &fd, 1);
     sendmsg(socket_requests, &message, 0);
+}
+
+void relay_open(void)
+{
+    events_subscribe(EVENT_SOCKET_REQUEST, on_socket_request);
 }
 
 static void copy_stream(int from, int to)

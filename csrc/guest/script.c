@@ -1,4 +1,5 @@
-/* Runs a task's set-up, services and verifier outside the wall, each in a shell of its own. */
+/* Runs a task's set-up, services and verifier outside the policy's container, each in a shell of
+ * its own. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -16,12 +17,6 @@ static int strays = -1; /* an epoll of the pipes that earlier scripts' backgroun
 static struct capture captured;
 static pid_t running;
 static int wait_status;
-
-int script_open(void)
-{
-    strays = epoll_create1(EPOLL_CLOEXEC);
-    return events_watch(strays, EVENT_STRAY_OUTPUT);
-}
 
 static int open_output(void)
 {
@@ -41,12 +36,12 @@ static void retire_output(void)
         close_and_clear(&fd);
 }
 
-void script_on_output(void)
+static void on_output(void)
 {
     capture_drain(running ? &captured : NULL, output[0]);
 }
 
-void script_on_stray_output(void)
+static void on_stray_output(void)
 {
     struct epoll_event ready;
     if (epoll_wait(strays, &ready, 1, 0) != 1)
@@ -59,13 +54,22 @@ void script_on_stray_output(void)
     }
 }
 
-void script_on_exit(pid_t pid, int status)
+static void on_child_exit(pid_t pid, int status)
 {
     if (pid != running)
         return;
-    script_on_output();
+    on_output();
     wait_status = status;
     running = 0;
+}
+
+int script_open(void)
+{
+    events_subscribe(EVENT_SCRIPT_OUTPUT, on_output);
+    events_subscribe(EVENT_STRAY_OUTPUT, on_stray_output);
+    events_subscribe_to_exits(on_child_exit);
+    strays = epoll_create1(EPOLL_CLOEXEC);
+    return events_watch(strays, EVENT_STRAY_OUTPUT);
 }
 
 static int exec_script(const struct call *call)
@@ -76,9 +80,10 @@ static int exec_script(const struct call *call)
         processes_mark_as_service();
     else
         environment_export(environment, "AGENTENV_SEED=%" PRIu64, call->request.arg);
-    if (machine.window >= 0 && dup2(machine.window, WINDOW_FD) >= 0) {
-        environment_export(environment, "AGENTENV_WINDOW_FD=%d", WINDOW_FD);
-        environment_export(environment, "AGENTENV_WINDOW_OFFSET=%" PRIu64, machine.window_offset);
+    if (machine.framebuffer >= 0 && dup2(machine.framebuffer, FRAMEBUFFER_FD) >= 0) {
+        environment_export(environment, "AGENTENV_WINDOW_FD=%d", FRAMEBUFFER_FD);
+        environment_export(environment, "AGENTENV_WINDOW_OFFSET=%" PRIu64,
+                           machine.framebuffer_offset);
     }
 
     int text = memfd_create("script", MFD_CLOEXEC),

@@ -33,11 +33,6 @@ static struct connection host;
 static int listener = -1;
 static bool is_busy, is_interrupted;
 
-bool server_is_busy(void)
-{
-    return is_busy;
-}
-
 /* A cancellation can arrive in the same read as its request. */
 bool server_is_interrupted(void)
 {
@@ -45,13 +40,18 @@ bool server_is_interrupted(void)
 }
 
 /* What the host sent stays unread until the request is over, and must not wake every wait. */
-void server_on_host_event(void)
+static void on_host_event(void)
 {
     if (!is_busy)
         return;
     is_interrupted = true;
     events_ignore(host.fd);
     events_ignore(listener);
+}
+
+static void on_memory_check(void)
+{
+    memory_limit_check(is_busy);
 }
 
 static int watch_host(void)
@@ -97,6 +97,10 @@ int serve(int channel, int vsock_listener)
 {
     host.fd = channel;
     listener = vsock_listener;
+    events_subscribe(EVENT_REQUEST | EVENT_CONNECTION, on_host_event);
+    events_subscribe(EVENT_MEMORY_CHECK, on_memory_check);
+    driver_open();
+    relay_open();
     if (events_open() || action_open() || script_open() || submission_open() ||
         memory_limit_open() || watch_host())
         return -1;

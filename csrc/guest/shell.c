@@ -37,16 +37,6 @@ static struct {
 static int output[2];
 static struct capture *captured;
 
-int shell_open(struct capture *capture)
-{
-    captured = capture;
-    /* The output pipe outlives each shell, because background jobs keep writing to it. */
-    if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
-        return fail("create the shell's pipe");
-    fchmod(output[1], 0622); /* so that any user can open /dev/stdout */
-    return events_watch(output[0], EVENT_SHELL_OUTPUT);
-}
-
 pid_t shell_pid(void)
 {
     return shell.pid;
@@ -70,20 +60,20 @@ bool shell_take_loss(void)
 }
 
 /* During an abort, the output is the shell's complaint about our signals. */
-void shell_on_output(void)
+static void on_output(void)
 {
     bool is_aborting = shell.state == INTERRUPTED || shell.state == FLUSHING;
     capture_drain(is_aborting ? NULL : captured, output[0]);
 }
 
-void shell_on_prompt(void)
+static void on_prompt(void)
 {
     prompts_read(&shell.prompts);
 }
 
 static void forget_shell(void)
 {
-    shell_on_output();
+    on_output();
     events_forget(&shell.prompts.pipe);
     close_and_clear(&shell.commands);
     shell.lost |= shell.state > STARTING;
@@ -91,11 +81,27 @@ static void forget_shell(void)
     shell.pid = 0;
 }
 
-void shell_on_exit(int wait_status)
+static void on_child_exit(pid_t pid, int wait_status)
 {
+    if (pid != shell.pid)
+        return;
     shell.prompts.status =
         WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
     forget_shell();
+}
+
+int shell_open(struct capture *capture)
+{
+    captured = capture;
+    events_subscribe(EVENT_SHELL_PROMPT, on_prompt);
+    /* At a prompt too, so that all that came before it is in. */
+    events_subscribe(EVENT_SHELL_PROMPT | EVENT_SHELL_OUTPUT, on_output);
+    events_subscribe_to_exits(on_child_exit);
+    /* The output pipe outlives each shell, because background jobs keep writing to it. */
+    if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
+        return fail("create the shell's pipe");
+    fchmod(output[1], 0622); /* so that any user can open /dev/stdout */
+    return events_watch(output[0], EVENT_SHELL_OUTPUT);
 }
 
 void shell_kill(void)
@@ -175,7 +181,7 @@ int shell_start(bool reads_startup_files)
                                 .output = output[1],
                                 .prompts = its_prompts,
                                 .action_file = shell.action_file};
-    wall_align_pids();
+    container_align_pids();
     pid_t pid = shell_spawn(&start);
     if (pid < 0)
         return -1;
@@ -268,7 +274,7 @@ static bool ignores_interrupts(void)
 /* Stops the whole action, and keeps the shell if it obeys. */
 static enum shell_outcome abort_action(int64_t deadline)
 {
-    shell_on_output();
+    on_output();
     /* An action that has not begun must not begin after the signal. */
     kill(shell.pid, SIGSTOP);
     bool has_begun = action_was_read();

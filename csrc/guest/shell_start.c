@@ -1,4 +1,4 @@
-/* Starts the policy's shell inside the wall, and says what it must run first. */
+/* Starts the policy's shell inside the policy's container, and says what it must run first. */
 #include <stdio.h>
 #include <string.h>
 
@@ -67,7 +67,7 @@ static void exec_shell(const struct shell_start *start, const char *path)
         environment_put(environment, "ENV=");
     if (!*user)
         *(words += 2) = basename(program);
-    if (wall_enter(profile_directory()))
+    if (container_enter(profile_directory()))
         return;
     if (dup2(start->commands, 0) >= 0 && dup2(start->output, 1) >= 0 &&
         dup2(start->prompts, 2) >= 0 && dup2(start->action_file, SCRIPT_FD) >= 0)
@@ -85,7 +85,7 @@ pid_t shell_spawn(struct shell_start *start)
     start->prologue = start->is_bash ? bash_prologue : "";
     start->startup = start->is_bash && start->reads_startup_files ? bash_startup : "";
     start->setup = start->is_bash ? bash_setup : sh_setup;
-    if (wall_aim_children(true))
+    if (container_aim_children(true))
         return -1;
     pid_t pid = vfork();
     if (pid == 0) {
@@ -95,5 +95,5 @@ pid_t shell_spawn(struct shell_start *start)
     }
     if (pid < 0)
         fail("start the shell");
-    return wall_aim_children(false) || exec_failed ? -1 : pid;
+    return container_aim_children(false) || exec_failed ? -1 : pid;
 }

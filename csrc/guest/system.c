@@ -78,18 +78,18 @@ static int clear_or_descend(int directory)
     DIR *listing = fdopendir(openat(directory, ".", O_RDONLY | O_CLOEXEC));
     if (!listing)
         return -1;
-    int child = -1, problem = 0;
-    for (struct dirent *entry; child < 0 && !problem && (entry = readdir(listing));) {
+    int child = -1, error = 0;
+    for (struct dirent *entry; child < 0 && !error && (entry = readdir(listing));) {
         const char *name = entry->d_name;
         if (!strcmp(name, ".") || !strcmp(name, "..") || !unlinkat(directory, name, 0) ||
             (errno == EISDIR && !unlinkat(directory, name, AT_REMOVEDIR)))
             continue;
         if (errno == ENOTEMPTY)
             child = openat(directory, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-        problem = child < 0 ? errno : 0;
+        error = child < 0 ? errno : 0;
     }
     closedir(listing);
-    errno = problem;
+    errno = error;
     return child;
 }
 

@@ -1,5 +1,5 @@
 /* The command `untrusted COMMAND...`, with which a verifier runs the policy's code inside the
- * wall, away from the seed and the reward file. */
+ * policy's container, away from the seed and the reward file. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -21,7 +21,7 @@ static _Noreturn void exec_inside(char **command, const char *directory)
     static char *environment[MAX_ENVIRONMENT];
     profile_environment(environment);
     environ = environment;
-    if (!prctl(PR_SET_PDEATHSIG, SIGKILL) && !wall_enter(directory)) {
+    if (!prctl(PR_SET_PDEATHSIG, SIGKILL) && !container_enter(directory)) {
         close_from(3);
         if (*profile_user()) {
             *--command = (char *)profile_user(); /* over our own name */
@@ -42,13 +42,13 @@ int untrusted_main(char **command)
     errno = 0;
     if (!command[0])
         return fail("usage: untrusted COMMAND [ARGUMENT...]");
-    if (borrow(WALL_PIDS_FD, O_RDONLY) || borrow(WALL_MOUNTS_FD, O_RDONLY) ||
-        borrow(PROFILE_FD, O_RDONLY) || wall_aim_children(true) || profile_inherit()) {
+    if (borrow(CONTAINER_PIDS_FD, O_RDONLY) || borrow(CONTAINER_MOUNTS_FD, O_RDONLY) ||
+        borrow(PROFILE_FD, O_RDONLY) || container_aim_children(true) || profile_inherit()) {
         errno = 0;
         return fail("only a task's verifier can use this command, as root");
     }
-    if (!borrow(WALL_CGROUP_FD, O_WRONLY))
-        machine.policy_cgroup = WALL_CGROUP_FD;
+    if (!borrow(CONTAINER_CGROUP_FD, O_WRONLY))
+        machine.policy_cgroup = CONTAINER_CGROUP_FD;
 
     scoped_memory char *directory = getcwd(NULL, 0);
     pid_t pid = fork();

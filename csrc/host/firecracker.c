@@ -13,7 +13,7 @@ enum {
     API_BUFFER = 32768,
     FIRST_PAUSE_US = 100,
     LONGEST_PAUSE_US = 20000,
-    FIRST_PATIENCE_MS = 2000,
+    FIRST_TIMEOUT_MS = 2000,
 };
 
 static int connect_once(const char *path)
@@ -130,19 +130,20 @@ static int open_vsock(const char *path, int64_t deadline)
 }
 
 /* Before 1.16, Firecracker says OK to the first connection after a restore and then drops it.
- * So only an answered greeting counts. */
-int firecracker_reach_guest(const char *path, int pidfd, int renew, int timeout_ms, char *problem,
-                            size_t problem_size)
+ * So only an answered handshake counts. */
+int firecracker_connect_guest(const char *path, int pidfd, int renew, int timeout_ms,
+                              char *error_text, size_t error_text_size)
 {
     int64_t deadline = now_ms() + timeout_ms;
     long pause_us = FIRST_PAUSE_US;
-    for (int patience_ms = FIRST_PATIENCE_MS;;) {
-        scoped_fd int fd = open_vsock(path, now_ms() + patience_ms);
-        int result = fd < 0 ? fd : link_greet(fd, renew, patience_ms, problem, problem_size);
+    for (int timeout_ms = FIRST_TIMEOUT_MS;;) {
+        scoped_fd int fd = open_vsock(path, now_ms() + timeout_ms);
+        int result =
+            fd < 0 ? fd : link_handshake(fd, renew, timeout_ms, error_text, error_text_size);
         if (!result)
             return steal_fd(&fd);
         if (result == -ETIMEDOUT)
-            patience_ms = MIN(2 * patience_ms, ms_until(deadline) + 1);
+            timeout_ms = MIN(2 * timeout_ms, ms_until(deadline) + 1);
         if (!may_pass(result) || (result = pause_before_retry(pidfd, &pause_us, deadline)))
             return result;
     }

@@ -20,6 +20,6 @@ int firecracker_connect(const char *path, int pidfd, int timeout_ms);
 int firecracker_call(int fd, const struct firecracker_request *requests, size_t count,
                      struct firecracker_reply *reply, int timeout_ms);
 
-/* Returns a channel on which the guest agent has answered link_greet. */
-int firecracker_reach_guest(const char *path, int pidfd, int renew, int timeout_ms, char *problem,
-                            size_t problem_size);
+/* Returns a channel on which the guest agent has answered link_handshake. */
+int firecracker_connect_guest(const char *path, int pidfd, int renew, int timeout_ms,
+                              char *error_text, size_t error_text_size);

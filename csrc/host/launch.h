@@ -13,4 +13,4 @@ int launch_process(char *const *argv, const char *directory, int log, int contro
 /* Asks a namespace launcher for a machine. `contents` is a wire_launch mask that describes the
  * descriptors. One caller at a time may use a launcher. */
 int launch_namespace(int launcher, uint64_t contents, const int *descriptors, size_t count,
-                     int *channel, int *pid, char *problem, size_t problem_size);
+                     int *channel, int *pid, char *error_text, size_t error_text_size);

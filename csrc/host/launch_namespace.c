@@ -21,7 +21,7 @@ static int send_with_descriptors(struct link *link, const int *descriptors, size
 }
 
 int launch_namespace(int launcher, uint64_t contents, const int *descriptors, size_t count,
-                     int *channel, int *pid, char *problem, size_t problem_size)
+                     int *channel, int *pid, char *error_text, size_t error_text_size)
 {
     int ends[2], passed[WIRE_MAX_DESCRIPTORS];
     if (count >= WIRE_MAX_DESCRIPTORS)
@@ -34,15 +34,15 @@ int launch_namespace(int launcher, uint64_t contents, const int *descriptors, si
 
     struct link link = {
         .fd = launcher,
-        .request = {.op = WIRE_LAUNCH, .reply_limit = problem_size - 1, .arg = contents},
+        .request = {.op = WIRE_LAUNCH, .reply_limit = error_text_size - 1, .arg = contents},
     };
-    link_begin(&link, NULL, problem);
+    link_begin(&link, NULL, error_text);
     int result = send_with_descriptors(&link, passed, count + 1);
     if (result)
         return result;
     while ((result = link_finish(&link, LAUNCH_TIMEOUT_MS)) == -EINTR)
         continue;
-    problem[result ? 0 : link.reply.length] = '\0';
+    error_text[result ? 0 : link.reply.length] = '\0';
     if (result || link.reply.flags & WIRE_FAILED)
         return result ? result : -EREMOTEIO;
 

@@ -14,7 +14,7 @@
 #include "../syscalls.h"
 #include "launch.h"
 
-static struct order {
+static struct request {
     char *const *argv;
     const char *directory;
     int log, control;
@@ -22,17 +22,17 @@ static struct order {
     bool as_init;
     pid_t parent, child;
     volatile int error;
-} order;
+} request;
 
-static pthread_mutex_t order_lock = PTHREAD_MUTEX_INITIALIZER;
-static sem_t ordered, done;
+static pthread_mutex_t request_lock = PTHREAD_MUTEX_INITIALIZER;
+static sem_t requested, done;
 static bool thread_started;
 
 static int arrange_descriptors(void)
 {
     /* Copies go above 3 first, since the originals may be among the numbers to fill. */
-    int sources[] = {open("/dev/null", O_RDONLY), order.log, order.log, order.control};
-    int count = order.control < 0 ? 3 : 4;
+    int sources[] = {open("/dev/null", O_RDONLY), request.log, request.log, request.control};
+    int count = request.control < 0 ? 3 : 4;
     if (sources[0] < 0)
         return -1;
     for (int i = 0; i < count; i++)
@@ -45,14 +45,14 @@ static int arrange_descriptors(void)
     struct rlimit limit;
     if (close_from((unsigned)count) || getrlimit(RLIMIT_NOFILE, &limit))
         return -1;
-    limit.rlim_cur = MIN(limit.rlim_max, order.max_descriptors);
+    limit.rlim_cur = MIN(limit.rlim_max, request.max_descriptors);
     return setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-static void exec_order(void)
+static void exec_request(void)
 {
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) || (!order.as_init && getppid() != order.parent) ||
-        setsid() < 0 || chdir(order.directory) || arrange_descriptors())
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) || (!request.as_init && getppid() != request.parent) ||
+        setsid() < 0 || chdir(request.directory) || arrange_descriptors())
         return;
     /* The parent's handlers must not run in memory that we still share with it. */
     for (int number = 1; number < NSIG; number++)
@@ -60,14 +60,14 @@ static void exec_order(void)
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    execve(order.argv[0], order.argv, (char *[]){NULL});
+    execve(request.argv[0], request.argv, (char *[]){NULL});
 }
 
 static int run_child(void *unused)
 {
     (void)unused;
-    exec_order();
-    order.error = errno;
+    exec_request();
+    request.error = errno;
     _exit(127);
 }
 
@@ -77,16 +77,16 @@ static void wait_through_signals(sem_t *semaphore)
         continue;
 }
 
-static void *fill_orders(void *unused)
+static void *serve_requests(void *unused)
 {
     for (;;) {
-        wait_through_signals(&ordered);
+        wait_through_signals(&requested);
         static _Alignas(16) char stack[1 << 16];
-        int flags = CLONE_VM | CLONE_VFORK | SIGCHLD | (order.as_init ? CLONE_NEWPID : 0);
+        int flags = CLONE_VM | CLONE_VFORK | SIGCHLD | (request.as_init ? CLONE_NEWPID : 0);
         pid_t child = clone(run_child, stack + sizeof stack, flags, NULL);
         if (child < 0)
-            order.error = errno;
-        order.child = child;
+            request.error = errno;
+        request.child = child;
         sem_post(&done);
     }
     return unused;
@@ -94,7 +94,7 @@ static void *fill_orders(void *unused)
 
 static void forget_thread(void)
 {
-    pthread_mutex_init(&order_lock, NULL);
+    pthread_mutex_init(&request_lock, NULL);
     thread_started = false;
 }
 
@@ -105,13 +105,13 @@ __attribute__((constructor)) static void prepare_for_forks(void)
 
 static int start_thread(void)
 {
-    sem_init(&ordered, 0, 0);
+    sem_init(&requested, 0, 0);
     sem_init(&done, 0, 0);
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, fill_orders, NULL);
+    int error = pthread_create(&thread, NULL, serve_requests, NULL);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     thread_started = !error;
     return error;
@@ -120,16 +120,16 @@ static int start_thread(void)
 int launch_process(char *const *argv, const char *directory, int log, int control,
                    unsigned max_descriptors, int as_init, int *pid)
 {
-    pthread_mutex_lock(&order_lock);
-    order =
-        (struct order){argv, directory, log, control, max_descriptors, as_init, getpid(), -1, 0};
-    if (thread_started || !(order.error = start_thread())) {
-        sem_post(&ordered);
+    pthread_mutex_lock(&request_lock);
+    request =
+        (struct request){argv, directory, log, control, max_descriptors, as_init, getpid(), -1, 0};
+    if (thread_started || !(request.error = start_thread())) {
+        sem_post(&requested);
         wait_through_signals(&done);
     }
-    int error = order.error;
-    *pid = order.child;
-    pthread_mutex_unlock(&order_lock);
+    int error = request.error;
+    *pid = request.child;
+    pthread_mutex_unlock(&request_lock);
 
     int pidfd = error ? -1 : open_pidfd(*pid);
     if (pidfd >= 0)

@@ -9,7 +9,7 @@
 #include "../common.h"
 #include "wait.h"
 
-enum { SLOW_GREETING_MS = 250, MAX_GREETINGS = 4 };
+enum { SLOW_HANDSHAKE_MS = 250, MAX_HANDSHAKES = 4 };
 
 void link_begin(struct link *link, const char *payload, char *output)
 {
@@ -128,7 +128,8 @@ int link_abandon(struct link *link, int timeout_ms)
     return link_finish(link, timeout_ms);
 }
 
-static int greet_once(int fd, int renew, int timeout_ms, char *problem, size_t problem_size)
+static int handshake_once(int fd, int renew, int timeout_ms, char *error_text,
+                          size_t error_text_size)
 {
     struct wire_hello hello;
     struct timespec now;
@@ -140,13 +141,13 @@ static int greet_once(int fd, int renew, int timeout_ms, char *problem, size_t p
 
     struct link link = {
         .fd = fd,
-        .request = {.op = WIRE_HELLO, .length = sizeof hello, .reply_limit = problem_size - 1},
+        .request = {.op = WIRE_HELLO, .length = sizeof hello, .reply_limit = error_text_size - 1},
     };
-    link_begin(&link, (const char *)&hello, problem);
+    link_begin(&link, (const char *)&hello, error_text);
     int result;
     while ((result = link_finish(&link, timeout_ms)) == -EINTR)
         continue;
-    problem[result ? 0 : link.reply.length] = '\0';
+    error_text[result ? 0 : link.reply.length] = '\0';
     if (result)
         return result;
     if (link.reply.flags & WIRE_FAILED)
@@ -154,13 +155,13 @@ static int greet_once(int fd, int renew, int timeout_ms, char *problem, size_t p
     return link.reply.status == WIRE_VERSION ? 0 : -EPROTONOSUPPORT;
 }
 
-int link_greet(int fd, int renew, int timeout_ms, char *problem, size_t problem_size)
+int link_handshake(int fd, int renew, int timeout_ms, char *error_text, size_t error_text_size)
 {
-    /* The time that a slow greeting brings is stale on arrival, so it is sent again. */
+    /* The time that a slow handshake brings is stale on arrival, so it is sent again. */
     for (int round = 1;; round++, renew = 0) {
         int64_t start = now_ms();
-        int result = greet_once(fd, renew, timeout_ms, problem, problem_size);
-        if (result || now_ms() - start < SLOW_GREETING_MS || round == MAX_GREETINGS)
+        int result = handshake_once(fd, renew, timeout_ms, error_text, error_text_size);
+        if (result || now_ms() - start < SLOW_HANDSHAKE_MS || round == MAX_HANDSHAKES)
             return result;
     }
 }

@@ -35,4 +35,4 @@ int link_finish(struct link *link, int timeout_ms);
 int link_abandon(struct link *link, int timeout_ms);
 
 /* Gives a new machine the time and entropy, and with `renew` an identity. */
-int link_greet(int fd, int renew, int timeout_ms, char *problem, size_t problem_size);
+int link_handshake(int fd, int renew, int timeout_ms, char *error_text, size_t error_text_size);

@@ -8,7 +8,7 @@
 
 #define WAKER UINT32_MAX
 
-enum { NOTICEABLE_ABSENCE_MS = 100, WORTH_A_NAP = 8, LONGEST_NAP_NS = 1000000 };
+enum { NOTICEABLE_ABSENCE_MS = 100, WORTH_SLEEPING = 8, LONGEST_SLEEP_NS = 1000000 };
 
 static int watch(struct mux *mux, int operation, int fd, uint32_t events, uint32_t tag)
 {
@@ -89,9 +89,9 @@ static void advance(struct mux *mux, uint32_t index)
     }
 }
 
-void mux_submit(struct mux *mux, uint32_t slot, const char *payload, char *output, int patience_ms)
+void mux_submit(struct mux *mux, uint32_t slot, const char *payload, char *output, int timeout_ms)
 {
-    int64_t now = now_ms(), deadline = now + patience_ms;
+    int64_t now = now_ms(), deadline = now + timeout_ms;
     mux->slots[slot].submitted = now;
     mux->slots[slot].in_flight = true;
     mux->slots[slot].deadline = deadline;
@@ -133,11 +133,11 @@ static void excuse_absence(struct mux *mux, int64_t now)
  * sleeps for half the time that they should take, at the pace of those so far. */
 static void let_replies_gather(size_t finished, size_t count, int64_t waited_ns)
 {
-    if (finished < WORTH_A_NAP || count - finished < WORTH_A_NAP)
+    if (finished < WORTH_SLEEPING || count - finished < WORTH_SLEEPING)
         return;
-    int64_t nap_ns = waited_ns / (int64_t)finished * (int64_t)(count - finished) / 2;
-    if (nap_ns > LONGEST_NAP_NS / 20) /* A timer is no finer. */
-        nanosleep(&(struct timespec){.tv_nsec = MIN(nap_ns, LONGEST_NAP_NS)}, NULL);
+    int64_t sleep_ns = waited_ns / (int64_t)finished * (int64_t)(count - finished) / 2;
+    if (sleep_ns > LONGEST_SLEEP_NS / 20) /* A timer is no finer. */
+        nanosleep(&(struct timespec){.tv_nsec = MIN(sleep_ns, LONGEST_SLEEP_NS)}, NULL);
 }
 
 int mux_wait(struct mux *mux, size_t count, int64_t deadline)

@@ -30,7 +30,7 @@ int mux_attach(struct mux *mux, uint32_t slot, int fd);
 void mux_detach(struct mux *mux, uint32_t slot);
 
 /* Sends the slot's link.request. The link breaks if no reply comes in time. */
-void mux_submit(struct mux *mux, uint32_t slot, const char *payload, char *output, int patience_ms);
+void mux_submit(struct mux *mux, uint32_t slot, const char *payload, char *output, int timeout_ms);
 
 /* Sleeps until `count` slots have finished, something is urgent, or the deadline passes. */
 int mux_wait(struct mux *mux, size_t count, int64_t deadline);

@@ -23,7 +23,7 @@ def test_the_shell_outlives_a_lost_connection():
     with agentenv.Sandbox(backend="firecracker") as box:
         box.run("kept=yes")
         box._machine.channel.close()
-        box._machine.channel = box._machine._vmm.reach_guest(renew=False)
+        box._machine.channel = box._machine._vmm.connect_guest(renew=False)
         assert box.run("echo $kept").output == "yes\n"
 
 

@@ -21,7 +21,9 @@ def test_it_stops_before_a_resource_runs_out(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(capacity, "_ROUNDS_SECONDS", 0.01)
     # A small host on which only these machines take memory, whatever else runs on the real one.
     monkeypatch.setattr(
-        capacity, "available_memory", lambda: (96 << 20) - capacity.census.usage().memory_bytes
+        capacity,
+        "available_memory",
+        lambda: (96 << 20) - capacity.machine_metrics.usage().memory_bytes,
     )
     (tmp_path / "task.toml").write_text('instruction = ""')
     hog = "text=$(head -c 10M /dev/zero | tr '\\0' x)"

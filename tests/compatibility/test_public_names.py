@@ -9,7 +9,7 @@ import pytest
 
 import agentenv
 from agentenv import cli, config
-from agentenv.envs.registry import _BUILT_IN, family_of
+from agentenv.envs.registration import _BUILT_IN, family_of
 from agentenv.vector import options
 from tests.compatibility.signatures import accepts
 from tests.support import run_python

@@ -63,7 +63,7 @@ def test_a_driver_keeps_its_state_until_it_is_lost(make_family, backend):
 
 
 @pytest.mark.slow_when_emulated
-def test_a_batch_of_frames_is_a_view_of_the_windows(make_family, backend):
+def test_a_batch_of_frames_is_a_view_of_the_framebuffers(make_family, backend):
     envs = make_family("Echo-v0", 2, backend=backend, copy=False, autoreset_mode="Disabled")
     frames = envs.reset()[0]["frame"]
     assert np.shares_memory(envs.step([": a", "true"])[0]["frame"], frames)

@@ -16,11 +16,11 @@ if __name__ == "__main__":
     atheris.instrument_imports(include=["agentenv", "h11"]).__enter__()
 
 from agentenv._core import lib
+from agentenv._filetree import FileTree, Node
+from agentenv.backends import records
 from agentenv.builder import dockerfile, words
 from agentenv.envs.rest_api.messages import read_response
 from agentenv.errors import ImageError, MachineError
-from agentenv.images import records
-from agentenv.images.tree import FileTree, Node
 from agentenv.network import forwarding, proxy
 from agentenv.network.rules import Allowlist
 from agentenv.tasks.reports import read_score

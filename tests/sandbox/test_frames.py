@@ -1,4 +1,4 @@
-"""The shared window."""
+"""The shared framebuffer."""
 
 import functools
 import mmap
@@ -32,12 +32,12 @@ def expected(number):
 @pytest.mark.slow
 def test_a_view_is_the_memory_that_the_guest_draws_in(box):
     if box.backend == "firecracker" and not find_firecracker().shares_memory:
-        pytest.skip("A shared window needs a newer Firecracker: 1.14 or later.")
+        pytest.skip("A shared framebuffer needs a newer Firecracker: 1.14 or later.")
     view = box.frame(copy=False)
     paint(box, 1)
     assert np.array_equal(view, expected(1))  # with no call to fetch it
-    with mmap.mmap(box._machine.window.file.fileno(), 1) as window:
-        window[0] = 77
+    with mmap.mmap(box._machine.framebuffer.file.fileno(), 1) as framebuffer:
+        framebuffer[0] = 77
     assert view[0, 0, 0] == 77
 
 
@@ -72,7 +72,7 @@ def test_an_old_episodes_bytes_never_show_in_a_new_one(box):
 
 
 @pytest.mark.slow
-def test_each_fork_has_its_own_window_and_a_pause_keeps_it(box, closing):
+def test_each_fork_has_its_own_framebuffer_and_a_pause_keeps_it(box, closing):
     paint(box, 1)
     child = closing(box.fork(processes="drop")[0])
     if child.backend == "namespace":
@@ -87,13 +87,13 @@ def test_each_fork_has_its_own_window_and_a_pause_keeps_it(box, closing):
 
 
 @pytest.mark.slow_when_emulated
-def test_the_policy_has_no_way_to_the_window(box):
+def test_the_policy_has_no_way_to_the_framebuffer(box):
     paint(box, 1)
-    assert box.run("ls -l /proc/*/fd/ /dev 2>&- | grep -E 'window|/mem$| mem$'").output == ""
+    assert box.run("ls -l /proc/*/fd/ /dev 2>&- | grep -E 'framebuffer|/mem$| mem$'").output == ""
     assert np.array_equal(box.frame(), expected(1))
 
 
-def test_a_sandbox_with_no_window_says_so():
+def test_a_sandbox_with_no_framebuffer_says_so():
     with agentenv.Sandbox(backend="namespace") as box, pytest.raises(agentenv.UsageError):
         box.frame()
     with pytest.raises(agentenv.ArgumentError, match="256 MiB"):

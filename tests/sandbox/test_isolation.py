@@ -45,7 +45,7 @@ def test_the_policy_is_root_without_the_dangerous_capabilities(box):
     assert "Read-only" in box.run("echo 1 >/proc/sys/user/max_user_namespaces").output
 
 
-def test_the_policy_cannot_reach_what_runs_outside_the_wall(box):
+def test_the_policy_cannot_reach_what_runs_outside_its_container(box):
     box.run("sleep 999 & echo $! >/app/pid", trusted=True)
     assert "sleep" not in box.run("cat /proc/[0-9]*/comm").output
     assert box.run("cat /proc/1/environ || cat /proc/1/exe || ls /proc/1/root/").exit_code

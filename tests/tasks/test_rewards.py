@@ -105,7 +105,7 @@ def test_a_read_only_path_cannot_be_reached_round_by_its_parents_or_links(play):
     assert play(task, attacks)[1] == 1
 
 
-def test_the_policys_code_stays_inside_the_wall_when_the_verifier_runs_it(play):
+def test_the_policys_code_stays_inside_its_container_when_the_verifier_runs_it(play):
     task = Task("", verify='test "$(untrusted bash cheat.sh 2>&-)" = "[] /app" && exit 1; exit 126')
     cheat = (
         "echo 1 >/dev/agentenv/private/reward; cat /dev/agentenv/script; "

@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from agentenv._storage import OwnedDirectory, build_once, cache_directory
-from agentenv.backends.base import Launcher, Machine, Spec, State
+from agentenv.backends.base import Launcher, Machine, MachineSpec, State
 from agentenv.backends.firecracker import template
+from agentenv.backends.firecracker.directories import Jail, LinkCache, VmmDirectory
 from agentenv.backends.firecracker.host import (
     find_firecracker,
     find_kernel,
@@ -17,7 +18,6 @@ from agentenv.backends.firecracker.host import (
     snapshot_requirements,
 )
 from agentenv.backends.firecracker.machine import FirecrackerMachine
-from agentenv.backends.firecracker.rooms import Jail, Room, Stock
 from agentenv.backends.firecracker.vmm import Vmm
 from agentenv.backends.profile import Profile
 from agentenv.backends.usage import process_tree
@@ -26,7 +26,7 @@ from agentenv.images import store
 
 
 class FirecrackerLauncher(Launcher):
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: MachineSpec) -> None:
         super().__init__(spec)
         require_kvm()
         self._names = map(str, itertools.count())
@@ -41,7 +41,7 @@ class FirecrackerLauncher(Launcher):
             # Jails hold device nodes, and hard links into the cache.
             parent = cache_directory("jails") if spec.jailer else Path(tempfile.gettempdir())
             self._home = undo.enter_context(OwnedDirectory(parent))
-            self._stock = Stock(self._home.path / "stock")
+            self._links = LinkCache(self._home.path / "links")
             store.hold(spec.image, undo)
             self._resources = undo.pop_all()
 
@@ -53,7 +53,9 @@ class FirecrackerLauncher(Launcher):
             vmm.close()
         place = self._firecracker, self._home, next(self._names)
         return Vmm(
-            Jail(*place, self.spec.jailer, self._stock) if self.spec.jailer else Room(*place)
+            Jail(*place, self.spec.jailer, self._links)
+            if self.spec.jailer
+            else VmmDirectory(*place)
         )
 
     def _start_pinned_vmm(self) -> Vmm:
@@ -65,7 +67,7 @@ class FirecrackerLauncher(Launcher):
             raise
         return vmm
 
-    def anticipate(self) -> None:
+    def prespawn(self) -> None:
         # A host that cannot start one says so at the next launch.
         with suppress(OSError, HostError):
             if not self._standby:
@@ -78,7 +80,7 @@ class FirecrackerLauncher(Launcher):
 
     def _open_template(self) -> State:
         kernel = find_kernel(self.spec.kernel_image)
-        shared_window = template.shares_window(self.spec, self._firecracker)
+        shared_framebuffer = template.shares_framebuffer(self.spec, self._firecracker)
 
         def build(target: Path) -> None:
             with closing(self.start_vmm()) as vmm:
@@ -90,7 +92,7 @@ class FirecrackerLauncher(Launcher):
         with ExitStack() as undo:
             files = {name: undo.enter_context(path.open("rb")) for name, path in paths.items()}
             undo.pop_all()
-        facts = {"requires": self._requirements, "shared_window": shared_window}
+        facts = {"requires": self._requirements, "shared_window": shared_framebuffer}
         return State(files, {**facts, "profile": Profile.of(self.spec.image.settings)})
 
     def launch(self, state: State | None) -> Machine:
@@ -102,7 +104,7 @@ class FirecrackerLauncher(Launcher):
                         f"The snapshot is from another {what}: {theirs}, not {ours}"
                     )
             if self.spec.jailer and state.facts["shared_window"]:
-                raise SnapshotError("The snapshot shares its window, which no jail can")
+                raise SnapshotError("The snapshot shares its framebuffer, which no jail can")
             return FirecrackerMachine(self.spec, self._start_pinned_vmm, state)
 
     def close(self) -> None:

@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 from agentenv._core import lib
 from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
-from agentenv.backends.base import Machine, Spec, State
-from agentenv.backends.firecracker.vmm import DISK, SCRATCH, WINDOW, Vmm
+from agentenv.backends.base import Machine, MachineSpec, State
+from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
+from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
-from agentenv.backends.window import Window
 from agentenv.errors import host_errors
 from agentenv.network.proxy import Dial
 
@@ -20,14 +20,14 @@ from agentenv.network.proxy import Dial
 class FirecrackerMachine(Machine):
     has_shell = True
 
-    def __init__(self, spec: Spec, start_vmm: Callable[[], Vmm], state: State) -> None:
+    def __init__(self, spec: MachineSpec, start_vmm: Callable[[], Vmm], state: State) -> None:
         self.spec = spec
         self._start_vmm = start_vmm
         self._state = state  # the last one loaded or taken, which the next diff builds on
         self._running = ExitStack()
         self.profile = Profile.from_json(state.facts["profile"])
         if spec.frame_shape:
-            self.window = Window(spec.frame_shape, shared=state.facts["shared_window"])
+            self.framebuffer = Framebuffer(spec.frame_shape, shared=state.facts["shared_window"])
         try:
             self._restore(renew=True)
         except BaseException:
@@ -39,15 +39,15 @@ class FirecrackerMachine(Machine):
         with ExitStack() as undo:
             self._vmm = undo.enter_context(closing(self._start_vmm()))
             self.process = self._vmm.process
-            self._vmm.room.provide(DISK, path_of(files["image"]))
+            self._vmm.directory.provide(DISK, path_of(files["image"]))
             if SCRATCH in files:
-                self._scratch = undo.enter_context(self._vmm.room.new_disk(SCRATCH))
+                self._scratch = undo.enter_context(self._vmm.directory.new_disk(SCRATCH))
                 copy_sparse(files[SCRATCH], self._scratch)
-            if self.window and self.window.shared:
-                self._vmm.room.provide(WINDOW, path_of(self.window.file))
+            if self.framebuffer and self.framebuffer.shared:
+                self._vmm.directory.provide(FRAMEBUFFER, path_of(self.framebuffer.file))
             self._vmm.load(path_of(files["vmstate"]), path_of(files["memory"]))
             self._can_diff = self._vmm.firecracker.takes_diffs_of(self.spec.mem_size_mib)
-            self.channel = self._vmm.reach_guest(renew=renew)
+            self.channel = self._vmm.connect_guest(renew=renew)
             undo.callback(lambda: self.channel.close())
             self._running = undo.pop_all()
 
@@ -78,7 +78,7 @@ class FirecrackerMachine(Machine):
 
     def _carry_on(self) -> None:
         self._vmm.resume()
-        self.channel = self._vmm.reach_guest(renew=False)
+        self.channel = self._vmm.connect_guest(renew=False)
 
     def _listen(self) -> tuple[socket.socket, Dial]:
         return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial
@@ -98,14 +98,14 @@ class FirecrackerMachine(Machine):
     def resume(self) -> None:
         with host_errors("resume a machine"):
             self._restore(renew=False)
-        if gate := self.gate:  # It listens in the old process's directory.
-            self._close_gate()
-            self.open_gate(gate.rules)
+        if proxy := self.proxy:  # It listens in the old process's directory.
+            self._close_proxy()
+            self.open_proxy(proxy.rules)
 
     def close(self) -> None:
-        self._close_gate()
+        self._close_proxy()
         self._running.close()
-        if self.window:
-            self.window.close()
-        self.window = None
+        if self.framebuffer:
+            self.framebuffer.close()
+        self.framebuffer = None
         del self._state

@@ -10,18 +10,18 @@ from pathlib import Path
 from agentenv._core import GUEST_AGENT, lib
 from agentenv._core.channel import Channel
 from agentenv._storage import copy_sparse, file_stamp, fingerprint, path_of, sha256_of
-from agentenv.backends.base import Spec
+from agentenv.backends.base import MachineSpec
 from agentenv.backends.firecracker.host import Firecracker, snapshot_requirements
-from agentenv.backends.firecracker.vmm import DISK, SCRATCH, VSOCK, WINDOW, Request, Vmm
+from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, VSOCK, Request, Vmm
+from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
-from agentenv.backends.window import Window
 from agentenv.errors import HostError
 from agentenv.images.kernel import modules_for, read_modules, read_vmlinux, write_initramfs
 
 _BOOT_TIMEOUT = 120
 
 # Where Firecracker puts its first pmem device.
-_WINDOW_ADDRESS = 512 << 30
+_FRAMEBUFFER_ADDRESS = 512 << 30
 
 _KERNEL_ARGUMENTS = [
     "console=ttyS0 loglevel=1",
@@ -31,11 +31,11 @@ _KERNEL_ARGUMENTS = [
 ]
 
 
-def shares_window(spec: Spec, firecracker: Firecracker) -> bool:
+def shares_framebuffer(spec: MachineSpec, firecracker: Firecracker) -> bool:
     return bool(spec.frame_shape) and firecracker.shares_memory and not spec.jailer
 
 
-def template_key(spec: Spec, firecracker: Firecracker, kernel: Path) -> str:
+def template_key(spec: MachineSpec, firecracker: Firecracker, kernel: Path) -> str:
     return fingerprint(
         snapshot_requirements(firecracker),
         platform.release(),
@@ -45,7 +45,7 @@ def template_key(spec: Spec, firecracker: Firecracker, kernel: Path) -> str:
         Profile.of(spec.image.settings),
         spec.vcpus,
         spec.agent_settings(),
-        shares_window(spec, firecracker),
+        shares_framebuffer(spec, firecracker),
         _KERNEL_ARGUMENTS,
     )
 
@@ -55,8 +55,12 @@ def write_boot_files(kernel: Path, folder: Path) -> None:
     write_initramfs(folder / "initramfs", GUEST_AGENT, read_modules(modules_for(kernel)))
 
 
-def boot_requests(spec: Spec, *, shared_window: bool) -> list[Request]:
-    agent = ["vm", *spec.agent_settings(), f"window_address={_WINDOW_ADDRESS * shared_window}"]
+def boot_requests(spec: MachineSpec, *, shared_framebuffer: bool) -> list[Request]:
+    agent = [
+        "vm",
+        *spec.agent_settings(),
+        f"framebuffer_address={_FRAMEBUFFER_ADDRESS * shared_framebuffer}",
+    ]
     source = {
         "kernel_image_path": "vmlinux",
         "initrd_path": "initramfs",
@@ -73,20 +77,22 @@ def boot_requests(spec: Spec, *, shared_window: bool) -> list[Request]:
     if spec.disk_mib:
         scratch = {"drive_id": SCRATCH, "path_on_host": SCRATCH, "is_read_only": False}
         requests.append(("PUT", f"/drives/{SCRATCH}", {**disk, **scratch}))
-    if shared_window:
-        requests.append(("PUT", f"/pmem/{WINDOW}", {"id": WINDOW, "path_on_host": WINDOW}))
+    if shared_framebuffer:
+        requests.append(
+            ("PUT", f"/pmem/{FRAMEBUFFER}", {"id": FRAMEBUFFER, "path_on_host": FRAMEBUFFER})
+        )
     return requests
 
 
-def boot(vmm: Vmm, spec: Spec, boot_files: Path, window: Window | None) -> Channel:
-    vmm.room.provide(DISK, spec.image.disk())
+def boot(vmm: Vmm, spec: MachineSpec, boot_files: Path, framebuffer: Framebuffer | None) -> Channel:
+    vmm.directory.provide(DISK, spec.image.disk())
     for name in ("vmlinux", "initramfs"):
-        vmm.room.provide(name, boot_files / name)
-    if window:
-        vmm.room.provide(WINDOW, path_of(window.file))
-    vmm.send(*boot_requests(spec, shared_window=bool(window)))
+        vmm.directory.provide(name, boot_files / name)
+    if framebuffer:
+        vmm.directory.provide(FRAMEBUFFER, path_of(framebuffer.file))
+    vmm.send(*boot_requests(spec, shared_framebuffer=bool(framebuffer)))
     vmm.send(("PUT", "/actions", {"action_type": "InstanceStart"}))
-    return vmm.reach_guest(renew=True, timeout=_BOOT_TIMEOUT)
+    return vmm.connect_guest(renew=True, timeout=_BOOT_TIMEOUT)
 
 
 def _format_scratch(path: Path, size_mib: int) -> None:
@@ -104,17 +110,17 @@ def _format_scratch(path: Path, size_mib: int) -> None:
         raise HostError(f"Could not format the private disk: {done.stderr.strip()}")
 
 
-def build_template(target: Path, vmm: Vmm, spec: Spec, kernel: Path) -> None:
+def build_template(target: Path, vmm: Vmm, spec: MachineSpec, kernel: Path) -> None:
     target.mkdir()
     write_boot_files(kernel, target.parent)
     with ExitStack() as stack:
         if spec.disk_mib:
-            scratch = stack.enter_context(vmm.room.new_disk(SCRATCH))
+            scratch = stack.enter_context(vmm.directory.new_disk(SCRATCH))
             _format_scratch(path_of(scratch), spec.disk_mib)
-        window = None
-        if spec.frame_shape and shares_window(spec, vmm.firecracker):
-            window = stack.enter_context(closing(Window(spec.frame_shape, shared=True)))
-        with closing(boot(vmm, spec, target.parent, window)) as channel:
+        framebuffer = None
+        if spec.frame_shape and shares_framebuffer(spec, vmm.firecracker):
+            framebuffer = stack.enter_context(closing(Framebuffer(spec.frame_shape, shared=True)))
+        with closing(boot(vmm, spec, target.parent, framebuffer)) as channel:
             channel.require(lib.WIRE_PROFILE, Profile.of(spec.image.settings).encode())
             channel.require(lib.WIRE_START)
             # What this reads from the disk, every clone then finds in shared memory.

@@ -11,39 +11,39 @@ from typing import Any
 
 from agentenv._core import ffi, lib
 from agentenv._core.channel import Channel
-from agentenv._core.results import call, milliseconds, problem_buffer
-from agentenv.backends.firecracker.rooms import Room
+from agentenv._core.results import call, error_buffer, milliseconds
+from agentenv.backends.firecracker.directories import VmmDirectory
 from agentenv.errors import MachineError
 from agentenv.network.rules import Address
 
 Request = tuple[str, str, Mapping[str, Any]]
 
 # Names in each process's directory. A snapshot records them, so they are part of its format.
-VSOCK, DISK, SCRATCH, WINDOW = "vsock", "disk", "scratch", "window"
+VSOCK, DISK, SCRATCH, FRAMEBUFFER = "vsock", "disk", "scratch", "window"
 
 _API = "api"
 _API_TIMEOUT = 300
 
 
 class Vmm:
-    def __init__(self, room: Room) -> None:
-        self.room = room
-        self.firecracker = room.firecracker
+    def __init__(self, directory: VmmDirectory) -> None:
+        self.directory = directory
+        self.firecracker = directory.firecracker
         with ExitStack() as undo:
-            undo.callback(room.remove)
+            undo.callback(directory.remove)
             # Read only after a failure. It never blocks, so a noisy guest fills it and no more.
             self._log, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             undo.callback(os.close, self._log)
             try:
-                self.process = room.start(["--api-sock", _API, "--level", "Error"], writer)
+                self.process = directory.start(["--api-sock", _API, "--level", "Error"], writer)
             finally:
                 os.close(writer)
             undo.callback(self.process.close)
             self.close = undo.pop_all().close
 
     def load(self, vmstate: Path, memory: Path) -> None:
-        self.room.provide("vmstate", vmstate)
-        self.room.provide("memory", memory)
+        self.directory.provide("vmstate", vmstate)
+        self.directory.provide("memory", memory)
         body = {
             "snapshot_path": "vmstate",
             "mem_backend": {"backend_type": "File", "backend_path": "memory"},
@@ -55,8 +55,8 @@ class Vmm:
     def pause_and_snapshot(self, vmstate: Path, memory: Path, *, diff: bool) -> None:
         """A diff writes into `memory` only the pages changed since the last load or snapshot."""
         with (
-            self.room.lend("new-vmstate", vmstate) as state_path,
-            self.room.lend("new-memory", memory) as memory_path,
+            self.directory.lend("new-vmstate", vmstate) as state_path,
+            self.directory.lend("new-memory", memory) as memory_path,
         ):
             body = {
                 "snapshot_path": state_path,
@@ -79,7 +79,7 @@ class Vmm:
         with self._explained():
             api = call(
                 lib.firecracker_connect,
-                self.room.socket_path(_API),
+                self.directory.socket_path(_API),
                 self.process.pidfd,
                 timeout,
             )
@@ -94,18 +94,25 @@ class Vmm:
                 complaint = json.loads(complaint)["fault_message"]
             raise MachineError(f"Firecracker refused {method} {path}: {complaint}")
 
-    def reach_guest(self, *, renew: bool, timeout: float = 60) -> Channel:
-        self.room.seal()
-        arguments = (self.room.socket_path(VSOCK), self.process.pidfd, renew, milliseconds(timeout))
+    def connect_guest(self, *, renew: bool, timeout: float = 60) -> Channel:
+        self.directory.seal()
+        arguments = (
+            self.directory.socket_path(VSOCK),
+            self.process.pidfd,
+            renew,
+            milliseconds(timeout),
+        )
         with self._explained():
-            return Channel(call(lib.firecracker_reach_guest, *arguments, problem=problem_buffer()))
+            return Channel(
+                call(lib.firecracker_connect_guest, *arguments, error_text=error_buffer())
+            )
 
     def listen(self, port: int) -> socket.socket:
         """For the guest's connections to this vsock port."""
         with ExitStack() as undo:
             listener = undo.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(self.room.socket_path(name := f"{VSOCK}_{port}"))
-            self.room.hand_over(name)
+            listener.bind(self.directory.socket_path(name := f"{VSOCK}_{port}"))
+            self.directory.hand_over(name)
             listener.listen(128)
             undo.pop_all()
         return listener
@@ -116,7 +123,7 @@ class Vmm:
         with ExitStack() as undo:
             connection = undo.enter_context(socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
-            await loop.sock_connect(connection, self.room.socket_path(VSOCK))
+            await loop.sock_connect(connection, self.directory.socket_path(VSOCK))
             # Firecracker, then the relay. Each answers with one line, or hangs up.
             for line in (f"CONNECT {lib.WIRE_DIAL_PORT}\n", f"{address} {port}\n"):
                 await loop.sock_sendall(connection, line.encode())

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from agentenv._storage import OwnedDirectory
-from agentenv.backends.base import Spec
+from agentenv.backends.base import MachineSpec
 
 _ROOT = Path("/sys/fs/cgroup")
 _NEEDED = {"memory", "pids"}
@@ -68,7 +68,7 @@ def is_unified() -> bool:
     return (_ROOT / "cgroup.controllers").exists()
 
 
-def _limits(spec: Spec, controller: str) -> Iterator[tuple[str, object]]:
+def _limits(spec: MachineSpec, controller: str) -> Iterator[tuple[str, object]]:
     memory, quota = spec.mem_size_mib << 20, spec.vcpus * _PERIOD_US
     if controller == "pids":
         yield "pids.max", spec.max_processes + _SPARE_PROCESSES
@@ -96,7 +96,7 @@ def _remove(folder: Path) -> None:
 class Cgroups:
     """One cgroup for each live machine. They are reused, since making one is slow."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: MachineSpec) -> None:
         self.unified = is_unified()
         self._spec = spec
         self._names = map(str, itertools.count())

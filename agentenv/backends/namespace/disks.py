@@ -5,16 +5,16 @@ import itertools
 
 from agentenv._mounts import mount_of
 from agentenv._storage import OwnedDirectory, cache_directory
-from agentenv.backends.base import Spec
+from agentenv.backends.base import MachineSpec
 from agentenv.backends.namespace.ids import IdMap
 from agentenv.backends.namespace.tree import remove_guest_files
 
 
-def outgrows_memory(spec: Spec) -> bool:
+def outgrows_memory(spec: MachineSpec) -> bool:
     return (spec.disk_mib or 0) > spec.mem_size_mib // 2
 
 
-def uses_folder(spec: Spec) -> bool:
+def uses_folder(spec: MachineSpec) -> bool:
     return outgrows_memory(spec) and mount_of(cache_directory()).can_be_upper_layer
 
 

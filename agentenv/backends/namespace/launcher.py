@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from agentenv._core import ffi, lib
 from agentenv._core.channel import Channel
 from agentenv._core.process import Process
-from agentenv._core.results import call, problem_buffer
+from agentenv._core.results import call, error_buffer
 from agentenv._storage import path_of
-from agentenv.backends.base import Launcher, Machine, Spec, State
+from agentenv.backends.base import Launcher, Machine, MachineSpec, State
+from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.namespace.cgroups import Cgroups
 from agentenv.backends.namespace.diagnosis import host_refusals
 from agentenv.backends.namespace.disks import Disks, uses_folder
@@ -21,14 +22,13 @@ from agentenv.backends.namespace.ports import GuestPorts
 from agentenv.backends.namespace.state import capture, restore
 from agentenv.backends.namespace.tree import unpacked
 from agentenv.backends.profile import Profile
-from agentenv.backends.window import Window
 from agentenv.errors import host_errors
 from agentenv.images import store
 from agentenv.network.proxy import Dial
 
 
 class NamespaceLauncher(Launcher):
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: MachineSpec) -> None:
         super().__init__(spec)
         self._lock = threading.Lock()
         self._has_launched = False
@@ -61,7 +61,7 @@ class NamespaceLauncher(Launcher):
             machine = NamespaceMachine(self)
         try:
             with self._blaming_host():
-                machine.channel.greet()
+                machine.channel.handshake()
             self._has_launched = True
             if state:
                 restore(machine, state)
@@ -72,21 +72,23 @@ class NamespaceLauncher(Launcher):
             raise
         return machine
 
-    def fork(self, cgroup: str, window: Window | None, disk: int) -> tuple[Process, Channel]:
+    def fork(
+        self, cgroup: str, framebuffer: Framebuffer | None, disk: int
+    ) -> tuple[Process, Channel]:
         entrances: list[int] = []
         channel, pid = ffi.new("int *"), ffi.new("int *")
         try:
             entrances.extend(self.cgroups.entrances(cgroup))
             contents = lib.WIRE_LAUNCH_CGROUP2 if entrances and self.cgroups.unified else 0
-            contents |= lib.WIRE_LAUNCH_WINDOW if window else 0
+            contents |= lib.WIRE_LAUNCH_WINDOW if framebuffer else 0
             contents |= disk << lib.WIRE_LAUNCH_DISK_SHIFT
-            passed = [window.file.fileno(), *entrances] if window else entrances
+            passed = [framebuffer.file.fileno(), *entrances] if framebuffer else entrances
             with self._lock:
                 if self._helper.process.has_exited():
                     dead, self._helper = self._helper, self._start_helper()
                     dead.close()
                 arguments = (self._helper.channel.fd, contents, passed, len(passed), channel, pid)
-                pidfd = call(lib.launch_namespace, *arguments, problem=problem_buffer())
+                pidfd = call(lib.launch_namespace, *arguments, error_text=error_buffer())
         finally:
             for entrance in entrances:
                 os.close(entrance)
@@ -107,9 +109,9 @@ class NamespaceMachine(Machine):
             cgroup = launcher.cgroups.take()
             undo.callback(launcher.cgroups.give_back, cgroup)
             if shape := launcher.spec.frame_shape:
-                self.window = Window(shape, shared=True)
-                undo.callback(self.window.close)
-            self.process, self.channel = launcher.fork(cgroup, self.window, disk)
+                self.framebuffer = Framebuffer(shape, shared=True)
+                undo.callback(self.framebuffer.close)
+            self.process, self.channel = launcher.fork(cgroup, self.framebuffer, disk)
             undo.callback(self.process.close)
             undo.callback(self.channel.close)
             launcher.pin([self.process.pid])
@@ -130,5 +132,5 @@ class NamespaceMachine(Machine):
         self.channel.require(lib.WIRE_THAW)
 
     def close(self) -> None:
-        self._close_gate()
+        self._close_proxy()
         self._resources.close()

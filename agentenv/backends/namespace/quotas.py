@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from agentenv.backends.base import Spec
+from agentenv.backends.base import MachineSpec
 from agentenv.backends.namespace import cgroups, disks
 from agentenv.config import VmConfig
 
 
-def unenforced_quotas(config: VmConfig, spec: Spec) -> Iterator[str]:
+def unenforced_quotas(config: VmConfig, spec: MachineSpec) -> Iterator[str]:
     controllers = cgroups.find_parents() if config.vcpus or config.mem_size_mib else {}
     if config.vcpus and "cpu" not in controllers:
         yield "vcpus: it gives us no cpu cgroup. `agentenv doctor` says how to mend that."

@@ -94,7 +94,7 @@ def restore(machine: Machine, state: State) -> None:
         length = min(_LENGTH.unpack(header)[0], lib.WIRE_CHUNK)
         machine.channel.require(lib.WIRE_UNPACK, os.pread(changes, length, offset + len(header)))
         offset += len(header) + length
-    machine.channel.greet()  # again, since /etc/hosts now names only the original
+    machine.channel.handshake()  # again, since /etc/hosts now names only the original
     machine.set_profile(Profile.from_json(state.facts["profile"]))
     machine.stopped_services = tuple(Service(*each) for each in state.facts["services"])
     if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):

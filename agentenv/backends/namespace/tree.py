@@ -9,16 +9,16 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from agentenv._core import lib
+from agentenv._filetree import Node
 from agentenv._mounts import mount_of
 from agentenv._storage import OwnedDirectory, build_once, fingerprint
+from agentenv.backends import records
 from agentenv.backends.namespace.helper import Helper
 from agentenv.backends.namespace.ids import IdMap
 from agentenv.errors import AgentEnvError, HostError
-from agentenv.images import records
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image
 from agentenv.images.progress import byte_bar
-from agentenv.images.tree import Node
 
 _TIMEOUT = 600
 

@@ -1,4 +1,4 @@
-"""A driver's side of the guest agent: its lines, its window, and `submit`."""
+"""A driver's side of the guest agent: its lines, its framebuffer, and `submit`."""
 
 import json
 import mmap
@@ -20,11 +20,11 @@ class Agent:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         fd = os.environ.pop("AGENTENV_WINDOW_FD", None)
-        self.window = mmap.mmap(int(fd), 0) if fd else None
+        self.framebuffer = mmap.mmap(int(fd), 0) if fd else None
 
     def draw(self, pixels: bytes) -> None:
-        assert self.window
-        self.window[: len(pixels)] = pixels
+        assert self.framebuffer
+        self.framebuffer[: len(pixels)] = pixels
 
     def reply(self, texts: Mapping[str, str]) -> None:
         """If they do not fit, the longest loses its middle."""

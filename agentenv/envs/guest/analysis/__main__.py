@@ -1,4 +1,4 @@
-"""A lasting Python interpreter. The policy's code runs in this very process, inside the wall."""
+"""A lasting Python interpreter. The policy's code runs in this very process, in its container."""
 
 import ast
 import itertools
@@ -55,7 +55,7 @@ class Notebook:
         self._agent.reply({})
         for line in self._agent.requests:
             self._attempt(self._step, json.loads(line))
-            if self._agent.window:
+            if self._agent.framebuffer:
                 self._attempt(self._draw)
             self._agent.reply({"text": self._output.take()})
 
@@ -115,7 +115,7 @@ class Notebook:
             exec(compile(ast.Interactive([last]), name, "single"), self._variables)
 
     def _draw(self) -> None:
-        """The window shows this step's last figure, or black."""
+        """The framebuffer shows this step's last figure, or black."""
         width, height = self._plot_size
         pyplot = sys.modules.get("matplotlib.pyplot")
         if self._shows_plot:

@@ -15,9 +15,9 @@ from PIL import Image
 
 from ..driving import Agent, submit
 from . import accessibility
-from .chance import ActionsAndChance
 from .command import ADDRESS
 from .devtools import OutOfTimeError, RefusedError
+from .randomization import RandomizedActions
 from .tabs import Tabs
 
 # The sandbox is the machine. One process for all frames lets the tree include them.
@@ -65,7 +65,7 @@ class Driver:
         self._settings = settings
         self._agent = Agent(settings["max_reply_bytes"])
         self._tabs = Tabs(_chromium(settings), settings["viewport"])
-        self._actions = ActionsAndChance(self._tabs)
+        self._actions = RandomizedActions(self._tabs)
         self._end_condition = "false"
         self._start_url = settings["start_url"]
 
@@ -126,7 +126,7 @@ class Driver:
         for _ in range(3):  # A tab can crash, or leave its page, while we look.
             with suppress(RefusedError):
                 tree = accessibility.as_text(self._tabs) if self._settings["wants_tree"] else ""
-                if self._agent.window:
+                if self._agent.framebuffer:
                     self._draw()
                 break
         messages, self._tabs.messages = self._tabs.messages, []

@@ -68,13 +68,13 @@ class DevTools:
         return result
 
     def wait_until(
-        self, is_done: Callable[[], bool], patience: Callable[[], float] = lambda: math.inf
+        self, is_done: Callable[[], bool], give_up_at: Callable[[], float] = lambda: math.inf
     ) -> None:
-        """`patience` gives the time at which to stop waiting without a fuss."""
-        while not is_done() and (now := time.monotonic()) < patience():
+        """`give_up_at` gives the time at which to stop waiting without a fuss."""
+        while not is_done() and (now := time.monotonic()) < give_up_at():
             if now >= self.deadline:
                 raise OutOfTimeError
-            timeout = max(min(self.deadline, patience(), now + 60) - now, 0)
+            timeout = max(min(self.deadline, give_up_at(), now + 60) - now, 0)
             readable = select.select([self.messages, self._alarm], [], [], timeout)[0]
             if self._alarm in readable:
                 self.forget_alarms()

@@ -16,7 +16,7 @@ _MAX_TABS = 8
 _MAX_MESSAGES = 20
 
 # How long a step waits for what a page may never finish, such as an image or a long poll.
-_PATIENCE = 2.0
+_SETTLE_SECONDS = 2.0
 
 
 @dataclasses.dataclass
@@ -81,8 +81,8 @@ class Tabs:
         answer = self.call(
             "Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True
         )
-        if problem := answer.get("exceptionDetails"):
-            raise RefusedError(problem.get("exception", {}).get("description") or problem["text"])
+        if error := answer.get("exceptionDetails"):
+            raise RefusedError(error.get("exception", {}).get("description") or error["text"])
         return answer["result"].get("value")
 
     def apply_overrides(self) -> None:
@@ -146,8 +146,8 @@ class Tabs:
             self.send("Runtime.terminateExecution")
             self.tell("A script of the page was stopped.")
 
-    def _expect(self, what: str, patience: float = _PATIENCE) -> None:
-        self._unfinished[what] = time.monotonic() + patience
+    def _expect(self, what: str, timeout: float = _SETTLE_SECONDS) -> None:
+        self._unfinished[what] = time.monotonic() + timeout
 
     def _on_event(self, session: str, name: str, event: Table) -> None:
         about = event.get("sessionId", session)
@@ -220,7 +220,7 @@ class Tabs:
     def _follow_loading(self, tab: Tab, name: str, event: Table) -> None:
         frame = event.get("frameId", tab.target)
         if name == "Page.frameStartedLoading":
-            self._expect(frame, math.inf if frame == tab.target else _PATIENCE)
+            self._expect(frame, math.inf if frame == tab.target else _SETTLE_SECONDS)
         elif (name == "Page.frameRequestedNavigation" and event["disposition"] == "currentTab") or (
             name == "Page.domContentEventFired" and frame in self._unfinished
         ):

@@ -1,4 +1,4 @@
-/* The wall around the policy: its own PID and mount namespaces, few capabilities, and limits.
+/* The policy's container: its own PID and mount namespaces, few capabilities, and limits.
  * The agent, set-up and the verifier stay outside, where the policy cannot see or signal them. */
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -23,22 +23,28 @@ static const uint64_t kept_capabilities =
 static pid_t init_pid;
 static int init_socket = -1, own_pids = -1;
 
-static int arrange_mounts(const char *read_only, size_t length)
+struct init_failure {
+    bool has_bad_path;
+    char text[400];
+};
+
+static _Noreturn void report_failure(int agent, bool has_bad_path)
+{
+    struct init_failure report = {.has_bad_path = has_bad_path};
+    snprintf(report.text, sizeof report.text, "%.399s", failure());
+    write_all(agent, &report, sizeof report);
+    _exit(1);
+}
+
+/* PID 1 inside the policy's container. It keeps every capability, which puts it beyond the policy's
+ * ptrace. Its first message is an init_failure, or else a pid. */
+static _Noreturn void run_init(const char *read_only, size_t length, int agent)
 {
     if (kernel_files_mount_proc("/proc") || kernel_files_hide_host() ||
         kernel_files_seal_settings())
-        return -1;
-    return make_read_only(read_only, length);
-}
-
-/* PID 1 inside the wall. It keeps every capability, which puts it beyond the policy's ptrace. Its
- * first message is a failure's text, or else a pid. */
-static _Noreturn void run_init(const char *read_only, size_t length, int agent)
-{
-    if (arrange_mounts(read_only, length)) {
-        write_all(agent, failure(), strlen(failure()));
-        _exit(1);
-    }
+        report_failure(agent, false);
+    if (make_read_only(read_only, length))
+        report_failure(agent, true);
     signal(SIGCHLD, SIG_IGN); /* The kernel then reaps orphans for us. */
     pids_serve(agent);
 }
@@ -50,8 +56,8 @@ static int hold_namespace(const char *kind, int number)
     return place_fd(open(path, O_RDONLY | O_CLOEXEC), number);
 }
 
-/* Builds a new wall. Whatever ran inside the old one dies with it. */
-int wall_build(const char *read_only, size_t length)
+/* Builds a new container. Whatever ran inside the old one dies with it. */
+int container_build(const char *read_only, size_t length, bool *has_bad_path)
 {
     if (init_pid > 0)
         kill(init_pid, SIGKILL);
@@ -71,29 +77,32 @@ int wall_build(const char *read_only, size_t length)
     if (init_pid < 0)
         return fail("create the policy's namespaces");
 
-    char problem[400];
-    ssize_t got = read(init_socket, problem, sizeof problem);
-    if (got > (ssize_t)sizeof(pid_t)) {
+    struct init_failure report;
+    if (read(init_socket, &report, sizeof report) == sizeof report) {
         init_pid = errno = 0;
-        return fail("%.*s", (int)got, problem);
+        *has_bad_path = report.has_bad_path;
+        return fail("%s", report.text);
     }
-    return hold_namespace("pid", WALL_PIDS_FD) || hold_namespace("mnt", WALL_MOUNTS_FD) ? -1 : 0;
+    return hold_namespace("pid", CONTAINER_PIDS_FD) || hold_namespace("mnt", CONTAINER_MOUNTS_FD)
+               ? -1
+               : 0;
 }
 
-pid_t wall_init_pid(void)
+pid_t container_init_pid(void)
 {
     return init_pid;
 }
 
-void wall_align_pids(void)
+void container_align_pids(void)
 {
     pids_align(init_socket);
 }
 
-/* Chooses the side of the wall on which the next children are born. */
-int wall_aim_children(bool inside)
+/* Chooses whether the next children are born inside the container. */
+int container_aim_children(bool inside)
 {
-    return setns(inside ? WALL_PIDS_FD : own_pids, CLONE_NEWPID) ? fail("cross the wall") : 0;
+    return setns(inside ? CONTAINER_PIDS_FD : own_pids, CLONE_NEWPID) ? fail("change PID namespace")
+                                                                      : 0;
 }
 
 static int apply_limits(void)
@@ -113,11 +122,11 @@ static int apply_limits(void)
 
 /* For a child born inside, just before it execs. Only the bounding set shrinks here: until exec
  * applies it, the child still holds our memory and must stay beyond the policy's ptrace. */
-int wall_enter(const char *directory)
+int container_enter(const char *directory)
 {
     if (setsid() < 0 || apply_limits())
         return -1;
-    if (setns(WALL_MOUNTS_FD, CLONE_NEWNS))
+    if (setns(CONTAINER_MOUNTS_FD, CLONE_NEWNS))
         return fail("enter the policy's mounts");
     if (chdir(directory) && chdir("/"))
         return fail("enter %s", directory);

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from agentenv.backends.base import Launcher, Machine, Spec
+from agentenv.backends.base import Launcher, Machine, MachineSpec
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.backends.host_kernel import require_system_calls
 from agentenv.backends.namespace.launcher import NamespaceLauncher
@@ -26,10 +26,10 @@ class _Entry:
 
 
 _lock = threading.Lock()
-_entries: dict[Spec, _Entry] = {}
+_entries: dict[MachineSpec, _Entry] = {}
 
 
-def acquire_launcher(spec: Spec) -> Launcher:
+def acquire_launcher(spec: MachineSpec) -> Launcher:
     require_system_calls()
     with _lock:
         entry = _entries.get(spec) or _entries.setdefault(spec, _Entry())
@@ -43,7 +43,7 @@ def acquire_launcher(spec: Spec) -> Launcher:
         raise
 
 
-def release_launcher(spec: Spec) -> None:
+def release_launcher(spec: MachineSpec) -> None:
     with _lock:
         entry = _entries[spec]
         entry.users -= 1
@@ -55,7 +55,7 @@ def release_launcher(spec: Spec) -> None:
 
 
 @contextmanager
-def lone_machine(spec: Spec) -> Iterator[Machine]:
+def lone_machine(spec: MachineSpec) -> Iterator[Machine]:
     """A clean machine, started on this thread."""
     launcher = acquire_launcher(spec)
     try:

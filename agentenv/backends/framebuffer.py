@@ -15,13 +15,13 @@ from agentenv._storage import memory_file
 UNIT = 2 << 20
 
 
-class Window:
+class Framebuffer:
     """Fresh, zeroed memory for one machine. Views keep it mapped after the machine has gone."""
 
     def __init__(self, shape: tuple[int, ...], *, shared: bool) -> None:
         self.shared = shared
         self._size = math.prod(shape)
-        self.file = memory_file("window")
+        self.file = memory_file("framebuffer")
         try:
             # A guest that could shrink it could make the trainer's next read a SIGBUS.
             call(lib.memfd_seal, self.file.fileno(), -(-self._size // UNIT) * UNIT)
@@ -32,13 +32,13 @@ class Window:
         self._view = np.frombuffer(self._pixels.toreadonly(), np.uint8).reshape(shape)
 
     def read(self, channel: Channel) -> NDArray[np.uint8]:
-        """A read-only view. Only a window that the guest cannot map needs the channel."""
+        """A read-only view. Only a framebuffer that the guest cannot map needs the channel."""
         if not self.shared:
             channel.read_into(lib.WIRE_FRAME, self._pixels)
         return self._view.view()
 
-    def show(self, other: "Window") -> None:
-        """A clone's window is blank until its guest draws again."""
+    def show(self, other: "Framebuffer") -> None:
+        """A clone's framebuffer is blank until its guest draws again."""
         self._pixels[:] = other._pixels
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ _POP_UP = """{{
 }}"""
 
 
-class ActionsAndChance(Actions):
+class RandomizedActions(Actions):
     def emulate(self, locale: str, time_zone: str, zoom: float) -> None:
         tabs = self._tabs
         tabs.zoom = zoom

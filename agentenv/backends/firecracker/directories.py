@@ -17,7 +17,7 @@ from agentenv.backends.firecracker.host import Firecracker
 _MAX_DESCRIPTORS = 256
 
 
-class Room:
+class VmmDirectory:
     """Firecracker runs as we do, and reaches our files through symlinks."""
 
     def __init__(self, firecracker: Firecracker, home: OwnedDirectory, name: str) -> None:
@@ -51,7 +51,7 @@ class Room:
         yield str(file)
 
     def hand_over(self, name: str) -> None:
-        """Let Firecracker write to what we made in the room."""
+        """Let Firecracker write to what we made in the directory."""
 
     def seal(self) -> None:
         """Firecracker has made all that it needs to."""
@@ -60,7 +60,7 @@ class Room:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-class Stock:
+class LinkCache:
     """Files for jails. A jail can only be given hard links, and a memory file has none."""
 
     def __init__(self, folder: Path) -> None:
@@ -94,14 +94,14 @@ class Stock:
                 path.unlink()
 
 
-class Jail(Room):
-    """Firecracker's jailer makes the room its root, and drops to a user who owns nothing else."""
+class Jail(VmmDirectory):
+    """Firecracker's jailer makes the directory its root, and drops to a user of its own."""
 
     def __init__(
-        self, firecracker: Firecracker, home: OwnedDirectory, name: str, user: int, stock: Stock
+        self, firecracker: Firecracker, home: OwnedDirectory, name: str, user: int, links: LinkCache
     ) -> None:
         super().__init__(firecracker, home, name)
-        self._user, self._stock = user, stock
+        self._user, self._links = user, links
 
     @property
     def path(self) -> Path:
@@ -127,7 +127,7 @@ class Jail(Room):
         )
 
     def provide(self, name: str, file: Path) -> None:
-        self._stock.link(file, self.path / name)
+        self._links.link(file, self.path / name)
 
     def new_disk(self, name: str) -> BinaryIO:
         file = (self.path / name).open("x+b", buffering=0)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from agentenv._core import lib
+from agentenv._filetree import Extent, FileTree, Node
 from agentenv.errors import MachineError
-from agentenv.images.tree import Extent, FileTree, Node
 
 _RECORD = struct.Struct("=6Iq")
 _NOBODY = 65534  # stands in for ids that a guest does not have
