@@ -12,7 +12,7 @@ IMAGES := image-data image-browser image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
-NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.p[xy][dx]) setup.py
+NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.pyx src/*.px[di]) setup.py
 
 # Compiling Python again under emulation would take minutes.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,4 +1,4 @@
-"""Builds the two extensions and the static guest agent. The rest is in pyproject.toml.
+"""Builds the extensions and the static guest agent. The rest is in pyproject.toml.
 
 `python setup.py build_ext --inplace` compiles only what has changed.
 """
@@ -71,14 +71,20 @@ class BuildWithGuestAgent(build_ext):
         self.copy_file(str(build_guest_agent(Path(self.build_temp))), str(target))
 
 
-batch = Extension(
-    "agentenv._core.batch",
-    sources=["src/batch.pyx", "csrc/host/mux.c", "csrc/host/link.c"],
-    include_dirs=["csrc"],
-)
+def extension(name: str, *c_files: str) -> Extension:
+    sources = [f"src/{name}.pyx", *(f"csrc/host/{file}.c" for file in c_files)]
+    return Extension(f"agentenv._core.{name}", sources=sources, include_dirs=["csrc"])
+
+
+EXTENSIONS = [
+    extension("batch", "mux", "link"),
+    extension(
+        "jobs", "job", "launch_namespace", "launch_firecracker", "firecracker", "http", "link"
+    ),
+]
 
 setup(
-    ext_modules=cythonize([batch], include_path=["src"], build_dir="build", quiet=True),
+    ext_modules=cythonize(EXTENSIONS, include_path=["src"], build_dir="build", quiet=True),
     cffi_modules=["src/build_host.py:ffi"],
     cmdclass={"build_ext": BuildWithGuestAgent},
 )

@@ -3,7 +3,8 @@
 The names below are the public API. Every other module and name may change.
 """
 
-from agentenv import builder as _builder  # noqa: F401 (it lets images be Dockerfiles)
+from agentenv.engine.family import Family, Step
+from agentenv.engine.spaces import AnyText
 from agentenv.envs.numeric import numeric
 from agentenv.envs.old_gym import OldGym
 from agentenv.envs.registration import make, make_vec, register
@@ -33,8 +34,6 @@ from agentenv.tasks.loading import load_tasks
 from agentenv.tasks.outcome import Outcome
 from agentenv.tasks.splitting import split
 from agentenv.tasks.task import Task
-from agentenv.vector.family import Family, Step
-from agentenv.vector.spaces import AnyText
 
 __version__ = "0.1.0"
 

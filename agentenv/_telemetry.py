@@ -20,7 +20,7 @@ class Observer(Protocol):
 
 
 class Lender(Protocol):
-    def _depths(self) -> dict[str, int]: ...
+    def depths(self) -> dict[str, int]: ...
 
 
 class Cluster(Protocol):

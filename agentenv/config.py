@@ -15,6 +15,7 @@ from agentenv.errors import ArgumentError, ArgumentTypeError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = StrPath | Mapping[str, Any]
+Check: TypeAlias = Callable[[str, Any], Any]  # It takes an option's name and its value.
 
 BACKENDS = ("auto", "firecracker", "namespace")
 MAX_SECONDS = 7 * 24 * 3600
@@ -22,7 +23,6 @@ MAX_FRAME_BYTES = 1 << 28
 JAIL_USER = 65530  # from a range that neither Debian nor systemd gives out
 
 ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
-_PATH_OPTIONS = ("kernel_image", "rootfs", "snapshot_path")
 _FILE_SUFFIX = re.compile(
     r"\.(tar|tgz|gz|zst|xz|bz2|toml|ya?ml|[Dd]ockerfile)$|(Docker|Container)file$"
 )
@@ -144,7 +144,7 @@ def _cpus(name: str, value: Any) -> tuple[int, ...]:
 
 def _jailer(name: str, value: Any) -> int:
     if isinstance(value, bool):
-        return JAIL_USER * value
+        return JAIL_USER if value else 0
     return whole_number(f"{name}, if it is a user id,", as_typed(value), 1, (1 << 31) - 1)
 
 
@@ -164,51 +164,58 @@ def image_beside(folder: Path, name: Any) -> Any:
     return str(folder / Path(os.path.expanduser(name))) if is_path else name
 
 
-QUOTA_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "vcpus": lambda name, value: whole_number(name, as_typed(value), 1, 32),
-    "mem_size_mib": mebibytes,
-    "disk_mib": mebibytes,
-    "max_processes": lambda name, value: whole_number(name, as_typed(value), 8, 1 << 16),
-}
-TIME_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "step_timeout": seconds,
-    "episode_timeout": seconds,
-    "max_episode_steps": lambda name, value: whole_number(name, as_typed(value), 1, 1 << 62),
-}
-_VM_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "image": image_name,
-    "backend": lambda name, value: one_of(name, value, BACKENDS),
-    **QUOTA_CHECKS,
-    "cpu_affinity": _cpus,
-    "jailer": _jailer,
-    **dict.fromkeys(_PATH_OPTIONS, as_path),
-}
-VM_OPTIONS = tuple(_VM_CHECKS)
+def option(check: Check, default: Any = None, **traits: bool) -> Any:
+    """Declare an option as a field of a dataclass. `check` raises, or returns the value to keep."""
+    return dataclasses.field(default=default, metadata={"check": check, **traits})
+
+
+def checks_of(options: Any, trait: str = "check") -> dict[str, Check]:
+    """Of a dataclass's options, or of those with a trait."""
+    return {f.name: f.metadata["check"] for f in dataclasses.fields(options) if trait in f.metadata}
+
+
+def count(least: int, most: int) -> Check:
+    return lambda name, value: whole_number(name, as_typed(value), least, most)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """When a step or an episode is cut short. Envs and tasks both take these."""
+
+    step_timeout: float = option(seconds, 10)
+    episode_timeout: float | None = option(seconds)
+    max_episode_steps: int | None = option(count(1, 1 << 62), 50)
 
 
 @dataclasses.dataclass(frozen=True)
 class VmConfig:
     """What the user asked of a machine. None means that they left it to us."""
 
-    image: str | None = None
-    backend: str | None = None
-    vcpus: int | None = None
-    mem_size_mib: int | None = None
-    disk_mib: int | None = None
-    max_processes: int | None = None
-    cpu_affinity: tuple[int, ...] | None = None
-    jailer: int | None = None
-    kernel_image: Path | None = None
-    rootfs: Path | None = None
-    snapshot_path: Path | None = None
-    frame_shape: tuple[int, ...] | None = None
+    image: str | None = option(image_name)
+    backend: str | None = option(lambda name, value: one_of(name, value, BACKENDS))
+    vcpus: int | None = option(count(1, 32), quota=True)
+    mem_size_mib: int | None = option(mebibytes, quota=True)
+    disk_mib: int | None = option(mebibytes, quota=True)
+    max_processes: int | None = option(count(8, 1 << 16), quota=True)
+    cpu_affinity: tuple[int, ...] | None = option(_cpus)
+    jailer: int | None = option(_jailer)
+    kernel_image: Path | None = option(as_path, path=True)
+    rootfs: Path | None = option(as_path, path=True)
+    snapshot_path: Path | None = option(as_path, path=True)
+    frame_shape: tuple[int, ...] | None = option(_frame_shape)  # An env's is its family's.
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "VmConfig":
         """Remove the machine's options from `options`, and check them."""
-        checks = {**_VM_CHECKS, "frame_shape": _frame_shape}
+        checks = checks_of(cls)
         given = {name: options.pop(name, None) for name in checks}
         return cls(**{k: checks[k](k, value) for k, value in given.items() if value is not None})
+
+
+TIME_CHECKS = checks_of(Limits)
+QUOTA_CHECKS = checks_of(VmConfig, "quota")
+VM_OPTIONS = tuple(name for name in checks_of(VmConfig) if name != "frame_shape")
+_PATH_OPTIONS = (*checks_of(VmConfig, "path"), "policy_file", "tasks")
 
 
 def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -238,11 +245,7 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
             elif value is not None or name not in VM_OPTIONS:
                 if folder and name == "image":
                     value = image_beside(folder, value)
-                elif (
-                    folder
-                    and name in (*_PATH_OPTIONS, "policy_file", "tasks")
-                    and isinstance(value, str)
-                ):
+                elif folder and name in _PATH_OPTIONS and isinstance(value, str):
                     value = folder / Path(os.path.expanduser(value))
                 options[name], origins[name] = value, f"{key} in {origin}"
 

@@ -2,7 +2,6 @@
 
 import errno
 import resource
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -95,21 +94,3 @@ def host_errors(doing: str) -> Iterator[None]:
         if isinstance(error, AgentEnvError):
             raise
         raise HostError(f"Could not {doing}: {_describe_limit(error)}") from error
-
-
-class RecentFailure:
-    """Raises a slow job's error again for a while, so that each row need not repeat the job."""
-
-    SECONDS = 10
-
-    def __init__(self) -> None:
-        self._error: tuple[type[AgentEnvError], str] | None = None
-        self._until = 0.0
-
-    def __enter__(self) -> None:
-        if self._error and time.monotonic() < self._until:
-            raise self._error[0](self._error[1])
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, TaskError | ImageError):
-            self._error, self._until = (type(error), str(error)), time.monotonic() + self.SECONDS

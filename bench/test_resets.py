@@ -11,8 +11,8 @@ from agentenv._storage import path_of
 from agentenv.backends.firecracker import template
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
-from agentenv.backends.selection import resolve
 from agentenv.config import VmConfig
+from agentenv.resolution.machines import resolve
 from bench.baselines.bubblewrap import BubblewrapEnv
 from bench.baselines.plain_firecracker import PlainMachine
 from bench.support import PLAIN, rounds, think, vector_env

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from cffi import FFI
 
-HEADERS = ["wire.h", "host/link.h", "host/launch.h", "host/firecracker.h", "host/kernel.h"]
-SOURCES = ["link", "launch_process", "launch_namespace", "firecracker", "http", "kernel"]
+HEADERS = ["wire.h", "host/link.h", "host/process.h", "host/firecracker.h", "host/kernel.h"]
+SOURCES = ["link", "process", "firecracker", "http", "kernel"]
 
 ffi = FFI()
 for header in HEADERS:

@@ -8,9 +8,9 @@ cdef extern from "common.h" nogil:
 
 cdef extern from "host/mux.h" nogil:
     enum:
-        WIRE_MAX_REWARD
+        WIRE_RUN
         WIRE_MAX_ACTION
-        WIRE_VERIFY
+        WIRE_DRIVE
         WIRE_TIMED_OUT
         LINK_BROKEN
 
@@ -45,6 +45,6 @@ cdef extern from "host/mux.h" nogil:
     void mux_close(mux *mux)
     int mux_attach(mux *mux, uint32_t slot, int fd)
     void mux_detach(mux *mux, uint32_t slot)
-    void mux_submit(mux *mux, uint32_t slot, const char *payload, char *output, int patience_ms)
+    void mux_submit(mux *mux, uint32_t slot, const char *payload, char *output, int timeout_ms)
     int mux_wait(mux *mux, size_t count, int64_t deadline)
     void mux_wake(mux *mux)

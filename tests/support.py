@@ -95,7 +95,7 @@ def reap_orphans():
 
 
 def machine_of(envs, env_id=0):
-    return envs.unwrapped._episodes.lanes[env_id].machine
+    return envs.unwrapped._engine._slots[env_id].episode.future.machine
 
 
 def write_files(folder, files):
@@ -153,7 +153,7 @@ def solve(env, task, seed=0):
 
 
 def default_tasks(env):
-    return env.unwrapped._episodes.options.tasks
+    return env.unwrapped._engine.options.tasks
 
 
 def with_longer_limits(attempt):
@@ -177,7 +177,7 @@ def run_until_begun(box, endless, **options):
 
 def step_briefly(env, endless, has_begun=lambda observation: True):
     """One step that runs into a short time-out. The env's other steps keep theirs."""
-    limits = env.unwrapped._episodes._batch.step_timeouts_ms
+    limits = env.unwrapped._engine.table.step_timeouts_ms
     usual = limits[0]
 
     def attempt(seconds):

@@ -7,7 +7,6 @@ import pytest
 
 import agentenv
 from agentenv import aio
-from agentenv.aio import sandbox as aio_sandbox
 from tests.support import AMPLE, eventually, machine_of, sleepers
 
 
@@ -59,11 +58,11 @@ def test_steps_in_flight_take_no_threads():
             threads = threading.active_count()
             steps = [asyncio.create_task(env.step("sleep 999; submit")) for env in envs]
             await asyncio.sleep(0)
-            assert all(env._lease.unwrapped._episodes.busy for env in envs)
+            assert all(env._env.unwrapped._engine.table.pending_count for env in envs)
             assert threading.active_count() <= threads
             for env in envs:
                 os.kill(
-                    eventually(lambda env=env: sleepers(machine_of(env._lease).process.pid))[0], 9
+                    eventually(lambda env=env: sleepers(machine_of(env._env).process.pid))[0], 9
                 )
             return [step[1] for step in await asyncio.gather(*steps)]
 
@@ -104,8 +103,7 @@ def test_a_cancelled_step_or_wait_loses_nothing():
 
 
 def test_a_silent_machine_is_given_up(monkeypatch):
-    monkeypatch.setattr(aio_sandbox, "GRACE_SECONDS", 0.1)
-    monkeypatch.setattr("agentenv.vector.episodes.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("agentenv._core.channel.GRACE_SECONDS", 0.1)
 
     async def main():
         async with aio.Sandbox(backend="namespace") as box:
@@ -117,7 +115,7 @@ def test_a_silent_machine_is_given_up(monkeypatch):
             pool.acquire() as env,
         ):
             await env.reset()
-            signal.pidfd_send_signal(machine_of(env._lease).process.pidfd, signal.SIGSTOP)
+            signal.pidfd_send_signal(machine_of(env._env).process.pidfd, signal.SIGSTOP)
             return (await env.step("ls"))[4]["error"]
 
     assert asyncio.run(main()) == "The machine stopped answering"

@@ -60,7 +60,7 @@ def test_waiters_are_served_in_order(pool):
     with pool.acquire():
         for waiting, thread in enumerate(threads, start=1):
             thread.start()
-            eventually(lambda waiting=waiting: len(pool._queue) == waiting)
+            eventually(lambda waiting=waiting: len(pool._lender._queue) == waiting)
     for thread in threads:
         thread.join()
     assert served == list(range(5))
@@ -71,7 +71,7 @@ def test_closing_wakes_those_who_wait_and_those_who_step(pool):
     env.reset()
     with ThreadPoolExecutor(2) as threads:
         waiter, stepper = threads.submit(pool.acquire), threads.submit(env.step, "sleep 999")
-        eventually(lambda: pool._queue and env.unwrapped._episodes.busy)
+        eventually(lambda: pool._lender._queue and env.unwrapped._engine.table.pending_count)
         pool.close()
         for future in (waiter, stepper):
             with pytest.raises(agentenv.UsageError, match="closed"):
@@ -91,7 +91,7 @@ def test_it_grows_with_demand_up_to_its_maximum_and_shrinks_back(closing):
     kept.reset()
     for env in envs:
         env.close()
-    eventually(lambda: len(pool._envs) == 1)
+    eventually(lambda: len(pool._lender._envs) == 1)
     assert kept.step("echo alive")[0] == "alive\n"
 
 
@@ -99,7 +99,7 @@ def test_with_too_little_memory_it_lends_one_at_a_time(closing):
     pool = make_pool(closing, 2, max_size=4, min_free_mib="1T")
     with pool.acquire(timeout=0), pytest.raises(agentenv.PoolTimeoutError, match="min_free_mib"):
         pool.acquire(timeout=0.2)
-    assert (len(pool._envs), pool.acquire(timeout=0).reset()[1]["error"]) == (2, "")
+    assert (len(pool._lender._envs), pool.acquire(timeout=0).reset()[1]["error"]) == (2, "")
 
 
 def test_an_idle_machine_is_paused_and_woken_with_its_state(closing, defaults):
@@ -107,7 +107,7 @@ def test_an_idle_machine_is_paused_and_woken_with_its_state(closing, defaults):
     env = pool.acquire()
     env.reset()
     env.step("answer=yes")
-    eventually(lambda: pool._depths()["paused"])
+    eventually(lambda: pool._lender.depths()["paused"])
     assert env.step("submit $answer")[1] == 1
 
 

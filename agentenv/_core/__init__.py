@@ -3,7 +3,7 @@
 from pathlib import Path
 
 try:
-    from agentenv._core.batch import Batch
+    from agentenv._core.batch import Batch, SlotState, SlotTable
     from agentenv._core.host import ffi, lib
 except ModuleNotFoundError as error:
     if not (error.name or "").startswith(__name__):
@@ -16,4 +16,21 @@ except ModuleNotFoundError as error:
 
 GUEST_AGENT = Path(__file__).with_name("guest-agent")
 
-__all__ = ["GUEST_AGENT", "Batch", "ffi", "lib"]
+# The protocol's limits, in bytes, and its one well-known port.
+MIN_OUTPUT: int = lib.WIRE_MIN_OUTPUT
+MAX_OUTPUT: int = lib.WIRE_MAX_OUTPUT
+MAX_REWARD: int = lib.WIRE_MAX_REWARD
+PROXY_PORT: int = lib.WIRE_PROXY_PORT
+
+__all__ = [
+    "GUEST_AGENT",
+    "MAX_OUTPUT",
+    "MAX_REWARD",
+    "MIN_OUTPUT",
+    "PROXY_PORT",
+    "Batch",
+    "SlotState",
+    "SlotTable",
+    "ffi",
+    "lib",
+]

@@ -1,11 +1,11 @@
-"""Blocking calls to one guest agent."""
+"""Requests and replies on the stream to one guest agent."""
 
 import errno
 import os
 import select
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from agentenv._core import ffi, lib
@@ -13,7 +13,6 @@ from agentenv._core.results import (
     ERROR_BYTES,
     StepFailedError,
     call,
-    error_buffer,
     milliseconds,
 )
 from agentenv.errors import MachineError
@@ -25,36 +24,75 @@ _allocate = ffi.new_allocator(should_clear_after_alloc=False)
 
 
 class Reply(NamedTuple):
+    """What the guest agent answered. `status` is a program's exit status, or else an errno."""
+
     flags: int
-    status: int
-    arg: int
-    data: bytes
+    status: int = 0
+    arg: int = 0
+    data: bytes = b""
 
     @property
     def text(self) -> str:
         return self.data.decode(errors="replace")
 
+    @property
+    def failed(self) -> bool:
+        """The agent could not do it, and `text` says why."""
+        return bool(self.flags & lib.WIRE_FAILED)
+
+    @property
+    def timed_out(self) -> bool:
+        return bool(self.flags & lib.WIRE_TIMED_OUT)
+
+    @property
+    def shell_lost(self) -> bool:
+        return bool(self.flags & lib.WIRE_SHELL_LOST)
+
+    @property
+    def submitted(self) -> bool:
+        return bool(self.flags & lib.WIRE_SUBMITTED)
+
+    @property
+    def signalled(self) -> bool:
+        """The program died, and `status` is the signal."""
+        return bool(self.flags & lib.WIRE_SIGNALLED)
+
+    @property
+    def has_reward(self) -> bool:
+        """The last `arg` bytes of a verifier's `data` are its reward file."""
+        return bool(self.flags & lib.WIRE_HAS_REWARD)
+
     def checked(self) -> "Reply":
-        if self.flags & lib.WIRE_FAILED:
+        if self.failed:
             raise StepFailedError(f"could not {self.text}")
         return self
 
 
-class Channel:
-    """Owns a connected descriptor, which the multiplexer may borrow between calls."""
+class Request(NamedTuple):
+    """One call, as data, with what tells the C core whether a pipeline may go on after it."""
 
-    def __init__(self, fd: int) -> None:
+    op: int
+    payload: bytes | memoryview = b""
+    arg: int = 0
+    limit: int = ERROR_BYTES
+    timeout: float = 30
+    fatal_flags: int = lib.WIRE_FAILED
+    needs_zero_status: bool = False
+    on_reply: Callable[[Reply], object] = Reply.checked  # It must raise for a fatal reply.
+
+
+class Channel:
+    """Blocking calls on a descriptor that it owns. The C core may use that between calls."""
+
+    def __init__(self, fd: int = -1) -> None:
         self.fd = fd
         self._link = ffi.new("struct link *", {"fd": fd})
         self._buffers: tuple[Any, Any] | None = None  # what the link points into
 
-    def handshake(self) -> None:
-        call(lib.link_handshake, self.fd, True, milliseconds(60), error_text=error_buffer())
-
     def request(
         self,
         op: int,
-        payload: bytes = b"",
+        payload: bytes | memoryview = b"",
         *,
         arg: int = 0,
         limit: int = ERROR_BYTES,
@@ -64,7 +102,9 @@ class Channel:
         self.begin(op, payload, arg=arg, limit=limit, timeout=timeout)
         return self.finish(timeout)
 
-    def begin(self, op: int, payload: bytes, *, arg: int = 0, limit: int, timeout: float) -> None:
+    def begin(
+        self, op: int, payload: bytes | memoryview, *, arg: int = 0, limit: int, timeout: float
+    ) -> None:
         self._begin(op, payload, _allocate("char[]", limit), arg, timeout)
 
     def advance(self) -> int:
@@ -93,16 +133,6 @@ class Channel:
         if reply.flags or reply.length != len(target):
             raise MachineError(f"the guest sent {reply.length} bytes, not {len(target)}")
 
-    def pack(self, max_bytes: int, path: bytes = b"") -> Iterator[bytes]:
-        """The records of a path, or of all the machine's changes."""
-        # Every chunk but the last is nearly full, so this bounds a guest that never ends.
-        for number in range(1 + max_bytes // lib.WIRE_CHUNK):
-            reply = self.require(lib.WIRE_PACK, path, arg=number, limit=lib.WIRE_CHUNK, timeout=300)
-            yield reply.data
-            if not reply.flags & lib.WIRE_MORE:
-                return
-        raise MachineError(f"the guest has more than {max_bytes >> 20} MiB of files to send")
-
     def receive_socket(self, op: int) -> socket.socket:
         """Make one call whose reply brings a socket."""
         self.settle()
@@ -118,7 +148,9 @@ class Channel:
                     return socket.socket(fileno=int.from_bytes(rights[0][2], sys.byteorder))
         raise MachineError("the guest could not open the proxy's port")
 
-    def _begin(self, op: int, payload: bytes, output: Any, arg: int, timeout: float) -> None:
+    def _begin(
+        self, op: int, payload: bytes | memoryview, output: Any, arg: int, timeout: float
+    ) -> None:
         self.settle()
         link = self._link
         link.request = (0, len(payload), op, milliseconds(timeout), len(output), arg)
@@ -126,14 +158,16 @@ class Channel:
         lib.link_begin(link, *self._buffers)
 
     def _finish(self, timeout: float) -> Any:
-        call(lib.link_finish, self._link, milliseconds(timeout + GRACE_SECONDS))
+        self._link.time_left_ms = milliseconds(timeout + GRACE_SECONDS)
+        call(lib.link_finish, self._link)
         self._buffers = None
         return self._link.reply
 
     def settle(self) -> None:
         """Cut short a call that an exception, such as Ctrl-C, left in flight."""
         if self._buffers is not None:
-            call(lib.link_abandon, self._link, milliseconds(GRACE_SECONDS))
+            self._link.time_left_ms = milliseconds(GRACE_SECONDS)
+            call(lib.link_abandon, self._link)
             self._buffers = None
 
     def has_hung_up(self) -> bool:

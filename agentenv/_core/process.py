@@ -1,5 +1,6 @@
 """A process that we started, held by pidfd so that no signal can reach another."""
 
+import asyncio
 import os
 import select
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ _EXIT_TIMEOUT = 60
 
 
 class Process:
-    def __init__(self, pid: int, pidfd: int) -> None:
+    """The default stands for one that has not started."""
+
+    def __init__(self, pid: int = 0, pidfd: int = -1) -> None:
         self.pid = pid
         self.pidfd = pidfd
 
@@ -32,7 +35,7 @@ class Process:
         words = [ffi.new("char[]", os.fsencode(word)) for word in argv]
         pid = ffi.new("int *")
         arguments = ([*words, ffi.NULL], os.fsencode(directory), log, control, max_descriptors)
-        pidfd = call(lib.launch_process, *arguments, as_init, pid)
+        pidfd = call(lib.process_start, *arguments, as_init, pid)
         return cls(pid[0], pidfd)
 
     def has_exited(self, timeout: float = 0) -> bool:
@@ -43,6 +46,21 @@ class Process:
     def kill(self) -> None:
         if self.pidfd >= 0:
             lib.pidfd_kill(self.pidfd)
+
+    async def end(self) -> bool:
+        """Kill it, and wait without a thread. Returns whether it has exited."""
+        if self.pidfd < 0:
+            return True
+        loop, exited = asyncio.get_running_loop(), asyncio.Event()
+        self.kill()
+        loop.add_reader(self.pidfd, exited.set)
+        timer = loop.call_later(_EXIT_TIMEOUT, exited.set)
+        try:
+            await exited.wait()
+        finally:
+            loop.remove_reader(self.pidfd)
+            timer.cancel()
+        return loop.time() < timer.when()
 
     def close(self) -> None:
         """Kill it, and wait until it is gone."""

@@ -30,6 +30,15 @@ def describe_fault(code: int) -> str:
     return _MACHINE_FAULTS.get(code) or os.strerror(code)
 
 
+def error_of(code: int, guests_words: str) -> Exception:
+    """The exception for an errno of the C core."""
+    if code == errno.EREMOTEIO:
+        return StepFailedError(f"could not {guests_words}")
+    if code in _MACHINE_FAULTS:
+        return MachineError(describe_fault(code))
+    return OSError(code, os.strerror(code))
+
+
 def call(function: Callable[..., int], *arguments: Any, error_text: Any = None) -> int:
     """Call into C, again after each signal whose handler returns.
 
@@ -41,11 +50,7 @@ def call(function: Callable[..., int], *arguments: Any, error_text: Any = None) 
         continue
     if result >= 0:
         return result
-    if result == -errno.EREMOTEIO:
-        raise StepFailedError(f"could not {ffi.string(error_text).decode(errors='replace')}")
-    if -result in _MACHINE_FAULTS:
-        raise MachineError(describe_fault(-result))
-    raise OSError(-result, os.strerror(-result))
+    raise error_of(-result, ffi.string(error_text).decode(errors="replace") if error_text else "")
 
 
 def error_buffer() -> Any:

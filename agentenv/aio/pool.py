@@ -2,18 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import gymnasium
 
+from agentenv import config
+from agentenv._core.results import milliseconds
+from agentenv._threads import Future
 from agentenv.aio.waiting import POLL_SECONDS, Opening, in_thread, until_done, until_ready
+from agentenv.engine.engine import Checkpoint, Engine
+from agentenv.engine.info_buffer import Info
 from agentenv.errors import UsageError
 from agentenv.pool import pool
-from agentenv.pool.loan import Lease
-from agentenv.vector.episodes import Episodes
-from agentenv.vector.ledger import Info
-from agentenv.vector.single import MachineEnv
+from agentenv.pool.lease import Lease
+from agentenv.pool.lender import Lender
+from agentenv.sandbox.sandbox import Processes, drops_processes
+from agentenv.vector.single import read_start
 
 
 class Pool(Opening):
@@ -21,23 +26,23 @@ class Pool(Opening):
 
     def __init__(self, env_id: str, size: int = 8, **options: Any) -> None:
         self._options = {"env_id": env_id, "size": size, **options}
-        self._pool: pool.Pool | None = None
+        self._lender: Lender | None = None
 
     async def _open(self) -> None:
         def start() -> None:
-            self._pool = pool.Pool(**self._options)
+            self._lender = pool.lender_of(pool.Pool(**self._options))
 
         await in_thread(start)
 
     def acquire(self, timeout: float | None = None) -> "Env":
         """Borrow an env, with `await` or `async with`. Closing it returns it."""
-        if not self._pool:
+        if not self._lender:
             raise UsageError("The pool is not open: await it, or use `async with`")
-        return Env(self._pool, timeout)
+        return Env(self._lender, timeout)
 
     async def close(self) -> None:
-        if self._pool:
-            await in_thread(self._pool.close)
+        if self._lender:
+            await in_thread(self._lender.close)
 
 
 class Env(Opening):
@@ -46,74 +51,106 @@ class Env(Opening):
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
 
-    def __init__(self, lender: pool.Pool, timeout: float | None) -> None:
-        self._lender, self._timeout = lender, timeout
+    def __init__(
+        self, lender: Lender, timeout: float | None, place: Future[Lease] | None = None
+    ) -> None:
+        self._lender, self._timeout, self._place = lender, timeout, place
         self._lease: Lease | None = None
         self._turn = asyncio.Lock()
 
     async def _open(self) -> None:
-        lender, turn = self._lender, self._lender._line_up(self._timeout)
+        self._place = self._place or self._lender.line_up(1, self._timeout)[0]
         try:
             async with asyncio.timeout(self._timeout):
-                await until_done(turn)
-        except BaseException as error:
-            lender._leave_line(turn)
-            if isinstance(error, TimeoutError):
-                raise lender._timed_out(self._timeout) from None
-            raise
-        self._lease = lease = lender._lease(turn.result())
-        self.observation_space, self.action_space = lease.observation_space, lease.action_space
+                await until_done(self._place)
+        except TimeoutError:
+            raise self._lender.timed_out(self._timeout) from None
+        self._lease = self._place.result()
+        self._env = env = self._lender.hand_over(self._lease)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
 
     @asynccontextmanager
-    async def _in_use(self) -> AsyncIterator[MachineEnv]:
-        if not self._lease:
+    async def _in_use(self, *, survives_cancellation: bool = False) -> AsyncIterator[Engine]:
+        if not (lease := self._lease):
             raise UsageError("The env is not on loan yet: await it, or use `async with`")
-        loan = self._lease._loan
         async with self._turn:
-            entered = loan.enter_if_ready()
-
-            def enter() -> None:
-                nonlocal entered
-                loan.enter()
-                entered = True
-
+            while not lease.lock.acquire(blocking=False):  # The pool is pausing it.
+                await asyncio.sleep(0.01)
             try:
-                if not entered:
-                    await in_thread(enter)
-                yield loan.env
+                await in_thread(lease.resume) if lease.is_paused else lease.check_running()
+                lease.engine.local.grader.caller_loop = asyncio.get_running_loop()
+                yield lease.engine
             except asyncio.CancelledError:
-                if entered and not loan.ended:
-                    loan.env._episodes.clear([0])
+                if not (lease.ended or survives_cancellation):
+                    lease.engine.clear(0)
                 raise
             finally:
-                if entered:
-                    loan.leave()
+                lease.touch()
+                lease.lock.release()
+            lease.check_running()  # Another thread may have closed the pool meanwhile.
 
     async def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
-        async with self._in_use() as env:
-            orders = await in_thread(env._order, seed, options)  # It may build an image.
-            await until_done(orders[0].machine)
-            await in_thread(env._episodes.take_delivery, orders)
-            return env._first_step()
+        async with self._in_use() as engine:
+            is_named = isinstance(options, dict) and isinstance(options.get("task"), str)
+            arguments = engine, seed, options  # A task's name may mean reading files.
+            start = await in_thread(read_start, *arguments) if is_named else read_start(*arguments)
+            engine.async_reset({0: start})
+            await _until_finished(engine)
+            engine.finish_reset([0])
+            return engine.buffer.observation(0), engine.buffer.info(0)
 
     async def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        async with self._in_use() as env:
-            env._episodes.send([0], [action])
-            await _until_stepped(env._episodes)
-            return env._last_step()
+        async with self._in_use() as engine:
+            engine.send([0], [action])
+            await _until_finished(engine)
+            engine.wait(1, 0)
+            return engine.buffer.take_step(0)
+
+    async def fork(
+        self, count: int = 1, *, processes: Processes = "keep", timeout: float | None = None
+    ) -> list["Env"]:
+        """Borrow `count` more envs, which continue this episode. Close each, as any other.
+
+        It waits up to `timeout` seconds for each to come free. `processes` is as in `Sandbox.fork`.
+        """
+        config.whole_number(
+            "count (with this env, at most the pool's max_size)",
+            count,
+            1,
+            self._lender.max_size - 1,
+        )
+        async with self._in_use(survives_cancellation=True) as engine, AsyncExitStack() as undo:
+            checkpoint = await in_thread(
+                engine.checkpoint, 0, drop_processes=drops_processes(processes)
+            )
+            places = self._lender.line_up(count, timeout)
+            children = [Env(self._lender, timeout, place) for place in places]
+            for child in children:
+                undo.push_async_callback(child.close)
+            for child in children:
+                await child
+            restores = (Env._restore(child, checkpoint) for child in children)
+            for error in await asyncio.gather(*restores, return_exceptions=True):
+                if error:
+                    raise error
+            undo.pop_all()
+        return children
+
+    async def _restore(self, checkpoint: Checkpoint) -> None:
+        async with self._in_use() as engine:
+            await in_thread(engine.restore, checkpoint, [0])
 
     async def close(self) -> None:
-        if self._lease:
+        if self._place:
             async with self._turn:
-                await in_thread(self._lease.close)
+                await in_thread(self._lender.leave_line, self._place)
 
 
-async def _until_stepped(episodes: Episodes) -> None:
+async def _until_finished(engine: Engine) -> None:
     clock = asyncio.get_running_loop().time
-    may_block = bool(episodes.lanes[0].plan.course.task.reward)  # The user's callable may be slow.
-    while not (await in_thread(episodes.wait, 1, 0) if may_block else episodes.wait(1, 0)):
+    while not engine.poll(1, 0):
         start = clock()
-        await until_ready(episodes.fileno())
-        episodes.watched(min(clock() - start, POLL_SECONDS))
+        await until_ready(engine.table.fileno())
+        engine.table.watched(milliseconds(min(clock() - start, POLL_SECONDS)))

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from agentenv._core.channel import GRACE_SECONDS, Channel
+from agentenv._core import channel as core
+from agentenv._core.channel import Channel
 from agentenv.aio.waiting import POLL_SECONDS, Opening, in_thread, until_ready
+from agentenv.backends.base import Machine
 from agentenv.config import StrPath
 from agentenv.errors import MachineError, UsageError
 from agentenv.sandbox import sandbox
@@ -54,9 +56,11 @@ class Sandbox(Opening):
     ) -> sandbox.Result:
         """Cancelling it stops the command, as a time-out would."""
         async with self._turn:
-            channel = self._opened._begin(command, timeout, max_output_bytes, trusted)
+            channel = sandbox.begin_command(
+                sandbox.machine_of(self._opened), command, timeout, max_output_bytes, trusted
+            )
             try:
-                await _until_answered(channel, float(timeout) + GRACE_SECONDS)
+                await _until_answered(channel, float(timeout) + core.GRACE_SECONDS)
             except asyncio.CancelledError:
                 with suppress(MachineError):
                     await in_thread(channel.settle)
@@ -73,11 +77,12 @@ class Sandbox(Opening):
         return await self._call(self._opened.snapshot, processes=processes)
 
     async def fork(self, count: int = 1, *, processes: sandbox.Processes = "keep") -> list[Self]:
-        children = []
-        for box in await self._call(self._opened.fork, count, processes=processes):
-            children.append(child := type(self)())
-            child._box, child._is_open = box, True
-        return children
+        boxes = await self._call(self._opened.fork, count, processes=processes)
+        return [Sandbox._holding(type(self)(), box) for box in boxes]
+
+    def _holding(self, box: sandbox.Sandbox) -> Self:
+        self._box, self._is_open = box, True
+        return self
 
     async def pause(self) -> None:
         await self._call(self._opened.pause)
@@ -91,9 +96,15 @@ class Sandbox(Opening):
     async def close(self) -> None:
         """A command that is running fails."""
         if self._box:
-            if self._turn.locked() and (machine := self._box._machine):
-                machine.process.kill()
+            if self._turn.locked():
+                with suppress(UsageError):
+                    sandbox.machine_of(self._box).process.kill()
             await self._call(self._box.close)
+
+
+async def on_machine(box: Sandbox, job: Callable[[Machine], _Result]) -> _Result:
+    """Run blocking code on a sandbox's machine, in its turn."""
+    return await box._call(lambda: job(sandbox.machine_of(box._opened)))  # noqa: SLF001
 
 
 async def _until_answered(channel: Channel, timeout: float) -> None:

@@ -5,9 +5,11 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
+
+from agentenv._threads import Future
 
 _Result = TypeVar("_Result")
 
@@ -22,8 +24,16 @@ def _threads(pid: int) -> ThreadPoolExecutor:
 
 async def in_thread(job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
     """A thread cannot be stopped, so a cancellation takes effect when the job has ended."""
-    future, cancellation = _threads(os.getpid()).submit(job, *arguments, **options), None
-    while not future.done():
+    future, cancellation = Future[_Result](), None
+
+    def work() -> None:
+        try:
+            future.finish(job(*arguments, **options))
+        except BaseException as error:
+            future.finish(error=error)
+
+    _threads(os.getpid()).submit(work)
+    while not future.done:
         try:
             await until_done(future)
         except asyncio.CancelledError as error:
@@ -34,17 +44,15 @@ async def in_thread(job: Callable[..., _Result], *arguments: Any, **options: Any
 
 
 async def until_done(future: Future[Any]) -> None:
-    """Unlike `wrap_future`, this leaves the future alone when it is cancelled."""
-    if future.done():
-        return
     loop, done = asyncio.get_running_loop(), asyncio.Event()
 
-    def tell(_: object) -> None:
+    def tell() -> None:
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(done.set)
 
-    future.add_done_callback(tell)
-    await done.wait()
+    future.on_done = tell
+    if not future.done:
+        await done.wait()
 
 
 async def until_ready(fd: int, *, to_write: bool = False) -> bool:

@@ -1,28 +1,34 @@
 """What both backends provide: a launcher makes machines, and a machine's state makes more."""
 
 import abc
+import asyncio
 import dataclasses
 import itertools
-import logging
 import math
-import os
 import socket
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-from agentenv._core import lib
-from agentenv._core.channel import Channel
+from agentenv._core import channel, lib
+from agentenv._core.channel import Channel, Reply, Request
+from agentenv._core.jobs import GuestJob, Launch
 from agentenv._core.process import Process
+from agentenv._core.results import error_of, milliseconds
+from agentenv._scheduler import PRIORITY, in_thread, run_guest_job
+from agentenv.backends.client import (
+    GuestClient,
+    GuestState,
+    Pipeline,
+    Service,
+    ServiceError,
+)
 from agentenv.backends.framebuffer import Framebuffer
-from agentenv.backends.profile import Profile
-from agentenv.errors import MachineError, TaskError, host_errors
+from agentenv.errors import host_errors
 from agentenv.images.image import Image
 from agentenv.network.proxy import Dial, EgressProxy
 from agentenv.network.rules import Rules
-
-logger = logging.getLogger("agentenv.images")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +46,11 @@ class MachineSpec:
     cpu_affinity: tuple[int, ...] | None = None
     jailer: int = 0  # the user that Firecracker's jailer drops to, if it is used
     building: bool = False  # its changes will become an image
+
+    @property
+    def keeps_processes(self) -> bool:
+        """Whether its snapshots hold all of it, and not only its files and its shell."""
+        return self.backend == "firecracker"
 
     @property
     def max_changed_bytes(self) -> int:
@@ -78,41 +89,69 @@ def _close_all(files: list[BinaryIO]) -> None:
         file.close()
 
 
-class Service(NamedTuple):
-    name: str
-    script: str  # starts it, and ends once it is healthy
-    timeout: float
-
-
 class Machine(abc.ABC):
-    spec: MachineSpec
-    process: Process
-    channel: Channel
-    framebuffer: Framebuffer | None = None
-    proxy: EgressProxy | None = None
-    profile = Profile()
-    has_shell = False
-    read_only: Sequence[str] = ()
-    driver = ""
-    briefing = ""  # what the set-up added to the instruction
-    first_output = b""  # of the family's first action
-    services: tuple[Service, ...] = ()
-    stopped_services: tuple[Service, ...] = ()  # those that its snapshot could not carry
+    """A guest: its process, the client that talks to it, and its framebuffer.
 
-    def set_profile(self, profile: Profile) -> None:
-        """For what starts from now on."""
-        if profile != self.profile:
-            reply = self.channel.request(lib.WIRE_PROFILE, profile.encode())
-            if reply.flags & lib.WIRE_FAILED:
-                raise TaskError(f"Could not {reply.text}")
-            self.profile = profile
+    A launcher only allots it. Its first `execute` starts it, in the same job as those calls.
+    """
 
-    def start_driver(self, command: str, timeout: float = 0) -> None:
-        """With no time-out, it starts at the first action. The wall must be up."""
-        reply = self.channel.require(lib.WIRE_DRIVER, command.encode(), limit=2048, timeout=timeout)
-        if reply.flags:
-            raise TaskError(f"The env's driver did not get ready:\n{reply.text}".rstrip())
-        self.driver = command
+    def __init__(self, spec: MachineSpec) -> None:
+        self.spec = spec
+        self.process = Process()
+        self.client = GuestClient(Channel(), GuestState())
+        self.framebuffer: Framebuffer | None = None
+        self.proxy: EgressProxy | None = None
+        self.stopped_services: tuple[Service, ...] = ()  # those that its snapshot could not carry
+        self.launch_seconds = 0.0
+        self._launch: Launch | None = None
+
+    @property
+    def channel(self) -> Channel:
+        return self.client.channel
+
+    def pipeline(self) -> Pipeline:
+        """For `execute`. It begins with whatever the machine's start still needs."""
+        return Pipeline(self.client.state)
+
+    async def execute(self, pipeline: Pipeline) -> dict[str, Reply]:
+        """Make the calls, and return their outputs. It is one job of the C core's, unless they
+        carry more than 2 MiB of the host's files."""
+        requests, is_last = iter(pipeline), False
+        try:
+            while not is_last:
+                if pipeline.may_block:
+                    batch, is_last = await in_thread(_next_batch, requests, may_abandon=True)
+                else:
+                    batch, is_last = list(requests), True
+                await self._run(batch)
+        except ServiceError as error:
+            (pipeline := self.pipeline()).inspect("log", error.log_script)
+            raise error.with_log((await self.execute(pipeline))["log"]) from None
+        self.client.state = pipeline.state
+        return pipeline.outputs
+
+    async def _run(self, requests: list[Request]) -> None:
+        launch, self._launch = self._launch, None
+        if not (launch or requests):
+            return
+        grace_ms = milliseconds(channel.GRACE_SECONDS)
+        job = GuestJob(requests, self.channel.fd, launch, PRIORITY.get(), grace_ms)
+        try:
+            await run_guest_job(job)
+        except asyncio.CancelledError:
+            self.process.kill()  # Its channel is useless now.
+            raise
+        finally:
+            if launch:
+                self.launch_seconds = job.launch_seconds
+                self._adopt(*job.machine)
+        if launch:
+            with host_errors("start a machine"):
+                self._check_launch(job)
+        for request, reply in zip(requests, job.replies(), strict=False):
+            request.on_reply(Reply(*reply))
+        if job.error:
+            raise error_of(job.error, job.message)
 
     def open_proxy(self, rules: Rules) -> None:
         if self.proxy:
@@ -127,61 +166,70 @@ class Machine(abc.ABC):
         if proxy:
             proxy.close()
 
+    async def read_frame(self) -> bytes:
+        """A copy of its pixels, if it has a framebuffer."""
+        if not (framebuffer := self.framebuffer):
+            return b""
+        return await in_thread(lambda: framebuffer.read(self.channel).tobytes())
+
+    async def destroy(self) -> None:
+        await in_thread(self.close)
+
+    @abc.abstractmethod
+    def _adopt(self, pid: int, pidfd: int, channel_fd: int) -> None:
+        """Take what a launch has opened, even one that failed."""
+
+    @abc.abstractmethod
+    def _check_launch(self, job: GuestJob) -> None: ...
+
     @abc.abstractmethod
     def _listen(self) -> tuple[socket.socket, Dial]:
         """Where the guest's connections to the proxy arrive, and the way back to its own ports."""
 
-    def start_shell(self, read_only: Sequence[str] = (), *, startup_files: bool = True) -> None:
-        """Put up a new wall, with a new shell inside it."""
-        reply = self.channel.request(
-            lib.WIRE_START,
-            b"".join(os.fsencode(p) + b"\0" for p in read_only),
-            arg=0 if startup_files else lib.WIRE_START_NO_STARTUP_FILES,
-        )
-        if reply.flags & lib.WIRE_SHELL_LOST:
-            logger.warning("The shell's start-up files end or block it, so they were skipped.")
-        if reply.flags & lib.WIRE_FAILED:
-            if reply.flags & lib.WIRE_BAD_PATH:
-                raise TaskError(f"The task's {reply.text}")
-            raise MachineError(f"could not {reply.text}")
-        self.has_shell, self.read_only = True, read_only
-
     @abc.abstractmethod
-    def capture(self, *, drop_processes: bool) -> State:
+    def capture(self, drop_processes: bool) -> State:
         """Take its state, and leave it running. `channel` may be a new one afterwards."""
 
     @abc.abstractmethod
-    def pause(self) -> None: ...
+    async def pause(self) -> None: ...
 
     @abc.abstractmethod
-    def resume(self) -> None: ...
+    async def resume(self) -> None: ...
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
 
+def _next_batch(requests: Iterator[Request]) -> tuple[list[Request], bool]:
+    """Enough to fill one payload, and whether those are the last."""
+    batch, size = [], 0
+    for request in requests:
+        batch.append(request)
+        if (size := size + len(request.payload)) >= lib.WIRE_MAX_ACTION:
+            return batch, False
+    return batch, True
+
+
 class Launcher(abc.ABC):
-    """Does once what all machines of a spec share. Any thread may launch."""
+    """Does once what all machines of a spec share. Making and closing one can block."""
 
     def __init__(self, spec: MachineSpec) -> None:
         self.spec = spec
         self._turns = itertools.count()
 
-    def pin(self, pids: Iterable[int]) -> None:
-        """Give a machine its CPUs, in turn. Threads and children that it starts inherit them."""
-        if cpus := self.spec.cpu_affinity:
-            first = next(self._turns) * self.spec.vcpus
-            for pid in pids:
-                os.sched_setaffinity(
-                    pid, {cpus[(first + i) % len(cpus)] for i in range(self.spec.vcpus)}
-                )
+    def next_cpus(self) -> list[int]:
+        """Those of the host that the next machine is pinned to, if any."""
+        if not (cpus := self.spec.cpu_affinity):
+            return []
+        first = next(self._turns) * self.spec.vcpus
+        return [cpus[(first + offset) % len(cpus)] for offset in range(self.spec.vcpus)]
 
-    def prespawn(self) -> None:  # noqa: B027 (optional)
+    async def prespawn(self) -> None:  # noqa: B027 (optional)
         """Use an idle moment to get ahead with the next launch."""
 
     @abc.abstractmethod
-    def launch(self, state: State | None) -> Machine:
-        """A greeted machine in that state, or a clean one, which may have no shell yet."""
+    async def allot(self, state: State | None) -> Machine:
+        """A machine that will start in that state, or clean, in which case it may have no shell."""
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -37,9 +37,9 @@ class Framebuffer:
             channel.read_into(lib.WIRE_FRAME, self._pixels)
         return self._view.view()
 
-    def show(self, other: "Framebuffer") -> None:
+    def show(self, pixels: bytes) -> None:
         """A clone's framebuffer is blank until its guest draws again."""
-        self._pixels[:] = other._pixels
+        self._pixels[:] = pixels
 
     def close(self) -> None:
         self.file.close()

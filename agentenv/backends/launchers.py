@@ -1,12 +1,10 @@
 """Shares one launcher among all of this process's users of a spec."""
 
+import asyncio
 import dataclasses
-import os
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 
-from agentenv.backends.base import Launcher, Machine, MachineSpec
+from agentenv._scheduler import in_thread
+from agentenv.backends.base import Launcher, MachineSpec
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.backends.host_kernel import require_system_calls
 from agentenv.backends.namespace.launcher import NamespaceLauncher
@@ -21,56 +19,46 @@ _KINDS: dict[str, type[FirecrackerLauncher | NamespaceLauncher]] = {
 class _Entry:
     users: int = 0
     launcher: Launcher | None = None
-    # Starting one can mean unpacking an image, which must not hold up the others.
-    starting: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    starting: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+
+    def start(self, spec: MachineSpec) -> None:
+        require_system_calls()
+        self.launcher = _KINDS[spec.backend](spec)
 
 
-_lock = threading.Lock()
-_entries: dict[MachineSpec, _Entry] = {}
+class Launchers:
+    """A service of the scheduler. A launcher lasts while it has users."""
 
+    def __init__(self) -> None:
+        self._entries: dict[MachineSpec, _Entry] = {}
+        self._closing: set[asyncio.Task[None]] = set()
 
-def acquire_launcher(spec: MachineSpec) -> Launcher:
-    require_system_calls()
-    with _lock:
-        entry = _entries.get(spec) or _entries.setdefault(spec, _Entry())
+    async def acquire(self, spec: MachineSpec) -> Launcher:
+        """The first call can mean unpacking an image, which holds up no other spec."""
+        entry = self._entries.get(spec) or self._entries.setdefault(spec, _Entry())
         entry.users += 1
-    try:
-        with entry.starting:
-            entry.launcher = entry.launcher or _KINDS[spec.backend](spec)
-            return entry.launcher
-    except BaseException:
-        release_launcher(spec)
-        raise
+        try:
+            async with entry.starting:
+                if not entry.launcher:
+                    await in_thread(entry.start, spec)
+        except BaseException:
+            self.release(spec)
+            raise
+        assert entry.launcher
+        return entry.launcher
 
+    def retain(self, spec: MachineSpec) -> None:
+        """Like `acquire`, for a launcher that has a user."""
+        self._entries[spec].users += 1
 
-def release_launcher(spec: MachineSpec) -> None:
-    with _lock:
-        entry = _entries[spec]
+    def release(self, spec: MachineSpec) -> None:
+        entry = self._entries[spec]
         entry.users -= 1
-        if entry.users:
-            return
-        del _entries[spec]
-    if entry.launcher:
-        entry.launcher.close()
+        if not entry.users and self._entries.pop(spec) and entry.launcher:
+            self._closing.add(task := asyncio.ensure_future(in_thread(entry.launcher.close)))
+            task.add_done_callback(self._closing.discard)
 
-
-@contextmanager
-def lone_machine(spec: MachineSpec) -> Iterator[Machine]:
-    """A clean machine, started on this thread."""
-    launcher = acquire_launcher(spec)
-    try:
-        with closing(launcher.launch(None)) as machine:
-            yield machine
-    finally:
-        release_launcher(spec)
-
-
-def _start_afresh() -> None:
-    global _lock, _entries
-    _inherited.append(_entries)
-    _lock, _entries = threading.Lock(), {}
-
-
-# A forked child must neither use its parent's launchers nor let them be collected.
-_inherited: list[object] = []
-os.register_at_fork(after_in_child=_start_afresh)
+    async def close(self) -> None:
+        """Wait until those that were released have closed."""
+        if self._closing:
+            await asyncio.wait(self._closing)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from agentenv.builder import dockerfile, words
 from agentenv.builder.context import read_context
 from agentenv.builder.dockerfile import Instruction
 from agentenv.builder.instructions import Interpreter, declare
+from agentenv.builder.options import BuildOptions
 from agentenv.builder.recipes import Recipe, read_recipe
 from agentenv.builder.stage import Stage, blaming
 from agentenv.errors import ArgumentError, ImageError
@@ -20,7 +22,9 @@ from agentenv.images.archives import read_tar
 from agentenv.images.image import Image
 from agentenv.images.oci import ARCHITECTURE
 from agentenv.images.recipe import image_recipes
-from agentenv.images.sources import BuildOptions, as_docker_means_it, find_image
+from agentenv.images.sources import as_docker_means_it
+
+FindImage = Callable[[str, BuildOptions], Image]  # for the images that a build starts from
 
 MAX_STAGES = 32
 MAX_NESTED_BUILDS = 4
@@ -46,13 +50,19 @@ class _Part(NamedTuple):
 
 class _Build:
     def __init__(
-        self, path: Path, recipe: Recipe | None, options: BuildOptions, place: Path
+        self,
+        path: Path,
+        recipe: Recipe | None,
+        options: BuildOptions,
+        place: Path,
+        find_image: FindImage,
     ) -> None:
         self.options = options
         self.place = place
         self.global_arguments = dict(_PLATFORM)
         self._path = path
         self._recipe = recipe
+        self._find_image = find_image
         self._parts: list[_Part] = []
         self._built: dict[int, Image] = {}
         self._visible = 0  # A stage can use only those before it.
@@ -125,7 +135,7 @@ class _Build:
             within=(*self.options.within, self._path),
         )
         try:
-            return find_image(as_docker_means_it(name), options)
+            return self._find_image(as_docker_means_it(name), options)
         except ArgumentError as error:
             raise ImageError(str(error)) from error
 
@@ -139,7 +149,7 @@ class _Build:
         return read_context(self.options.context or self._path.parent, self._path)
 
 
-def build(path: Path, options: BuildOptions) -> Image:
+def build(path: Path, options: BuildOptions, find_image: FindImage) -> Image:
     """`path` is a Dockerfile or a recipe. Every step that can be is taken from the cache."""
     if path in options.within or len(options.within) > MAX_NESTED_BUILDS:
         raise ImageError(f"{path} is built from itself, or from over {MAX_NESTED_BUILDS} others")
@@ -147,7 +157,7 @@ def build(path: Path, options: BuildOptions) -> Image:
 
     def make(recipe: Recipe | None) -> Image:
         with store.staging_directory() as place:
-            return _Build(path, recipe, options, place).result()
+            return _Build(path, recipe, options, place, find_image).result()
 
     if path.suffix.lower() not in TABLE_SUFFIXES:
         return store.remember(label, make(None), label=label)

@@ -16,11 +16,11 @@ from agentenv.builder import words
 from agentenv.builder.context import find
 from agentenv.builder.dockerfile import Instruction
 from agentenv.builder.download import download
+from agentenv.builder.options import BuildOptions
 from agentenv.builder.stage import Stage
 from agentenv.builder.steps import SCRIPT_PATH, Copy, Run
 from agentenv.errors import ImageError
 from agentenv.images.archives import plain_tar, read_tar, reading, spill
-from agentenv.images.sources import BuildOptions
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_VARIABLES_BYTES = 1 << 17

@@ -12,19 +12,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
-from agentenv.backends import records
 from agentenv.backends.base import MachineSpec
-from agentenv.backends.launchers import lone_machine
+from agentenv.builder.options import BuildOptions
 from agentenv.builder.steps import Copy, Run
 from agentenv.errors import ImageError, MachineError, TaskError
 from agentenv.images import store
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
-from agentenv.images.sources import BuildOptions
 from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
+from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.provisioning.provisioner import temporary_machine
 
 DISK_MIB = 32 << 10
 
@@ -32,14 +31,18 @@ DISK_MIB = 32 << 10
 _MOUNTED = re.compile(r"/(dev|proc|sys)(/|$)")
 
 
+class _StepError(ImageError):
+    """It names its line of the Dockerfile already."""
+
+
 @contextmanager
 def blaming(where: object) -> Iterator[None]:
     try:
         yield
+    except _StepError:  # A step that was put off has failed.
+        raise
     except (ImageError, MachineError, TaskError) as error:
-        if str(error).startswith("line "):  # A step that was put off has failed.
-            raise
-        raise ImageError(f"{where}: {error}") from error
+        raise _StepError(f"{where}: {error}") from error
 
 
 class Stage:
@@ -105,18 +108,17 @@ class Stage:
             building=True,
         )
         tree = read_tar(base.source)
-        with blaming(self._runs[0].where), lone_machine(spec) as machine:
-            if network.needs_proxy:
-                machine.open_proxy(network)
-            for payload in records.encode(e for e in copied if not _MOUNTED.match(e[0])):
-                machine.channel.require(lib.WIRE_UNPACK, payload)
+        launch = LaunchSpec(spec, network=network, needs_shell=False)
+        with blaming(self._runs[0].where), temporary_machine(launch) as machine:
+            client = machine.client
+            client.unpack(entry for entry in copied if not _MOUNTED.match(entry[0]))
             with tqdm(self._runs, disable=None, leave=False, unit="step") as bar:
                 for step in bar:
                     bar.set_description(step.where)
                     with blaming(step.where):
-                        step.apply(machine, proxy_variables(network, "build"))
-            machine.start_shell(startup_files=False)
-            records.apply(tree, machine.channel.pack(spec.max_changed_bytes), spool)
+                        step.apply(client, proxy_variables(network, "build"))
+            client.start_shell(startup_files=False)
+            client.download(tree, spool, spec.max_changed_bytes)
         tree.remove("/dev/shm")
         return tree
 

@@ -8,10 +8,8 @@ import stat
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
-from agentenv.backends import records
-from agentenv.backends.base import Machine
+from agentenv.backends.client import GuestClient
 from agentenv.backends.profile import Profile
 from agentenv.errors import ImageError
 from agentenv.network.proxy import looks_offline
@@ -100,24 +98,17 @@ class Run(NamedTuple):
     def key(self) -> object:
         return self[1:]
 
-    def apply(self, machine: Machine, proxy: dict[str, str]) -> None:
-        for payload in records.encode([(SCRIPT_PATH, Node.file(self.script.encode(), 0o755))]):
-            machine.channel.require(lib.WIRE_UNPACK, payload)
-        machine.set_profile(self.profile.with_variables(proxy))
+    def apply(self, client: GuestClient, proxy: dict[str, str]) -> None:
+        client.unpack([(SCRIPT_PATH, Node.file(self.script.encode(), 0o755))])
+        client.set_profile(self.profile.with_variables(proxy))
         # It also ends whatever the last step left running.
-        machine.start_shell(startup_files=False)
-        command = f"(exec {shlex.join(self.words)})".encode(errors="surrogatepass")
-        reply = machine.channel.require(
-            lib.WIRE_RUN,
-            command[: lib.WIRE_MAX_ACTION + 1],
-            limit=_OUTPUT_BYTES,
-            timeout=RUN_TIMEOUT,
-        )
-        if reply.flags & lib.WIRE_TIMED_OUT:
+        client.start_shell(startup_files=False)
+        reply = client.run(f"(exec {shlex.join(self.words)})", RUN_TIMEOUT, _OUTPUT_BYTES)
+        if reply.timed_out:
             raise ImageError(f"it took more than {RUN_TIMEOUT} s:\n{reply.text}".rstrip())
         if reply.status:
             hint = (
                 "\nIt seems to need the network: open its hosts for the build in allowed_domains."
             )
-            output = reply.text.rstrip() + hint * looks_offline(reply.text)
+            output = reply.text.rstrip() + (hint if looks_offline(reply.text) else "")
             raise ImageError(f"it exited with status {reply.status}:\n{output}")

@@ -15,9 +15,10 @@ import agentenv
 from agentenv.cli.flags import add_json_flag, add_machine_flags, add_network_flags, env_options
 from agentenv.cli.terminal import printable
 from agentenv.config import whole_number
-from agentenv.evaluation.soundness import ROWS, Report, check
+from agentenv.evaluation.soundness import ENV_COUNT, Report, check
 from agentenv.tasks.loading import name_at
 from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.single import engine_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.step_timeout is not None:
         options["step_timeout"] = arguments.step_timeout
     reports = []
-    with agentenv.make_vec(arguments.env, ROWS, **options) as envs:
-        for report in _check_each(envs, envs._episodes.options.tasks, seeds):
+    with agentenv.make_vec(arguments.env, ENV_COUNT, **options) as envs:
+        for report in _check_each(envs, engine_of(envs).options.tasks, seeds):
             reports.append(report)
             if not arguments.json:
                 tqdm.write(printable(_format(report)))

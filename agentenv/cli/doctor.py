@@ -22,10 +22,10 @@ from agentenv.backends.host_kernel import read_setting, require_system_calls
 from agentenv.backends.namespace import cgroups
 from agentenv.backends.namespace.diagnosis import Host
 from agentenv.backends.namespace.ids import choose_id_map
-from agentenv.backends.selection import firecracker_error
 from agentenv.cli.flags import add_json_flag
+from agentenv.engine.local import DESCRIPTORS_PER_ENV
 from agentenv.errors import host_errors
-from agentenv.vector.episodes import DESCRIPTORS_PER_ENV
+from agentenv.resolution.machines import firecracker_error
 
 _ENOUGH_ENVS = 256
 

@@ -11,14 +11,15 @@ import agentenv
 from agentenv import config
 from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.backends.namespace.tree import remove_guest_files
-from agentenv.backends.selection import choose_backend
+from agentenv.builder.options import BuildOptions
 from agentenv.cli.flags import add_json_flag, add_network_flags, allowed_domains
 from agentenv.cli.terminal import printable
+from agentenv.engine.security_policy import SecurityPolicy
 from agentenv.errors import host_errors
 from agentenv.images import store
 from agentenv.images.aliases import follow_aliases, read_aliases, set_alias
-from agentenv.images.sources import BuildOptions, find_image
-from agentenv.vector.policy import Policy
+from agentenv.resolution.images import find_image
+from agentenv.resolution.machines import choose_backend
 
 Result = tuple[Any, str]  # for --json, and for people
 
@@ -67,7 +68,7 @@ def _build(arguments: argparse.Namespace) -> Result:
         raise agentenv.ArgumentError(f"--build-arg takes NAME=VALUE, not {wrong[0]!r}")
     options = BuildOptions(
         backend=choose_backend(config.VmConfig(backend=arguments.backend)),
-        network=Policy.of(allowed_domains(arguments), arguments.policy_file).network.build,
+        network=SecurityPolicy.of(allowed_domains(arguments), arguments.policy_file).network.build,
         mem_size_mib=config.mebibytes("--memory", arguments.memory),
         arguments=dict(each.split("=", 1) for each in arguments.build_arg),
         target=arguments.target,

@@ -17,7 +17,7 @@ from agentenv.config import BACKENDS
 from agentenv.envs.registration import is_registered
 from agentenv.evaluation.replaying import Difference, first_difference
 from agentenv.evaluation.trajectories import Row, read_header, read_rows
-from agentenv.vector.single import MachineEnv
+from agentenv.vector.single import MachineEnv, engine_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,5 +91,5 @@ def _replay_each(
 
 def _depends_on_time(env: gymnasium.Env[Any, Any], episode: Row) -> bool:
     return isinstance(env, MachineEnv) and bool(
-        env._episodes.options.find_task(episode["task"]).time_penalty
+        engine_of(env).options.find_task(episode["task"]).time_penalty
     )

@@ -16,11 +16,11 @@ from tqdm import tqdm
 from agentenv import config
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
 from agentenv.cli.terminal import printable
+from agentenv.engine.options import EnvOptions
 from agentenv.envs.registration import family_of
 from agentenv.errors import ArgumentError
 from agentenv.evaluation.capacity import Trial
 from agentenv.vector.env import MAX_ENVS
-from agentenv.vector.options import EnvOptions
 
 _LIGHT_ACTIONS = {"WebBrowser-v0": "wait", "RestAPI-v0": "GET /", "DataAnalysis-v0": "0"}
 

@@ -13,19 +13,26 @@ import ray
 
 from agentenv import _telemetry, config
 from agentenv._frozen import Frozen
-from agentenv.distributed.courier import Courier
-from agentenv.distributed.link import Link, NodeLostError
-from agentenv.distributed.node import Node
+from agentenv.distributed.blob_sender import BlobSender
+from agentenv.distributed.node_actor import NodeActor
+from agentenv.distributed.node_client import NodeClient, NodeLostError
+from agentenv.engine.options import EnvOptions
 from agentenv.errors import AgentEnvError, ArgumentError, HostError
-from agentenv.vector.options import EnvOptions
 
 _LOOK_SECONDS = 1.0
 _LATECOMER_SECONDS = 10.0
 _CALL_SECONDS = 30.0
+_ACTOR_THREADS = 64  # Exchanges must find one, however many blobs are on their way.
 _NODE_LABEL = "ray.io/node-id"
 
 
+class NoNodeError(HostError):
+    """No node is left to run on. Unlike other errors of a start, it stops the trainer."""
+
+
 class ClusterOptions(NamedTuple):
+    """Where Ray is, and what each node must have. docs/scaling.md describes them."""
+
     address: str | None = None
     resources: Mapping[str, float] = Frozen({"CPU": 0.25})
     min_nodes: int = 1
@@ -57,6 +64,8 @@ def _connect(address: str | None) -> None:
 
 
 class Cluster:
+    """The nodes in use. One thread at a time may look for more, while others read them."""
+
     def __init__(
         self,
         size: int,
@@ -64,24 +73,25 @@ class Cluster:
         options: ClusterOptions,
         quotas: Sequence[Mapping[str, int]],
     ) -> None:
-        self.links: dict[str, Link] = {}
+        self.clients: dict[str, NodeClient] = {}
         self.backend = ""
+        self._is_closed = False
         self._options = options
         self._cpus: dict[str, float] = {}  # of each node that is large enough
         self._scouts: dict[Any, tuple[Any, str | None]] = {}  # by its call: an actor, and its node
         self._unfit: dict[str, AgentEnvError] = {}
         self._next_look = 0.0
-        self._usages: dict[Link, _telemetry.Usage] = {}
-        self.courier = Courier(env)
+        self._usages: dict[NodeClient, _telemetry.Usage] = {}
+        self.sender = BlobSender(env)
         try:
-            self._machine = self.courier.machine_parcels()
+            self._machine = self.sender.machine_blobs()
             vm = dataclasses.replace(
                 env.vm, backend=env.vm.backend or os.environ.get("AGENTENV_BACKEND")
             )
             bare = dataclasses.replace(env, vm=vm, tasks=())
             self._opening = size, bare, len(env.tasks), self._machine, quotas
             _connect(options.address)
-            self._await_a_node()
+            self.await_a_node()
             deadline = time.monotonic() + _LATECOMER_SECONDS
             while any(node for _, node in self._scouts.values()) and time.monotonic() < deadline:
                 self._admit(_LOOK_SECONDS)
@@ -90,38 +100,45 @@ class Cluster:
             raise
         _telemetry.clusters.add(self)
 
-    def place(self, current: Link | None) -> Link:
-        """The node for an env's next episode. Envs are spread in proportion to the nodes' CPUs."""
-        self._await_a_node()
-        best = min(self.links.values(), key=lambda link: (len(link.rows) + 1) / link.cpus)
-        if current and len(current.rows) / current.cpus <= (len(best.rows) + 1) / best.cpus:
-            return current
-        return best
+    def live_nodes(self) -> list[NodeClient]:
+        return [client for client in list(self.clients.values()) if not client.lost]
 
-    def drop(self, lost: NodeLostError) -> None:
-        if self.links.get(lost.link.node_id) is lost.link:  # It may have a successor by now.
-            del self.links[lost.link.node_id]
-            _telemetry.log(logging.WARNING, "node_lost", node=lost.link.node_id, error=str(lost))
-        ray.kill(lost.link.actor)
-        self._next_look = 0
+    def place(self, current: NodeClient | None, count: int) -> NodeClient:
+        """The node for `count` envs' next episode. Envs are spread in proportion to the CPUs."""
+        best = min(self.live_nodes(), key=lambda each: (len(each.env_ids) + count) / each.cpus)
+        if not current or current.lost:
+            return best
+        gains = (len(best.env_ids) + count) / best.cpus < len(current.env_ids) / current.cpus
+        return best if gains else current
 
-    def _await_a_node(self) -> None:
+    def is_look_due(self) -> bool:
+        return time.monotonic() >= self._next_look or len(self.live_nodes()) < len(self.clients)
+
+    def await_a_node(self) -> None:
+        """Drop lost nodes, admit new ones, and block while there is none."""
+        for node, client in list(self.clients.items()):
+            if client.lost:
+                del self.clients[node]
+                _telemetry.log(logging.WARNING, "node_lost", node=node, error=str(client.lost))
+                ray.kill(client.actor)
+                self._next_look = 0
         deadline = time.monotonic() + self._options.node_timeout
         self._look(0)
-        while not self.links:
+        while not (self.clients or self._is_closed):
             is_late = time.monotonic() > deadline
             has_hope = self.backend or any(node for _, node in self._scouts.values())
             if self._unfit and (is_late or not (has_hope or self._options.min_nodes > 1)):
-                raise next(iter(self._unfit.values()))
+                error = next(iter(self._unfit.values()))
+                raise NoNodeError(str(error)) if self.backend else error
             if is_late:
-                raise HostError(
+                raise NoNodeError(
                     f"No node of Ray had {self._options.resources} free "
                     f"within {self._options.node_timeout:g} s"
                 )
             self._next_look = 0
             self._look(_LOOK_SECONDS)
 
-    def _look(self, patience: float) -> None:
+    def _look(self, timeout: float) -> None:
         if time.monotonic() < self._next_look:
             return
         wanted = self._options.resources.items()
@@ -131,81 +148,88 @@ class Cluster:
             if node["Alive"] and all(node["Resources"].get(name, 0) >= n for name, n in wanted)
         }
         sought = [node for _, node in self._scouts.values()]
-        for node in self._cpus.keys() - {*self.links, *self._unfit, *sought}:
+        for node in self._cpus.keys() - {*self.clients, *self._unfit, *sought}:
             self._send_scout(node, node)
         # These wait for nodes that do not exist yet, which is what the autoscaler acts on.
         usable = len(self._cpus.keys() - self._unfit.keys())
         for _ in range(self._options.min_nodes - usable - sought.count(None)):
             self._send_scout(None, f"!in({','.join(self._cpus) or 'none'})")
-        self._admit(patience)
+        self._admit(timeout)
         self._next_look = time.monotonic() + _LOOK_SECONDS
 
     def _send_scout(self, node: str | None, selector: str) -> None:
         resources = dict(self._options.resources)
         actor = (
-            ray.remote(Node)
+            ray.remote(NodeActor)
             .options(
                 num_cpus=resources.pop("CPU", 0),
                 num_gpus=resources.pop("GPU", 0),
                 memory=resources.pop("memory", None),
                 resources=resources,
                 label_selector={_NODE_LABEL: selector},
-                max_concurrency=4,
+                max_concurrency=_ACTOR_THREADS,
             )
             .remote()
         )
         self._scouts[actor.where.remote()] = actor, node
 
-    def _admit(self, patience: float) -> None:
-        ray.wait(list(self._scouts), timeout=patience)
+    def _admit(self, timeout: float) -> None:
+        ray.wait(list(self._scouts), timeout=timeout)
         for call in ray.wait(list(self._scouts), num_returns=len(self._scouts) or 1, timeout=0)[0]:
-            link = Link(self._scouts.pop(call)[0], "", 1)
+            client = NodeClient(self._scouts.pop(call)[0], "", 1)
             with suppress(NodeLostError):
-                self._open(link, link.get(call))
+                self._open(client, client.ask("where"))
         for call, (actor, node) in list(self._scouts.items()):
-            is_enough = len(self.links) >= self._options.min_nodes
-            if (node in self.links or node not in self._cpus) if node else is_enough:
+            is_enough = len(self.clients) >= self._options.min_nodes
+            if (node in self.clients or node not in self._cpus) if node else is_enough:
                 del self._scouts[call]
                 ray.kill(actor)
 
-    def _open(self, link: Link, node: str) -> None:
-        if node in self.links or node in self._unfit:
-            ray.kill(link.actor)
+    def _open(self, client: NodeClient, node: str) -> None:
+        if node in self.clients or node in self._unfit or self._is_closed:
+            ray.kill(client.actor)
             return
         known = (each for each in ray.nodes() if each["NodeID"] == node)
-        link.node_id, link.cpus = node, next(known)["Resources"].get("CPU", 1)
+        client.node_id, client.cpus = node, next(known)["Resources"].get("CPU", 1)
         try:
-            for parcel in self._machine.values():
-                self.courier.deliver(link, parcel)
-            backend = link.ask("open", *self._opening)
+            for blob in self._machine.values():
+                self.sender.send_blob(client, blob)
+            backend = client.ask("open", *self._opening)
+        except NodeLostError:
+            raise
         except AgentEnvError as error:
             self._unfit[node] = error
-            ray.kill(link.actor)
+            ray.kill(client.actor)
             if len(self._cpus) > 1:
                 warnings.warn(
                     f"The node {node[:12]} is left out: {error}", RuntimeWarning, stacklevel=2
                 )
             return
-        self.links[node], self.backend = link, self.backend or backend
+        self.clients[node], self.backend = client, self.backend or backend
         _telemetry.log(logging.INFO, "node_joined", node=node, backend=backend)
 
     def usages(self) -> list[_telemetry.Usage]:
         """A lost node's CPU time stays in the sum, so that it never falls."""
-        calls = {link: link.actor.usage.remote() for link in list(self.links.values())}
+        calls = {client: client.actor.usage.remote() for client in list(self.clients.values())}
         self._usages = {
             k: _telemetry.Usage(cpu_seconds=v.cpu_seconds) for k, v in self._usages.items()
         }
-        for link, call in calls.items():
+        for client, call in calls.items():
             with suppress(ray.exceptions.RayError):
-                self._usages[link] = ray.get(call, timeout=_LOOK_SECONDS * 5)
+                self._usages[client] = ray.get(call, timeout=_LOOK_SECONDS * 5)
         return list(self._usages.values())
 
     def close(self) -> None:
-        links, self.links = list(self.links.values()), {}
+        if self._is_closed:
+            return
+        self._is_closed = True
+        clients, self.clients = list(self.clients.values()), {}
         if ray.is_initialized():
-            calls = [link.actor.close.remote() for link in links]
+            calls = [client.actor.close.remote() for client in clients]
             ray.wait(calls, num_returns=len(calls) or 1, timeout=_CALL_SECONDS)
-            for actor in [link.actor for link in links] + [a for a, _ in self._scouts.values()]:
+            for actor in [client.actor for client in clients] + [
+                a for a, _ in list(self._scouts.values())
+            ]:
                 ray.kill(actor)
         self._scouts.clear()
-        self.courier.close()
+        self.sender.close()

@@ -1,20 +1,21 @@
-"""The vector env, with its episode loop on other hosts."""
+"""The vector env, with its machines on other hosts."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from agentenv.distributed.cluster import ClusterOptions
-from agentenv.distributed.episodes import RemoteEpisodes
+from agentenv.distributed.executor import RayExecutor
+from agentenv.engine.options import EnvOptions
 from agentenv.envs.registration import family_of, recordable, spec_of
 from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.episodes import Episodes
-from agentenv.vector.options import EnvOptions
 
 
 class DistributedVectorEnv(MachineVectorEnv):
+    """A vector env whose machines are spread over a Ray cluster."""
+
     names: Sequence[str] = ()
-    """Of each row's worker, if a `DistributedEnvManager` made it."""
+    """Of each env's worker, if a `DistributedEnvManager` made it."""
 
     def __init__(
         self,
@@ -30,16 +31,14 @@ class DistributedVectorEnv(MachineVectorEnv):
         super().__init__(num_envs, **options)
         self.spec = dataclasses.replace(spec_of(env_id), kwargs=options)
 
-    def _open_episodes(self, options: EnvOptions) -> Episodes:
-        self._remote = RemoteEpisodes(
-            self.num_envs, options, self.autoreset_mode, self._cluster_options, self._quotas
-        )
-        return cast(Episodes, self._remote)
+    def _open_executor(self, options: EnvOptions) -> RayExecutor:
+        self._remote = RayExecutor(self.num_envs, options, self._cluster_options, self._quotas)
+        return self._remote
 
     @property
     def nodes(self) -> list[str | None]:
         """Ray's id of the node that each env is on, or None while it is on none."""
-        return [self._remote.node_of(row) for row in range(self.num_envs)]
+        return [self._remote.node_of(env_id) for env_id in range(self.num_envs)]
 
 
 def make_vec(env_id: str, num_envs: int = 1, **options: Any) -> DistributedVectorEnv:

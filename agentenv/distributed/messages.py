@@ -1,17 +1,16 @@
 """What passes between the trainer and a node."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from agentenv.engine.episode import EpisodeRequest
+from agentenv.engine.info_buffer import Info, StepResult
 from agentenv.errors import AgentEnvError
 from agentenv.images.image import Settings
 from agentenv.tasks.task import Task
-from agentenv.vector.ledger import Ending, Info
-from agentenv.vector.seeds import Seeds
 
 
-class Parcel(NamedTuple):
+class BlobRef(NamedTuple):
     """An image, or else a file or folder of the trainer's host, known by its archive's hash."""
 
     digest: str
@@ -19,27 +18,45 @@ class Parcel(NamedTuple):
 
 
 class PackedTask(NamedTuple):
-    """`task` lacks the `fields` that named things on the trainer's host. They hold parcels."""
+    """`task` lacks the `fields` that named things on the trainer's host. They hold blob refs."""
 
     task: Task
     fields: Mapping[str, Any]
-    problem: AgentEnvError | None = None
+    error: AgentEnvError | None = None
 
 
-@dataclasses.dataclass
-class Orders:
-    vacate: list[int] = dataclasses.field(default_factory=list)
-    restart: dict[int, Seeds] = dataclasses.field(default_factory=dict)
-    step: dict[int, str] = dataclasses.field(default_factory=dict)
+class StartEpisode(NamedTuple):
+    """An explicit task travels apart, with a number by which the node knows it again."""
 
-    def __bool__(self) -> bool:
-        return bool(self.vacate or self.restart or self.step)
+    request: EpisodeRequest
+    explicit: tuple[int, PackedTask] | None
+
+
+class Prefetch(NamedTuple):
+    request: EpisodeRequest | None
+
+
+class TakeStep(NamedTuple):
+    line: str
+    age_ms: int  # The episode's clock is the trainer's.
+
+
+class Vacate(NamedTuple):
+    """The env's episode is dropped, with its spare if it has moved to another node."""
+
+    has_moved: bool
+
+
+Command = StartEpisode | Prefetch | TakeStep | Vacate
 
 
 class Report(NamedTuple):
-    row: int
+    """The answer to a `StartEpisode` or a `TakeStep`."""
+
+    env_id: int
     observation: Any
     info: Info
-    ending: Ending | None = None
+    result: StepResult
     instruction: str | None = None  # at the start of an episode
+    start_error: BaseException | None = None
     frame: Any = None  # for `render`

@@ -14,10 +14,10 @@ from typing import Any
 import gymnasium
 
 from agentenv import config
+from agentenv.engine.family import Step
 from agentenv.errors import ArgumentError
 from agentenv.tasks.start import SYSTEM
 from agentenv.tasks.task import Files, Solver, Task
-from agentenv.vector.family import Step
 
 GUEST = Path(__file__).with_name("guest")
 
@@ -70,8 +70,8 @@ def shop_task(name: str, server: str, solution: Solver, *, setup: str = "", **fi
     )
 
 
-def server_error(throw: float) -> HTTPStatus:
-    return HTTPStatus((429, 500, 502, 503, 504)[int(throw * 5)])
+def server_error(draw: float) -> HTTPStatus:
+    return HTTPStatus((429, 500, 502, 503, 504)[int(draw * 5)])
 
 
 def quoted_in(text: str) -> list[str]:

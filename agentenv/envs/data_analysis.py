@@ -10,6 +10,9 @@ import gymnasium
 import numpy as np
 
 from agentenv import config
+from agentenv.engine.family import HookedFamily, Setting, Step, delay
+from agentenv.engine.options import output_limit_of
+from agentenv.engine.spaces import AnyText
 from agentenv.envs.common import (
     GUEST,
     Parts,
@@ -23,10 +26,7 @@ from agentenv.envs.common import (
 from agentenv.errors import ArgumentError
 from agentenv.tasks.task import Task
 from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.family import Family, Setting, Step, delay
-from agentenv.vector.options import output_limit_of
 from agentenv.vector.single import MachineEnv
-from agentenv.vector.spaces import AnyText
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".sqlite", ".db")
 _MAX_CELL = 1 << 17
@@ -82,7 +82,7 @@ def _sales_tasks() -> tuple[Task, ...]:
     )
 
 
-class DataAnalysis(Family):
+class DataAnalysis(HookedFamily):
     image = "data"
     first_action = '""'
 
@@ -98,7 +98,7 @@ class DataAnalysis(Family):
         self._parts = Parts(observe, {"text": AnyText(), "plot": plot})
         self.observation_space, self.action_space = self._parts.space, AnyText()
 
-    def _configure(self, options: dict[str, Any]) -> None:
+    def configure(self, options: dict[str, Any]) -> None:
         if "plot" in self._parts.names or options.get("render_mode"):
             self.frame_shape = (*self._plot_size[::-1], 3)
         settings = {"plot_size": self._plot_size, "max_reply_bytes": output_limit_of(options)}
@@ -126,23 +126,23 @@ class DataAnalysis(Family):
         )
         return self._parts.pick({"text": text + step.notice, "plot": step.frame})
 
-    def _as_action(self, script: str) -> str:
+    def as_action(self, script: str) -> str:
         return f"import os; os.system({script!r})"
 
-    def _first_action_in(self, setting: Setting) -> str:
+    def first_action_in(self, setting: Setting) -> str:
         update = f"__import__('os').environ.update({dict(setting.variables)!r})"
         return json.dumps(f"{update}; __import__('time').tzset()")
 
     @property
-    def _surprises(self) -> tuple[str, ...]:
+    def surprises(self) -> tuple[str, ...]:
         return "slow", "failure"
 
-    def _surprise(self, kind: str, line: str, throw: float) -> str:
+    def inject(self, kind: str, line: str, draw: float) -> str:
         if json.loads(line).strip() == "submit":
             return line
         if kind == "failure":
             return json.dumps("raise BlockingIOError(11, 'Resource temporarily unavailable')")
-        return json.dumps(f"__import__('time').sleep({delay(throw)})\n{json.loads(line)}")
+        return json.dumps(f"__import__('time').sleep({delay(draw)})\n{json.loads(line)}")
 
 
 def _find_tables(given: Any) -> dict[str, Path]:

@@ -2,18 +2,19 @@
 
 import re
 import zlib
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from agentenv import config
+from agentenv.engine.spaces import AnyText, join
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.spaces import AnyText
+from agentenv.vector.wrapper import OpenVectorWrapper
 
 
 class _Codec:
@@ -53,7 +54,7 @@ class _Numeric(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._codec.words(text), *rest
 
 
-class _NumericVector(VectorWrapper):
+class _NumericVector(OpenVectorWrapper):
     def __init__(self, envs: VectorEnv, codec: _Codec) -> None:
         super().__init__(envs)
         self._codec = codec
@@ -66,20 +67,30 @@ class _NumericVector(VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         texts, info = self.env.reset(seed=seed, options=options)
-        return np.stack([self._codec.words(text) for text in texts]), info
+        return self._words(texts), info
 
     def step(self, actions: Any) -> Any:
-        commands: Any = [self._codec.command(action) for action in actions]
-        texts, *rest, info = self.env.step(commands)
-        for row in np.flatnonzero(info.get("_final_obs", ())):
-            info["final_obs"][row] = self._codec.words(info["final_obs"][row])
-        return np.stack([self._codec.words(text) for text in texts]), *rest, info
+        return self._observe(*self.env.step([self._codec.command(action) for action in actions]))
 
-    def __enter__(self) -> Self:
-        return self
+    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
+        """As in the env itself, an action that an autoreset ignores may be None."""
+        self.env.send([None if a is None else self._codec.command(a) for a in actions], env_ids)
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def recv(self, min_count: int = 1, timeout: float | None = None) -> Any:
+        return self._observe(*self.env.recv(min_count, timeout))
+
+    def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
+        texts, info = self.env.fork(source, env_ids, **options)
+        return self._words(texts), info
+
+    def _observe(self, texts: Sequence[str], *rest: Any) -> Any:
+        info = rest[-1]
+        for at in np.flatnonzero(info.get("_final_obs", ())):
+            info["final_obs"][at] = self._codec.words(info["final_obs"][at])
+        return self._words(texts), *rest
+
+    def _words(self, texts: Sequence[str]) -> Any:
+        return join(self.single_observation_space, list(map(self._codec.words, texts)))
 
 
 def numeric(env: Any, commands: Sequence[str], features: int = 256) -> Any:

@@ -1,6 +1,7 @@
 """Registers the envs with Gymnasium, and makes them by id."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -8,10 +9,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from agentenv import config
+from agentenv.engine.family import Family
 from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.family import Family
-from agentenv.vector.single import MachineEnv
+from agentenv.vector.single import MachineEnv, engine_of, open_like
 
 _BUILT_IN = {
     "Terminal-v0": "terminal:Terminal",
@@ -86,8 +87,27 @@ def make(env_id: str, **options: Any) -> gymnasium.Env[Any, Any]:
 
 
 def make_vec(env_id: str, num_envs: int = 1, **options: Any) -> MachineVectorEnv:
-    """Make a vector env. It takes the options of `make`, and `autoreset_mode` and `copy`."""
+    """Make a vector env, with the options of `make`, `autoreset_mode`, `copy` and `group_size`."""
     envs = gymnasium.make_vec(
         spec_of(env_id), num_envs, "vector_entry_point", **recordable(options)
     )
     return cast(MachineVectorEnv, envs)
+
+
+class EnvFactory:
+    """Makes single envs, one for each thread, that share resolved tasks and reward workers."""
+
+    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
+        self._env_id, self._options = env_id, recordable(options)
+        self._made: weakref.WeakSet[MachineEnv] = weakref.WeakSet()
+
+    def __call__(self) -> MachineEnv:
+        if other := next((env for env in self._made if engine_of(env).table.is_open), None):
+            env = open_like(other, self._options)
+        else:
+            env = cast(MachineEnv, make(self._env_id, **self._options))
+        self._made.add(env)
+        return env
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EnvFactory, (self._env_id, self._options)

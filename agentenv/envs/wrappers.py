@@ -1,4 +1,4 @@
-"""Wrappers against overfitting to the simulation.
+"""Wrappers for domain randomization and fault injection.
 
 Their work is done in the guest, while a spare warms up or as an action is sent. So each sets an
 option of the env inside it, which `make` takes too, and which a recording keeps.
@@ -11,9 +11,10 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from agentenv.engine.randomization import HARMLESS_VARIATIONS
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.chance import HARMLESS_VARIATIONS
-from agentenv.vector.episodes import Episodes
+from agentenv.vector.env import MachineVectorEnv
+from agentenv.vector.single import MachineEnv, engine_of
 from agentenv.vector.wrapper import OpenVectorWrapper
 
 
@@ -26,7 +27,10 @@ class _Wrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def _wrap(env: Any, option: str, value: Any) -> Any:
     inner = getattr(env, "unwrapped", None)
-    if not inner or not isinstance(episodes := getattr(inner, "_episodes", None), Episodes):
+    if (
+        not isinstance(inner, MachineEnv | MachineVectorEnv)
+        or not (engine := engine_of(inner)).is_local
+    ):
         raise ArgumentTypeError(
             f"Only a local env of agentenv can be wrapped. Give others the option {option}."
         )
@@ -36,8 +40,10 @@ def _wrap(env: Any, option: str, value: Any) -> Any:
             raise ArgumentError(reason)
         layer = layer.env
     if option == "surprises":
-        value = {**episodes.options.surprises, **value}
-    episodes.adopt(dataclasses.replace(episodes.options, **{option: value}))
+        value = {**engine.options.surprises, **value}
+    options = dataclasses.replace(engine.options, **{option: value})
+    engine.local.set_options(options, range(getattr(inner, "num_envs", 1)))
+    engine.options = options
     if inner.spec:
         inner.spec = dataclasses.replace(inner.spec, kwargs={**inner.spec.kwargs, option: value})
     return OpenVectorWrapper(env) if isinstance(env, VectorEnv) else _Wrapper(env)

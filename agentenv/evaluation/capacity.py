@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AutoresetMode
 
 from agentenv.backends.usage import available_memory, available_processes, machine_metrics
+from agentenv.engine.engine import Engine
+from agentenv.engine.episode import Start
+from agentenv.engine.options import EnvOptions
 from agentenv.errors import ArgumentError, HostError, MachineError
-from agentenv.vector.episodes import Episodes
-from agentenv.vector.options import EnvOptions
 
 # Of each resource, this share of what was free at the start is left alone.
 _RESERVE = 0.25
@@ -55,11 +56,13 @@ def _goals(most: int) -> Iterator[int]:
 
 
 class Trial:
+    """One run of `agentenv stress`, on up to `most` envs."""
+
     def __init__(self, options: EnvOptions, most: int, action: Any, slowest: float) -> None:
         self.levels: list[Level] = []
         self._most, self._action, self._slowest = most, action, slowest
-        self._episodes = Episodes(most, options, AutoresetMode.NEXT_STEP, warm=False)
-        self.backend, self.close = self._episodes.backend, self._episodes.close
+        self._engine = Engine(most, options, AutoresetMode.NEXT_STEP, warm=False)
+        self.backend, self.close = self._engine.backend, self._engine.close
         self._count = 0
         self._cpu_busy = 0.0
 
@@ -67,7 +70,7 @@ class Trial:
         fall = self._at_start["memory"] - available_memory()
         return max(fall, 0) if fall > _CLEAR_BYTES or self._count >= _CLEAR_COUNT else None
 
-    def _room(self, *, warily: bool = False) -> dict[str, int]:
+    def _capacity(self, *, warily: bool = False) -> dict[str, int]:
         """How many machines each resource holds, at what they have cost so far."""
         free = _free()
         taken = {name: self._at_start[name] - left for name, left in free.items()}
@@ -78,11 +81,13 @@ class Trial:
         return {name: int(self._count * (1 + spare[name] / max(taken[name], 1))) for name in free}
 
     def run(self, on_progress: Callable[[int], object]) -> dict[str, Any]:
-        self._episodes.reset({0: (0, None)})  # What all machines share is not counted.
+        self._engine.reset({0: Start(0)})  # What all machines share is not counted.
         self._step([0])
-        if self._episodes.rows.info(0)["exit_code"] in (126, 127):
-            raise ArgumentError(f"The action cannot be run: {self._episodes.rows.text(0).strip()}")
-        self._episodes.clear([0])
+        if self._engine.buffer.info(0)["exit_code"] in (126, 127):
+            raise ArgumentError(
+                f"The action cannot be run: {self._engine.local.buffer.text(0).strip()}"
+            )
+        self._engine.clear(0)
         self._at_start = _free()
         stopped_by, error = "", ""
         try:
@@ -102,40 +107,40 @@ class Trial:
         """Returns the resource that is nearly used up, if one is."""
         first, starting, scarce = self._count, 0.0, ""
         while self._count < goal:
-            room = self._room(warily=True) if self._count else {"": 2}
-            # Half of the room at most, since the next machines may be larger.
+            capacity = self._capacity(warily=True) if self._count else {"": 2}
+            # Half of the capacity at most, since the next machines may be larger.
             if (
                 wanted := min(
-                    goal - self._count, _BATCH, (min(room.values()) - self._count + 1) // 2
+                    goal - self._count, _BATCH, (min(capacity.values()) - self._count + 1) // 2
                 )
             ) < 1:
-                scarce = min(room, key=room.__getitem__)
+                scarce = min(capacity, key=capacity.__getitem__)
                 break
-            rows, start = range(self._count, self._count + wanted), time.perf_counter()
-            self._episodes.reset({row: (row, None) for row in rows})
+            env_ids, start = range(self._count, self._count + wanted), time.perf_counter()
+            self._engine.reset({env_id: Start(env_id) for env_id in env_ids})
             starting += time.perf_counter() - start
-            self._step(list(rows))
+            self._step(list(env_ids))
             self._count += wanted
             on_progress(wanted)
         if self._count > first:
             self.levels.append(self._measure(starting / (self._count - first)))
         return scarce
 
-    def _step(self, rows: list[int]) -> float:
-        episodes, start = self._episodes, time.perf_counter()
-        episodes.send(rows, [self._action] * len(rows))
-        episodes.wait(len(rows))
-        while episodes.rows.endings:
-            if error := episodes.rows.endings.popitem()[1].error:
+    def _step(self, env_ids: list[int]) -> float:
+        engine, start = self._engine, time.perf_counter()
+        engine.send(env_ids, [self._action] * len(env_ids))
+        engine.wait(len(env_ids))
+        while engine.buffer.results:
+            if error := engine.buffer.results.popitem()[1].error:
                 raise MachineError(error)
         return time.perf_counter() - start
 
     def _measure(self, start_seconds: float) -> Level:
-        rows, rounds = list(range(self._count)), list[float]()
-        alone = statistics.median(self._step([row % self._count]) for row in range(9))
+        env_ids, rounds = list(range(self._count)), list[float]()
+        alone = statistics.median(self._step([env_id % self._count]) for env_id in range(9))
         before = _cpu_ticks()
         while sum(rounds) < _ROUNDS_SECONDS:
-            rounds.append(self._step(rows))
+            rounds.append(self._step(env_ids))
         busy, total = (now - then for now, then in zip(_cpu_ticks(), before, strict=True))
         self._cpu_busy, each = busy / max(total, 1), statistics.median(rounds)
         mib, taken = self._count * 2**20, self._memory_taken()
@@ -150,22 +155,22 @@ class Trial:
         )
 
     def _report(self, stopped_by: str, error: str) -> dict[str, Any]:
-        last, room = self.levels[-1], self._room()
+        last, capacity = self.levels[-1], self._capacity()
         most_steps = last.steps_per_second / max(self._cpu_busy, 0.01)  # with every CPU busy
-        room["cpu"] = int(most_steps * self._slowest)
+        capacity["cpu"] = int(most_steps * self._slowest)
         if stopped_by in ("latency", "failure"):
             in_time = self._slowest * 1000
-            room[stopped_by] = max(
+            capacity[stopped_by] = max(
                 (each.machines for each in self.levels if each.round_ms <= in_time), default=0
             )
-        bottleneck = min(room, key=room.__getitem__)
+        bottleneck = min(capacity, key=capacity.__getitem__)
         return {
             "backend": self.backend,
             "levels": [level._asdict() for level in self.levels],
             "reached": last.machines,
-            "holds": room[bottleneck],
+            "holds": capacity[bottleneck],
             "bottleneck": bottleneck,
-            "room": room,
-            "steps_per_second": min(most_steps, max(room[bottleneck], 1) / last.step_ms * 1000),
+            "room": capacity,
+            "steps_per_second": min(most_steps, max(capacity[bottleneck], 1) / last.step_ms * 1000),
             "error": error,
         }

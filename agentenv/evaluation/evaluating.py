@@ -7,22 +7,22 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import gymnasium
 from tqdm import tqdm
 
 from agentenv import config
 from agentenv._storage import OwnedDirectory
-from agentenv.envs.registration import make, recordable
+from agentenv.engine.info_buffer import StepResult
+from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
 from agentenv.evaluation.recording import Episode, describe
 from agentenv.evaluation.statistics import summarise
 from agentenv.evaluation.trajectories import Row, Writer, read_rows
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task
-from agentenv.vector.ledger import Ending
-from agentenv.vector.single import MachineEnv, check_seed
+from agentenv.vector.single import MachineEnv, check_seed, engine_of
 
 Policy = Callable[[Any], Any] | str
 Moves = Generator[Any, Any, None]
@@ -54,7 +54,7 @@ def _moves(policy: Policy, env: gymnasium.Env[Any, Any], task: Task, first: Any)
 def _play(
     policy: Policy, env: MachineEnv, writer: Writer, index: int, seed: int, attempt: int
 ) -> None:
-    tasks = env._episodes.options.tasks
+    tasks = engine_of(env).options.tasks
     about = {"task": name_at(tasks, index), "seed": seed}
     try:
         task = tasks[index]
@@ -62,7 +62,7 @@ def _play(
             raise TaskError(f"The task {task.name!r} has no solution")
         observation, _ = env.reset(seed=seed, options={"task": task})
     except (TaskError, ImageError, MachineError) as error:
-        Episode(writer, "", about).finish(True, Ending.bad_start(error)._asdict())
+        Episode(writer, "", about).finish(True, StepResult.failed_start(error)._asdict())
         return
     env.action_space.seed(seed + (attempt << 64))
     episode, sent = Episode(writer, observation, about), None
@@ -113,12 +113,10 @@ def evaluate(
         raise ArgumentTypeError(f"seeds must be a list or a range, not {seeds!r:.80}")
     config.whole_number("attempts", attempts, 1, 1000)
     config.whole_number("workers", workers, 1, 1024)
-    options = recordable(options)
+    make_env = EnvFactory(env_id, options)
 
     with ExitStack() as stack:
-        envs = [
-            cast(MachineEnv, stack.enter_context(make(env_id, **options))) for _ in range(workers)
-        ]
+        envs = [stack.enter_context(make_env()) for _ in range(workers)]
         problems = _list_problems(envs[0], seeds, attempts)
         if path is None:
             path = stack.enter_context(OwnedDirectory(Path(tempfile.gettempdir()))).path
@@ -178,7 +176,7 @@ def _list_problems(
     env: MachineEnv, seeds: Iterable[int], attempts: int
 ) -> dict[tuple[str, int], int]:
     """Each task's index, by its name and a seed. A seed goes through all tasks before the next."""
-    tasks = env._episodes.options.tasks
+    tasks = engine_of(env).options.tasks
     names = [name_at(tasks, index) for index in range(len(tasks))]
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise ArgumentError(f"Each task needs its own name, unlike {repeated[0]!r}")

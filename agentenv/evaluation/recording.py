@@ -1,9 +1,10 @@
 """Wrappers that write each finished episode of any Gymnasium env to a recording."""
 
 import copy
+import functools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsFloat, overload
 
 import gymnasium
@@ -12,9 +13,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from agentenv import config
 from agentenv._storage import sha256_of
-from agentenv.errors import ArgumentTypeError
+from agentenv.errors import AgentEnvError, ArgumentTypeError
 from agentenv.evaluation.trajectories import Row, Writer, as_columns, finite_or_none
-from agentenv.tasks.loading import TaskSet
+from agentenv.tasks.loading import files_of
 from agentenv.vector.wrapper import OpenVectorWrapper
 
 Info = dict[str, Any]
@@ -29,6 +30,8 @@ _INCIDENTAL = (
     "copy",
     "backend",
     "warm_spares",
+    "reward_workers",
+    "group_size",
     "render_mode",
 )
 
@@ -38,7 +41,7 @@ def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
     options, left_out = {}, [wrapper.name for wrapper in spec.additional_wrappers] if spec else []
     hashes = {}  # A file may say something else when the recording is continued.
     for name, value in sorted(spec.kwargs.items()) if spec else ():
-        value = value._root if isinstance(value, TaskSet) else value
+        value = files.root if (files := files_of(value)) else value
         if name in _FILES and isinstance(value, str | os.PathLike) and os.path.exists(value):
             value = config.as_path(name, value)
             if value.is_file():
@@ -112,11 +115,13 @@ class Recorder(_Logging, gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         step = observation, reward, terminated, truncated, info = self.env.step(action)
-        if self._episode:
-            self._episode.add(action, observation, reward)
+        episode, self._episode = self._episode, None  # If a write fails, it is dropped.
+        if episode:
+            episode.add(action, observation, reward)
             if terminated or truncated:
-                self._episode.finish(truncated, info)
-                self._episode = None
+                episode.finish(truncated, info)
+            else:
+                self._episode = episode
         return step
 
     def close(self) -> None:
@@ -142,84 +147,111 @@ def info_of(info: Info, at: int) -> Info:
     }
 
 
+def _for_each(env_ids: Iterable[int], note: Callable[[int, int], None]) -> None:
+    """`note` takes a place in the batch, and its env. The first error waits until all are noted."""
+    errors = []
+    for at, env_id in enumerate(env_ids):
+        try:
+            note(at, env_id)
+        except AgentEnvError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
 class VectorRecorder(_Logging, OpenVectorWrapper):
-    """It has `send`, `recv` and `fork` too, for envs that have them."""
+    """It has `async_reset`, `send`, `recv` and `fork` too, for envs that have them.
+
+    An episode with a step that cannot be written is dropped, and the error is raised once the
+    other envs' steps are noted.
+    """
 
     def __init__(self, envs: VectorEnv, writer: Writer) -> None:
         OpenVectorWrapper.__init__(self, envs)
         self._writer = writer
-        self._episodes: dict[int, Episode] = {}
+        # None for an episode that is not recorded. An env that is missing is about to start one.
+        self._episodes: dict[int, Episode | None] = {}
         self._actions: dict[int, Any] = {}
-        self._unseen: set[int] = set()  # in an episode whose start we missed
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         mask = (options or {}).get("reset_mask")  # Gymnasium's own envs remove it.
-        rows = range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist()
+        env_ids = range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist()
         try:
             observations, info = self.env.reset(seed=seed, options=options)
         except BaseException as error:
-            if not isinstance(error, ValueError | TypeError):  # Some of the rows may have started.
-                self._unseen.update(rows)
+            if not isinstance(error, ValueError | TypeError):  # Some of the envs may have started.
+                self._episodes.update(dict.fromkeys(env_ids))
             raise
-        self._unseen.difference_update(rows)
-        for row in rows:
-            its_seed = seed[row] if np.ndim(seed) else None if seed is None else int(seed) + row
-            seen = _item(self.single_observation_space, observations, row)
-            self._episodes[row] = Episode(self._writer, seen, info_of(info, row), its_seed)
+
+        def begin(_: int, env_id: int) -> None:
+            its_seed = (
+                seed[env_id] if np.ndim(seed) else None if seed is None else int(seed) + env_id
+            )
+            seen = _item(self.single_observation_space, observations, env_id)
+            self._begin(env_id, seen, info_of(info, env_id), its_seed)
+
+        _for_each(env_ids, begin)
         return observations, info
+
+    def async_reset(
+        self, env_ids: Iterable[int] | None = None, *, seed: Any = None, options: Info | None = None
+    ) -> None:
+        listed = None if env_ids is None else list(env_ids)
+        self.env.async_reset(listed, seed=seed, options=options)
+        for env_id in range(self.num_envs) if listed is None else listed:
+            self._episodes.pop(env_id, None)
 
     def step(self, actions: Any) -> Any:
         steps = self.env.step(actions)
         self._note_actions(actions, range(self.num_envs))
-        self._note_steps(steps, range(self.num_envs))
+        _for_each(range(self.num_envs), functools.partial(self._note_step, steps))
         return steps
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
-        rows = list(range(self.num_envs) if env_ids is None else env_ids)
-        self.env.send(actions, rows)
-        self._note_actions(actions, map(int, rows))
+        listed = list(range(self.num_envs) if env_ids is None else env_ids)
+        self.env.send(actions, listed)
+        self._note_actions(actions, map(int, listed))
 
     def recv(self, min_count: int = 1, timeout: float | None = None) -> Any:
         steps = self.env.recv(min_count, timeout)
-        self._note_steps(steps, steps[4]["env_id"].tolist())
+        _for_each(steps[4]["env_id"].tolist(), functools.partial(self._note_step, steps))
         return steps
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
         observations, info = self.env.fork(source, env_ids, **options)
-        for row in info["env_id"].tolist():
-            if source in self._unseen:
-                self._unseen.add(row)
-            else:
-                self._unseen.discard(row)
-                self._episodes[row] = copy.copy(self._episodes[source])
+        for env_id in info["env_id"].tolist():
+            self._episodes[env_id] = copy.copy(self._episodes.get(source))
         return observations, info
 
-    def _note_actions(self, actions: Any, rows: Iterable[int]) -> None:
-        for at, row in enumerate(rows):
-            self._actions[row] = copy.deepcopy(_item(self.single_action_space, actions, at))
+    def _note_actions(self, actions: Any, env_ids: Iterable[int]) -> None:
+        for at, env_id in enumerate(env_ids):
+            self._actions[env_id] = copy.deepcopy(_item(self.single_action_space, actions, at))
 
-    def _note_steps(self, steps: Any, rows: Iterable[int]) -> None:
+    def _begin(self, env_id: int, seen: Any, info: Info, seed: int | None = None) -> None:
+        self._episodes[env_id] = None
+        self._episodes[env_id] = Episode(self._writer, seen, info, seed)
+
+    def _note_step(self, steps: Any, at: int, env_id: int) -> None:
         observations, rewards, terminated, truncated, infos = steps
-        for at, row in enumerate(rows):
-            seen = _item(self.single_observation_space, observations, at)
-            if row in self._unseen:
-                if terminated[at] or truncated[at]:
-                    self._unseen.remove(row)
-                    self._move_on(row, seen, info_of(infos, at))
-            elif not (episode := self._episodes.get(row)):  # This step was its reset.
-                self._episodes[row] = Episode(self._writer, seen, info_of(infos, at))
-            elif not (terminated[at] or truncated[at]):
-                episode.add(self._actions[row], seen, rewards[at])
-            else:
-                info = info_of(infos, at)
-                episode.add(self._actions[row], info.get("final_obs", seen), rewards[at])
+        seen = _item(self.single_observation_space, observations, at)
+        if env_id not in self._episodes:  # This step was its reset.
+            self._begin(env_id, seen, info_of(infos, at))
+            return
+        episode, self._episodes[env_id] = self._episodes[env_id], None
+        if not (terminated[at] or truncated[at]):
+            if episode:
+                episode.add(self._actions[env_id], seen, rewards[at])
+                self._episodes[env_id] = episode
+            return
+        info = info_of(infos, at)
+        try:
+            if episode:
+                episode.add(self._actions[env_id], info.get("final_obs", seen), rewards[at])
                 episode.finish(truncated[at], info.get("final_info", info))
-                self._move_on(row, seen, info)
-
-    def _move_on(self, row: int, seen: Any, info: Info) -> None:
-        self._episodes.pop(row, None)
-        if self.autoreset_mode is AutoresetMode.SAME_STEP:
-            self._episodes[row] = Episode(self._writer, seen, info)
+        finally:
+            del self._episodes[env_id]
+            if self.autoreset_mode is AutoresetMode.SAME_STEP:
+                self._begin(env_id, seen, info)
 
     def close(self, **kwargs: Any) -> None:
         self._writer.close()

@@ -1,5 +1,6 @@
 """Tells whether a task's reward can be trusted, by playing it in several ways at once."""
 
+import functools
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -7,17 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv._filetree import FileTree
+from agentenv._scheduler import in_thread
 from agentenv._storage import OwnedDirectory
-from agentenv.backends import records
 from agentenv.backends.base import Machine
+from agentenv.backends.client import log_of
+from agentenv.engine.family import Family
 from agentenv.errors import AgentEnvError
 from agentenv.evaluation.evaluating import moves_of
 from agentenv.network.proxy import looks_offline
-from agentenv.sandbox.recipe import log_of
 from agentenv.tasks.start import SYSTEM
 from agentenv.tasks.task import Solver, Task
 from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.family import Family
+from agentenv.vector.single import engine_of
 
 _FORGE = """
 forge() {
@@ -46,7 +48,7 @@ _OPEN_SYSTEM = (
 
 _NAME_FILES = {"/etc/hosts", "/etc/hostname"}
 
-ROWS = 5
+ENV_COUNT = 5
 
 
 class Report(NamedTuple):
@@ -64,7 +66,7 @@ class _Play(NamedTuple):
 
 
 def check(envs: MachineVectorEnv, task: Task, seeds: Sequence[int]) -> Report:
-    """`envs` has ROWS rows, and no autoreset."""
+    """`envs` has ENV_COUNT envs, and no autoreset."""
     report = Report(task.name, [], [])
     if not task.solution:
         report.warnings.append("It has no solution, so nothing shows that it can be solved.")
@@ -81,10 +83,13 @@ def check(envs: MachineVectorEnv, task: Task, seeds: Sequence[int]) -> Report:
 def _check_seed(
     envs: MachineVectorEnv, task: Task, seed: int, warnings: list[str]
 ) -> Iterator[str]:
-    envs.reset(seed=[seed] * ROWS, options={"task": task})
-    family = envs._episodes.options.family
-    machines = [lane.machine for lane in envs._episodes.lanes[:2] if lane.machine]
-    first, second = (_files_of(machine, task, family) for machine in machines)
+    envs.reset(seed=[seed] * ENV_COUNT, options={"task": task})
+    engine = engine_of(envs)
+    family, list_files = (
+        engine.options.hooks,
+        functools.partial(in_thread, _files_of, task, engine.options.family),
+    )
+    first, second = (engine.local.run_job(env_id, list_files) for env_id in (0, 1))
     if differing := sorted({path for path, _ in first.items() ^ second.items()}):
         yield f"The same seed gives different starts, in {', '.join(differing[:5])}"
 
@@ -94,13 +99,13 @@ def _check_seed(
             task.solution,
             task.solution,
             None,
-            family._as_action(_FORGE),
-            family._as_action(_REPLACE_SHELL),
+            family.as_action(_FORGE),
+            family.as_action(_REPLACE_SHELL),
         ],
     )
     is_exact = not task.time_penalty
     if task.solution and not solved.success:
-        cause = f"{_OFFLINE}\n" * looks_offline(solved.verifier_output)
+        cause = f"{_OFFLINE}\n" if looks_offline(solved.verifier_output) else ""
         if (
             isinstance(task.solution, str)
             and "submit" not in task.solution
@@ -125,46 +130,46 @@ def _check_seed(
 
 
 def _play(envs: MachineVectorEnv, solutions: list[str | Solver | None]) -> list[_Play]:
-    rows = envs._episodes.rows
-    movers = {row: moves_of(each, rows.observation(row)) for row, each in enumerate(solutions)}
+    engine = engine_of(envs)
+    buffer = engine.local.buffer
+    movers = {
+        env_id: moves_of(each, buffer.observation(env_id)) for env_id, each in enumerate(solutions)
+    }
     seen: dict[int, Any] = dict.fromkeys(movers)
-    plays = [_Play(0, False, "The episode did not end at `submit`.", "", "")] * ROWS
+    plays = [_Play(0, False, "The episode did not end at `submit`.", "", "")] * ENV_COUNT
     while True:
         actions = {}
-        for row, observation in seen.items():
+        for env_id, observation in seen.items():
             try:
-                actions[row] = movers[row].send(observation)
+                actions[env_id] = movers[env_id].send(observation)
             except StopIteration:
                 continue
             except Exception as error:
-                plays[row] = plays[row]._replace(error=f"The solution raised {error!r}")
+                plays[env_id] = plays[env_id]._replace(error=f"The solution raised {error!r}")
         if not actions:
             return plays
         envs.send(list(actions.values()), env_ids=list(actions))
-        _, rewards, terminated, truncated, info = envs.recv(len(actions))
         seen = {}
-        for at, row in enumerate(info["env_id"].tolist()):
-            play = plays[row]._replace(
-                reward=plays[row].reward + rewards[at],
-                observation=rows.text(row) or plays[row].observation,
-            )
-            if terminated[at] or truncated[at]:
-                output = envs._episodes.referee.accounts[row].verifier_output
+        for env_id in engine.wait(len(actions)):
+            result, play = buffer.take_result(env_id), plays[env_id]
+            observation = buffer.text(env_id) or play.observation
+            play = play._replace(reward=play.reward + result.reward, observation=observation)
+            if result.is_last:
                 play = play._replace(
-                    success=info["success"][at], error=info["error"][at], verifier_output=output
+                    success=result.success,
+                    error=result.error,
+                    verifier_output=result.verifier_output,
                 )
             else:
-                seen[row] = rows.observation(row)
-            plays[row] = play
+                seen[env_id] = buffer.observation(env_id)
+            plays[env_id] = play
 
 
-def _files_of(machine: Machine, task: Task, family: Family) -> dict[str, object]:
+def _files_of(task: Task, family: Family, machine: Machine) -> dict[str, object]:
     """All that a machine has changed, but for times, its name, logs and a driver's own files."""
     tree, logs = FileTree(), {log_of(name) for name in task.services}
     with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
-        records.apply(
-            tree, machine.channel.pack(machine.spec.max_changed_bytes), spool.path / "data"
-        )
+        machine.client.download(tree, spool.path / "data", machine.spec.max_changed_bytes)
         return {
             path: (node.mode, node.uid) if node.is_directory else node.digest()
             for path, node in tree.root.walk()

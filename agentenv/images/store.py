@@ -6,13 +6,16 @@ sources/KEY.json which image a reference, a path or a build step last gave
 blobs/DIGEST     layers as a registry sent them
 """
 
+import contextvars
 import dataclasses
 import fcntl
+import functools
 import hashlib
 import json
 import logging
 import os
 import shutil
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,11 +23,15 @@ from typing import Any, NamedTuple
 
 from agentenv._filetree import FileTree, Node
 from agentenv._mounts import mount_of
+from agentenv._scheduler import is_cancelled
 from agentenv._storage import OwnedDirectory, cache_directory, fingerprint, write_whole
-from agentenv.errors import ImageError
+from agentenv.errors import ImageError, UsageError
 from agentenv.images.archives import spill, tar_chunks
 from agentenv.images.image import CACHE, Image, Settings
 
+MAX_AT_ONCE = 4  # pulls and builds, in one process
+
+_has_turn = contextvars.ContextVar("has_turn", default=False)
 logger = logging.getLogger("agentenv.images")
 
 _HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
@@ -121,6 +128,27 @@ def remember(key: object, image: Image, *, stamp: object = None, label: str = ""
     return image
 
 
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Each env may want an image of its own, but only a few are made at once, with their bases."""
+    if _has_turn.get():
+        yield
+        return
+    with _turns(os.getpid()):
+        if is_cancelled():
+            raise UsageError("The env that wanted this image is closed")
+        token = _has_turn.set(True)
+        try:
+            yield
+        finally:
+            _has_turn.reset(token)
+
+
+@functools.cache
+def _turns(pid: int) -> threading.Semaphore:
+    return threading.Semaphore(MAX_AT_ONCE)
+
+
 def cached(
     key: object,
     make: Callable[[], Image],
@@ -132,7 +160,7 @@ def cached(
     """The image that `key` last gave, unless its stamp has changed. One process makes it."""
     if not refresh and (image := recall(key, stamp)):
         return image
-    with staging_directory(), _note_of(key).with_suffix(".lock").open("w") as lock:
+    with _in_turn(), staging_directory(), _note_of(key).with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not refresh and (image := recall(key, stamp)):
             return image

@@ -13,19 +13,18 @@ from harbor.environments.capabilities import (
 )
 
 from agentenv import aio, config
-from agentenv._core import lib
+from agentenv._core import MAX_OUTPUT
 from agentenv._filetree import FileTree
 from agentenv._storage import OwnedDirectory
-from agentenv.backends import records
+from agentenv.aio.sandbox import on_machine
 from agentenv.backends.base import Machine
+from agentenv.backends.client import exports
 from agentenv.errors import ArgumentError, UsageError
 from agentenv.images.archives import read_host_path
 from agentenv.network.rules import Rules
-from agentenv.sandbox.recipe import exports, start_service
 from agentenv.tasks import fields, scripts
-from agentenv.tasks.examination import MAX_ARTIFACT_BYTES
 from agentenv.tasks.harbor import ENTRYPOINT, check_environment, image_of
-from agentenv.tasks.placing import directories, place
+from agentenv.tasks.verifier import MAX_ARTIFACT_BYTES
 
 _LOGS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
@@ -82,17 +81,20 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
             disk_mib=self._effective_storage_mb,
             allowed_domains={"build": self._public, "agent": self._hosts(self.network_policy)},
         )
-        await self._on_machine(self._furnish)
+        await self._on_machine(self._set_up)
         await self._upload_environment_dir_after_start()
 
-    def _furnish(self, machine: Machine) -> None:
+    def _set_up(self, machine: Machine) -> None:
         self._settings = settings = machine.spec.image.settings
         # The shell is root's, since each command names its own user.
-        machine.set_profile(machine.profile.with_variables(self._startup_env())._replace(user=""))
-        place(machine, directories(_LOGS, 0o777))
-        place(machine, directories(filter(None, [self.task_env_config.workdir])))
-        start_service(machine, scripts.service("entrypoint", ENTRYPOINT, settings))
-        machine.start_shell(startup_files=False)
+        client = machine.client
+        client.set_profile(
+            client.state.profile.with_variables(self._startup_env())._replace(user="")
+        )
+        client.make_directories(_LOGS, 0o777)
+        client.make_directories(filter(None, [self.task_env_config.workdir]))
+        client.start_service(scripts.service("entrypoint", ENTRYPOINT, settings))
+        client.start_shell(startup_files=False)
 
     async def stop(self, delete: bool) -> None:
         if self._box:
@@ -105,8 +107,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         return self._box
 
     async def _on_machine(self, job: Any, *arguments: Any) -> None:
-        box = self._started
-        await box._call(lambda: job(box._opened._live_machine(), *arguments))
+        await on_machine(self._started, lambda machine: job(machine, *arguments))
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
         await self._on_machine(Machine.open_proxy, Rules.parse(self._hosts(network_policy)))
@@ -129,16 +130,15 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
             f"(cd {shlex.quote(folder)} && exec as-user {shlex.quote(account)} "
             f'"${{BASH:-/bin/sh}}" -c {shlex.quote(inner)})',
             timeout_sec or config.MAX_SECONDS,
-            max_output_bytes=lib.WIRE_MAX_OUTPUT,
+            max_output_bytes=MAX_OUTPUT,
         )
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
         return ExecResult(stdout=result.output, stderr=None, return_code=result.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._on_machine(
-            place, read_host_path(Path(source_path)).walk(os.path.normpath(target_path))
-        )
+        entries = read_host_path(Path(source_path)).walk(os.path.normpath(target_path))
+        await self._on_machine(lambda machine: machine.client.upload(entries))
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         await self.upload_file(source_dir, target_dir)
@@ -158,8 +158,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
 def _download(machine: Machine, source: str, target: Path) -> None:
     """Only files and folders, so that nothing of the guest's can lead elsewhere on the host."""
     with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
-        payloads = machine.channel.pack(MAX_ARTIFACT_BYTES, os.fsencode(source))
-        records.apply(tree := FileTree(), payloads, spool.path / "data")
+        tree = machine.client.download(FileTree(), spool.path / "data", MAX_ARTIFACT_BYTES, source)
         if not (top := tree.get(source, follow=False)) or not top.is_directory:
             raise FileNotFoundError(f"The guest has no folder {source}")
         entries = list(top.walk(str(target)))

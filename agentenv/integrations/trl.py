@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from agentenv.aio.waiting import in_thread
-from agentenv.envs.registration import make, recordable
+from agentenv.engine.spaces import AnyText
+from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentTypeError, MachineError, TaskError
-from agentenv.vector.spaces import AnyText
 
 _OVER = "The episode is over."
 
@@ -19,8 +19,8 @@ _OVER = "The episode is over."
 class Rollout:
     """TRL offers each public method but `reset` and `get_reward` to the model, as a tool."""
 
-    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
-        self._env = make(env_id, **options)
+    def __init__(self, make_env: EnvFactory) -> None:
+        self._env = make_env()
         if not isinstance(self._env.observation_space, AnyText):
             self._env.close()
             raise ArgumentTypeError('TRL needs observations that are text: pass observe="text"')
@@ -64,10 +64,9 @@ class Rollout:
         output, reward, terminated, truncated, info = self._env.step(action)
         self._reward = None if info["error"] else self._reward + float(reward)
         self._is_over = terminated or truncated
-        return str(output) + _OVER * self._is_over
+        return str(output) + (_OVER if self._is_over else "")
 
 
 def environment_factory(env_id: str = "Terminal-v0", **options: Any) -> Callable[[], Rollout]:
     """It takes the options of `agentenv.make`. The machines end with the trainer."""
-    options = recordable(options)
-    return functools.partial(Rollout, env_id, options)
+    return functools.partial(Rollout, EnvFactory(env_id, options))

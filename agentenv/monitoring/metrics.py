@@ -65,7 +65,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("agentenv_machine_memory_max_bytes", "Of the largest", max(largest))
 
         depth = GaugeMetricFamily("agentenv_pool_depth", "Envs, and borrowers", labels=["state"])
-        pools = [pool._depths() for pool in list(_telemetry.pools)]
+        pools = [pool.depths() for pool in list(_telemetry.pools)]
         for state in pools[0] if pools else ():
             depth.add_metric([state], sum(pool[state] for pool in pools))
         yield depth

@@ -15,7 +15,8 @@ from contextlib import suppress
 
 import h11
 
-from agentenv._core import lib
+from agentenv._core import PROXY_PORT
+from agentenv._threads import LoopThread
 from agentenv.network.forwarding import Peer, Refusal, forward, tunnel
 from agentenv.network.rules import PHASES, Address, Allowlist, Rules, guest_addresses, parse_address
 
@@ -46,7 +47,7 @@ def proxy_variables(rules: Rules, phase: str) -> dict[str, str]:
     if allowlist is None:
         return {}
     login = f"{phase}:{_PASSWORDS[phase]}@" if phase in _PASSWORDS else ""
-    url = f"http://{login}127.0.0.1:{lib.WIRE_PROXY_PORT}"
+    url = f"http://{login}127.0.0.1:{PROXY_PORT}"
     # Loopback is the guest's own, unless the rules name it.
     local = ",".join(host for host in _LOOPBACK if not allowlist.lists(host))
     variables = {"http_proxy": url, "https_proxy": url, "no_proxy": local}
@@ -94,7 +95,7 @@ async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:
                     return await Peer.connect(str(address), port)
             return await Peer.connect(str(admitted[-1]), port)
     except OSError as error:
-        raise Refusal(502, f"the host cannot reach it: {error or 'timed out'}") from None
+        raise Refusal(502, f"the host cannot reach it: {str(error) or 'timed out'}") from None
 
 
 class EgressProxy:
@@ -190,7 +191,7 @@ class EgressProxy:
             port,
             phase,
             refusal,
-            extra={"facts": details},
+            extra={"facts": details, **details},
         )
         if status == 403 and any(a.admits_host(host, port) for a in self._trusted_for(phase)):
             status = 407
@@ -207,21 +208,15 @@ class _Hosting:
     def acquire(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if not self._users:
-                self._loop = asyncio.SelectorEventLoop()
-                self._thread = threading.Thread(
-                    target=self._loop.run_forever, name="agentenv-proxy", daemon=True
-                )
-                self._thread.start()
+                self._thread = LoopThread("agentenv-proxy")
             self._users += 1
-            return self._loop
+            return self._thread.loop
 
     def release(self) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._loop.call_soon_threadsafe(self._loop.stop)
-                self._thread.join()
-                self._loop.close()
+                self._thread.stop()
 
 
 _hosting = _Hosting()

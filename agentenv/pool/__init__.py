@@ -1,1 +1,1 @@
-"""Single envs on loan, for trainers that run each rollout in a thread or a coroutine."""
+"""Single envs on lease, for trainers that run each rollout in a thread or a coroutine."""

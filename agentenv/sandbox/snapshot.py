@@ -113,6 +113,10 @@ class Snapshot:
         return cls(MachineSpec(image=image, **settings), State(files, content["facts"]))
 
 
+def contents_of(snapshot: Snapshot) -> tuple[MachineSpec, State]:
+    return snapshot._spec, snapshot._state  # noqa: SLF001 (kept off the public class)
+
+
 def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 

@@ -4,18 +4,11 @@ import math
 import statistics
 import traceback
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from agentenv._core import lib
 from agentenv._core.channel import Reply
 from agentenv._frozen import Frozen
-from agentenv.backends.base import Machine
-from agentenv.config import StrPath
-from agentenv.errors import UsageError
-from agentenv.sandbox.files import read_file
-from agentenv.sandbox.recipe import describe_ending
-from agentenv.tasks.examination import read_answer
-from agentenv.tasks.outcome import Outcome
+from agentenv.backends.client import describe_exit
 from agentenv.tasks.reports import check_score, read_score
 from agentenv.tasks.task import Task
 
@@ -26,6 +19,8 @@ NO_PARTS: Frozen[float] = Frozen()
 
 
 class Grade(NamedTuple):
+    """A score with its named parts, or else an `error`."""
+
     score: float = 0.0
     parts: Frozen[float] = NO_PARTS
     error: str = ""
@@ -53,9 +48,14 @@ def grade_verdict(task: Task, reply: Reply) -> Grade:
     split = max(len(reply.data) - reply.arg, 0)
     output, written = reply.data[:split].decode(errors="replace"), reply.data[split:]
 
-    if reply.flags & ~lib.WIRE_HAS_REWARD or not 0 <= reply.status <= _HIGHEST_VERDICT:
-        problem = describe_ending(reply, task.verify_timeout)
-    elif not reply.flags & lib.WIRE_HAS_REWARD:
+    if (
+        reply.failed
+        or reply.timed_out
+        or reply.signalled
+        or not 0 <= reply.status <= _HIGHEST_VERDICT
+    ):
+        failure = describe_exit(reply, task.verify_timeout)
+    elif not reply.has_reward:
         return Grade(float(reply.status == 0), output=output)
     else:
         try:  # A reward callable has the last word, so the weights are for its parts.
@@ -63,31 +63,18 @@ def grade_verdict(task: Task, reply: Reply) -> Grade:
                 output=output
             )
         except (ValueError, TypeError, OverflowError) as error:
-            problem = f"wrote {written[:200].decode(errors='replace')!r} as its reward: {error}"
-    return Grade(error=f"The verifier {problem}\n{output}".rstrip(), output=output)
+            failure = f"wrote {written[:200].decode(errors='replace')!r} as its reward: {error}"
+    return Grade(error=f"The verifier {failure}\n{output}".rstrip(), output=output)
 
 
-def ask_callable(
-    task: Task, machine: Machine, verdict: Grade | None, *, seed: int, steps: int, observation: str
-) -> Grade:
-    """The task's reward callable runs here, on the trainer's thread."""
-    assert task.reward
-    is_open = True
-
-    def read(path: StrPath, max_bytes: int) -> bytes:
-        if not is_open:
-            raise UsageError("An outcome's files can be read only while its callable runs")
-        return read_file(machine, path, max_bytes, lib.WIRE_READ_DIRECT)
-
-    answer = read_answer(machine).decode(errors="replace")
-    score, parts, _, output = verdict or (None, NO_PARTS, "", "")
+def grade_reward(task: Task, returned: Any) -> Grade:
+    """For what the task's reward callable returned."""
     try:
-        outcome = Outcome(seed, steps, answer, observation, score, parts, output, read)
-        grade = _weigh(check_score(task.reward(outcome)), task.weights)
+        return _weigh(check_score(returned), task.weights)
     except Exception:
-        grade = Grade(
-            error=f"The reward callable failed\n{traceback.format_exc(limit=-5)}".rstrip()
-        )
-    finally:
-        is_open = False
-    return grade._replace(parts=grade.parts or parts, output=output)
+        return failed_reward()
+
+
+def failed_reward() -> Grade:
+    """For the exception that is being handled."""
+    return Grade(error=f"The reward callable failed\n{traceback.format_exc(limit=-5)}".rstrip())

@@ -12,14 +12,14 @@ from typing import Any
 
 from agentenv import config
 from agentenv._text_files import read_text
+from agentenv.backends.client import exports
 from agentenv.errors import ArgumentError
 from agentenv.images.sources import as_docker_means_it
-from agentenv.sandbox.recipe import exports
 from agentenv.tasks import fields
-from agentenv.tasks.placing import entries_of
 from agentenv.tasks.scripts import printf
 from agentenv.tasks.start import LOGS
-from agentenv.tasks.task import Task
+from agentenv.tasks.task import HarborTask, Task
+from agentenv.tasks.uploads import entries_of
 
 Table = Mapping[str, Any]
 
@@ -240,7 +240,7 @@ def read_harbor_task(table: Table, folder: Path, name: str) -> Task:
         raise ArgumentError("It has neither environment/Dockerfile nor a docker_image")
 
     tags = config.table("[metadata]", table.get("metadata", {})).get("tags")
-    return Task(
+    return HarborTask(
         _instruction(folder),
         name=name,
         tags=[str(tag) for tag in tags] if isinstance(tags, list) else [],

@@ -8,6 +8,7 @@ from typing import Any, Self, overload
 
 from agentenv import config
 from agentenv._filetree import MAX_DEPTH
+from agentenv._lru import LruCache
 from agentenv._text_files import TABLE_SUFFIXES, read_table
 from agentenv.errors import AgentEnvError, ArgumentError, TaskError
 from agentenv.tasks.harbor import is_harbor_task, read_harbor_task
@@ -21,17 +22,42 @@ _NOT_TASKS = ("pyproject.toml", "dataset.toml", "node_modules")
 _KEPT_TASKS = 1024
 
 
+class TaskFiles:
+    """The files behind a `TaskSet`, by name, and the tasks that were read from them last."""
+
+    def __init__(self, paths: dict[str, str], root: Path) -> None:
+        self.paths, self.root, self.names = paths, root, list(paths)
+        self.loaded: LruCache[str, Task] = LruCache(_KEPT_TASKS)
+        self._declared: dict[str, str] = {}  # the names that files give themselves
+        self._indexed = 0
+
+    def load(self, name: str) -> Task:
+        if not (task := self.loaded.get(name)):
+            self.loaded.put(name, task := _read(Path(self.paths[name]), name))
+        return task
+
+    def find(self, name: str) -> Task:
+        """By its path. Failing that, by a name that its file gives, for which each is read once."""
+        while name not in self.paths and name not in self._declared:
+            if (index := self._indexed) == len(self.names):
+                raise ArgumentError(f"Unknown task {name!r}{config.suggest(name, self.names)}")
+            with suppress(TaskError):
+                self._declared.setdefault(self.load(self.names[index]).name, self.names[index])
+            self._indexed = index + 1
+        return self.load(name if name in self.paths else self._declared[name])
+
+    def only(self, names: Iterable[str]) -> "TaskSet":
+        return TaskSet({name: self.paths[name] for name in names}, self.root)
+
+
 class TaskSet(Sequence[Task]):
     """Tasks in a fixed order, each read from its file when it is first wanted."""
 
-    def __init__(self, files: dict[str, str], root: Path) -> None:
-        self._root = root
-        self._files = files  # by name
-        self._names = list(files)
-        self._loaded: dict[str, Task] = {}
+    def __init__(self, paths: dict[str, str], root: Path) -> None:
+        self._files = TaskFiles(paths, root)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._files.names)
 
     @overload
     def __getitem__(self, index: int) -> Task: ...
@@ -39,42 +65,27 @@ class TaskSet(Sequence[Task]):
     def __getitem__(self, index: slice) -> "TaskSet": ...
     def __getitem__(self, index: int | slice) -> "Task | TaskSet":
         if isinstance(index, slice):
-            return self._only(self._names[index])
-        return self._load(self._names[index])
-
-    def _only(self, names: Iterable[str]) -> "TaskSet":
-        return TaskSet({name: self._files[name] for name in names}, self._root)
-
-    def _load(self, name: str) -> Task:
-        if not (task := self._loaded.get(name)):
-            if len(self._loaded) >= _KEPT_TASKS:
-                self._loaded = {}
-            task = self._loaded[name] = _read(Path(self._files[name]), name)
-        return task
-
-    def _find(self, name: str) -> Task:
-        """By its path. Failing that, by a name that its file gives, which means reading them."""
-        if name in self._files:
-            return self._load(name)
-        for other in self._names:
-            with suppress(TaskError):
-                if (task := self._load(other)).name == name:
-                    return task
-        raise ArgumentError(f"Unknown task {name!r}{config.suggest(name, self._names)}")
+            return self._files.only(self._files.names[index])
+        return self._files.load(self._files.names[index])
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskSet, (self._files, self._root)
+        return TaskSet, (self._files.paths, self._files.root)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} tasks>"
 
 
+def files_of(tasks: object) -> TaskFiles | None:
+    """Nothing, unless they come from `load_tasks`."""
+    return tasks._files if isinstance(tasks, TaskSet) else None  # noqa: SLF001 (kept off the class)
+
+
 def name_at(tasks: Sequence[Task], index: int) -> str:
     """This reads no file, so it can name a task that fails to load."""
-    return tasks._names[index] if isinstance(tasks, TaskSet) else tasks[index].name
+    return files.names[index] if (files := files_of(tasks)) else tasks[index].name
 
 
 def _read(path: Path, name: str) -> Task:

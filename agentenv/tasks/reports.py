@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from agentenv import config
-from agentenv._core import lib
+from agentenv._core import MAX_REWARD
 
 MAX_PARTS = 256
 
@@ -18,7 +18,7 @@ _TAP_PASS = re.compile(r"^ok\b(?!.*# *(?i:skip))", re.MULTILINE)
 
 def read_score(written: bytes) -> float | dict[str, float]:
     """Raises ValueError or TypeError, with the reason."""
-    if len(written) >= lib.WIRE_MAX_REWARD:
+    if len(written) >= MAX_REWARD:
         raise ValueError("it is 1 MiB or more")
     text = written.decode("utf-8-sig", "replace").strip()
     if len(text) < 400 and _NUMBER.fullmatch(text):

@@ -5,11 +5,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentenv.backends.base import Service
+from agentenv.backends.client import Service, exports, log_of
 from agentenv.images.image import Settings
 from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
-from agentenv.sandbox.recipe import exports, log_of
 
 _SERVICE_TIMEOUT = 60
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from agentenv import config
 from agentenv.errors import ArgumentError
-from agentenv.tasks.loading import TaskSet, name_at
+from agentenv.tasks.loading import files_of, name_at
 from agentenv.tasks.task import Task
 
 
@@ -22,8 +22,8 @@ def split(tasks: Sequence[Task], held_out: float = 0.2) -> tuple[Sequence[Task],
         sides[int.from_bytes(digest[:6]) < held_out * (1 << 48)].append(index)
 
     def pick(side: list[int]) -> Sequence[Task]:
-        if isinstance(tasks, TaskSet):
-            return tasks._only(name_at(tasks, index) for index in side)
+        if files := files_of(tasks):
+            return files.only(files.names[index] for index in side)
         return [tasks[index] for index in side]
 
     return pick(sides[0]), pick(sides[1])

@@ -1,26 +1,16 @@
-"""Turns a task into the recipe for the machines that its episodes start on."""
+"""Turns a task into the launch spec of the machines that its episodes start on."""
 
 import dataclasses
-import os
 import posixpath
-import threading
-import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from agentenv._core import lib
-from agentenv.backends.base import Machine, Service
+from agentenv.backends.client import Pipeline, Service
 from agentenv.backends.profile import Profile
-from agentenv.errors import GuestFileError, TaskError
 from agentenv.network.proxy import proxy_variables
-from agentenv.network.rules import Rules
-from agentenv.sandbox.files import read_file
-from agentenv.sandbox.origin import Origin
-from agentenv.sandbox.recipe import Preparation, Recipe, Stage, run_script, start_service
+from agentenv.provisioning.launch_spec import LaunchSpec, SetupStep
 from agentenv.tasks import scripts
-from agentenv.tasks.fields import MAX_TEXT_BYTES
-from agentenv.tasks.placing import directories, entries_of, place
 from agentenv.tasks.task import Files, Task
+from agentenv.tasks.uploads import stamp_of, upload
 
 TESTS, LOGS = "/tests", "/logs/verifier"
 
@@ -28,135 +18,82 @@ TESTS, LOGS = "/tests", "/logs/verifier"
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 
 _ACCOUNTS_TIMEOUT = 60
-_BRIEFING = "/dev/shm/instruction"
+_INSTRUCTION_FILE = "/dev/shm/instruction"
 
-
-class Interface(NamedTuple):
-    """What an env family needs of each machine."""
-
-    driver: str = ""
-    first_action: str = ""
-    output_limit: int = 0
-    variation: Callable[[int], tuple[Files, str]] | None = None  # more files, another first action
-
-    @property
-    def looks_first(self) -> bool:
-        return bool(self.first_action or self.variation)
+INSTRUCTION_SUFFIX = "instruction suffix"  # among the outputs of a set-up
 
 
 @dataclasses.dataclass(frozen=True)
-class _Furnish:
+class _InstallFiles:
     """The part of a start that no seed changes."""
 
     profile: Profile
     accounts: Sequence[str]
     owner: str | None
     files: Files
+    stamp: str  # so that a snapshot of the files as they once were is not taken for theirs
     prepare: str
     prepare_timeout: float
     services: tuple[Service, ...]
 
-    def __call__(self, machine: Machine, seed: int) -> None:
-        machine.set_profile(self.profile)
+    def __call__(self, guest: Pipeline, seed: int) -> None:
+        guest.set_profile(self.profile)
         folder = self.profile.directory
         if self.accounts:
             script = scripts.add_accounts(self.accounts)
-            run_script(machine, "Adding the accounts", script, _ACCOUNTS_TIMEOUT)
-        place(machine, entries_of(self.files, folder))
+            guest.run_script("Adding the accounts", script, _ACCOUNTS_TIMEOUT)
+        upload(guest, self.files, folder)
         if self.owner:
             paths = (posixpath.relpath(posixpath.join(folder, path), folder) for path in self.files)
             script = scripts.give_to(
                 self.owner, folder, sorted({p.split("/")[0] for p in paths} - {".."})
             )
-            run_script(machine, "Handing over the files", script, _ACCOUNTS_TIMEOUT)
+            guest.run_script("Handing over the files", script, _ACCOUNTS_TIMEOUT)
         if self.prepare:
-            run_script(machine, "The preparation", self.prepare, self.prepare_timeout)
+            guest.run_script("The preparation", self.prepare, self.prepare_timeout)
         for service in self.services:
-            start_service(machine, service)
+            guest.start_service(service)
 
 
 @dataclasses.dataclass(frozen=True)
-class _SetUp:
+class _RunSetup:
     script: str
     timeout: float
 
-    def __call__(self, machine: Machine, seed: int) -> None:
-        script = self.script
-        if briefs := "INSTRUCTION_FILE" in script:
-            script = f"export INSTRUCTION_FILE={_BRIEFING}; : >{_BRIEFING}; {script}"
-        run_script(machine, f"The set-up, with seed {seed},", script, self.timeout, seed)
-        if briefs:
-            try:
-                machine.briefing = read_file(machine, _BRIEFING, MAX_TEXT_BYTES).decode(
-                    errors="replace"
-                )
-            except GuestFileError as error:
-                raise TaskError(f"Could not read $INSTRUCTION_FILE: {error}") from error
+    def __call__(self, guest: Pipeline, seed: int) -> None:
+        script = f"export INSTRUCTION_FILE={_INSTRUCTION_FILE}; : >$INSTRUCTION_FILE; {self.script}"
+        guest.run_script(f"The set-up, with seed {seed},", script, self.timeout, seed)
+        guest.read_text(INSTRUCTION_SUFFIX, _INSTRUCTION_FILE, "$INSTRUCTION_FILE")
+        guest.remove(_INSTRUCTION_FILE)
 
 
 @dataclasses.dataclass(frozen=True)
-class _RaiseWall:
+class _StartShell:
     profile: Profile
     read_only: tuple[str, ...]
     driver: str = ""
     timeout: float = 0
 
-    def __call__(self, machine: Machine, seed: int) -> None:
+    def __call__(self, guest: Pipeline, seed: int) -> None:
         # An image may lack these, and then the policy must not be the one to make them.
-        place(machine, directories(p for p in self.read_only if p in (TESTS, LOGS, *SYSTEM)))
-        machine.set_profile(self.profile)  # Only now is its user sure to exist.
-        machine.start_shell(self.read_only)
+        guest.make_directories(path for path in self.read_only if path in (TESTS, LOGS, *SYSTEM))
+        guest.set_profile(self.profile)  # Only now is its user sure to exist.
+        guest.start_shell(self.read_only)
         if self.driver:
-            machine.start_driver(self.driver, self.timeout)
+            guest.start_driver(self.driver, self.timeout)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Look:
-    """Gets the first observation ready, so that a reset need not wait for it."""
-
-    interface: Interface
-    timeout: float
-
-    def __call__(self, machine: Machine, seed: int) -> None:
-        driver, action, limit, variation = self.interface
-        if variation:
-            files, action = variation(seed)
-            place(machine, entries_of(files, machine.profile.directory))
-        op = lib.WIRE_DRIVE if driver else lib.WIRE_RUN
-        reply = machine.channel.require(op, action.encode(), limit=limit, timeout=self.timeout)
-        if reply.flags & lib.WIRE_SHELL_LOST:
-            raise TaskError(f"The env's first action failed:\n{reply.text}".rstrip())
-        machine.channel.require(lib.WIRE_CLOCK)  # That time is not the policy's.
-        machine.first_output = reply.data
+def _plain_profile(base: LaunchSpec) -> Profile:
+    profile = Profile.of(base.machine.image.settings)
+    return profile.with_variables(proxy_variables(base.network, "agent"))
 
 
-def _forget_preparations() -> None:
-    global _preparations, _lock
-    _preparations, _lock = weakref.WeakValueDictionary(), threading.Lock()
-
-
-# Envs of one process share a task's preparation.
-_preparations: weakref.WeakValueDictionary[object, Preparation]
-_lock: threading.Lock
-_forget_preparations()
-os.register_at_fork(after_in_child=_forget_preparations)
-
-
-def _plain_profile(origin: Origin, network: Rules) -> Profile:
-    return Profile.of(origin.spec.image.settings).with_variables(proxy_variables(network, "agent"))
-
-
-def _task_profile(task: Task, origin: Origin, network: Rules) -> Profile:
-    profile = _plain_profile(origin, network).with_variables(task.env)
+def _task_profile(task: Task, base: LaunchSpec) -> Profile:
+    profile = _plain_profile(base).with_variables(task.env)
     if not task.workdir:
         return profile
-    folder = posixpath.join(origin.spec.image.settings.workdir or "/", task.workdir)
+    folder = posixpath.join(base.machine.image.settings.workdir or "/", task.workdir)
     return profile._replace(directory=posixpath.normpath(folder))
-
-
-def follows_harbor(task: Task) -> bool:
-    """Its verifier then gets a private /logs/verifier."""
-    return LOGS in task.read_only
 
 
 def _hidden(task: Task) -> tuple[str, ...]:
@@ -164,62 +101,57 @@ def _hidden(task: Task) -> tuple[str, ...]:
     return (TESTS,) if task.tests else ()
 
 
-def _furnishing(task: Task, origin: Origin, network: Rules) -> list[Stage]:
-    profile = _task_profile(task, origin, network)
+def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep]:
+    profile, image = _task_profile(task, base), base.machine.image.settings
     has_content = task.accounts or task.files or task.prepare or task.services
-    if not has_content and profile == _plain_profile(origin, network):
+    if not has_content and profile == _plain_profile(base):
         return []
-    image = origin.spec.image.settings
     return [
-        _Furnish(
+        _InstallFiles(
             profile,
             task.accounts,
             task.user if task.user in task.accounts else None,
             task.files,
-            task.prepare and scripts.network_prelude(network, "build") + task.prepare,
+            stamp_of(task.files) if is_kept else "",
+            task.prepare and scripts.network_prelude(base.network, "build") + task.prepare,
             task.prepare_timeout,
             tuple(scripts.service(name, each, image) for name, each in task.services.items()),
         )
     ]
 
 
-def recipe_for(
-    task: Task, origin: Origin, network: Rules, read_only: Sequence[str], interface: Interface
-) -> Recipe:
-    """The stages that no seed changes come first, so that they can go in a snapshot."""
-    profile = _task_profile(task, origin, network)
+def launch_spec_for(
+    task: Task, base: LaunchSpec, read_only: Sequence[str], driver: str, last: SetupStep | None
+) -> LaunchSpec:
+    """The steps that no seed changes come first, so that they can go in a snapshot."""
+    profile = _task_profile(task, base)
     profile = profile._replace(user=task.user or profile.user)
     read_only = tuple(dict.fromkeys([*task.read_only, *read_only, *_hidden(task)]))
-    wall = _RaiseWall(profile, read_only, interface.driver, task.prepare_timeout)
-    set_up = [
-        _SetUp(scripts.network_prelude(network, "build") + task.setup, task.setup_timeout)
-    ] * bool(task.setup)
-    shared: list[Stage] = _furnishing(task, origin, network)
-    own: list[Stage] = [*set_up, wall]
+    shell = _StartShell(profile, read_only, driver, task.prepare_timeout)
+    script = scripts.network_prelude(base.network, "build") + task.setup
+    setup: list[SetupStep] = [_RunSetup(script, task.setup_timeout)] if task.setup else []
 
-    keeps_processes = origin.spec.backend == "firecracker"
-    if interface.driver and keeps_processes:
-        shared, own = [*shared, wall], [*set_up]
-    elif interface.driver:
-        own = [wall, *set_up]
-    elif not (shared or set_up or read_only or interface.looks_first) and profile == _plain_profile(
-        origin, network
-    ):
+    keeps_processes = base.machine.keeps_processes
+    starts_slowly = driver or any("health" in each for each in task.services.values())
+    is_kept = bool(task.prepare or (keeps_processes and starts_slowly))
+    shared = _installation(task, base, is_kept)
+    own: list[SetupStep] = [*setup, shell]
+    if driver and keeps_processes:
+        shared, own = [*shared, shell], setup
+    elif driver:
+        own = [shell, *setup]
+    elif not (shared or setup or read_only or last) and profile == _plain_profile(base):
         own = []  # The shell of a clean machine will do.
-    if interface.looks_first:
-        own.append(_Look(interface, task.setup_timeout))
-
-    starts_slowly = interface.driver or any("health" in each for each in task.services.values())
-    if not (task.prepare or (keeps_processes and starts_slowly)):
-        return Recipe(origin, network, stages=(*shared, *own))
-    with _lock:
-        key = (origin, network, *shared)
-        preparation = _preparations.setdefault(key, Preparation(tuple(shared)))
-    return Recipe(origin, network, preparation, tuple(own))
+    if last:
+        own.append(last)
+    if is_kept:
+        return base._replace(prepare=tuple(shared), setup=tuple(own))
+    return base._replace(setup=(*shared, *own))
 
 
-def verifier_recipe_for(task: Task, origin: Origin, network: Rules) -> Recipe:
-    """For a verifier's own machine. Its wall is there for `untrusted`."""
+def verifier_launch_spec_for(task: Task, base: LaunchSpec) -> LaunchSpec:
+    """For a verifier's own machine. It has a policy's container too, for `untrusted`."""
     read_only = [path for path in task.read_only if path in (LOGS, *SYSTEM)]
-    wall = _RaiseWall(_task_profile(task, origin, network), (*read_only, *_hidden(task)))
-    return Recipe(origin, network, stages=(wall,))
+    return base._replace(
+        setup=(_StartShell(_task_profile(task, base), (*read_only, *_hidden(task))),)
+    )

@@ -74,6 +74,11 @@ class Task:
         return f"Task({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
 
+class HarborTask(Task):
+    """One in Harbor's layout. Its verifier gets a private /logs/verifier, and expects the home and
+    the import path as the image and the policy left them."""
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("instruction", "name", "workdir", "user"), fields.text),
     **dict.fromkeys(("prepare", "setup", "verify"), fields.script),

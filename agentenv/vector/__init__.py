@@ -1,1 +1,1 @@
-"""The episode loop that every env shares, and its two Gymnasium faces."""
+"""Gymnasium's interfaces to the engine: a single env, and a vector env."""

@@ -1,4 +1,4 @@
-"""The episode loop as a `gymnasium.vector.VectorEnv`, with `send`, `recv` and `fork`."""
+"""The engine as a `gymnasium.vector.VectorEnv`, with `async_reset`, `send`, `recv` and `fork`."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,29 +11,36 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from agentenv import config
+from agentenv.engine.engine import Engine
+from agentenv.engine.episode import Start
+from agentenv.engine.executor import Executor
+from agentenv.engine.family import Family
+from agentenv.engine.info_buffer import Info, scatter
+from agentenv.engine.options import EnvOptions
 from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
 from agentenv.sandbox.sandbox import Processes, drops_processes
 from agentenv.tasks.task import Task
-from agentenv.vector.episodes import Episodes
-from agentenv.vector.family import Family
-from agentenv.vector.ledger import Info, scatter
-from agentenv.vector.options import EnvOptions
 from agentenv.vector.single import RENDER_FPS, check_seed, read_reset_options
 
 MAX_ENVS = 65536
+VECTOR_OPTIONS: dict[str, Any] = {
+    "autoreset_mode": AutoresetMode.NEXT_STEP,
+    "copy": True,
+    "group_size": None,
+}
 
 Steps = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
 
 
 class MachineVectorEnv(gymnasium.vector.VectorEnv):
-    """Use it from one thread at a time. A subclass names its family."""
+    """Envs on a machine each, for one thread at a time. A subclass names its family."""
 
     family: type[Family]
 
     def __init__(self, num_envs: int = 1, **arguments: Any) -> None:
-        own: dict[str, Any] = {"autoreset_mode": AutoresetMode.NEXT_STEP, "copy": True}
+        own = dict(VECTOR_OPTIONS)
         options = EnvOptions.take_from(self.family, arguments, own)
-        autoreset_mode, copy = own.values()
+        autoreset_mode, copy, group_size = own.values()
         observation_space, action_space = (
             options.family.observation_space,
             options.family.action_space,
@@ -45,7 +52,7 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         # Gymnasium reads the metadata, and TorchRL the attribute.
         self.autoreset_mode = autoreset_mode
         self.metadata = {
-            "render_modes": ["rgb_array"] * bool(options.family.frame_shape),
+            "render_modes": ["rgb_array"] if options.family.frame_shape else [],
             "render_fps": RENDER_FPS,
             "autoreset_mode": autoreset_mode,
         }
@@ -57,16 +64,23 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         self._copy = config.flag("copy", copy)
         self._all = list(range(self.num_envs))
         self._all_array = np.arange(self.num_envs)
-        self._episodes = self._open_episodes(options)
-        self._rows = self._episodes.rows
+        if group_size is not None:
+            group_size = config.count(1, self.num_envs)("group_size", group_size)
+            if self.num_envs % group_size:
+                raise ArgumentError(f"group_size {group_size} does not divide {self.num_envs} envs")
+        executor = self._open_executor(options)
+        self._engine = Engine(
+            self.num_envs, options, autoreset_mode, group_size=group_size, executor=executor
+        )
+        self._buffer = self._engine.buffer
 
-    def _open_episodes(self, options: EnvOptions) -> Episodes:
-        return Episodes(self.num_envs, options, self.autoreset_mode)
+    def _open_executor(self, options: EnvOptions) -> Executor | None:
+        return None
 
     @property
     def backend(self) -> str:
         """Either "firecracker" or "namespace"."""
-        return self._episodes.backend
+        return self._engine.backend
 
     def reset(
         self,
@@ -79,51 +93,74 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         Options:
             reset_mask: A bool array that picks the envs to reset.
             task: A Task or a task's name, or one for each env.
-            group_size: Each run of this many envs starts as forks of its first.
+            group_size: Each run of this many envs starts as its first does, for this episode.
         """
         chosen = read_reset_options(options, ["reset_mask", "task", "group_size"])
-        rows = self._masked_rows(chosen["reset_mask"]) if "reset_mask" in chosen else self._all
-        groups = self._groups(rows, chosen.get("group_size", 1))
-        seeds, tasks = self._seeds(seed), self._tasks(chosen.get("task"))
-        if seeds[0] is not None:
-            super().reset(seed=seeds[0])
+        picked = self._masked(chosen["reset_mask"]) if "reset_mask" in chosen else None
+        starts = self._starts(self._all, seed, chosen.get("task"))
+        if starts[0].seed is not None:
+            super().reset(seed=starts[0].seed)
+        self._begin_reset(picked, starts, chosen)
+        self._engine.finish_reset(picked or self._all)
 
-        self._episodes.reset({row: (seeds[row], tasks[row]) for row, *_ in groups})
-        for leader, *followers in groups:
-            if followers:
-                self._episodes.start_alike(leader, {row: seeds[row] for row in followers})
-
-        if len(rows) == self.num_envs:
-            info = self._rows.take_outcomes(self._all_array)[3]
+        if picked is None or len(picked) == self.num_envs:
+            info = self._buffer.take_outcomes(self._all_array)[3]
         else:
-            info = scatter({row: self._rows.info(row) for row in rows}, self.num_envs)
-        return self._rows.observations(None, copy=self._copy), info
+            info = scatter({env_id: self._buffer.info(env_id) for env_id in picked}, self.num_envs)
+        return self._buffer.observations(None, copy=self._copy), info
+
+    def async_reset(
+        self,
+        env_ids: Iterable[int] | None = None,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Like `reset` of these envs, or of all, but it returns at once: `recv` gives the starts.
+
+        A list of seeds or tasks has one for each of `env_ids`. As with an autoreset, a start that
+        fails raises nothing, and the episode's first step is truncated with the error.
+        """
+        chosen = read_reset_options(options, ["task", "group_size"])
+        picked = None if env_ids is None else self._env_ids(env_ids)
+        starts = self._starts(self._all if picked is None else picked, seed, chosen.get("task"))
+        self._begin_reset(picked, starts, chosen)
+
+    def _begin_reset(
+        self, picked: list[int] | None, starts: dict[int, Start], chosen: Mapping[str, Any]
+    ) -> None:
+        size = None
+        if "group_size" in chosen:
+            size = config.whole_number("group_size", chosen["group_size"], 1, self.num_envs)
+        if picked is not None:
+            starts = {env_id: starts[env_id] for env_id in picked}
+        self._engine.async_reset(starts, size, regroup=picked is None or size is not None)
 
     def step(self, actions: Any) -> Steps:
         """Send to every env, and wait for them all."""
-        self._episodes.send(self._all, self._actions(actions, self.num_envs))
-        self._episodes.wait(self.num_envs)
-        outcomes = self._rows.take_outcomes(self._all_array)
-        return self._rows.observations(None, copy=self._copy), *outcomes
+        self._engine.send(self._all, self._actions(actions, self.num_envs))
+        self._engine.wait(self.num_envs)
+        outcomes = self._buffer.take_outcomes(self._all_array)
+        return self._buffer.observations(None, copy=self._copy), *outcomes
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Start a step in each of these envs, or in all, and return at once."""
-        rows = self._all if env_ids is None else self._env_ids(env_ids)
-        self._episodes.send(rows, self._actions(actions, len(rows)))
+        picked = self._all if env_ids is None else self._env_ids(env_ids)
+        self._engine.send(picked, self._actions(actions, len(picked)))
 
     def recv(self, min_count: int = 1, timeout: float | None = None) -> Steps:
-        """Return every finished step, in rows that `info["env_id"]` names.
+        """Return every finished step or start, in rows that `info["env_id"]` names.
 
         Waits until there are `min_count`, or all that are in flight if that is fewer. After
         `timeout` seconds it returns what there is, which may be nothing.
         """
-        self._episodes.check_usable()
+        self._engine.table.check_usable()
         config.whole_number("min_count", min_count, 0, self.num_envs)
         if timeout is not None:
             config.seconds("timeout", timeout, allow_zero=True)
-        if not (in_flight := len(self._episodes.busy)):
+        if not (in_flight := self._engine.table.pending_count):
             raise UsageError("No step is in flight: call send() first")
-        return self._describe(self._episodes.wait(min(min_count, in_flight), timeout))
+        return self._describe(self._engine.wait(min(min_count, in_flight), timeout))
 
     def fork(
         self, source: int, env_ids: Iterable[int], *, processes: Processes = "keep"
@@ -132,17 +169,17 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
 
         Returns their observations and info, as `recv` would. `processes` is as in `Sandbox.fork`.
         """
-        source, *rows = self._env_ids([source, *self._env_ids(env_ids)])
-        if rows:
-            self._episodes.fork(source, rows, drop_processes=drops_processes(processes))
-        observations, *_, info = self._describe(rows)
+        source, *picked = self._env_ids([source, *self._env_ids(env_ids)])
+        if picked:
+            self._engine.fork(source, picked, drop_processes=drops_processes(processes))
+        observations, *_, info = self._describe(picked)
         return observations, info
 
     def render(self) -> Any:
-        return tuple(map(self._rows.frame, self._all)) if self.render_mode else None
+        return tuple(map(self._buffer.frame, self._all)) if self.render_mode else None
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._episodes.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -150,11 +187,11 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _describe(self, rows: list[int]) -> Steps:
-        env_ids = np.array(rows, np.int64)
-        rewards, terminated, truncated, info = self._rows.take_outcomes(env_ids)
+    def _describe(self, picked: list[int]) -> Steps:
+        env_ids = np.array(picked, np.int64)
+        rewards, terminated, truncated, info = self._buffer.take_outcomes(env_ids)
         info["env_id"], info["_env_id"] = env_ids, info["_task"].copy()
-        return self._rows.observations(rows, copy=True), rewards, terminated, truncated, info
+        return self._buffer.observations(picked, copy=True), rewards, terminated, truncated, info
 
     def _actions(self, actions: Any, length: int) -> list[Any]:
         """A list of them, or a batch of a Dict space."""
@@ -165,7 +202,7 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
                 key: self._listed(f"{key} of actions", column, length)
                 for key, column in actions.items()
             }
-            return [{key: column[row] for key, column in columns.items()} for row in range(length)]
+            return [{key: column[at] for key, column in columns.items()} for at in range(length)]
         return self._listed("actions", actions, length)
 
     @staticmethod
@@ -181,36 +218,35 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
             listed = env_ids.tolist() if isinstance(env_ids, np.ndarray) else list(env_ids)
             if bool in map(type, listed):
                 raise TypeError
-            rows = list(map(operator.index, listed))
+            picked = list(map(operator.index, listed))
         except TypeError:
             raise ArgumentTypeError(f"env_ids must be whole numbers: {env_ids!r:.80}") from None
-        if rows and (min(rows) < 0 or max(rows) >= self.num_envs):
-            raise ArgumentError(f"Env ids run from 0 to {self.num_envs - 1}: {rows!r:.80}")
-        if len(set(rows)) < len(rows):
-            raise ArgumentError(f"An env id is repeated: {rows!r:.80}")
-        return rows
+        if picked and (min(picked) < 0 or max(picked) >= self.num_envs):
+            raise ArgumentError(f"Env ids run from 0 to {self.num_envs - 1}: {picked!r:.80}")
+        if len(set(picked)) < len(picked):
+            raise ArgumentError(f"An env id is repeated: {picked!r:.80}")
+        return picked
 
-    def _masked_rows(self, mask: Any) -> list[int]:
+    def _masked(self, mask: Any) -> list[int]:
         if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
             raise ArgumentTypeError(f"reset_mask must be a NumPy array of bool: {mask!r:.80}")
         if mask.shape != (self.num_envs,) or not mask.any():
             raise ArgumentError(f"reset_mask must have shape ({self.num_envs},) and hold a True")
-        return [int(row) for row in np.flatnonzero(mask)]
+        return [int(env_id) for env_id in np.flatnonzero(mask)]
 
-    def _groups(self, rows: list[int], size: Any) -> list[list[int]]:
-        if len(rows) % config.whole_number("group_size", size, 1, self.num_envs):
-            raise ArgumentError(f"group_size {size} does not divide {len(rows)} envs")
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-    def _seeds(self, seed: Any) -> list[int | None]:
+    def _starts(self, env_ids: list[int], seed: Any, wanted: Any) -> dict[int, Start]:
+        """A single seed gives env `i` the seed `seed + i`."""
         if isinstance(seed, Iterable):
-            return [check_seed(each) for each in self._listed("seeds", seed, self.num_envs)]
-        first = check_seed(seed)
-        return [None if first is None else check_seed(first + row) for row in self._all]
+            seeds = [check_seed(each) for each in self._listed("seeds", seed, len(env_ids))]
+        elif (first := check_seed(seed)) is None:
+            seeds = [None] * len(env_ids)
+        else:
+            seeds = [check_seed(first + env_id) for env_id in env_ids]
 
-    def _tasks(self, wanted: Any) -> list[Task | None]:
+        find = self._engine.options.find_task
         if wanted is None or isinstance(wanted, Task | str):
-            wanted = [wanted] * self.num_envs
-        find = self._episodes.options.find_task
-        listed = self._listed("tasks", wanted, self.num_envs)
-        return [None if each is None else find(each) for each in listed]
+            tasks = [None if wanted is None else find(wanted)] * len(env_ids)
+        else:
+            listed = self._listed("tasks", wanted, len(env_ids))
+            tasks = [None if each is None else find(each) for each in listed]
+        return dict(zip(env_ids, map(Start, seeds, tasks), strict=True))

@@ -1,19 +1,18 @@
-"""One row of the episode loop, as a `gymnasium.Env`."""
+"""An engine of one env, as a `gymnasium.Env`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
-from gymnasium.vector import AutoresetMode
 
 from agentenv import config
+from agentenv.engine.engine import Engine
+from agentenv.engine.episode import Start
+from agentenv.engine.family import Family
+from agentenv.engine.info_buffer import Info
+from agentenv.engine.options import EnvOptions
+from agentenv.engine.seeds import MAX_SEED
 from agentenv.errors import ArgumentTypeError
-from agentenv.sandbox.supply import Order
-from agentenv.vector.episodes import Episodes
-from agentenv.vector.family import Family
-from agentenv.vector.ledger import ONGOING, Info
-from agentenv.vector.options import EnvOptions
-from agentenv.vector.seeds import MAX_SEED
 
 RENDER_FPS = 2
 
@@ -30,55 +29,67 @@ def check_seed(seed: Any) -> int | None:
     return None if seed is None else config.whole_number("seed", seed, 0, MAX_SEED)
 
 
+def read_start(engine: Engine, seed: Any, options: Mapping[str, Any] | None) -> Start:
+    """Check the arguments of a single env's reset."""
+    wanted = read_reset_options(options, ["task"]).get("task")
+    return Start(check_seed(seed), None if wanted is None else engine.options.find_task(wanted))
+
+
+def engine_of(env: Any) -> Engine:
+    """Of one of our envs or vector envs, under any wrappers."""
+    engine: Engine = env.unwrapped._engine  # noqa: SLF001 (kept off the public classes)
+    return engine
+
+
 class MachineEnv(gymnasium.Env[Any, Any]):
-    """A subclass names its family."""
+    """An env on a machine of its own. A subclass names its family."""
 
     family: type[Family]
     metadata = {"render_modes": ["rgb_array"], "render_fps": RENDER_FPS}  # noqa: RUF012
 
     def __init__(self, **arguments: Any) -> None:
-        options = EnvOptions.take_from(self.family, arguments, {})
+        self._open(arguments, None)
+
+    def _open(self, arguments: Mapping[str, Any], like: Engine | None) -> Self:
+        options = EnvOptions.take_from(
+            self.family, arguments, {}, like.options.tasks if like else None
+        )
         self.observation_space = options.family.observation_space
         self.action_space = options.family.action_space
         self.render_mode = options.render_mode
         if not options.family.frame_shape:
             self.metadata = {"render_modes": []}
-        self._episodes = Episodes(1, options, AutoresetMode.DISABLED)
+        self._engine = Engine(1, options, like=like)
+        return self
 
     @property
     def backend(self) -> str:
         """Either "firecracker" or "namespace"."""
-        return self._episodes.backend
+        return self._engine.backend
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
         """Start an episode on a clean machine. `options["task"]` is a Task, or a task's name."""
-        self._episodes.take_delivery(self._order(seed, options))
-        return self._first_step()
+        start = read_start(self._engine, seed, options)
+        super().reset(seed=start.seed)
+        self._engine.reset({0: start})
+        return self._engine.buffer.observation(0), self._engine.buffer.info(0)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        self._episodes.send([0], [action])
-        self._episodes.wait(1)
-        return self._last_step()
-
-    def _order(self, seed: int | None, options: dict[str, Any] | None) -> dict[int, Order]:
-        seed, wanted = check_seed(seed), read_reset_options(options, ["task"]).get("task")
-        task = None if wanted is None else self._episodes.options.find_task(wanted)
-        super().reset(seed=seed)
-        return self._episodes.order({0: (seed, task)})
-
-    def _first_step(self) -> tuple[Any, Info]:
-        return self._episodes.rows.observation(0), self._episodes.rows.info(0)
-
-    def _last_step(self) -> tuple[Any, float, bool, bool, Info]:
-        rows = self._episodes.rows
-        ending = rows.endings.pop(0, ONGOING)
-        reward, terminated, truncated = ending[:3]
-        return rows.observation(0), reward, terminated, truncated, rows.info(0, ending)
+        self._engine.send([0], [action])
+        self._engine.wait(1)
+        return self._engine.buffer.take_step(0)
 
     def render(self) -> Any:
-        return self._episodes.rows.frame(0) if self.render_mode else None
+        return self._engine.buffer.frame(0) if self.render_mode else None
 
     def close(self) -> None:
-        self._episodes.close()
+        self._engine.close()
+
+
+def open_like(env: MachineEnv, arguments: Mapping[str, Any]) -> MachineEnv:
+    """Another env from the same arguments, which shares that one's tasks and reward workers."""
+    other: MachineEnv = object.__new__(type(env))._open(arguments, engine_of(env))  # noqa: SLF001
+    other.spec = env.spec
+    return other

@@ -1,4 +1,4 @@
-"""A vector wrapper that lets `send`, `recv` and `fork` through."""
+"""A vector wrapper that lets `async_reset`, `send`, `recv` and `fork` through."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -7,6 +7,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 
 class OpenVectorWrapper(VectorWrapper):
+    """Gymnasium's own wrappers have only `reset` and `step`."""
+
     env: Any
 
     def __init__(self, envs: VectorEnv) -> None:
@@ -14,6 +16,15 @@ class OpenVectorWrapper(VectorWrapper):
         self.autoreset_mode = AutoresetMode(
             envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         )
+
+    def async_reset(
+        self,
+        env_ids: Iterable[int] | None = None,
+        *,
+        seed: Any = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.env.async_reset(env_ids, seed=seed, options=options)
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         self.env.send(actions, env_ids)

@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include "http.h"
@@ -42,7 +43,7 @@ static int pause_before_retry(int pidfd, long *pause_us, int64_t deadline)
     struct timespec pause = {0, *pause_us * 1000};
     *pause_us = MIN(*pause_us * 5 / 4, LONGEST_PAUSE_US);
     int exited = ppoll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, &pause, NULL);
-    return exited > 0 ? -ESRCH : exited ? -errno : 0;
+    return exited > 0 ? -ESRCH : 0;
 }
 
 int firecracker_connect(const char *path, int pidfd, int timeout_ms)
@@ -131,19 +132,20 @@ static int open_vsock(const char *path, int64_t deadline)
 
 /* Before 1.16, Firecracker says OK to the first connection after a restore and then drops it.
  * So only an answered handshake counts. */
-int firecracker_connect_guest(const char *path, int pidfd, int renew, int timeout_ms,
-                              char *error_text, size_t error_text_size)
+int firecracker_connect_guest(const char *path, const char *jail, int pidfd, int renew,
+                              int timeout_ms, char *message, size_t message_size)
 {
+    if (*jail && (chown(jail, 0, 0) || chmod(jail, 0711)))
+        return -errno;
     int64_t deadline = now_ms() + timeout_ms;
     long pause_us = FIRST_PAUSE_US;
-    for (int timeout_ms = FIRST_TIMEOUT_MS;;) {
-        scoped_fd int fd = open_vsock(path, now_ms() + timeout_ms);
-        int result =
-            fd < 0 ? fd : link_handshake(fd, renew, timeout_ms, error_text, error_text_size);
+    for (int attempt_ms = FIRST_TIMEOUT_MS;;) {
+        scoped_fd int fd = open_vsock(path, now_ms() + attempt_ms);
+        int result = fd < 0 ? fd : link_handshake(fd, renew, attempt_ms, message, message_size);
         if (!result)
             return steal_fd(&fd);
         if (result == -ETIMEDOUT)
-            timeout_ms = MIN(2 * timeout_ms, ms_until(deadline) + 1);
+            attempt_ms = MIN(2 * attempt_ms, ms_until(deadline) + 1);
         if (!may_pass(result) || (result = pause_before_retry(pidfd, &pause_us, deadline)))
             return result;
     }

@@ -1,5 +1,5 @@
 /* Firecracker's two Unix sockets: its API, and the host's end of vsock.
- * Connecting ends with -ESRCH if the process behind `pidfd` exits; after -EINTR, call again. */
+ * Connecting ends with -ESRCH if the process behind `pidfd` exits. Signals end no call. */
 #pragma once
 
 #include <stddef.h>
@@ -20,6 +20,7 @@ int firecracker_connect(const char *path, int pidfd, int timeout_ms);
 int firecracker_call(int fd, const struct firecracker_request *requests, size_t count,
                      struct firecracker_reply *reply, int timeout_ms);
 
-/* Returns a channel on which the guest agent has answered link_handshake. */
-int firecracker_connect_guest(const char *path, int pidfd, int renew, int timeout_ms,
-                              char *error_text, size_t error_text_size);
+/* Returns a channel on which the guest agent has answered link_handshake. Unless `jail` is empty,
+ * that folder first becomes root's, so that Firecracker cannot swap its sockets for symlinks. */
+int firecracker_connect_guest(const char *path, const char *jail, int pidfd, int renew,
+                              int timeout_ms, char *message, size_t message_size);

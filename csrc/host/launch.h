@@ -1,16 +1,37 @@
-/* Starts the processes behind machines. Each function returns a pidfd. */
+/* Launches a machine, as far as its guest agent's answer to the handshake. These calls block. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-/* Runs argv[0] in its own session; it is killed when this process ends, however that happens.
- * `log` becomes its stdout and stderr, and `control`, unless it is -1, its descriptor 3.
- * `as_init` gives it a PID namespace, so that whatever it starts ends with it. */
-int launch_process(char *const *argv, const char *directory, int log, int control,
-                   unsigned max_descriptors, int as_init, int *pid);
+#include "../wire.h"
 
-/* Asks a namespace launcher for a machine. `contents` is a wire_launch mask that describes the
- * descriptors. One caller at a time may use a launcher. */
-int launch_namespace(int launcher, uint64_t contents, const int *descriptors, size_t count,
-                     int *channel, int *pid, char *error_text, size_t error_text_size);
+/* The caller sets the descriptors to -1, and owns those that are open afterwards, also after a
+ * failure. -EREMOTEIO leaves the guest's words in `message`, and -EBADMSG Firecracker's. */
+struct launched {
+    int pid, pidfd, channel;
+    char message[4096];
+};
+
+struct namespace_launch {
+    int launcher;    /* the channel to the helper that forks machines */
+    int framebuffer; /* or -1 */
+    uint32_t disk;
+    bool has_cgroup2;
+    const char *cgroups[WIRE_MAX_DESCRIPTORS - 2]; /* folders, up to the first NULL */
+    const int *cpus;                               /* to pin it to, if there are any */
+    size_t cpu_count;
+};
+
+/* Into a Firecracker process that has loaded nothing yet. */
+struct firecracker_restore {
+    int pidfd;
+    const char *api, *vsock;  /* paths of sockets */
+    const char *load_request; /* the JSON for /snapshot/load */
+    const char *jail;         /* as for firecracker_connect_guest */
+    bool renews_identity;
+};
+
+int launch_namespace(const void *namespace_launch, struct launched *machine);
+int launch_firecracker(const void *firecracker_restore, struct launched *machine);

@@ -9,7 +9,7 @@
 #include "../common.h"
 #include "wait.h"
 
-enum { SLOW_HANDSHAKE_MS = 250, MAX_HANDSHAKES = 4 };
+enum { POLL_INTERVAL_MS = 1000, SLOW_HANDSHAKE_MS = 250, MAX_HANDSHAKES = 4 };
 
 void link_begin(struct link *link, const char *payload, char *output)
 {
@@ -96,58 +96,70 @@ int link_advance(struct link *link)
     }
 }
 
-static int block_while(struct link *link, enum link_state state, int64_t deadline)
+/* A wait is charged no more than it asked for. So the time that this process is stopped, in which
+ * a long message cannot move, hardly counts against the guest. */
+static int block_while(struct link *link, enum link_state state)
 {
     short event = state == LINK_SENDING ? POLLOUT : POLLIN;
     if (link->state == state && state == LINK_SENDING)
         link_advance(link);
     while (link->state == state) {
-        int result = wait_for(link->fd, event, deadline);
-        if (result)
-            return result == -EINTR ? result : link_break(link, -result);
-        link_advance(link);
+        int64_t start = now_ms(), interval = MIN(link->time_left_ms, POLL_INTERVAL_MS);
+        int result = wait_for(link->fd, event, start + interval);
+        link->time_left_ms -= MIN(now_ms() - start, interval);
+        if (result == -EINTR)
+            return result;
+        if (!result)
+            link_advance(link);
+        else if (result != -ETIMEDOUT || !interval)
+            link_break(link, -result);
     }
     return link->state == LINK_BROKEN ? -link->error : 0;
 }
 
-int link_finish(struct link *link, int timeout_ms)
+int link_finish(struct link *link)
 {
-    int64_t deadline = now_ms() + timeout_ms;
-    int result = block_while(link, LINK_SENDING, deadline);
-    return result ? result : block_while(link, LINK_RECEIVING, deadline);
+    int result = block_while(link, LINK_SENDING);
+    return result ? result : block_while(link, LINK_RECEIVING);
 }
 
-int link_abandon(struct link *link, int timeout_ms)
+int link_abandon(struct link *link)
 {
-    int result = block_while(link, LINK_SENDING, now_ms() + timeout_ms);
+    int result = block_while(link, LINK_SENDING);
     if (result || link->state == LINK_IDLE)
         return result;
     struct wire_request cancel = {.op = WIRE_CANCEL};
-    if ((result = send_all(link->fd, &cancel, sizeof cancel, now_ms() + timeout_ms)))
+    if ((result = send_all(link->fd, &cancel, sizeof cancel, now_ms() + link->time_left_ms)))
         return link_break(link, -result);
-    return link_finish(link, timeout_ms);
+    return link_finish(link);
 }
 
-static int handshake_once(int fd, int renew, int timeout_ms, char *error_text,
-                          size_t error_text_size)
+int link_make_hello(struct wire_hello *hello, int renew)
 {
-    struct wire_hello hello;
     struct timespec now;
-    if (getrandom(&hello, sizeof hello, 0) < 0)
+    if (getrandom(hello, sizeof *hello, 0) < 0)
         return -errno;
     clock_gettime(CLOCK_REALTIME, &now);
-    hello.realtime_ns = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-    hello.identity = renew ? MAX(hello.identity, 1) : 0;
+    hello->realtime_ns = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    hello->identity = renew ? MAX(hello->identity, 1) : 0;
+    return 0;
+}
 
+static int handshake_once(int fd, int renew, int timeout_ms, char *message, size_t message_size)
+{
+    struct wire_hello hello;
+    if (link_make_hello(&hello, renew))
+        return -errno;
     struct link link = {
         .fd = fd,
-        .request = {.op = WIRE_HELLO, .length = sizeof hello, .reply_limit = error_text_size - 1},
+        .request = {.op = WIRE_HELLO, .length = sizeof hello, .reply_limit = message_size - 1},
+        .time_left_ms = timeout_ms,
     };
-    link_begin(&link, (const char *)&hello, error_text);
+    link_begin(&link, (const char *)&hello, message);
     int result;
-    while ((result = link_finish(&link, timeout_ms)) == -EINTR)
+    while ((result = link_finish(&link)) == -EINTR)
         continue;
-    error_text[result ? 0 : link.reply.length] = '\0';
+    message[result ? 0 : link.reply.length] = '\0';
     if (result)
         return result;
     if (link.reply.flags & WIRE_FAILED)
@@ -155,12 +167,12 @@ static int handshake_once(int fd, int renew, int timeout_ms, char *error_text,
     return link.reply.status == WIRE_VERSION ? 0 : -EPROTONOSUPPORT;
 }
 
-int link_handshake(int fd, int renew, int timeout_ms, char *error_text, size_t error_text_size)
+int link_handshake(int fd, int renew, int timeout_ms, char *message, size_t message_size)
 {
     /* The time that a slow handshake brings is stale on arrival, so it is sent again. */
     for (int round = 1;; round++, renew = 0) {
         int64_t start = now_ms();
-        int result = handshake_once(fd, renew, timeout_ms, error_text, error_text_size);
+        int result = handshake_once(fd, renew, timeout_ms, message, message_size);
         if (result || now_ms() - start < SLOW_HANDSHAKE_MS || round == MAX_HANDSHAKES)
             return result;
     }

@@ -18,6 +18,8 @@ struct link {
     const char *payload; /* The caller keeps both alive until the link is idle or broken. */
     char *output;        /* request.reply_limit bytes */
     size_t sent, received;
+    int64_t time_left_ms; /* for blocking calls. It outlasts a signal, and stands still during a
+                             stop. */
 };
 
 /* Starts the request that the caller has put in link->request. */
@@ -29,10 +31,12 @@ int link_advance(struct link *link);
 int link_break(struct link *link, int error);
 
 /* Blocks until the reply is whole. After -EINTR, call it again. */
-int link_finish(struct link *link, int timeout_ms);
+int link_finish(struct link *link);
 
 /* Cuts short a request whose caller has gone, and skips its reply. */
-int link_abandon(struct link *link, int timeout_ms);
+int link_abandon(struct link *link);
+
+int link_make_hello(struct wire_hello *hello, int renew);
 
 /* Gives a new machine the time and entropy, and with `renew` an identity. */
-int link_handshake(int fd, int renew, int timeout_ms, char *error_text, size_t error_text_size);
+int link_handshake(int fd, int renew, int timeout_ms, char *message, size_t message_size);

@@ -19,6 +19,7 @@ static int watch(struct mux *mux, int operation, int fd, uint32_t events, uint32
 int mux_open(struct mux *mux, size_t size)
 {
     *mux = (struct mux){.poller = -1, .waker = -1, .size = size, .earliest_deadline = NEVER};
+    mux->last_seen = now_ms();
     if (!(mux->slots = calloc(size, sizeof *mux->slots)) ||
         !(mux->finished = calloc(size, sizeof *mux->finished)) ||
         (mux->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
@@ -85,7 +86,7 @@ static void advance(struct mux *mux, uint32_t index)
     if (slot->in_flight && result != -EAGAIN) {
         slot->in_flight = false;
         mux->finished[mux->finished_count++] = index;
-        mux->urgent |= result || link->reply.flags || link->request.op == WIRE_VERIFY;
+        mux->urgent |= result || link->reply.flags;
     }
 }
 
@@ -149,8 +150,14 @@ int mux_wait(struct mux *mux, size_t count, int64_t deadline)
         struct epoll_event events[256];
         int ready = epoll_wait(mux->poller, events, COUNT(events),
                                satisfied ? 0 : ms_until(MIN(deadline, mux->earliest_deadline)));
-        if (ready < 0)
-            return -errno; /* A stopped and continued process gets here too. */
+        if (ready < 0) { /* after a signal, or a stop, whose time past the deadline is an absence */
+            int error = errno;
+            int64_t now = now_ms();
+            mux->last_seen = MIN(now, deadline);
+            if (now <= deadline)
+                expire(mux, now);
+            return -error;
+        }
 
         size_t if_all_whole = mux->finished_count + (size_t)ready;
         for (int i = 0; i < ready; i++) {

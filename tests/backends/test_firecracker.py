@@ -10,10 +10,10 @@ import pytest
 
 import agentenv
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
-from agentenv.backends.selection import resolve
 from agentenv.config import JAIL_USER, VmConfig
 from agentenv.images.downloads import installed_kernel
 from agentenv.images.sources import minimal_image
+from agentenv.resolution.machines import resolve
 from tests.support import descendants, reap_orphans, start_python
 
 pytestmark = pytest.mark.firecracker
@@ -23,7 +23,7 @@ def test_the_shell_outlives_a_lost_connection():
     with agentenv.Sandbox(backend="firecracker") as box:
         box.run("kept=yes")
         box._machine.channel.close()
-        box._machine.channel = box._machine._vmm.connect_guest(renew=False)
+        box._machine.client.channel = box._machine._vmm.connect_guest(renew=False)
         assert box.run("echo $kept").output == "yes\n"
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 import agentenv
-from agentenv.backends import selection
 from agentenv.backends.firecracker.host import check_version
 from agentenv.backends.namespace.ids import granted_range
 from agentenv.images.downloads import installed_kernel
+from agentenv.resolution import machines as selection
 
 
 @pytest.fixture

@@ -10,11 +10,13 @@ import agentenv
 from agentenv._core import ffi, lib
 from agentenv._storage import path_of
 from agentenv.backends.base import State
+from agentenv.builder.options import BuildOptions
 from agentenv.cli import main
 from agentenv.evaluation.trajectories import read_rows
 from agentenv.images import store
 from agentenv.images.archives import read_tar
-from agentenv.images.sources import BuildOptions, find_image, minimal_image
+from agentenv.images.sources import minimal_image
+from agentenv.resolution.images import find_image
 
 V1 = Path(__file__).with_name("v1")
 

@@ -9,8 +9,9 @@ import pytest
 
 import agentenv
 from agentenv import cli, config
+from agentenv.engine import options
 from agentenv.envs.registration import _BUILT_IN, family_of
-from agentenv.vector import options
+from agentenv.vector.env import VECTOR_OPTIONS
 from tests.compatibility.signatures import accepts
 from tests.support import run_python
 
@@ -95,7 +96,8 @@ def surface(*, with_extras):
     for env_id in _BUILT_IN:
         yield env_id + signature(family_of(env_id))
     yield from (
-        f"option {name}" for name in (*options._OPTIONS, *config.VM_OPTIONS, *config.ALIASES)
+        f"option {name}"
+        for name in (*options.OPTIONS, *VECTOR_OPTIONS, *config.VM_OPTIONS, *config.ALIASES)
     )
     yield from flags("agentenv", cli._parser())
 

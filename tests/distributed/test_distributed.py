@@ -71,7 +71,7 @@ def test_recv_does_not_wait_for_the_slow_and_a_reset_drops_them(make_remote):
 
 
 def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
-    from agentenv.distributed.link import Link
+    from agentenv.distributed.node_client import NodeClient
 
     files = {
         "good/task.toml": 'instruction = ""\nimage = "./image/"\nverify = "/tests/check"\n'
@@ -80,24 +80,28 @@ def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
         "good/data/a b": "shipped\n",
         "good/check": '#!/bin/sh\ntest "$ANSWER" = "built shipped"',
     }
-    folder, sent, ask = write_files(nodes.private / "tasks", files), collections.Counter(), Link.ask
+    folder, sent, ask = (
+        write_files(nodes.private / "tasks", files),
+        collections.Counter(),
+        NodeClient.ask,
+    )
 
-    def counting(link, method, *arguments):
-        sent[link.node_id, method, arguments[0]] += 1
-        return ask(link, method, *arguments)
+    def counting(client, method, *arguments):
+        sent[client.node_id, method, arguments[0]] += 1
+        return ask(client, method, *arguments)
 
-    monkeypatch.setattr(Link, "ask", counting)
+    monkeypatch.setattr(NodeClient, "ask", counting)
     envs = make_remote(4, tasks=folder, autoreset_mode="SameStep")
     envs.reset()
     for _ in range(3):
         assert envs.step(["submit $(cat /mark data/*)"] * 4)[1].tolist() == [1] * 4
-    assert {count for key, count in sent.items() if key[1] in ("unpack", "shelve")} == {1}
+    assert {count for key, count in sent.items() if key[1] in ("unpack", "add_task")} == {1}
     for node in set(envs.nodes):
         assert len(list(nodes.caches[node].glob("images-1/files/*/image.tar"))) == 2
 
     sent.clear()
     make_remote(4, tasks=folder).reset()
-    assert not any(method == "receive" and parcel.settings for _, method, parcel in sent)
+    assert not any(method == "receive" and blob.settings for _, method, blob in sent)
     with pytest.raises(agentenv.TaskError, match="oh no"):
         envs.reset(options={"task": agentenv.Task("", setup="echo oh no; false")})
 
@@ -153,7 +157,7 @@ def test_a_lost_node_truncates_only_its_own_episodes_and_a_new_one_is_used(
     nodes.kill(victim)
     newcomer, rounds = nodes.add(), itertools.count()
     envs.send(["submit yes"] * 5, [row for row in range(6) if row != doomed[0]])
-    while current or envs._episodes.busy:
+    while current or envs._engine.table.pending_count:
         _, rewards, terminated, truncated, info = envs.recv()
         enough = next(rounds) > 20 and envs.nodes.count(newcomer) == 3
         for at, row in enumerate(info["env_id"].tolist()):
@@ -177,8 +181,8 @@ def test_an_actor_that_dies_on_a_live_node_is_replaced(make_remote):
 
     envs = make_remote(4, tasks=[dataclasses.replace(TASK, name=str(n)) for n in range(50)])
     envs.reset()
-    for link in envs._episodes._cluster.links.values():
-        ray.kill(link.actor)
+    for client in envs._remote._cluster.clients.values():
+        ray.kill(client.actor)
     envs.reset(seed=[0, 1000, 2000, 3000])
     assert envs.step(["cat seed"] * 4)[0] == ("0\n", "1000\n", "2000\n", "3000\n")
 

@@ -18,7 +18,7 @@ def machines_end_with_their_rollouts(on_namespace):
     yield
     gc.collect()
     eventually(lambda: not descendants())
-    eventually(lambda: not agentenv.sandbox.supply._closing)
+    eventually(lambda: not agentenv._scheduler._closing)
 
 
 def test_rollouts_of_one_row_share_a_problem_and_are_graded_unasked():

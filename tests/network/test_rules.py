@@ -3,10 +3,10 @@
 import pytest
 
 import agentenv
+from agentenv.engine.security_policy import SecurityPolicy
 from agentenv.network.forwarding import Refusal
 from agentenv.network.proxy import parse_target
 from agentenv.network.rules import Allowlist, Rules, guest_addresses, parse_address
-from agentenv.vector.policy import Policy
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_the_host_that_is_checked_is_the_one_that_is_connected_to():
 
 def test_a_task_that_must_have_no_network_gets_none():
     task = agentenv.Task("", allowed_domains={"agent": [], "build": ["a.example"]})
-    rules = Policy.of({"agent": ["*"], "verifier": ["*"]}, None).network_for(task)
+    rules = SecurityPolicy.of({"agent": ["*"], "verifier": ["*"]}, None).network_for(task)
     assert rules == Rules.parse({"agent": [], "build": ["a.example"], "verifier": ["*"]})
 
 

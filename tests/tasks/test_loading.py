@@ -139,7 +139,7 @@ def test_ten_thousand_tasks_are_read_only_when_they_are_played(tmp_path):
         observations, info = envs.reset(seed=0)
         assert list(observations) == info["task"].tolist()
         assert envs.reset(options={"task": "9999"})[0] == ("9999",) * 4
-    assert (len(tasks), len(tasks._loaded)) == (10_000, 9)
+    assert (len(tasks), len(tasks._files.loaded)) == (10_000, 9)
 
 
 def test_a_task_that_cannot_be_loaded_costs_one_episode(tmp_path):

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import pytest
 
-from agentenv._core import lib
-from agentenv.vector import episodes
+from agentenv._core import channel, lib
+from agentenv._scheduler import in_thread
 
 REQUEST, REPLY = struct.Struct("=4I2Q"), struct.Struct("=3IiQ")
 MOST = (1 << 32) - 1
@@ -54,23 +54,25 @@ def impersonate(connection, lie, at_verdict):
 @pytest.mark.parametrize("lie", LIES)
 def test_its_row_is_truncated_and_recovers(make_envs, monkeypatch, lie, at_verdict):
     """The host's end is the same on both backends. Only the liar's limits are short."""
-    monkeypatch.setattr(episodes, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(channel, "GRACE_SECONDS", 0.3)
     envs = make_envs(2, obs_type="array")
-    honest = envs._episodes.options.tasks[0]
+    honest = envs._engine.options.tasks[0]
     hasty = dataclasses.replace(honest, limits={"step_timeout": 0.1}, verify_timeout=0.1)
     envs.reset(options={"task": [hasty, honest]})
     envs.send(["echo kept"], [1])
     envs.recv()
 
     ours, theirs = socket.socketpair()
-    with ours, envs._episodes.machine_of(0) as machine:
-        os.dup2(ours.fileno(), machine.channel.fd, inheritable=False)
+    with ours:
+        envs._engine.local.run_job(
+            0, lambda machine: in_thread(os.dup2, ours.fileno(), machine.channel.fd, False)
+        )
     liar = threading.Thread(target=impersonate, args=[theirs, LIES[lie], at_verdict])
     liar.start()
     envs.send(["submit yes"], [0])
     _, rewards, terminated, truncated, info = envs.recv()
     assert (rewards[0], terminated[0], truncated[0], bool(info["error"][0])) == (0, 0, 1, True)
-    assert envs._rows.text(1) == "kept\n"
+    assert envs._buffer.text(1) == "kept\n"
 
     rows, rewards, *_ = envs.step([None, "submit yes"])
     assert (rows[0].tobytes().rstrip(b"\0"), rewards.tolist()) == (b"Say yes.", [0, 1])

@@ -15,7 +15,7 @@ import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
 import agentenv
-from agentenv.vector import episodes
+from agentenv._core import channel
 from tests.support import BRIEFLY, EMULATED, descendants, eventually, machine_of
 
 
@@ -166,7 +166,7 @@ def test_a_killed_machine_truncates_its_row_and_the_slot_recovers(make_envs, mod
 
 
 def test_a_silent_machine_is_given_up(make_env, monkeypatch):
-    monkeypatch.setattr(episodes, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(channel, "GRACE_SECONDS", 0.2)
     env = make_env(step_timeout=0.2, warm_spares=False)
     env.reset()
     os.kill(machine_of(env).process.pid, signal.SIGSTOP)
@@ -178,7 +178,7 @@ def test_a_silent_machine_is_given_up(make_env, monkeypatch):
 def test_the_env_recovers_when_all_its_processes_are_killed(make_env):
     env = make_env()
     env.reset()
-    spare = env.unwrapped._episodes.lanes[0]._spare.machine.result()
+    spare = env.unwrapped._engine._slots[0].spare.future.result().machine
     for pid in descendants():
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

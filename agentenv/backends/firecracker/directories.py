@@ -53,8 +53,10 @@ class VmmDirectory:
     def hand_over(self, name: str) -> None:
         """Let Firecracker write to what we made in the directory."""
 
-    def seal(self) -> None:
-        """Firecracker has made all that it needs to."""
+    @property
+    def jail(self) -> bytes:
+        """The folder to take from Firecracker once it has made its sockets, if there is one."""
+        return b""
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -149,10 +151,9 @@ class Jail(VmmDirectory):
     def hand_over(self, name: str) -> None:
         os.chown(self.path / name, self._user, self._user, follow_symlinks=False)
 
-    def seal(self) -> None:
-        """It must not swap its sockets for links to others of the host."""
-        os.chown(self.path, 0, 0)
-        self.path.chmod(0o711)
+    @property
+    def jail(self) -> bytes:
+        return os.fsencode(self.path)
 
     def remove(self) -> None:
         shutil.rmtree(self.path.parent, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Restores Firecracker machines. A process loads one snapshot, so each machine gets a new one."""
 
+import asyncio
 import itertools
 import os
 import tempfile
@@ -7,6 +8,7 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from agentenv._scheduler import in_thread
 from agentenv._storage import OwnedDirectory, build_once, cache_directory
 from agentenv.backends.base import Launcher, Machine, MachineSpec, State
 from agentenv.backends.firecracker import template
@@ -26,6 +28,8 @@ from agentenv.images import store
 
 
 class FirecrackerLauncher(Launcher):
+    """Holds the template of one spec, and a Firecracker process that was started ahead."""
+
     def __init__(self, spec: MachineSpec) -> None:
         super().__init__(spec)
         require_kvm()
@@ -61,17 +65,18 @@ class FirecrackerLauncher(Launcher):
     def _start_pinned_vmm(self) -> Vmm:
         vmm = self.start_vmm()
         try:
-            self.pin(process_tree(vmm.process.pid))
+            for pid in process_tree(vmm.process.pid) if (cpus := self.next_cpus()) else ():
+                os.sched_setaffinity(pid, cpus)
         except BaseException:
             vmm.close()
             raise
         return vmm
 
-    def prespawn(self) -> None:
+    async def prespawn(self) -> None:
         # A host that cannot start one says so at the next launch.
         with suppress(OSError, HostError):
             if not self._standby:
-                self._standby.append(self.start_vmm())
+                await in_thread(lambda: self._standby.append(self.start_vmm()))
 
     def clean_state(self) -> State:
         with self._template_lock:
@@ -95,7 +100,17 @@ class FirecrackerLauncher(Launcher):
         facts = {"requires": self._requirements, "shared_window": shared_framebuffer}
         return State(files, {**facts, "profile": Profile.of(self.spec.image.settings)})
 
-    def launch(self, state: State | None) -> Machine:
+    async def allot(self, state: State | None) -> Machine:
+        made: list[Machine] = []
+        try:
+            await in_thread(lambda: made.append(self._allot(state)))
+        except asyncio.CancelledError:
+            for machine in made:
+                machine.close()
+            raise
+        return made[0]
+
+    def _allot(self, state: State | None) -> Machine:
         with host_errors("start a machine"):
             state = state or self.clean_state()
             for what, theirs in state.facts["requires"].items():

@@ -8,8 +8,12 @@ from contextlib import ExitStack, closing
 from typing import BinaryIO
 
 from agentenv._core import lib
+from agentenv._core.channel import Channel
+from agentenv._core.jobs import GuestJob
+from agentenv._scheduler import in_thread
 from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
 from agentenv.backends.base import Machine, MachineSpec, State
+from agentenv.backends.client import GuestState
 from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
 from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
@@ -18,23 +22,23 @@ from agentenv.network.proxy import Dial
 
 
 class FirecrackerMachine(Machine):
-    has_shell = True
+    """A microVM, restored from a snapshot. Making one can block."""
 
     def __init__(self, spec: MachineSpec, start_vmm: Callable[[], Vmm], state: State) -> None:
-        self.spec = spec
+        super().__init__(spec)
         self._start_vmm = start_vmm
         self._state = state  # the last one loaded or taken, which the next diff builds on
         self._running = ExitStack()
-        self.profile = Profile.from_json(state.facts["profile"])
+        self.client.state = GuestState(Profile.from_json(state.facts["profile"]), has_shell=True)
         if spec.frame_shape:
             self.framebuffer = Framebuffer(spec.frame_shape, shared=state.facts["shared_window"])
         try:
-            self._restore(renew=True)
+            self._prepare_restore(renew=True)
         except BaseException:
             self.close()
             raise
 
-    def _restore(self, *, renew: bool) -> None:
+    def _prepare_restore(self, renew: bool) -> None:
         files = self._state.files
         with ExitStack() as undo:
             self._vmm = undo.enter_context(closing(self._start_vmm()))
@@ -45,11 +49,17 @@ class FirecrackerMachine(Machine):
                 copy_sparse(files[SCRATCH], self._scratch)
             if self.framebuffer and self.framebuffer.shared:
                 self._vmm.directory.provide(FRAMEBUFFER, path_of(self.framebuffer.file))
-            self._vmm.load(path_of(files["vmstate"]), path_of(files["memory"]))
+            vmstate, memory = path_of(files["vmstate"]), path_of(files["memory"])
+            self._launch = self._vmm.restore_from(vmstate, memory, renew=renew)
             self._can_diff = self._vmm.firecracker.takes_diffs_of(self.spec.mem_size_mib)
-            self.channel = self._vmm.connect_guest(renew=renew)
             undo.callback(lambda: self.channel.close())
             self._running = undo.pop_all()
+
+    def _adopt(self, pid: int, pidfd: int, channel_fd: int) -> None:
+        self.client.channel = Channel(channel_fd)
+
+    def _check_launch(self, job: GuestJob) -> None:
+        self._vmm.check_restore(job)
 
     def _snapshot(self, new_file: Callable[[str], BinaryIO]) -> None:
         """Replace `_state`, and leave the VM paused. After a failure it runs on."""
@@ -68,7 +78,7 @@ class FirecrackerMachine(Machine):
                 if SCRATCH in self._state.files:
                     files[SCRATCH] = undo.enter_context(nameless_file(SCRATCH))
                     copy_sparse(self._scratch, files[SCRATCH])
-                facts = {"profile": self.profile, "host_kernel": platform.release()}
+                facts = {"profile": self.client.state.profile, "host_kernel": platform.release()}
                 self._state = State(files, {**self._state.facts, **facts})
             except BaseException:
                 self._can_diff = False  # Firecracker may have forgotten which pages changed.
@@ -78,29 +88,37 @@ class FirecrackerMachine(Machine):
 
     def _carry_on(self) -> None:
         self._vmm.resume()
-        self.channel = self._vmm.connect_guest(renew=False)
+        self.client.channel = self._vmm.connect_guest(renew=False)
 
     def _listen(self) -> tuple[socket.socket, Dial]:
         return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial
 
-    def capture(self, *, drop_processes: bool) -> State:
+    def capture(self, drop_processes: bool) -> State:
         self._snapshot(memory_file)
         with host_errors("resume after a snapshot"):
             self._carry_on()
         return self._state
 
-    def pause(self) -> None:
-        """Move the machine to disk. That also avoids a plain resume, which hangs 1.16.1's vsock."""
+    async def pause(self) -> None:
+        await in_thread(self._move_to_disk)
+
+    def _move_to_disk(self) -> None:
+        """That also avoids a plain resume, which hangs 1.16.1's vsock."""
         self._snapshot(nameless_file)
         self._running.close()
         os.posix_fadvise(self._state.files["memory"].fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def resume(self) -> None:
+    async def resume(self) -> None:
         with host_errors("resume a machine"):
-            self._restore(renew=False)
+            await in_thread(self._prepare_restore, False)
+        try:
+            await self.execute(self.pipeline())
+        except Exception:
+            await in_thread(self._running.close)
+            raise
         if proxy := self.proxy:  # It listens in the old process's directory.
-            self._close_proxy()
-            self.open_proxy(proxy.rules)
+            await in_thread(self._close_proxy)
+            await in_thread(self.open_proxy, proxy.rules)
 
     def close(self) -> None:
         self._close_proxy()

@@ -1,6 +1,7 @@
 """One Firecracker process, in a directory of its own, and its API."""
 
 import asyncio
+import errno
 import json
 import os
 import socket
@@ -11,7 +12,8 @@ from typing import Any
 
 from agentenv._core import ffi, lib
 from agentenv._core.channel import Channel
-from agentenv._core.results import call, error_buffer, milliseconds
+from agentenv._core.jobs import FirecrackerRestore, GuestJob
+from agentenv._core.results import call, error_buffer, error_of, milliseconds
 from agentenv.backends.firecracker.directories import VmmDirectory
 from agentenv.errors import MachineError
 from agentenv.network.rules import Address
@@ -25,7 +27,15 @@ _API = "api"
 _API_TIMEOUT = 300
 
 
+def _refusal(method: str, path: str, complaint: str) -> MachineError:
+    with suppress(ValueError, KeyError):  # The HTTP parser's own errors are not JSON.
+        complaint = json.loads(complaint)["fault_message"]
+    return MachineError(f"Firecracker refused {method} {path}: {complaint}")
+
+
 class Vmm:
+    """A Firecracker process. It can load one snapshot, or boot one guest."""
+
     def __init__(self, directory: VmmDirectory) -> None:
         self.directory = directory
         self.firecracker = directory.firecracker
@@ -41,7 +51,8 @@ class Vmm:
             undo.callback(self.process.close)
             self.close = undo.pop_all().close
 
-    def load(self, vmstate: Path, memory: Path) -> None:
+    def restore_from(self, vmstate: Path, memory: Path, *, renew: bool) -> FirecrackerRestore:
+        """The launch that loads this snapshot. With `renew`, the guest gets a new identity."""
         self.directory.provide("vmstate", vmstate)
         self.directory.provide("memory", memory)
         body = {
@@ -50,7 +61,21 @@ class Vmm:
             "resume_vm": True,
             self.firecracker.dirty_tracking_field: True,
         }
-        self.send(("PUT", "/snapshot/load", body))
+        return FirecrackerRestore(
+            pidfd=self.process.pidfd,
+            api=self.directory.socket_path(_API),
+            vsock=self.directory.socket_path(VSOCK),
+            load_request=json.dumps(body).encode(),
+            jail=self.directory.jail,
+            renew=renew,
+        )
+
+    def check_restore(self, job: GuestJob) -> None:
+        if job.error == errno.EBADMSG:
+            raise _refusal("PUT", "/snapshot/load", job.message)
+        with self._explained():
+            if not job.has_launched:
+                raise error_of(job.error, job.message)
 
     def pause_and_snapshot(self, vmstate: Path, memory: Path, *, diff: bool) -> None:
         """A diff writes into `memory` only the pages changed since the last load or snapshot."""
@@ -89,15 +114,12 @@ class Vmm:
                 os.close(api)
         if reply.status >= 300:
             method, path, _ = requests[reply.request]
-            complaint = ffi.string(reply.body).decode(errors="replace")
-            with suppress(ValueError, KeyError):  # The HTTP parser's own errors are not JSON.
-                complaint = json.loads(complaint)["fault_message"]
-            raise MachineError(f"Firecracker refused {method} {path}: {complaint}")
+            raise _refusal(method, path, ffi.string(reply.body).decode(errors="replace"))
 
     def connect_guest(self, *, renew: bool, timeout: float = 60) -> Channel:
-        self.directory.seal()
         arguments = (
             self.directory.socket_path(VSOCK),
+            self.directory.jail,
             self.process.pidfd,
             renew,
             milliseconds(timeout),

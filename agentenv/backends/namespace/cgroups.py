@@ -136,10 +136,5 @@ class Cgroups:
     def give_back(self, name: str) -> None:
         self._free.append(name)
 
-    def entrances(self, name: str) -> Iterator[int]:
-        """Open what a machine joins the cgroup by."""
-        for folder in self._folders:
-            if self.unified:
-                yield os.open(f"{folder}/{name}", os.O_RDONLY | os.O_DIRECTORY)
-            else:
-                yield os.open(f"{folder}/{name}/tasks", os.O_WRONLY)
+    def folders_of(self, name: str) -> list[bytes]:
+        return [os.fsencode(f"{folder}/{name}") for folder in self._folders]

@@ -1,17 +1,19 @@
 """Forks namespace machines from a helper that has prepared their image."""
 
+import asyncio
 import dataclasses
-import os
 import socket
-import threading
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 
-from agentenv._core import ffi, lib
+from agentenv._core import lib
 from agentenv._core.channel import Channel
+from agentenv._core.jobs import GuestJob, NamespaceLaunch
 from agentenv._core.process import Process
-from agentenv._core.results import call, error_buffer
+from agentenv._core.results import error_of
+from agentenv._scheduler import in_thread
 from agentenv._storage import path_of
 from agentenv.backends.base import Launcher, Machine, MachineSpec, State
+from agentenv.backends.client import Pipeline
 from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.namespace.cgroups import Cgroups
 from agentenv.backends.namespace.diagnosis import host_refusals
@@ -28,10 +30,12 @@ from agentenv.network.proxy import Dial
 
 
 class NamespaceLauncher(Launcher):
+    """Holds the unpacked image, the cgroups and the helper of one spec."""
+
     def __init__(self, spec: MachineSpec) -> None:
         super().__init__(spec)
-        self._lock = threading.Lock()
-        self._has_launched = False
+        self.has_launched = False  # From then on, a failure is not the host's refusal.
+        self._replacing = asyncio.Lock()
         with host_errors("start the namespace backend"), ExitStack() as undo:
             self.image = undo.enter_context(spec.image.source.open("rb"))
             store.hold(spec.image, undo)
@@ -43,65 +47,42 @@ class NamespaceLauncher(Launcher):
             undo.callback(self.cgroups.close)
             image = dataclasses.replace(spec.image, source=path_of(self.image))
             self._tree = undo.enter_context(unpacked(image, self._ids))
+            self._helpers = undo.enter_context(ExitStack())
             self._helper = self._start_helper()
-            undo.callback(lambda: self._helper.close())
             self._resources = undo.pop_all()
 
     def _start_helper(self) -> Helper:
         settings = self.spec.agent_settings()
         if self.disks:
             settings.append(f"disks={self.disks.path}")
-        return Helper(["launcher", *settings], self._tree, self._ids)
+        helper = Helper(["launcher", *settings], self._tree, self._ids)
+        return self._helpers.enter_context(closing(helper))
 
-    def _blaming_host(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._has_launched else host_refusals()
+    async def allot(self, state: State | None) -> Machine:
+        with host_errors("start a machine"):
+            if self._helper.process.has_exited():
+                await self._replace_helper()
+            return NamespaceMachine(self, self._helper, state)
 
-    def launch(self, state: State | None) -> Machine:
-        with host_errors("start a machine"), self._blaming_host():
-            machine = NamespaceMachine(self)
-        try:
-            with self._blaming_host():
-                machine.channel.handshake()
-            self._has_launched = True
-            if state:
-                restore(machine, state)
-            else:
-                machine.set_profile(Profile.of(self.spec.image.settings))
-        except BaseException:
-            machine.close()
-            raise
-        return machine
+    async def _replace_helper(self) -> None:
+        def replace() -> None:
+            if (dead := self._helper).process.has_exited():
+                self._helper = self._start_helper()
+                dead.process.close()  # Its channel stays, as queued launches hold that number.
 
-    def fork(
-        self, cgroup: str, framebuffer: Framebuffer | None, disk: int
-    ) -> tuple[Process, Channel]:
-        entrances: list[int] = []
-        channel, pid = ffi.new("int *"), ffi.new("int *")
-        try:
-            entrances.extend(self.cgroups.entrances(cgroup))
-            contents = lib.WIRE_LAUNCH_CGROUP2 if entrances and self.cgroups.unified else 0
-            contents |= lib.WIRE_LAUNCH_WINDOW if framebuffer else 0
-            contents |= disk << lib.WIRE_LAUNCH_DISK_SHIFT
-            passed = [framebuffer.file.fileno(), *entrances] if framebuffer else entrances
-            with self._lock:
-                if self._helper.process.has_exited():
-                    dead, self._helper = self._helper, self._start_helper()
-                    dead.close()
-                arguments = (self._helper.channel.fd, contents, passed, len(passed), channel, pid)
-                pidfd = call(lib.launch_namespace, *arguments, error_text=error_buffer())
-        finally:
-            for entrance in entrances:
-                os.close(entrance)
-        return Process(pid[0], pidfd), Channel(channel[0])
+        async with self._replacing:
+            await in_thread(replace)
 
     def close(self) -> None:
         self._resources.close()
 
 
 class NamespaceMachine(Machine):
-    def __init__(self, launcher: NamespaceLauncher) -> None:
-        self.spec = launcher.spec
-        self._image = launcher.image
+    """A process tree in namespaces and a cgroup of its own, on the host's kernel."""
+
+    def __init__(self, launcher: NamespaceLauncher, helper: Helper, state: State | None) -> None:
+        super().__init__(launcher.spec)
+        self._launcher, self._state = launcher, state
         with ExitStack() as undo:
             disk = launcher.disks.take() if launcher.disks else 0
             if launcher.disks:
@@ -111,25 +92,56 @@ class NamespaceMachine(Machine):
             if shape := launcher.spec.frame_shape:
                 self.framebuffer = Framebuffer(shape, shared=True)
                 undo.callback(self.framebuffer.close)
-            self.process, self.channel = launcher.fork(cgroup, self.framebuffer, disk)
-            undo.callback(self.process.close)
-            undo.callback(self.channel.close)
-            launcher.pin([self.process.pid])
+            self._launch = NamespaceLaunch(
+                launcher=helper.channel.fd,
+                framebuffer=self.framebuffer.file.fileno() if self.framebuffer else -1,
+                disk=disk,
+                has_cgroup2=launcher.cgroups.unified,
+                cgroups=launcher.cgroups.folders_of(cgroup),
+                cpus=launcher.next_cpus(),
+            )
             self._resources = undo.pop_all()
+
+    def pipeline(self) -> Pipeline:
+        pipeline = super().pipeline()
+        if self._launch and self._state:
+            self.stopped_services = restore(pipeline, self._state)
+        elif self._launch:
+            pipeline.set_profile(Profile.of(self.spec.image.settings))
+        self._state = None
+        return pipeline
+
+    def _adopt(self, pid: int, pidfd: int, channel_fd: int) -> None:
+        self.process, self.client.channel = Process(pid, pidfd), Channel(channel_fd)
+        self._resources.callback(self.process.close)
+        self._resources.callback(self.channel.close)
+
+    def _check_launch(self, job: GuestJob) -> None:
+        with nullcontext() if self._launcher.has_launched else host_refusals():
+            if not job.has_launched:
+                raise error_of(job.error, job.message)
+        self._launcher.has_launched = True
 
     def _listen(self) -> tuple[socket.socket, Dial]:
         requests = self._resources.enter_context(self.channel.receive_socket(lib.WIRE_SOCKETS))
         return self.channel.receive_socket(lib.WIRE_LISTEN), GuestPorts(requests).dial
 
-    def capture(self, *, drop_processes: bool) -> State:
+    def capture(self, drop_processes: bool) -> State:
         with host_errors("take a snapshot"):
-            return capture(self, self._image, drop_processes=drop_processes)
+            return capture(self, self._launcher.image, drop_processes=drop_processes)
 
-    def pause(self) -> None:
-        self.channel.require(lib.WIRE_FREEZE)
+    async def pause(self) -> None:
+        await in_thread(self.client.freeze)
 
-    def resume(self) -> None:
-        self.channel.require(lib.WIRE_THAW)
+    async def resume(self) -> None:
+        await in_thread(self.client.thaw)
+
+    async def destroy(self) -> None:
+        """Once the process has exited, only a proxy or a disk makes closing block."""
+        if self.proxy or self._launcher.disks or not await self.process.end():
+            await super().destroy()
+        else:
+            self.close()
 
     def close(self) -> None:
         self._close_proxy()

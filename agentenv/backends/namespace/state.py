@@ -1,14 +1,18 @@
 """A namespace machine's state: its changed files, and a script that rebuilds its shell."""
 
+import mmap
 import os
 import re
 import struct
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
 
 from agentenv._core import lib
+from agentenv._core.channel import Request
 from agentenv._storage import memory_file, nameless_file, path_of
-from agentenv.backends.base import Machine, Service, State
+from agentenv.backends.base import Machine, State
+from agentenv.backends.client import Pipeline, Service
 from agentenv.backends.namespace.disks import outgrows_memory
 from agentenv.backends.profile import Profile
 from agentenv.errors import MachineError, SnapshotError
@@ -49,9 +53,11 @@ _DESCRIBE_SHELL = rb"""(
 
 
 def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State:
-    channel, shell = machine.channel, b""
-    if machine.has_shell:
-        shell = channel.require(lib.WIRE_QUERY, _DESCRIBE_SHELL, limit=lib.WIRE_MAX_ACTION).data
+    client, shell = machine.client, b""
+    if client.state.has_shell:
+        shell = client.channel.require(
+            lib.WIRE_QUERY, _DESCRIBE_SHELL, limit=lib.WIRE_MAX_ACTION
+        ).data
     if len(shell) == lib.WIRE_MAX_ACTION:
         raise SnapshotError("The shell's variables and functions take more than 2 MiB")
 
@@ -61,7 +67,7 @@ def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State
         files["image"] = undo.enter_context(path_of(image).open("rb"))
         files["shell"].write(shell)
         try:
-            others = channel.require(lib.WIRE_FREEZE).text.splitlines()
+            others = client.freeze()
             if others and not drop_processes:
                 raise SnapshotError(
                     f"The namespace backend cannot carry processes, and these are running: "
@@ -69,36 +75,39 @@ def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State
                 )
             _pack(machine, files["changes"])
         finally:
-            channel.require(lib.WIRE_THAW)
+            client.thaw()
         undo.pop_all()
-    facts = {
-        "read_only": machine.read_only,
-        "profile": machine.profile,
-        "services": machine.services,
-        "driver": machine.driver,
-    }
-    return State(files, facts)
+    facts = ("read_only", "profile", "services", "driver")
+    return State(files, {name: getattr(client.state, name) for name in facts})
 
 
 def _pack(machine: Machine, changes: BinaryIO) -> None:
     try:
-        for payload in machine.channel.pack(machine.spec.max_changed_bytes):
+        for payload in machine.client.pack(machine.spec.max_changed_bytes):
             changes.write(_LENGTH.pack(len(payload)) + payload)
     except MachineError as error:
         raise SnapshotError(f"The files could not be captured: {error}") from error
 
 
-def restore(machine: Machine, state: State) -> None:
-    changes, offset = state.files["changes"].fileno(), 0
-    while header := os.pread(changes, _LENGTH.size, offset):
-        length = min(_LENGTH.unpack(header)[0], lib.WIRE_CHUNK)
-        machine.channel.require(lib.WIRE_UNPACK, os.pread(changes, length, offset + len(header)))
-        offset += len(header) + length
-    machine.channel.handshake()  # again, since /etc/hosts now names only the original
-    machine.set_profile(Profile.from_json(state.facts["profile"]))
-    machine.stopped_services = tuple(Service(*each) for each in state.facts["services"])
+def _unpack(changes: BinaryIO) -> Iterator[Request]:
+    """The C core sends each payload straight from the mapped file."""
+    if not (size := os.fstat(changes.fileno()).st_size):
+        return
+    mapped, offset = memoryview(mmap.mmap(changes.fileno(), size, prot=mmap.PROT_READ)), 0
+    while (start := offset + _LENGTH.size) <= size:
+        offset = start + min(_LENGTH.unpack_from(mapped, offset)[0], lib.WIRE_CHUNK)
+        yield Request(lib.WIRE_UNPACK, mapped[start:offset])
+
+
+def restore(pipeline: Pipeline, state: State) -> tuple[Service, ...]:
+    """Add the calls that give a new machine this state. Returns the services to start again."""
+    for request in _unpack(state.files["changes"]):
+        pipeline.add(request)
+    pipeline.add(Request(lib.WIRE_HELLO))  # again, since /etc/hosts now names only the original
+    pipeline.set_profile(Profile.from_json(state.facts["profile"]))
     if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):
-        machine.start_shell(state.facts["read_only"], startup_files=False)
-        machine.channel.require(lib.WIRE_RUN, _ABORT_TRAP.sub(b"", shell))
+        pipeline.start_shell(state.facts["read_only"], startup_files=False)
+        pipeline.add(Request(lib.WIRE_RUN, _ABORT_TRAP.sub(b"", shell)))
     if state.facts["driver"]:
-        machine.start_driver(state.facts["driver"])
+        pipeline.start_driver(state.facts["driver"])
+    return tuple(Service(*each) for each in state.facts["services"])

@@ -9,6 +9,9 @@ import gymnasium
 import numpy as np
 
 from agentenv import config
+from agentenv.engine.family import HookedFamily, Step
+from agentenv.engine.options import output_limit_of
+from agentenv.engine.spaces import AnyText
 from agentenv.envs.common import Parts, server_error
 from agentenv.envs.rest_api import messages
 from agentenv.envs.rest_api.shop import shop_tasks
@@ -16,16 +19,13 @@ from agentenv.errors import ArgumentTypeError
 from agentenv.tasks.scripts import printf
 from agentenv.tasks.task import Task
 from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.family import Family, Step
-from agentenv.vector.options import output_limit_of
 from agentenv.vector.single import MachineEnv
-from agentenv.vector.spaces import AnyText
 
 _MAX_ANSWER = 16384  # characters, of up to four bytes each
 _TEXTS = ("goal", "headers", "body", "text")
 
 
-class RestAPI(Family):
+class RestAPI(HookedFamily):
     """The guest agent's own `tcp` command is the client, so an image needs none."""
 
     image = "python"
@@ -45,7 +45,7 @@ class RestAPI(Family):
                 method=method, path=AnyText(), headers=AnyText(), body=AnyText()
             )
 
-    def _configure(self, options: dict[str, Any]) -> None:
+    def configure(self, options: dict[str, Any]) -> None:
         options.setdefault("max_observation_bytes", 65536)
         self._limit = output_limit_of(options) // 2 * 2  # what the guest agent keeps whole
         self._client = f'tcp "${{API_PORT:-8000}}" {self._limit}'
@@ -76,15 +76,15 @@ class RestAPI(Family):
         return f"{printf(request)} | {self._client}"
 
     @property
-    def _surprises(self) -> tuple[str, ...]:
+    def surprises(self) -> tuple[str, ...]:
         return "slow", "http_error"
 
-    def _surprise(self, kind: str, line: str, throw: float) -> str:
+    def inject(self, kind: str, line: str, draw: float) -> str:
         if not line.endswith(self._client):
             return line
         if kind == "slow":
-            return super()._surprise(kind, line, throw)
-        status = server_error(throw)
+            return super().inject(kind, line, draw)
+        status = server_error(draw)
         head = f"HTTP/1.1 {status.value} {status.phrase}\r\nRetry-After: 1\r\n\r\n"
         return printf(f"{head}{status.phrase}\n".encode())
 

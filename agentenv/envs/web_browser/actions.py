@@ -11,9 +11,9 @@ import gymnasium
 import numpy as np
 
 from agentenv import config
+from agentenv.engine.spaces import AnyText
 from agentenv.envs.common import quoted_in
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.spaces import AnyText
 
 Command = list[Any]
 

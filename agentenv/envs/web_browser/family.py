@@ -9,6 +9,9 @@ import gymnasium
 import numpy as np
 
 from agentenv import config
+from agentenv.engine.family import HookedFamily, Setting, Step, delay
+from agentenv.engine.options import output_limit_of
+from agentenv.engine.spaces import AnyText
 from agentenv.envs.common import (
     Parts,
     equip,
@@ -24,14 +27,11 @@ from agentenv.envs.web_browser.shop import shop_tasks
 from agentenv.errors import ArgumentError
 from agentenv.network.rules import parse_address
 from agentenv.tasks.task import Task
-from agentenv.vector.family import Family, Setting, Step, delay
-from agentenv.vector.options import output_limit_of
-from agentenv.vector.spaces import AnyText
 
 _TEXTS = ("goal", "url", "tree", "message", "text")
 
 
-class WebBrowser(Family):
+class WebBrowser(HookedFamily):
     first_action = "[]"
 
     def __init__(
@@ -69,7 +69,7 @@ class WebBrowser(Family):
             self._actions.space(action_type),
         )
 
-    def _configure(self, options: dict[str, Any]) -> None:
+    def configure(self, options: dict[str, Any]) -> None:
         if "screenshot" in self._parts.names or options.get("render_mode"):
             self.frame_shape = (*self._settings["screenshot"][::-1], 3)
         options.setdefault("max_observation_bytes", 65536)
@@ -106,21 +106,21 @@ class WebBrowser(Family):
         parts = zip(_TEXTS, (step.instruction, url, tree, message, text), strict=True)
         return self._parts.pick({"screenshot": step.frame, **dict(parts)})
 
-    def _first_action_in(self, setting: Setting) -> str:
+    def first_action_in(self, setting: Setting) -> str:
         return json.dumps([["emulate", setting.locale, setting.time_zone, setting.zoom]])
 
     @property
-    def _surprises(self) -> tuple[str, ...]:
+    def surprises(self) -> tuple[str, ...]:
         return "slow", "http_error", "pop_up"
 
-    def _surprise(self, kind: str, line: str, throw: float) -> str:
+    def inject(self, kind: str, line: str, draw: float) -> str:
         commands = json.loads(line)
         if kind == "pop_up":
-            commands.append(["pop_up", throw])
+            commands.append(["pop_up", draw])
         elif kind == "slow":
-            commands.insert(0, ["wait", delay(throw)])
+            commands.insert(0, ["wait", delay(draw)])
         else:
-            commands.insert(0, ["fail_next_page", (error := server_error(throw)), error.phrase])
+            commands.insert(0, ["fail_next_page", (error := server_error(draw)), error.phrase])
         return json.dumps(commands)
 
 

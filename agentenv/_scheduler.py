@@ -1,0 +1,377 @@
+"""Runs slow work as jobs: coroutines on one background thread, which the whole process shares.
+
+A job waits for guests through the C core, and for blocking host work through `in_thread`. Other
+threads only post to the scheduler, so an interrupt on one of them leaves no job half done.
+"""
+
+import _thread
+import asyncio
+import atexit
+import contextvars
+import functools
+import os
+import queue
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from agentenv._core.jobs import GuestJob, Priority, Runner
+from agentenv._lru import LruCache
+from agentenv._threads import Future, LoopThread
+from agentenv.errors import ImageError, TaskError, UsageError
+
+_Result = TypeVar("_Result")
+
+# A blocking call that takes longer may be stuck, so it stops counting against the limit on threads.
+_SLOW_CALL_SECONDS = 0.1
+_FAILURE_SECONDS, _KEPT_FAILURES = 10, 1024
+
+PRIORITY = contextvars.ContextVar("priority", default=Priority(is_urgent=True))  # noqa: B039
+_scheduler: contextvars.ContextVar["Scheduler"] = contextvars.ContextVar("scheduler")
+_call: contextvars.ContextVar["_Call | None"] = contextvars.ContextVar("call", default=None)
+
+
+class _Service(Protocol):
+    async def close(self) -> None: ...
+
+
+_Kind = TypeVar("_Kind", bound=_Service)
+
+
+class Scheduler:
+    """The event loop, the C core's threads and the worker threads. They last while it has users."""
+
+    def __init__(self) -> None:
+        width = min(4 * len(os.sched_getaffinity(0)), 64)  # They mostly sleep in the kernel.
+        with ExitStack() as undo:
+            self.runner = Runner(width)
+            undo.callback(self.runner.close)
+            self._thread = LoopThread("agentenv-scheduler")
+            undo.pop_all()
+        self.post = self.runner.post
+        self.workers = _Workers(self.post, width)
+        self._services: dict[type, _Service] = {}
+        context = contextvars.Context()
+        context.run(_scheduler.set, self)
+        loop = self._thread.loop
+        loop.call_soon_threadsafe(loop.add_reader, self.runner, self._dispatch, context=context)
+
+    def _dispatch(self) -> None:
+        for callback, arguments in self.runner.take():
+            try:
+                callback(*arguments)
+            except Exception as error:
+                self._thread.loop.call_exception_handler({"exception": error})
+
+    def service(self, kind: type[_Kind]) -> _Kind:
+        """The process's one instance of a class, for jobs. It closes with the scheduler."""
+        if kind not in self._services:
+            self._services[kind] = kind()
+        return cast(_Kind, self._services[kind])
+
+    async def _close(self) -> None:
+        while self._services:
+            await self._services.popitem()[1].close()
+        self._thread.loop.remove_reader(self.runner)
+        self.runner.close()
+        self.workers.close()
+        self._dispatch()  # Their groups are closed, so these jobs fail at once.
+
+    def stop(self) -> None:
+        stopped: Future[None] = Future()
+        self.post(lambda: _report(asyncio.ensure_future(self._close()), stopped))
+        stopped.result()
+        self._thread.stop()
+
+
+def _report(task: asyncio.Future[_Result], future: Future[_Result]) -> None:
+    def finish(_: object) -> None:
+        if task.cancelled():
+            future.finish(error=UsageError("The machine was released, or its env closed"))
+        else:
+            future.finish(None if task.exception() else task.result(), task.exception())
+
+    task.add_done_callback(finish)
+
+
+class _Users:
+    """Starts the scheduler for its first user, and stops it after its last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users: set[object] = set()
+        self._scheduler: Scheduler | None = None
+
+    def add(self, user: object) -> Scheduler:
+        with self._lock:
+            self._scheduler = self._scheduler or Scheduler()
+            self._users.add(user)
+            return self._scheduler
+
+    def remove(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if self._scheduler and not self._users:
+                scheduler, self._scheduler = self._scheduler, None
+                scheduler.stop()
+
+
+def _start_afresh() -> None:
+    """A forked child must neither use its parent's scheduler nor let it be collected."""
+    global _users
+    _inherited.append(_users)
+    _users = _Users()
+
+
+_users = _Users()
+_inherited: list[_Users] = []
+_closing: set[Callable[[], None]] = set()
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def scheduler() -> Scheduler:
+    """The one that runs this job."""
+    return _scheduler.get()
+
+
+class JobGroup:
+    """Jobs that are cancelled together. The scheduler runs until every group is closed."""
+
+    def __init__(self) -> None:
+        self.scheduler, self._pid = _users.add(self), os.getpid()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_cancelled = False
+
+    def submit(self, job: Callable[..., Awaitable[_Result]], *arguments: Any) -> Future[_Result]:
+        """Start a job, from any thread."""
+        future: Future[_Result] = Future()
+        if not self.scheduler.post(self.spawn, functools.partial(job, *arguments), future):
+            future.finish(error=UsageError("The env is closed"))
+        return future
+
+    def spawn(
+        self, job: Callable[[], Awaitable[_Result]], future: Future[_Result] | None = None
+    ) -> asyncio.Task[_Result]:
+        """Start a job, from the scheduler's thread."""
+
+        async def run() -> _Result:
+            if self._is_cancelled:
+                raise asyncio.CancelledError
+            return await job()
+
+        task = asyncio.ensure_future(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        _report(task, future or Future())
+        return task
+
+    async def cancel(self) -> None:
+        """Returns once all have ended. Later jobs fail."""
+        self._is_cancelled = True
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def close(self, clean_up: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+        """Cancel its jobs, or have `clean_up` do so, and wait. Any thread but the scheduler's may
+        call this, and again. In a forked child it does nothing."""
+        if self._pid != os.getpid():
+            return
+        done, job = Future[None](), clean_up or self.cancel
+        if self.scheduler.post(lambda: _report(asyncio.ensure_future(job()), done)):
+            done.wait()
+        _users.remove(self)
+
+
+def close_unattended(close: Callable[[], None]) -> None:
+    """For a finalizer, which may run on the scheduler's thread, or under one of our locks."""
+
+    def run() -> None:
+        close()
+        _closing.discard(close)
+
+    _closing.add(close)
+    if threading.main_thread().is_alive():
+        _thread.start_new_thread(run, ())
+    elif threading.current_thread() is threading.main_thread():
+        run()
+
+
+@atexit.register
+def _finish_closing() -> None:
+    """The interpreter does not wait for a bare thread."""
+    for close in _closing.copy():
+        close()
+
+
+async def _outlast_cancellation(done: asyncio.Future[Any], on_cancel: Callable[[], bool]) -> None:
+    """Wait for work that still uses its resources. `on_cancel` says whether to go on waiting."""
+    cancellation = None
+    while not done.done():
+        try:
+            await asyncio.shield(done)
+        except asyncio.CancelledError as error:
+            if not on_cancel():
+                raise
+            cancellation = error
+    if cancellation:
+        raise cancellation
+
+
+async def run_guest_job(job: GuestJob) -> None:
+    """Wait, without a thread, while the C core runs it."""
+    runner, done = scheduler().runner, asyncio.get_running_loop().create_future()
+
+    def cancel() -> bool:
+        runner.cancel(job)
+        return True
+
+    runner.submit(job, functools.partial(done.set_result, None))
+    await _outlast_cancellation(done, cancel)
+
+
+class _Call:
+    """A blocking call on a worker thread."""
+
+    def __init__(self, function: Callable[[], Any], may_abandon: bool) -> None:
+        self.function, self.may_abandon = function, may_abandon
+        self.result: Future[Any] = Future()
+        self.is_cancelled = False
+        self.interrupters: list[Callable[[], None]] = []
+
+    def run(self) -> None:
+        _call.set(self)
+        try:
+            self.result.finish(self.function())
+        except Exception as error:
+            self.result.finish(error=error)
+        except BaseException as error:  # In a job, SystemExit would end the event loop.
+            self.result.finish(error=RuntimeError(f"{error!r} was raised on a worker thread"))
+
+    def cancel(self) -> bool:
+        self.is_cancelled = True
+        for interrupt in (interrupters := self.interrupters.copy()):
+            interrupt()
+        return bool(interrupters) or not self.may_abandon
+
+
+class _Workers:
+    """Daemon threads for blocking calls, made as they are needed, so that none waits for a stuck
+    call and exit waits for none. Only the scheduler's thread uses this."""
+
+    def __init__(self, post: Callable[..., bool], width: int) -> None:
+        self._post = post
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._count = self._idle = 0
+        self._permits = {is_urgent: asyncio.Semaphore(width) for is_urgent in (True, False)}
+
+    async def run(self, call: _Call, is_slow: bool) -> None:
+        loop = asyncio.get_running_loop()
+        permits = asyncio.Semaphore() if is_slow else self._permits[PRIORITY.get().is_urgent]
+        await permits.acquire()
+        context, done, permit = contextvars.copy_context(), loop.create_future(), ExitStack()
+        permit.callback(permits.release)
+        permit.callback(loop.call_later(_SLOW_CALL_SECONDS, permit.close).cancel)
+
+        def work() -> None:
+            context.run(call.run)
+            self._post(finish)
+
+        def finish() -> None:
+            self._idle += 1
+            permit.close()
+            done.set_result(None)
+
+        if self._idle:
+            self._idle -= 1
+        elif not self._add_thread():
+            context.run(call.run)
+            return permit.close()
+        self._calls.put(work)
+        return await _outlast_cancellation(done, call.cancel)
+
+    def _add_thread(self) -> bool:
+        try:
+            threading.Thread(target=self._serve, name="agentenv-worker", daemon=True).start()
+        except RuntimeError:  # Python starts none while it exits.
+            return False
+        self._count += 1
+        return True
+
+    def _serve(self) -> None:
+        while work := self._calls.get():
+            work()
+            del work
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._calls.put(None)
+
+
+async def in_thread(
+    function: Callable[..., _Result],
+    *arguments: Any,
+    may_abandon: bool = False,
+    is_slow: bool = False,
+) -> _Result:
+    """Make a blocking call. A cancellation waits for its end, unless it `may_abandon` the call.
+
+    Calls take turns, the urgent apart from the rest, but one that `is_slow` starts at once.
+    """
+    call = _Call(functools.partial(function, *arguments), may_abandon)
+    await scheduler().workers.run(call, is_slow)
+    return cast(_Result, call.result.result())
+
+
+def is_cancelled() -> bool:
+    """Whether this code runs within `in_thread`, for a job that no longer wants it."""
+    return bool((call := _call.get()) and call.is_cancelled)
+
+
+@contextmanager
+def interrupted_by(interrupt: Callable[[], None]) -> Iterator[None]:
+    """Within `in_thread`: a cancellation calls this to end the block soon, and waits for that."""
+    interrupters = call.interrupters if (call := _call.get()) else []
+    interrupters.append(interrupt)
+    try:
+        yield
+    finally:
+        interrupters.remove(interrupt)
+
+
+class SingleFlight(Generic[_Result]):
+    """Runs one job for each key at a time, however many want its result.
+
+    If it `keeps_failures`, a bad task or image fails again at once for a while, so that each env
+    need not repeat the job.
+    """
+
+    def __init__(self, *, keeps_failures: bool = True) -> None:
+        self._running: dict[Hashable, tuple[asyncio.Task[_Result], Priority]] = {}
+        self._failures: LruCache[Hashable, tuple[type[Exception], str, float]]
+        self._failures = LruCache(_KEPT_FAILURES if keeps_failures else 0)
+
+    async def run(
+        self, key: Hashable, job: Callable[[], Awaitable[_Result]], group: JobGroup
+    ) -> _Result:
+        """The job outlives this caller, but not `group`. Another caller then starts it anew."""
+        while True:
+            if (failure := self._failures.get(key)) and time.monotonic() < failure[2]:
+                raise failure[0](failure[1])
+            if key not in self._running:
+                self._running[key] = (task := group.spawn(job)), PRIORITY.get()
+                task.add_done_callback(functools.partial(self._finish, key))
+            task, priority = self._running[key]
+            if PRIORITY.get().is_urgent:
+                scheduler().runner.promote(priority)
+            await asyncio.wait([task])
+            if not task.cancelled():
+                return task.result()
+
+    def _finish(self, key: Hashable, task: asyncio.Task[_Result]) -> None:
+        del self._running[key]
+        if not task.cancelled() and isinstance(error := task.exception(), TaskError | ImageError):
+            self._failures.put(key, (type(error), str(error), time.monotonic() + _FAILURE_SECONDS))

@@ -1,0 +1,79 @@
+"""Ways between threads that a KeyboardInterrupt cannot leave locked."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar, cast
+
+_Result = TypeVar("_Result")
+
+# A signal that lands on another thread does not end a wait.
+_SIGNAL_CHECK_SECONDS = 0.2
+
+
+class Future(Generic[_Result]):
+    """A result that another thread will give.
+
+    Unlike that of `concurrent.futures`, it has no lock that Python code must release.
+    `on_done` runs on the thread that gives the result: set it first, and then look at `done`.
+    """
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self.on_done: Callable[[], object] | None = None
+        self._value: _Result | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def finish(self, value: _Result | None = None, error: BaseException | None = None) -> None:
+        """Only the first call counts."""
+        if not self.done:
+            self._value, self.error, self.done = value, error, True
+            self._pending.release()
+            if on_done := self.on_done:
+                on_done()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether it is done."""
+        if timeout is not None and not self.done:
+            self._pending.acquire(timeout=timeout)
+        while timeout is None and not self.done:
+            self._pending.acquire(timeout=_SIGNAL_CHECK_SECONDS)
+        return self.done
+
+    def result(self) -> _Result:
+        self.wait()
+        if self.error:
+            raise self.error
+        return cast(_Result, self._value)
+
+
+class LoopThread:
+    """An asyncio event loop on a daemon thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = _SelectorLoop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self.loop.close()
+            raise
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.get_loop().run_forever()
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Cancel its tasks, and wait that long for them to end."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(timeout)
+
+
+class _SelectorLoop(asyncio.SelectorEventLoop):
+    def __del__(self, *_: object) -> None:
+        """Its thread closes it. One that failed to open, for lack of descriptors, cannot be."""
+
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        """`close` lets the executor go, without waiting for a stuck DNS look-up."""

@@ -1,0 +1,247 @@
+"""Runs an engine's episodes on the nodes of a Ray cluster.
+
+The engine names each episode's seed, so an env can move to another node between two of them, and a
+node's loss can neither repeat an episode nor hide one.
+"""
+
+import asyncio
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from agentenv._core import SlotState, SlotTable
+from agentenv._lru import LruCache
+from agentenv._scheduler import JobGroup, close_unattended, in_thread
+from agentenv.distributed.buffer import RemoteBuffer
+from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
+from agentenv.distributed.messages import Prefetch, Report, StartEpisode, TakeStep, Vacate
+from agentenv.distributed.node_client import NodeClient, NodeLostError
+from agentenv.engine.episode import EpisodeRequest
+from agentenv.engine.info_buffer import StepResult
+from agentenv.engine.options import EnvOptions
+from agentenv.errors import HostError, MachineError, host_errors
+
+
+class _Arrival(NamedTuple):
+    """A report, or why there is none, and the episode and the step that it is of."""
+
+    epoch: int
+    step: int
+    outcome: Report | Exception
+
+
+class RayExecutor:
+    """See `Executor`. Its calls post to a `_Router`, which does all the talking to Ray."""
+
+    def __init__(
+        self,
+        size: int,
+        options: EnvOptions,
+        cluster: ClusterOptions,
+        quotas: Sequence[Mapping[str, int]],
+    ) -> None:
+        self.buffer = RemoteBuffer(size, options)
+        self._epochs = [0] * size  # Each start or drop makes what is on its way stale.
+        self._start_errors: dict[int, BaseException | None] = {}
+        self._clones: dict[int, Report] = {}
+        with host_errors("make the env"), ExitStack() as undo:
+            self._cluster = Cluster(size, options, cluster, quotas)
+            undo.callback(self._cluster.close)
+            self._router = router = _Router(size, self._cluster)
+            undo.pop_all()
+        self.backend, self.table, self._post = (
+            self._cluster.backend,
+            router.table,
+            router.jobs.scheduler.post,
+        )
+        self._finalizer = weakref.finalize(self, close_unattended, router.close)
+
+    def node_of(self, env_id: int) -> str | None:
+        node = self._router.homes.get(env_id)
+        return node.node_id if node and not node.lost else None
+
+    def close(self) -> None:
+        self._router.close()
+        self._finalizer.detach()
+
+    def start(self, env_id: int, request: EpisodeRequest) -> None:
+        self._epochs[env_id] += 1
+        self._post(self._router.start, env_id, self._epochs[env_id], request)
+
+    def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
+        self._post(self._router.prefetch, env_id, request)
+
+    def drop(self, env_id: int) -> None:
+        self._epochs[env_id] += 1
+        self._post(self._router.drop, env_id)
+
+    def collect(self, env_id: int) -> StepResult | None:
+        arrival = self._router.arrivals.get(env_id)
+        if not arrival or arrival[:2] != (self._epochs[env_id], self.table.steps[env_id]):
+            return None
+        if isinstance(outcome := arrival.outcome, NoNodeError):
+            self.table.transition(env_id, SlotState.EMPTY)
+            raise HostError(str(outcome))
+        if isinstance(outcome, Report):
+            report = outcome
+        elif arrival.step:
+            report = self.buffer.fault(env_id, outcome)
+        else:
+            report = self.buffer.failed_start(env_id, self._router.requests[env_id], outcome)
+        self._store(report)
+        return report.result
+
+    def _store(self, report: Report) -> None:
+        self.buffer.store(report)
+        if report.instruction is not None:
+            self._start_errors[report.env_id] = report.start_error
+
+    def start_error(self, env_id: int) -> BaseException | None:
+        return self._start_errors.get(env_id)
+
+    def checkpoint(self, env_id: int, drop_processes: bool) -> tuple[int, bool]:
+        """The node takes it when it makes the clones."""
+        return env_id, drop_processes
+
+    def clone(self, checkpoint: tuple[int, bool], env_ids: Sequence[int]) -> None:
+        epochs = {env_id: self._epochs[env_id] for env_id in env_ids}
+        try:
+            reports = self._router.jobs.submit(self._router.fork, *checkpoint, epochs).result()
+        except KeyboardInterrupt:  # The node may yet replace their episodes.
+            for env_id in env_ids:
+                self.table.transition(env_id, SlotState.EMPTY)
+            raise
+        self._clones = {report.env_id: report for report in reports}
+
+    def adopt_clone(self, env_id: int, checkpoint: tuple[int, bool]) -> None:
+        self._router.arrivals.pop(env_id, None)
+        self._store(self._clones.pop(env_id))
+
+
+class _Router:
+    """Places episodes on nodes, and passes on their commands, on the scheduler's thread."""
+
+    def __init__(self, size: int, cluster: Cluster) -> None:
+        self.jobs = JobGroup()
+        self.table = SlotTable(size, functools.partial(self.jobs.scheduler.post, self._step))
+        self.homes: dict[int, NodeClient] = {}
+        self.requests: dict[int, EpisodeRequest] = {}
+        self.arrivals: dict[int, _Arrival] = {}
+        self._cluster = cluster
+        self._epochs = [0] * size
+        self._preparing: dict[int, asyncio.Task[None]] = {}  # a start or a prefetch, for each env
+        self._failed_starts: dict[int, Exception] = {}  # those that reached no node
+        self._groups: LruCache[int, NodeClient] = LruCache(size + (1 << 16))
+        self._looking = asyncio.Lock()
+
+    def close(self) -> None:
+        """From another thread."""
+        self.table.close()
+        self.jobs.close()
+        self._cluster.close()
+
+    def _arrive(self, env_id: int, epoch: int, outcome: Report | Exception) -> None:
+        self.arrivals[env_id] = _Arrival(epoch, int(self.table.steps[env_id]), outcome)
+        self.table.post(env_id)
+
+    def _step(self, env_ids: list[int], lines: list[str]) -> None:
+        for env_id, line in zip(env_ids, lines, strict=True):
+            on_report = functools.partial(self._arrive, env_id, self._epochs[env_id])
+            if error := self._failed_starts.get(env_id):
+                on_report(error)
+            else:
+                self.homes[env_id].send(
+                    env_id, TakeStep(line, self.table.age_ms(env_id)), on_report
+                )
+
+    def drop(self, env_id: int) -> None:
+        self._forget(env_id)
+        if node := self.homes.get(env_id):
+            node.send(env_id, Vacate(has_moved=False))
+
+    def _forget(self, env_id: int) -> None:
+        self._failed_starts.pop(env_id, None)
+        if task := self._preparing.pop(env_id, None):
+            task.cancel()
+        if node := self.homes.get(env_id):
+            node.forget(env_id)
+
+    def start(self, env_id: int, epoch: int, request: EpisodeRequest) -> None:
+        self._forget(env_id)
+        self._epochs[env_id], self.requests[env_id] = epoch, request
+        self._preparing[env_id] = self.jobs.spawn(lambda: self._start(env_id, epoch, request))
+
+    async def _start(self, env_id: int, epoch: int, request: EpisodeRequest) -> None:
+        outcome: Report | Exception = NodeLostError()
+        while isinstance(outcome, NodeLostError):  # No one has seen it, so it starts elsewhere.
+            try:
+                node = await self._place(env_id, request)
+                explicit = await self._cluster.sender.send_task(node, request, self.jobs)
+            except NodeLostError:
+                continue
+            except Exception as error:
+                if node_held := self.homes.get(env_id):
+                    node_held.send(env_id, Vacate(has_moved=False))
+                outcome = self._failed_starts[env_id] = error
+                break
+            reports: asyncio.Queue[Report | Exception] = asyncio.Queue()
+            node.send(
+                env_id, StartEpisode(request._replace(task=None), explicit), reports.put_nowait
+            )
+            outcome = await reports.get()
+        self.arrivals[env_id] = _Arrival(epoch, 0, outcome)
+        self.table.post(env_id)
+
+    def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
+        async def send(node: NodeClient) -> None:
+            if request:
+                await self._cluster.sender.send_task(node, request, self.jobs)
+            node.send(env_id, Prefetch(request))
+
+        if home := self.homes.get(env_id):
+            self._preparing[env_id] = self.jobs.spawn(functools.partial(send, home))
+
+    async def _place(self, env_id: int, request: EpisodeRequest) -> NodeClient:
+        """A group stays together, so that its members can share a snapshot."""
+        cluster, group = self._cluster, request.group
+        while not cluster.live_nodes():
+            await self._look()
+        if cluster.is_look_due() and not self._looking.locked():
+            self.jobs.spawn(self._look)
+        node = self._groups.get(group.id) if group else None
+        if not node or node.lost:
+            node = cluster.place(self.homes.get(env_id), group.size if group else 1)
+            if group:
+                self._groups.put(group.id, node)
+        self._move(env_id, node)
+        return node
+
+    async def _look(self) -> None:
+        async with self._looking:
+            await in_thread(self._cluster.await_a_node, may_abandon=True, is_slow=True)
+
+    def _move(self, env_id: int, node: NodeClient) -> None:
+        if (old := self.homes.get(env_id)) and old is not node:
+            old.env_ids.remove(env_id)
+            old.send(env_id, Vacate(has_moved=True))
+        self.homes[env_id] = node
+        node.env_ids.add(env_id)
+        node.awaits_all = lambda: self.table.awaits_all
+
+    async def fork(
+        self, source: int, drop_processes: bool, epochs: Mapping[int, int]
+    ) -> list[Report]:
+        """The targets move to the source's node."""
+        node = self.homes[source]
+        try:
+            reports = await node.fork(source, list(epochs), drop_processes)
+        except NodeLostError as error:
+            raise MachineError(str(error)) from None
+        for env_id, epoch in epochs.items():
+            if self._epochs[env_id] <= epoch:  # Otherwise it has been reset since.
+                self._forget(env_id)
+                self._move(env_id, node)
+                self._epochs[env_id] = epoch
+        return reports

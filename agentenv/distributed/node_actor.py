@@ -1,0 +1,169 @@
+"""The actor on each node. It has a slot for every env, and machines for those placed there."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import ray
+
+from agentenv._telemetry import Usage
+from agentenv.backends.usage import machine_metrics
+from agentenv.distributed.blob_cache import BlobCache, ReceivedTasks
+from agentenv.distributed.messages import (
+    BlobRef,
+    Command,
+    PackedTask,
+    Prefetch,
+    Report,
+    StartEpisode,
+    TakeStep,
+    Vacate,
+)
+from agentenv.engine.engine import Engine
+from agentenv.engine.options import EnvOptions
+from agentenv.errors import host_errors
+
+# For a trainer that needs them all, results are gathered for at most this long.
+_GATHER_SECONDS = 0.2
+
+
+class NodeActor:
+    """Seeds, autoresets, fault injection and spares are all decided by the trainer's engine."""
+
+    def __init__(self) -> None:
+        self._engine: Engine
+        self._turn = threading.Condition()
+        self._due = self._newest = 0  # numbers of calls
+
+    @functools.cached_property
+    def _blobs(self) -> BlobCache:
+        """An error in `__init__` would pass for a lost node."""
+        with host_errors("open the node's cache"):
+            return BlobCache()
+
+    def where(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def lacks(self, blob: BlobRef) -> bool:
+        return self._blobs.lacks(blob)
+
+    def receive(self, blob: BlobRef, chunk: bytes) -> None:
+        with host_errors("take in a file"):
+            self._blobs.receive(blob, chunk)
+
+    def unpack(self, blob: BlobRef) -> None:
+        with host_errors("take in a file"):
+            self._blobs.unpack(blob)
+
+    def add_task(self, index: int, packed: PackedTask) -> None:
+        self._tasks.put(index, self._blobs.task_of(packed), packed.error)
+
+    def open(
+        self,
+        size: int,
+        options: EnvOptions,
+        task_count: int,
+        machine: Mapping[str, BlobRef],
+        quotas: Sequence[Mapping[str, int]],
+    ) -> str:
+        self._tasks = ReceivedTasks(task_count)
+        family = copy.copy(options.family)
+        vars(family)["adapt"] = lambda task: task  # The blob sender has done that.
+        vm = dataclasses.replace(options.vm, **self._blobs.resolve(machine))
+        options = dataclasses.replace(
+            options, family=family, vm=vm, tasks=self._tasks, warm_spares=False, surprises={}
+        )
+        self._engine = Engine(size, options)
+
+        alike = collections.defaultdict(list)
+        for env_id, limits in enumerate(quotas):
+            alike[dataclasses.replace(vm, **limits)].append(env_id)  # type: ignore[arg-type]
+        for own, env_ids in alike.items():
+            self._engine.local.set_options(dataclasses.replace(options, vm=own), env_ids)
+        return self._engine.backend
+
+    @contextmanager
+    def _in_turn(self, number: int) -> Iterator[None]:
+        """Ray runs calls on several threads, in any order."""
+        with self._turn:
+            self._newest = max(number, self._newest)
+            self._engine.table.wake()
+            self._turn.wait_for(lambda: self._due == number)
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._due += 1
+                self._turn.notify_all()
+
+    def exchange(
+        self, number: int, commands: list[tuple[int, Command]], awaits_all: bool
+    ) -> list[Report]:
+        """Carry out the commands, and wait for results or for a later call."""
+
+        def is_overtaken() -> bool:
+            return self._newest > number
+
+        with self._in_turn(number):
+            engine = self._engine
+            for env_id, command in commands:
+                self._carry_out(env_id, command)
+            if awaits_all and not is_overtaken():
+                engine.poll(engine.table.pending_count, _GATHER_SECONDS, is_overtaken)
+            count = min(engine.table.pending_count, 1)
+            return list(
+                map(self._report, engine.wait(count, 0 if is_overtaken() else None, is_overtaken))
+            )
+
+    def _carry_out(self, env_id: int, command: Command) -> None:
+        engine = self._engine
+        match command:
+            case TakeStep(line, age_ms):
+                engine.table.set_age_ms(env_id, age_ms)
+                engine.table.send([env_id], [line])
+            case StartEpisode(request, explicit):
+                task = self._blobs.explicit_task(*explicit) if explicit else None
+                engine.start(env_id, request._replace(task=task))
+            case Prefetch(upcoming):
+                engine.local.prefetch(env_id, upcoming)
+            case Vacate(has_moved):
+                engine.clear(env_id)
+                if has_moved:
+                    engine.local.drop_spare(env_id)
+
+    def fork(
+        self, number: int, source: int, targets: list[int], drop_processes: bool
+    ) -> list[Report]:
+        with self._in_turn(number):
+            self._engine.fork(source, targets, drop_processes=drop_processes)
+            return [self._report(env_id, is_start=True) for env_id in targets]
+
+    def _report(self, env_id: int, *, is_start: bool = False) -> Report:
+        engine, buffer = self._engine, self._engine.buffer
+        frame = buffer.frame(env_id) if engine.options.render_mode else None
+        report = Report(
+            env_id,
+            buffer.observation(env_id),
+            buffer.info(env_id),
+            buffer.take_result(env_id),
+            frame=frame,
+        )
+        if is_start or not engine.table.steps[env_id]:
+            instruction, error = (
+                engine.local.spec_of(env_id).instruction,
+                engine.local.start_error(env_id),
+            )
+            return report._replace(instruction=instruction, start_error=error)
+        return report
+
+    def usage(self) -> Usage:
+        return machine_metrics.usage()
+
+    def close(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()
+        self._blobs.close()

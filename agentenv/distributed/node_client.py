@@ -1,0 +1,112 @@
+"""The trainer's end of one node's actor."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from agentenv.distributed.messages import Command, Report
+from agentenv.errors import AgentEnvError, MachineError
+
+# One waits there for results, and the next makes it return.
+_MAX_EXCHANGES = 2
+
+OnReport = Callable[[Report | Exception], object]
+
+
+class NodeLostError(MachineError):
+    """The episodes on that node are truncated with it."""
+
+
+class NodeClient:
+    """Any thread may `ask`. The rest is for the scheduler's thread.
+
+    Commands go out in numbered exchanges, which the node takes in order. Each brings back the
+    results that are in, and waits there for some unless a later one has arrived.
+    """
+
+    def __init__(self, actor: Any, node_id: str, cpus: float) -> None:
+        self.actor, self.node_id, self.cpus = actor, node_id, cpus
+        self.env_ids: set[int] = set()
+        self.has: set[object] = set()  # blobs, and the indexes of tasks
+        self.lost: NodeLostError | None = None
+        self.awaits_all: Callable[[], bool] = bool  # whether the trainer does, so the node may too
+        self._commands: list[tuple[int, Command]] = []
+        self._awaited: dict[int, tuple[int, OnReport]] = {}  # each with its first valid exchange
+        self._numbers, self._next_number = itertools.count(1), 0
+        self._exchanges = 0
+        self._is_flush_due = False
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        with self._translated():
+            return ray.get(getattr(self.actor, method).remote(*arguments))
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, AgentEnvError):
+                raise error.cause from None
+            raise
+        except ray.exceptions.RayError as error:  # It died, was cut off, or ran out of memory.
+            raise self.lose(error) from None
+
+    def lose(self, cause: object) -> NodeLostError:
+        reason = " ".join(str(cause).split())[:1000]
+        self.lost = self.lost or NodeLostError(f"The node {self.node_id[:12]} was lost. {reason}")
+        return NodeLostError(str(self.lost))
+
+    def send(self, env_id: int, command: Command, on_report: OnReport | None = None) -> None:
+        """`on_report` gets the command's report, or why there is none."""
+        self._commands.append((env_id, command))
+        if on_report:
+            self._awaited[env_id] = self._next_number, on_report
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def forget(self, env_id: int) -> None:
+        """Its report is no longer wanted."""
+        self._awaited.pop(env_id, None)
+
+    def _flush(self, *, at_once: bool = False) -> None:
+        self._is_flush_due = False
+        if self.lost:
+            self._commands.clear()
+            while self._awaited:
+                self._awaited.popitem()[1][1](self.lost)
+        elif (self._commands and (at_once or self._exchanges < _MAX_EXCHANGES)) or (
+            self._awaited and not self._exchanges
+        ):
+            commands, self._commands, number = self._commands, [], self._take_number()
+            self._exchanges += 1
+            call = self.actor.exchange.remote(number, commands, self.awaits_all())
+            asyncio.wrap_future(call.future()).add_done_callback(
+                lambda done: self._receive(number, done)
+            )
+
+    def _take_number(self) -> int:
+        number, self._next_number = self._next_number, next(self._numbers)
+        return number
+
+    def _receive(self, number: int, done: asyncio.Future[list[Report]]) -> None:
+        self._exchanges -= 1
+        if error := done.exception():  # Its commands are half done, so the node is of no more use.
+            self.lose(error)
+        for report in () if error else done.result():
+            if (awaited := self._awaited.get(report.env_id)) and number >= awaited[0]:
+                del self._awaited[report.env_id]
+                awaited[1](report)
+        self._flush()
+
+    async def fork(self, source: int, targets: list[int], drop_processes: bool) -> list[Report]:
+        self._flush(at_once=True)
+        with self._translated():
+            reports: list[Report] = await self.actor.fork.remote(
+                self._take_number(), source, targets, drop_processes
+            )
+        return reports

@@ -1,0 +1,314 @@
+"""Resets, steps, autoresets, groups and forks, written once for every kind of env.
+
+Ordinary steps stay in the Cython core. The engine sees an env only when it has an event. An event
+stays queued until it has been handled, and a change of state is the last thing that handling does,
+so an interrupt at any line loses no other env's result.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gymnasium.vector import AutoresetMode
+
+from agentenv import _telemetry
+from agentenv._core import SlotState
+from agentenv.engine.episode import EpisodeRequest, Start
+from agentenv.engine.executor import Executor
+from agentenv.engine.fault_injection import inject_fault
+from agentenv.engine.info_buffer import ONGOING, StepResult
+from agentenv.engine.local import LocalExecutor
+from agentenv.engine.metrics import Metrics
+from agentenv.engine.options import EnvOptions
+from agentenv.engine.seeds import Seeds
+from agentenv.engine.slot import EnvSlot
+from agentenv.errors import ArgumentError, UsageError
+from agentenv.provisioning.launch_spec import Group
+
+
+class Checkpoint(NamedTuple):
+    """An episode at one moment, from which envs can go on."""
+
+    request: EpisodeRequest
+    steps: int
+    age_ms: int
+    content: Any  # the executor's
+
+
+class Engine:
+    """`size` envs, for one thread at a time. Any thread may `close` it.
+
+    Its machines are on this host, unless it is given an `executor`. An engine that is `like`
+    another shares that one's resolved tasks and reward workers.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        options: EnvOptions,
+        autoreset: AutoresetMode = AutoresetMode.DISABLED,
+        *,
+        group_size: int | None = None,
+        executor: Executor | None = None,
+        like: "Engine | None" = None,
+        warm: bool = True,
+    ) -> None:
+        self.options, self._autoreset, self._group_size = options, autoreset, group_size
+        seeds = [Seeds.random() for _ in range(size)]
+        self._slots = [
+            EnvSlot(env_id, size, group_size, seeds[env_id // (group_size or 1)])
+            for env_id in range(size)
+        ]
+        self._executor = executor or LocalExecutor(
+            self._slots, options, like.local if like else None
+        )
+        self.table, self.buffer = self._executor.table, self._executor.buffer
+        self.backend, self.close = self._executor.backend, self._executor.close
+        self._metrics = Metrics(options.family)
+        self._started: set[int] = set()  # whose start the trainer has not got yet
+        self._passing_groups = itertools.count(-1, -1)  # ids of those made by one reset
+        if group_size:
+            self.buffer.add_group_column()
+        if warm and options.warm_spares and not executor:
+            self.local.warm_up()
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self._executor, LocalExecutor)
+
+    @property
+    def local(self) -> LocalExecutor:
+        """For what can be done only to machines on this host."""
+        assert isinstance(self._executor, LocalExecutor)
+        return self._executor
+
+    def async_reset(
+        self, starts: Mapping[int, Start], group_size: int | None = None, *, regroup: bool = False
+    ) -> None:
+        """Start new episodes, dropping what these envs have in flight.
+
+        With a `group_size`, each run of that many starts as its first does. A lasting group's
+        members each go on to their own next episode, unless their start is explicit, or they are
+        to `regroup`: then all go to one that none of them has played.
+        """
+        self.table.check_usable()
+        if self._group_size and group_size not in (None, self._group_size):
+            raise ArgumentError(f"This env's group_size is {self._group_size}, not {group_size}")
+        if self._group_size:
+            requests = self._advance_groups(starts, self._group_size, regroup)
+        elif group_size and group_size > 1:
+            requests = self._advance_alike(starts, group_size)
+        else:
+            requests = {
+                env_id: self._slots[env_id].advance(each) for env_id, each in starts.items()
+            }
+        for env_id, request in requests.items():
+            self.start(env_id, request)
+
+    def _advance_groups(
+        self, starts: Mapping[int, Start], size: int, regroup: bool
+    ) -> dict[int, EpisodeRequest]:
+        firsts = {i - i % size for i, start in starts.items() if regroup or start != Start()}
+        groups = [range(first, first + size) for first in sorted(firsts)]
+        for members in groups:
+            if not all(env_id in starts for env_id in members):
+                raise ArgumentError(
+                    f"Envs {members[0]} to {members[-1]} are a group: give a seed or a task to all "
+                    "of them in one reset, or to none"
+                )
+        starts = dict(starts)
+        for members in groups:
+            slots = [self._slots[env_id] for env_id in members]
+            ahead = max(slots, key=lambda slot: slot.episode_count)
+            for env_id, slot in zip(members, slots, strict=True):
+                slot.seeds, slot.episode_count = ahead.seeds, ahead.episode_count
+                starts[env_id] = starts[members[0]]
+        return {env_id: self._slots[env_id].advance(start) for env_id, start in starts.items()}
+
+    def _advance_alike(self, starts: Mapping[int, Start], size: int) -> dict[int, EpisodeRequest]:
+        """For one episode. After it, each env has its own seeds again."""
+        if len(starts) % size:
+            raise ArgumentError(f"group_size {size} does not divide {len(starts)} envs")
+        requests = {}
+        for at, (env_id, start) in enumerate(starts.items()):
+            slot, member = self._slots[env_id], at % size
+            if not member:
+                first, group_id = slot.advance(start), next(self._passing_groups)
+            elif start.seed is not None:
+                slot.seeds = Seeds(start.seed)
+            slot.prefetches = not member  # The next reset may well make the same group.
+            requests[env_id] = first._replace(group=Group(group_id, member, size))
+        return requests
+
+    def start(self, env_id: int, request: EpisodeRequest, last: StepResult | None = None) -> None:
+        """Begin this very episode. Its start comes with the result `last`, if there is one."""
+        self._forget(env_id)
+        self._slots[env_id].request = request
+        if last:
+            self.buffer.results[env_id] = last
+        self._metrics.start("reset", [env_id])
+        self._executor.start(env_id, request)
+        self.table.transition(env_id, SlotState.RESETTING)
+
+    def clear(self, env_id: int) -> None:
+        """Drop the env's episode."""
+        self._forget(env_id)
+        self._executor.drop(env_id)
+
+    def _forget(self, env_id: int) -> None:
+        self.table.transition(env_id, SlotState.EMPTY)
+        self.buffer.results.pop(env_id, None)
+        self._started.discard(env_id)
+        self._metrics.forget(env_id)
+
+    def finish_reset(self, env_ids: Sequence[int]) -> None:
+        """Wait for these envs' starts. If one failed this raises, but the others are playing."""
+        waiting, table = list(env_ids), self.table
+        while True:
+            self._handle_events()
+            while waiting and table.state(waiting[-1]) is not SlotState.RESETTING:
+                waiting.pop()
+            if not waiting:
+                break
+            table.wait(len(table.ready) + len(waiting), None)
+        errors = {i: error for i in env_ids if (error := self._executor.start_error(i))}
+        for env_id, error in errors.items():
+            self._report(env_id, StepResult.failed_start(error))
+            self.clear(env_id)
+        self._deliver([env_id for env_id in env_ids if env_id not in errors])
+        if errors:
+            raise next(iter(errors.values()))
+
+    def reset(self, starts: Mapping[int, Start]) -> None:
+        self.async_reset(starts)
+        self.finish_reset(list(starts))
+
+    def send(self, env_ids: list[int], actions: list[Any]) -> None:
+        """Start a step or an autoreset in each of these distinct envs, or in none on an error."""
+        over = self.table.check_send(env_ids, self._autoreset is AutoresetMode.NEXT_STEP)
+        if over:
+            playing = dict(zip(env_ids, actions, strict=True))
+            for env_id in over:
+                del playing[env_id]
+            env_ids, actions = list(playing), list(playing.values())
+        lines = self.buffer.encode(env_ids, actions)
+        if self.options.surprises:
+            lines = list(map(self._inject_fault, env_ids, lines))
+        self.table.send(env_ids, lines)
+        if _telemetry.observer:
+            self._metrics.start("step", env_ids)
+        for env_id in over:
+            self.start(env_id, self._slots[env_id].advance(Start()))
+
+    def _inject_fault(self, env_id: int, line: Any) -> Any:
+        seed, step = self._slots[env_id].request.seed, int(self.table.steps[env_id]) + 1
+        return inject_fault(self.options.hooks, self.options.surprises, seed, step, line)
+
+    def poll(
+        self, count: int, timeout: float | None = None, stop: Callable[[], bool] = bool
+    ) -> bool:
+        """Whether `count` results are in, after waiting until they are or the time is up.
+
+        `stop` is asked after each `table.wake`.
+        """
+        table, ready = self.table, self.table.ready
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            table.wait(count, timeout)
+            if table.events:
+                self._handle_events()
+            if deadline is not None:
+                timeout = deadline - time.monotonic()
+            if len(ready) >= count or (timeout is not None and timeout <= 0) or stop():
+                return len(ready) >= count
+
+    def wait(
+        self, count: int, timeout: float | None = None, stop: Callable[[], bool] = bool
+    ) -> list[int]:
+        """Like `poll`, and then deliver every result that is in. Returns their envs."""
+        self.poll(count, timeout, stop)
+        self._deliver(env_ids := self.table.ready.copy())
+        return env_ids
+
+    def _deliver(self, env_ids: list[int]) -> None:
+        self.buffer.refresh(env_ids)
+        if _telemetry.observer:
+            self._metrics.stop("step", env_ids)
+        # Only now, so that no env of a reset waits behind another's spare.
+        for env_id in self._started.intersection(env_ids) if self._started else ():
+            self.prefetch(env_id)
+            self._started.remove(env_id)
+        self.table.deliver(env_ids)
+
+    def prefetch(self, env_id: int) -> None:
+        if self.options.warm_spares and (slot := self._slots[env_id]).prefetches:
+            self._executor.prefetch(env_id, slot.upcoming())
+
+    def _handle_events(self) -> None:
+        events = self.table.events
+        while events:
+            self._handle(events[0])
+            events.popleft()
+
+    def _handle(self, env_id: int) -> None:
+        state = self.table.state(env_id)
+        if state in _AT_REST or not (result := self._executor.collect(env_id)):
+            return
+        if state is SlotState.RESETTING:
+            self._note_group(env_id)
+            self._metrics.stop("reset", [env_id])
+            self._started.add(env_id)
+        elif result is not ONGOING:
+            self._report(env_id, result)
+            if result.is_last and self._autoreset is AutoresetMode.SAME_STEP:
+                last = self.buffer.with_final_step(env_id, result)
+                self.start(env_id, self._slots[env_id].advance(Start()), last)
+                return
+            self.buffer.results[env_id] = result
+        self.table.transition(env_id, SlotState.DONE if result.is_last else SlotState.READY)
+
+    def _note_group(self, env_id: int) -> None:
+        if self._group_size and (group := self._slots[env_id].request.group):
+            self.buffer.set_info(env_id, group=group.id)
+
+    def _report(self, env_id: int, result: StepResult) -> None:
+        task = self.buffer.info(env_id)["task"]
+        self._metrics.graded(env_id, result, task, self._slots[env_id].request.seed)
+
+    def is_playing(self, env_id: int) -> bool:
+        """Whether it waits for an action."""
+        return self.table.state(env_id) is SlotState.READY and not self.table.is_pending(env_id)
+
+    def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
+        """Make the targets continue the source's episode. If this raises, they are as before."""
+        self._check_fork(source, targets)
+        self.restore(self.checkpoint(source, drop_processes=drop_processes), targets)
+
+    def _check_fork(self, source: int, targets: Iterable[int]) -> None:
+        self.table.check_usable()
+        if not self.is_playing(source):
+            raise UsageError(f"Env {source} must be in an episode, with no step in flight, to fork")
+        if self._executor.start_error(source):
+            raise UsageError(f"The episode of env {source} did not start, so it cannot fork")
+        if pending := list(filter(self.table.is_pending, targets)):
+            raise UsageError(f"Env {min(pending)} has a step in flight: call recv() first")
+
+    def checkpoint(self, env_id: int, *, drop_processes: bool) -> Checkpoint:
+        self._check_fork(env_id, ())
+        content = self._executor.checkpoint(env_id, drop_processes)
+        steps, age_ms = int(self.table.steps[env_id]), self.table.age_ms(env_id)
+        return Checkpoint(self._slots[env_id].request, steps, age_ms, content)
+
+    def restore(self, checkpoint: Checkpoint, env_ids: Sequence[int]) -> None:
+        """The checkpoint may be another engine's, if this one is like it."""
+        self._executor.clone(checkpoint.content, env_ids)
+        for env_id in env_ids:
+            self._forget(env_id)
+            self._slots[env_id].request = checkpoint.request
+            self._executor.adopt_clone(env_id, checkpoint.content)
+            self._note_group(env_id)
+            self.table.resume(env_id, checkpoint.steps, checkpoint.age_ms)
+
+
+_AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)

@@ -1,0 +1,50 @@
+"""What the engine needs of the place where its machines run."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from agentenv._core import SlotTable
+from agentenv.engine.episode import EpisodeRequest
+from agentenv.engine.info_buffer import StepResult
+from agentenv.engine.observation_buffer import Buffer
+
+
+class Executor(Protocol):
+    """Runs episodes, on this host or on Ray. Only `checkpoint`, `clone` and `close` block.
+
+    Actions reach it through its table, to which it posts an event when it has something to collect.
+    """
+
+    backend: str
+
+    @property
+    def table(self) -> SlotTable: ...
+
+    @property
+    def buffer(self) -> Buffer: ...
+
+    def start(self, env_id: int, request: EpisodeRequest) -> None:
+        """Replace the env's episode."""
+
+    def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
+        """Get ahead with the env's next episode, or with any, if that is unknown."""
+
+    def drop(self, env_id: int) -> None:
+        """End the env's episode, with whatever it has under way."""
+
+    def collect(self, env_id: int) -> StepResult | None:
+        """Put a finished start or step in the buffer. After an interrupt it is asked again."""
+
+    def start_error(self, env_id: int) -> BaseException | None:
+        """Why the episode did not start. Its first step is then a fault."""
+
+    def checkpoint(self, env_id: int, drop_processes: bool) -> Any:
+        """The episode at this moment, for `clone`."""
+
+    def clone(self, checkpoint: Any, env_ids: Sequence[int]) -> None:
+        """Start a copy for each env. If this raises, they are as before."""
+
+    def adopt_clone(self, env_id: int, checkpoint: Any) -> None:
+        """Replace the env's episode by its copy."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,320 @@
+"""Runs an engine's episodes on this host. Each slow part is a job that posts an event."""
+
+import functools
+import resource
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeVar
+
+from agentenv._core import Batch, SlotState, channel
+from agentenv._core.channel import Reply
+from agentenv._core.results import describe_fault, milliseconds
+from agentenv._scheduler import in_thread
+from agentenv._threads import Future
+from agentenv.backends.base import Machine
+from agentenv.engine.episode import Episode, EpisodeRequest, EpisodeSpec, EpisodeStats
+from agentenv.engine.family_buffer import FamilyBuffer
+from agentenv.engine.grader import Grader, read_clock
+from agentenv.engine.info_buffer import ONGOING, StepResult
+from agentenv.engine.observation_buffer import ObservationBuffer
+from agentenv.engine.options import EnvOptions
+from agentenv.engine.randomization import FIRST_OUTPUT
+from agentenv.engine.resolver import TaskResolver
+from agentenv.engine.rewards import RewardRunner
+from agentenv.engine.slot import EnvSlot
+from agentenv.errors import TaskError, host_errors
+from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.provisioning.provisioner import Provisioner
+from agentenv.tasks.start import INSTRUCTION_SUFFIX
+
+_Result = TypeVar("_Result")
+
+DESCRIPTORS_PER_ENV = 12
+
+_NO_LIMIT = 1 << 62
+
+
+def allow_envs(count: int) -> None:
+    """Raise the soft limit on descriptors, often 1,024, if that many envs would reach it."""
+    wanted = 512 + DESCRIPTORS_PER_ENV * count
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(wanted, 65536), hard), hard))
+
+
+class _Checkpoint(NamedTuple):
+    request: EpisodeRequest | None
+    spec: EpisodeSpec
+    stats: EpisodeStats
+    launch: LaunchSpec  # of its clones
+    frame: bytes
+    observation: Any
+
+
+class LocalExecutor:
+    """See `Executor`. A machine's channel belongs to the batch, or else to one job."""
+
+    def __init__(
+        self, slots: list[EnvSlot], options: EnvOptions, like: "LocalExecutor | None"
+    ) -> None:
+        allow_envs(len(slots))
+        self._slots = slots
+        self.resolver: TaskResolver = like.resolver if like else TaskResolver(options)
+        self.rewards: RewardRunner = like.rewards if like else RewardRunner(options.reward_workers)
+        self._resolvers = [self.resolver] * len(slots)
+        self.machine_spec = self.resolver.blank.launch.machine
+        self.backend = self.machine_spec.backend
+        with host_errors("make the env"), ExitStack() as undo:
+            self.table = Batch(
+                len(slots),
+                row_bytes=options.max_observation_bytes,
+                output_limit=options.output_limit,
+                decode=options.obs_type == "text",
+                has_driver=bool(options.family.driver),
+                grace_ms=milliseconds(channel.GRACE_SECONDS),
+            )
+            undo.callback(self.table.close)
+            is_plain = options.hooks.is_terminal
+            self.buffer = (
+                ObservationBuffer(self.table)
+                if is_plain
+                else FamilyBuffer(self.table, options.family)
+            )
+            self._provisioner = provisioner = Provisioner(self)
+            undo.callback(provisioner.close)
+            self.grader = Grader(provisioner, self.rewards)
+            provisioner.jobs.submit(provisioner.launcher_for, self.machine_spec).result()
+            undo.pop_all()
+
+    def close(self) -> None:
+        self.table.close()
+        self._provisioner.close()
+        for slot in self._slots:  # They may hold snapshots.
+            slot.episode = slot.spare = slot.clone = None
+        self._resolvers = []
+        self.__dict__.pop("resolver", None)
+
+    def set_options(self, options: EnvOptions, env_ids: Iterable[int]) -> None:
+        """For these envs' episodes to come."""
+        self.table.check_usable()
+        resolver = TaskResolver(options, self.resolver)
+        for env_id in env_ids:
+            self._resolvers[env_id] = resolver
+            self.drop_spare(env_id)
+
+    def warm_up(self) -> None:
+        """Before the first episodes. A preparation is left until a task is known to want it."""
+        for env_id in () if self.resolver.blank.launch.prepare else range(len(self._slots)):
+            self.prefetch(env_id, None)
+
+    def start(self, env_id: int, request: EpisodeRequest) -> None:
+        self.drop(env_id)
+        slot, spare = self._slots[env_id], self._slots[env_id].spare
+        if spare and spare.request == request and spare.future.is_usable():
+            slot.episode = spare
+        else:
+            slot.episode = self._new_episode(env_id, request, spare)
+        slot.spare = None
+        slot.episode.future.on_done = functools.partial(self.table.post, env_id)
+        slot.episode.future.acquire()
+
+    def _new_episode(self, env_id: int, request: EpisodeRequest, spare: Episode | None) -> Episode:
+        episode, resolver, jobs = Episode(request), self._resolvers[env_id], self._provisioner.jobs
+
+        async def resolve() -> LaunchSpec:
+            episode.spec = await resolver.resolve(request, jobs)
+            return episode.spec.launch
+
+        episode.future = self._provisioner.future(resolve, spare.future if spare else None)
+        return episode
+
+    def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
+        self.drop_spare(env_id)
+        slot = self._slots[env_id]
+        if request:
+            spare = self._new_episode(env_id, request, None)
+        else:
+            spec = (slot.episode and slot.episode.spec) or self._resolvers[env_id].blank
+            spare = Episode(None)
+            spare.future = self._provisioner.future(spec.launch.clean)
+        slot.spare = spare
+        spare.future.prefetch()
+
+    def drop_spare(self, env_id: int) -> None:
+        if (slot := self._slots[env_id]).spare:
+            slot.spare.future.release()
+            slot.spare = None
+
+    def drop(self, env_id: int) -> None:
+        self.table.detach(env_id)
+        self._drop_clone(slot := self._slots[env_id])
+        if slot.episode:
+            slot.episode.future.release()
+            slot.episode = None
+
+    def _drop_clone(self, slot: EnvSlot) -> None:
+        if slot.clone and slot.clone is not slot.episode:
+            slot.clone.future.release()
+        slot.clone = None
+
+    def _episode(self, env_id: int) -> Episode:
+        if not (episode := self._slots[env_id].episode):
+            self.table.check_usable()  # Another thread has closed it.
+        assert episode
+        return episode
+
+    def spec_of(self, env_id: int) -> EpisodeSpec:
+        """A stand-in that only names the task, if it could not be resolved."""
+        episode = self._episode(env_id)
+        assert episode.request
+        return episode.spec or self._resolvers[env_id].unresolved(episode.request)
+
+    def start_error(self, env_id: int) -> BaseException | None:
+        if isinstance(error := self._episode(env_id).future.error, TaskError):
+            return TaskError(f"Task {self.spec_of(env_id).task.name!r}: {error}")
+        return error
+
+    def collect(self, env_id: int) -> StepResult | None:
+        episode, state = self._episode(env_id), self.table.state(env_id)
+        if state is SlotState.RESETTING:
+            return self._collect_start(env_id, episode)
+        if state is SlotState.STEPPING:
+            result = self._collect_step(env_id, episode)
+        else:
+            result = self._collect_grade(env_id, episode)
+        if result and result.failure_reason in ("machine_fault", "setup_fault"):
+            self.table.detach(env_id)
+            self.buffer.fail(env_id)
+            episode.future.release()
+        return result
+
+    def _collect_start(self, env_id: int, episode: Episode) -> StepResult | None:
+        if not episode.future.done:
+            return None
+        spec, first_output = self.spec_of(env_id), b""
+        if not episode.future.error:
+            outputs = episode.future.result().outputs
+            if (suffix := outputs.get(INSTRUCTION_SUFFIX)) and not suffix.failed:
+                episode.spec = spec = spec._replace(instruction=spec.task.instruction + suffix.text)
+            first_output = outputs[FIRST_OUTPUT].data if FIRST_OUTPUT in outputs else b""
+        self._begin(env_id, spec, episode.future.machine, first_output)
+        return ONGOING
+
+    def _begin(
+        self, env_id: int, spec: EpisodeSpec, machine: Machine | None, output: bytes
+    ) -> None:
+        batch, limits = self.table, spec.limits
+        if machine:
+            batch.attach(env_id, machine.channel.fd)
+        time_limit = limits.episode_timeout
+        batch.time_limits_ms[env_id] = milliseconds(time_limit) if time_limit else _NO_LIMIT
+        batch.step_timeouts_ms[env_id] = milliseconds(limits.step_timeout)
+        batch.quiet_steps[env_id] = 0 if spec.task.dense else limits.max_episode_steps or _NO_LIMIT
+        self.buffer.set_info(env_id, task=spec.task.name, seed=spec.seed)
+        self.buffer.begin(env_id, spec.instruction, machine, output)
+
+    def _collect_step(self, env_id: int, episode: Episode) -> StepResult | None:
+        batch = self.table
+        if not (unusual := batch.unusual_reply(env_id)):
+            return None
+        errno, reply = unusual[0], Reply(unusual[1])
+        if error := self.start_error(env_id):  # A start has no flag to say so, but a step has.
+            return StepResult.failed_start(error)
+        if errno:
+            return StepResult.fault("machine_fault", describe_fault(errno).capitalize())
+        if reply.failed:
+            return StepResult.fault(
+                "machine_fault", f"The machine could not {self.buffer.text(env_id)}"
+            )
+
+        self.buffer.annotate(env_id, reply)
+        spec, steps = self.spec_of(env_id), int(batch.steps[env_id])
+        if reply.submitted:
+            limit = ""
+        elif batch.is_out_of_time(env_id):
+            limit = "time_limit"
+        elif steps >= (spec.limits.max_episode_steps or _NO_LIMIT):
+            limit = "step_limit"
+        elif spec.task.dense:
+            limit = None
+        else:
+            return ONGOING
+
+        if episode.graded_step != steps or not episode.grading:
+            episode.grading, episode.graded_step = Future(), steps
+        episode.grading.on_done = post = functools.partial(batch.post, env_id)
+        observation = self.buffer.text(env_id) if spec.task.reward else ""
+        batch.detach(env_id)
+        grade = functools.partial(self.grader.grade, episode, limit, steps, observation, post)
+        episode.future.use(grade, episode.grading)
+        batch.transition(env_id, SlotState.GRADING)
+        return self._collect_grade(env_id, episode)
+
+    def _collect_grade(self, env_id: int, episode: Episode) -> StepResult | None:
+        if call := episode.trainer_call:
+            call()
+            episode.trainer_call = None
+        if not (episode.grading and episode.grading.done):
+            return None
+        if error := episode.grading.error:
+            return StepResult.fault("verifier_fault", f"Grading failed: {error!r}")
+        if not (result := episode.grading.result()).is_last:
+            self._attach(env_id, episode)
+        return result
+
+    def _attach(self, env_id: int, episode: Episode) -> None:
+        """After a job, whose machine may have a new channel, or none."""
+        if (machine := episode.future.machine) and machine.channel.fd >= 0:
+            self.table.attach(env_id, machine.channel.fd)
+
+    def run_job(self, env_id: int, job: Callable[[Machine], Awaitable[_Result]]) -> _Result:
+        """Lend the machine of an env that waits for an action, and wait for the job."""
+        episode, future = self._episode(env_id), Future[_Result]()
+        self.table.detach(env_id)
+        episode.future.use(job, future)
+        try:
+            return future.result()
+        finally:  # After an interrupt too, since the job has the channel until it ends.
+            future.wait()
+            self._attach(env_id, episode)
+
+    def checkpoint(self, env_id: int, drop_processes: bool) -> _Checkpoint:
+        episode, spec = self._episode(env_id), self.spec_of(env_id)
+
+        async def capture(machine: Machine) -> tuple[LaunchSpec, bytes]:
+            await read_clock(episode, machine)
+            state = await in_thread(machine.capture, drop_processes)
+            return LaunchSpec(machine.spec, state, spec.launch.network), await machine.read_frame()
+
+        launch, frame = self.run_job(env_id, capture)
+        return _Checkpoint(
+            episode.request, spec, episode.stats, launch, frame, self.buffer.save(env_id)
+        )
+
+    def clone(self, checkpoint: _Checkpoint, env_ids: Sequence[int]) -> None:
+        slots, futures = [self._slots[env_id] for env_id in env_ids], []
+        try:
+            for slot in slots:
+                self._drop_clone(slot)
+                clone = Episode(checkpoint.request, checkpoint.spec, checkpoint.stats)
+                clone.future = self._provisioner.future(checkpoint.launch)
+                slot.clone = clone
+                clone.future.acquire()
+                futures.append(clone.future)
+            for future in futures:
+                future.result()
+        except BaseException:
+            for slot in slots:
+                self._drop_clone(slot)
+            raise
+
+    def adopt_clone(self, env_id: int, checkpoint: _Checkpoint) -> None:
+        self.table.detach(env_id)
+        if (slot := self._slots[env_id]).episode:
+            slot.episode.future.release()
+        slot.episode, slot.clone = slot.clone, None
+        machine = self._episode(env_id).future.machine
+        if machine and machine.framebuffer:
+            machine.framebuffer.show(checkpoint.frame)
+        self._begin(env_id, checkpoint.spec, machine, b"")
+        self.buffer.load(env_id, checkpoint.observation)

@@ -1,0 +1,117 @@
+"""Builds observations from the rows that the batch reads replies into."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agentenv._core import Batch
+from agentenv._core.channel import Reply
+from agentenv.backends.base import Machine
+from agentenv.engine.info_buffer import InfoBuffer, StepResult
+
+FAULT = "[The machine failed, and the episode is over.]\n"
+TIMED_OUT = "[The command timed out and was stopped.]\n"
+SHELL_LOST = "[The shell ended. A new one starts, without its directory and variables.]\n"
+
+
+def notices(reply: Reply, lost: str = SHELL_LOST) -> str:
+    return (TIMED_OUT if reply.timed_out else "") + (lost if reply.shell_lost else "")
+
+
+class Buffer(InfoBuffer, abc.ABC):
+    """Each env's latest observation and info, wherever its machine is."""
+
+    def encode(self, env_ids: list[int], actions: list[Any]) -> list[Any]:
+        """The lines to send."""
+        return actions
+
+    def refresh(self, env_ids: Sequence[int]) -> None:
+        """These envs' steps are done."""
+
+    @abc.abstractmethod
+    def observation(self, env_id: int) -> Any:
+        """A copy."""
+
+    @abc.abstractmethod
+    def observations(self, env_ids: Sequence[int] | None, *, copy: bool) -> Any:
+        """Of the given envs, or of all. Only all of them can be a view."""
+
+    def frame(self, env_id: int) -> NDArray[np.uint8] | None:
+        return None
+
+    def with_final_step(self, env_id: int, result: StepResult) -> StepResult:
+        self.refresh([env_id])
+        final_step = {
+            "final_obs": self.observation(env_id),
+            "final_info": self.info(env_id, result),
+        }
+        return result._replace(final_step=final_step)
+
+    def take_step(self, env_id: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """What a single env's `step` returns."""
+        result = self.take_result(env_id)
+        return self.observation(env_id), *result[:3], self.info(env_id, result)
+
+
+class ObservationBuffer(Buffer):
+    """A terminal's, whose text the batch has ready. `FamilyBuffer` is all others'."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._step_columns: dict[str, NDArray[Any]] = {
+            "exit_code": batch.exit_codes,
+            "timed_out": batch.timed_out,
+            "cut_bytes": batch.cut_bytes,
+        }
+        lengths = {} if batch.texts else {"length": batch.lengths}
+        super().__init__(len(batch.rows), self._step_columns | lengths)
+        self._batch = batch
+
+    def begin(self, env_id: int, instruction: str, machine: Machine | None, output: bytes) -> None:
+        """The env has a new episode, whose first action gave `output`."""
+        self._batch.show(env_id, instruction)
+
+    def fail(self, env_id: int) -> None:
+        self._batch.show(env_id, FAULT)
+
+    def annotate(self, env_id: int, reply: Reply) -> None:
+        if notice := notices(reply):
+            self._batch.append(env_id, notice)
+
+    def save(self, env_id: int) -> Any:
+        """For `load`, into any env."""
+        batch = self._batch
+        columns = (*self._step_columns.values(), batch.lengths, batch.rows)
+        return [column[env_id].copy() for column in columns], batch.texts and batch.texts[env_id]
+
+    def load(self, env_id: int, saved: Any) -> None:
+        batch, (values, text) = self._batch, saved
+        columns = (*self._step_columns.values(), batch.lengths, batch.rows)
+        for column, value in zip(columns, values, strict=True):
+            column[env_id] = value
+        if batch.texts:
+            batch.texts[env_id] = text
+
+    def output(self, env_id: int) -> bytes:
+        """What the last action printed."""
+        return self._batch.rows[env_id, : self._batch.lengths[env_id]].tobytes()
+
+    def text(self, env_id: int) -> str:
+        return self.output(env_id).decode(errors="replace")
+
+    def observation(self, env_id: int) -> Any:
+        texts = self._batch.texts
+        return self._batch.rows[env_id].copy() if texts is None else texts[env_id]
+
+    def observations(self, env_ids: Sequence[int] | None, *, copy: bool) -> Any:
+        if (texts := self._batch.texts) is not None:
+            return tuple(texts) if env_ids is None else tuple([texts[env_id] for env_id in env_ids])
+        if env_ids is None and not copy:
+            view = self._batch.rows.view()
+            view.flags.writeable = False
+            return view
+        return (
+            self._batch.rows.copy() if env_ids is None else self._batch.rows.take(env_ids, axis=0)
+        )

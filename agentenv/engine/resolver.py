@@ -1,0 +1,116 @@
+"""Turns seeds into tasks, and tasks into all that an env needs to run them."""
+
+import dataclasses
+from collections.abc import Hashable
+
+from agentenv._lru import LruCache
+from agentenv._scheduler import JobGroup, SingleFlight, in_thread
+from agentenv.config import StrPath
+from agentenv.engine.episode import EpisodeRequest, EpisodeSpec
+from agentenv.engine.options import EnvOptions
+from agentenv.engine.randomization import FirstObservation
+from agentenv.engine.seeds import task_index
+from agentenv.network.rules import Rules
+from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.sandbox.source import find_source
+from agentenv.tasks.start import launch_spec_for, verifier_launch_spec_for
+from agentenv.tasks.task import Task
+from agentenv.tasks.verifier import Verifier
+
+_KEPT_TASKS, _KEPT_IMAGES = 1024, 1 << 14
+
+
+class TaskResolver:
+    """Making one may build the env's own image. One that is `like` another reuses that."""
+
+    def __init__(self, options: EnvOptions, like: "TaskResolver | None" = None) -> None:
+        self.options = options
+        self.source: LaunchSpec
+        if like and like.options.vm == options.vm:
+            self.source = like.source
+        else:
+            self.source = find_source(options.vm, options.security_policy.network)
+        # Each with its task, so that no other task can get that id.
+        self._resolved: LruCache[Hashable, tuple[EpisodeSpec, Task]] = LruCache(_KEPT_TASKS)
+        self._resolving: SingleFlight[EpisodeSpec] = SingleFlight(keeps_failures=False)
+        self._sources: LruCache[Hashable, LaunchSpec] = LruCache(_KEPT_IMAGES)
+        self._building: SingleFlight[LaunchSpec] = SingleFlight()
+
+        blank = options.family.adapt(Task(""))
+        network = options.security_policy.network_for(blank)
+        self.blank = self._spec(blank, self.source._replace(network=network), None)
+
+    async def resolve(self, request: EpisodeRequest, jobs: JobGroup) -> EpisodeSpec:
+        """This may read a task's file, and pull or build its image, as one of `jobs`."""
+        seed, task, group = request
+        index = task_index(seed, len(self.options.tasks))
+        key = ("explicit", id(task)) if task else index
+
+        async def resolve_task() -> EpisodeSpec:
+            original, adapted = await in_thread(self._load, task, index, may_abandon=True)
+            network = self.options.security_policy.network_for(adapted)
+            played, separate = await self._source(adapted, adapted.image, network, jobs), None
+            if adapted.verify_image:
+                separate = await self._source(adapted, adapted.verify_image, network, jobs)
+            if adapted.files:
+                spec = await in_thread(self._spec, adapted, played, separate, may_abandon=True)
+            else:
+                spec = self._spec(adapted, played, separate)
+            self._resolved.put(key, (spec, original))
+            return spec
+
+        known = self._resolved.get(key)
+        spec = known[0] if known else await self._resolving.run(key, resolve_task, jobs)
+        task, launch = spec.task, spec.launch
+        if task.setup or self.options.variation:  # Otherwise any seed's machine will do.
+            launch = launch._replace(seed=seed)
+        if group and group.size > 1 and self._shares_start(spec):
+            launch = launch._replace(group=group)
+        return spec._replace(launch=launch, seed=seed)
+
+    def _shares_start(self, spec: EpisodeSpec) -> bool:
+        """Whether starts could differ, and a snapshot would keep the programs that run."""
+        task, family = spec.task, self.options.family
+        runs_programs = bool(task.services or family.driver)
+        if runs_programs and not spec.launch.machine.keeps_processes:
+            return False
+        return bool(task.setup or family.first_action or runs_programs)
+
+    def unresolved(self, request: EpisodeRequest) -> EpisodeSpec:
+        """A stand-in that only names the task."""
+        name = request.task_name(self.options.tasks)
+        return self.blank._replace(task=Task("", name=name), seed=request.seed)
+
+    def _load(self, task: Task | None, index: int) -> tuple[Task, Task]:
+        task = task or self.options.tasks[index]
+        self.options.check_task(task)
+        return task, self.options.family.adapt(task)
+
+    async def _source(
+        self, task: Task, image: StrPath | None, network: Rules, jobs: JobGroup
+    ) -> LaunchSpec:
+        if (vm := self.options.vm_for(task, image)) == self.options.vm:
+            return self.source._replace(network=network)
+        key, vm = (vm, network.build), dataclasses.replace(vm, backend=self.source.machine.backend)
+
+        async def build() -> LaunchSpec:
+            self._sources.put(
+                key, source := await in_thread(find_source, vm, network, may_abandon=True)
+            )
+            return source
+
+        source = self._sources.get(key) or await self._building.run(key, build, jobs)
+        return source._replace(network=network)
+
+    def _spec(self, task: Task, played: LaunchSpec, separate: LaunchSpec | None) -> EpisodeSpec:
+        options, family = self.options, self.options.family
+        first = None
+        if family.first_action or options.variation:
+            first = FirstObservation(
+                options.hooks, options.variation, options.output_limit, task.setup_timeout
+            )
+        launch = launch_spec_for(
+            task, played, options.security_policy.read_only, family.driver, first
+        )
+        verifier = Verifier(task, played, separate and verifier_launch_spec_for(task, separate))
+        return EpisodeSpec(task, launch, verifier, options.limits_for(task), task.instruction)

@@ -1,0 +1,88 @@
+"""One env while it is lent out."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, SupportsFloat, TypeVar
+
+import gymnasium
+
+from agentenv import _telemetry
+from agentenv.errors import AgentEnvError, UsageError
+from agentenv.vector.single import MachineEnv, engine_of
+
+_Result = TypeVar("_Result")
+
+
+class Lease:
+    """Whoever holds `lock` has the env: its borrower during a call, or else the pool."""
+
+    def __init__(self, env: MachineEnv) -> None:
+        self.env, self.engine = env, engine_of(env)
+        self.lock = threading.Lock()
+        self.last_used = time.monotonic()
+        self.is_paused = False
+        self.ended = ""  # why
+
+    def check_running(self) -> None:
+        if self.ended:
+            raise UsageError(self.ended)
+
+    def touch(self) -> None:
+        self.last_used = time.monotonic()
+
+    def pause(self) -> None:
+        engine = self.engine
+        if self.is_paused or not engine.is_playing(0) or engine.local.start_error(0):
+            return
+        engine.local.drop_spare(0)
+        try:
+            engine.local.run_job(0, lambda machine: machine.pause())
+            self.is_paused = True
+        except AgentEnvError as error:
+            self.touch()  # Try again later.
+            _telemetry.log(logging.WARNING, "pause_failed", error=str(error))
+
+    def resume(self) -> None:
+        self.check_running()
+        if self.is_paused:
+            self.is_paused = False
+            with suppress(AgentEnvError):  # If it stays away, the next step tells of the fault.
+                self.engine.local.run_job(0, lambda machine: machine.resume())
+            self.engine.prefetch(0)
+
+
+class LeasedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """The borrower's hold on a lease. Once that ends, it cannot disturb the next borrower."""
+
+    _fixes_options = "Other borrowers get this env too: give the pool `variation` or `surprises`"
+
+    def __init__(self, lease: Lease, give_back: Callable[[Lease], object]) -> None:
+        super().__init__(lease.env)
+        self._lease = lease
+        self._give_back = give_back
+
+    def _call(self, method: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+        with self._lease.lock:
+            try:
+                self._lease.resume()
+                return method(*arguments, **options)
+            finally:
+                self._lease.touch()
+                self._lease.check_running()  # Another thread may have closed the pool meanwhile.
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        return self._call(self.env.reset, seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        return self._call(self.env.step, action)
+
+    def render(self) -> Any:
+        return self._call(self.env.render)
+
+    def close(self) -> None:
+        self._give_back(self._lease)

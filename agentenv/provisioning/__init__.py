@@ -1,0 +1,1 @@
+"""Starts machines in the background, sets them up, and tears them down."""

@@ -1,0 +1,207 @@
+"""Makes and destroys one owner's machines, as jobs of the scheduler."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+
+from agentenv._core.jobs import Priority
+from agentenv._lru import LruCache
+from agentenv._scheduler import (
+    PRIORITY,
+    JobGroup,
+    close_unattended,
+    in_thread,
+    interrupted_by,
+    is_cancelled,
+)
+from agentenv.backends.base import Launcher, Machine, MachineSpec
+from agentenv.backends.launchers import Launchers
+from agentenv.backends.usage import machine_metrics
+from agentenv.errors import UsageError, host_errors
+from agentenv.network.proxy import proxy_variables
+from agentenv.provisioning.future import MachineFuture, Provisioned, discarding_on_error
+from agentenv.provisioning.groups import GroupStarts
+from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.provisioning.snapshot_cache import SnapshotCache, StartState
+
+# So many launchers stay while they have no machine, in case their image comes round again.
+_KEPT_LAUNCHERS = 16
+
+# Work done ahead waits for this share of a launch's time, which counts as no more than the slowest.
+_YIELD_SHARE, _SLOWEST_LAUNCH = 0.2, 0.5
+
+
+class Provisioner:
+    """Owns every machine that it makes, until that is released or it closes.
+
+    It closes itself if `owner` is collected, or the interpreter exits, before that. Any thread may
+    call `future`, `check_usable` and `close`. The rest is for jobs.
+    """
+
+    def __init__(self, owner: object) -> None:
+        self._pid = os.getpid()
+        self._is_closed = False
+        self._closing = asyncio.Lock()
+        self._kept: LruCache[MachineSpec, Launcher] = LruCache(_KEPT_LAUNCHERS)
+        self._machines: dict[Machine, Launcher] = {}
+        self._teardowns: dict[Machine, asyncio.Task[None]] = {}
+        self._groups = GroupStarts(self)
+        self._launch_seconds = 0.0  # the least that one has taken
+        self._urgent_starts = 0
+        with host_errors("start a machine"):
+            self.jobs = JobGroup()
+        self._finalizer = weakref.finalize(owner, close_unattended, self.close)
+
+    def future(
+        self,
+        spec: LaunchSpec | Callable[[], Awaitable[LaunchSpec]],
+        spare: MachineFuture | None = None,
+    ) -> MachineFuture:
+        """A machine to acquire or to prefetch, and then to release."""
+        return MachineFuture(self, spec, spare)
+
+    def check_usable(self, what: str) -> None:
+        if self._is_closed:
+            raise UsageError(f"The {what} is closed")
+        if self._pid != os.getpid():
+            raise UsageError(f"The {what} belongs to the parent process; make one in this process")
+
+    @property
+    def _launchers(self) -> Launchers:
+        return self.jobs.scheduler.service(Launchers)
+
+    async def launcher_for(self, spec: MachineSpec) -> Launcher:
+        """It is kept for a while."""
+        if not (launcher := self._kept.get(spec)):
+            launcher = await self._launchers.acquire(spec)
+            if self._kept.get(spec):
+                self._launchers.release(spec)
+            for evicted, _ in self._kept.put(spec, launcher):
+                self._launchers.release(evicted)
+        return launcher
+
+    async def provision(self, spec: LaunchSpec, spare: MachineFuture | None = None) -> Provisioned:
+        """Start a machine and set it up, by way of `spare` if that can serve."""
+        if spare and spare.spec not in (spec, spec.alone, spec.clean):
+            spare.release()
+            spare = None
+        if spec.group and not (spare and spare.spec == spec):
+            return await self._groups.provision(spec, spare)
+        taken = await spare.take() if spare else None
+        if spare and taken and spare.spec == spec:
+            return taken
+        if spec.group:
+            return await self._groups.provision(spec, None)
+        self._urgent_starts += (is_urgent := PRIORITY.get().is_urgent)
+        try:
+            return await self._set_up(taken.machine if taken else await self._allot(spec), spec)
+        finally:
+            self._urgent_starts -= is_urgent
+
+    async def _allot(self, spec: LaunchSpec) -> Machine:
+        state = spec.snapshot
+        if spec.prepare:
+            snapshots, clean = self.jobs.scheduler.service(SnapshotCache), spec.clean
+            state = (await snapshots.get(clean, lambda: self._prepare(clean), self.jobs)).state
+        launcher = await self.launcher_for(spec.machine)
+        self._launchers.retain(launcher.spec)
+        try:
+            machine = await launcher.allot(state)
+        except BaseException:
+            self._launchers.release(launcher.spec)
+            raise
+        self._machines[machine] = launcher
+        machine_metrics.add(machine)
+        return machine
+
+    async def _set_up(self, machine: Machine, spec: LaunchSpec) -> Provisioned:
+        with discarding_on_error(self, machine), host_errors("start a machine"):
+            pipeline = machine.pipeline()
+            if spec.network.needs_proxy and not machine.proxy:
+                await machine.execute(pipeline)
+                await in_thread(machine.open_proxy, spec.network)
+                (pipeline := machine.pipeline()).add_variables(
+                    proxy_variables(spec.network, "agent")
+                )
+            for service in machine.stopped_services:
+                pipeline.start_service(service, is_required=spec.needs_services)
+            machine.stopped_services = ()
+            for step in spec.setup:
+                step(pipeline, spec.seed)
+            if spec.needs_shell and not (spec.setup or pipeline.state.has_shell):
+                pipeline.start_shell()
+            outputs = await machine.execute(pipeline)
+        self._launch_seconds = min(machine.launch_seconds, self._launch_seconds or _SLOWEST_LAUNCH)
+        return Provisioned(machine, outputs)
+
+    async def _prepare(self, spec: LaunchSpec) -> StartState:
+        machine, _ = await self.provision(spec._replace(prepare=(), setup=spec.prepare))
+        try:
+            return StartState(await in_thread(machine.capture, True))
+        finally:
+            self.discard(machine)
+
+    async def give_way(self) -> None:
+        """Where cores are few, an episode's first command should not share one with our work."""
+        await asyncio.sleep(self._launch_seconds * _YIELD_SHARE)
+
+    def discard(self, machine: Machine) -> None:
+        """Destroy a machine that no job is using."""
+        if machine in self._machines and machine not in self._teardowns:
+            self._teardowns[machine] = asyncio.ensure_future(self._tear_down(machine))
+
+    async def _tear_down(self, machine: Machine) -> None:
+        PRIORITY.set(Priority(is_urgent=False))
+        try:
+            if not self._is_closed:
+                await self.give_way()
+                if self._urgent_starts:
+                    await asyncio.sleep(2 * self._launch_seconds)
+            machine_metrics.remove(machine)
+            await machine.destroy()
+            if not self._is_closed:
+                await self._machines[machine].prespawn()
+        finally:
+            self._launchers.release(self._machines.pop(machine).spec)
+            del self._teardowns[machine]
+
+    def close(self) -> None:
+        """Returns once every machine is gone. In a forked child, it leaves them alone."""
+        self._is_closed = True
+        self.jobs.close(self._close)
+        self._finalizer.detach()
+
+    async def _close(self) -> None:
+        async with self._closing:
+            for machine in self._machines:
+                machine.process.kill()
+            await self.jobs.cancel()
+            for machine in list(self._machines):
+                self.discard(machine)
+            while self._teardowns:
+                await asyncio.wait(self._teardowns.values())
+            self._groups.close()
+            for spec, _ in self._kept.clear():
+                self._launchers.release(spec)
+            await self._launchers.close()
+
+
+@contextmanager
+def temporary_machine(spec: LaunchSpec) -> Iterator[Machine]:
+    """A machine for blocking code. Within a job that is cancelled, it dies."""
+    future: MachineFuture | None = None
+
+    def interrupt() -> None:
+        if future and future.machine:
+            future.machine.process.kill()
+        elif future:
+            future.release()
+
+    with interrupted_by(interrupt), closing(Provisioner(interrupt)) as provisioner:
+        future = provisioner.future(spec)
+        if is_cancelled():
+            future.release()
+        future.acquire()
+        yield future.result().machine

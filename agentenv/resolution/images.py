@@ -1,0 +1,78 @@
+"""Turns what a user calls an image into one in the cache."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+from agentenv import config
+from agentenv.builder.build import build
+from agentenv.builder.options import BuildOptions
+from agentenv.errors import ArgumentError, ImageError, host_errors
+from agentenv.images import store
+from agentenv.images.aliases import follow_aliases
+from agentenv.images.bootstrap import bootstrap
+from agentenv.images.image import Image
+from agentenv.images.recipe import image_recipes
+from agentenv.images.registry import Reference, pull
+from agentenv.images.sources import import_path, minimal_image
+
+DOCKERFILE_NAMES = ("Dockerfile", "Containerfile")
+
+_ID = re.compile(r"sha256:[0-9a-f]{8,64}")
+
+
+def find_image(name: str, options: BuildOptions) -> Image:
+    """This pulls or builds it, if the cache lacks it. Raises `ImageError`."""
+    source = follow_aliases(name)
+    try:
+        with host_errors(f"get the image {name}"):
+            return _find(source, options)
+    except ImageError as error:
+        raise ImageError(f"Image {name}: {error}") from error.__cause__
+
+
+def _find(source: str, options: BuildOptions) -> Image:
+    recipe = source.removeprefix("agentenv/")
+    if recipe == "minimal":
+        return minimal_image()
+    if recipe in image_recipes():
+        return build(image_recipes()[recipe], options, find_image)
+    if config.is_image_path(source):
+        return _from_path(source, options)
+    if source.partition(":")[0] == "debootstrap":
+        return bootstrap(source.partition(":")[2], refresh=options.refresh)
+    if _ID.fullmatch(source):
+        if image := store.with_id(source):
+            return image
+        raise ImageError(f"the cache holds no image with the id {source}")
+    if not (reference := Reference.parse(source)):
+        raise ArgumentError(f"The image {source!r:.100} is neither a reference nor a path")
+    try:
+        return store.cached(
+            tuple(reference), lambda: pull(reference), label=str(reference), refresh=options.refresh
+        )
+    except ImageError as error:
+        raise ImageError(f"{error}{_hint(source)}") from error.__cause__
+
+
+def _hint(source: str) -> str:
+    if os.path.exists(source):
+        return f" For the file or folder of that name, write ./{source}."
+    nearest = config.nearest(source, ["minimal", *image_recipes()]) if source.isalpha() else None
+    return f" Did you mean {nearest!r}?" if nearest else ""
+
+
+def _from_path(source: str, options: BuildOptions) -> Image:
+    path, tag = Path(os.path.expanduser(source)).absolute(), ""
+    if not path.exists() and "#" in source:
+        path, tag = (
+            Path(os.path.expanduser(source.rpartition("#")[0])).absolute(),
+            source.rpartition("#")[2],
+        )
+    if not path.exists():
+        raise ImageError(f"{path} does not exist")
+    path = next((path / name for name in DOCKERFILE_NAMES if (path / name).is_file()), path)
+    if path.is_file() and re.search(r"(?i)(docker|container)file|\.(toml|ya?ml)$", path.name):
+        return build(path, dataclasses.replace(options, target=tag or options.target), find_image)
+    return import_path(path, tag, refresh=options.refresh)

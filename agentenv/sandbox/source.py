@@ -1,0 +1,44 @@
+"""Where a user's machines come from: a clean image, or a snapshot."""
+
+import dataclasses
+
+from agentenv.backends.base import MachineSpec
+from agentenv.config import QUOTA_CHECKS, VmConfig
+from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv.network.rules import Rules
+from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.provisioning.provisioner import temporary_machine
+from agentenv.resolution.machines import resolve
+from agentenv.sandbox.snapshot import Snapshot, contents_of
+
+
+def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = None) -> LaunchSpec:
+    """The machine and its snapshot, with no network or set-up yet. This may build an image."""
+    if snapshot is not None and not isinstance(snapshot, Snapshot):
+        raise ArgumentTypeError(f"snapshot must be a Snapshot, not {snapshot!r}; see Snapshot.load")
+    if path := config.snapshot_path:
+        if snapshot:
+            raise ArgumentError("Give either snapshot or snapshot_path, not both")
+        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+            _snapshot_clean_machine(resolve(config, network.build)).save(path)
+        snapshot = Snapshot.load(path)
+    elif snapshot and (config.image or config.rootfs or config.kernel_image):
+        raise ArgumentError("A snapshot brings its own image and kernel")
+    if not snapshot:
+        return LaunchSpec(resolve(config, network.build))
+
+    spec, state = contents_of(snapshot)
+    for name in ("backend", "frame_shape", *QUOTA_CHECKS):
+        wanted, actual = getattr(config, name), getattr(spec, name)
+        if wanted not in (None, "auto", actual):
+            raise ArgumentError(f"{name} is {wanted!r}, but the snapshot's is {actual!r}")
+    if config.jailer and snapshot.backend != "firecracker":
+        raise ArgumentError("jailer needs the firecracker backend")
+    jailer = spec.jailer if config.jailer is None else config.jailer
+    spec = dataclasses.replace(spec, cpu_affinity=config.cpu_affinity, jailer=jailer)
+    return LaunchSpec(spec, state)
+
+
+def _snapshot_clean_machine(spec: MachineSpec) -> Snapshot:
+    with temporary_machine(LaunchSpec(spec)) as machine:
+        return Snapshot(spec, machine.capture(drop_processes=False))

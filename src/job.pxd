@@ -1,0 +1,68 @@
+from libc.stdint cimport int64_t, uint32_t
+
+from mux cimport wire_reply, wire_request
+
+
+cdef extern from "host/job.h" nogil:
+    ctypedef bint bool
+
+    struct launched:
+        int pid, pidfd, channel
+        char message[4096]
+
+    struct namespace_launch:
+        int launcher, framebuffer
+        uint32_t disk
+        bool has_cgroup2
+        const char *cgroups[6]
+        const int *cpus
+        size_t cpu_count
+
+    struct firecracker_restore:
+        int pidfd
+        const char *api
+        const char *vsock
+        const char *load_request
+        const char *jail
+        bool renews_identity
+
+    int launch_namespace(const void *arguments, launched *machine)
+    int launch_firecracker(const void *arguments, launched *machine)
+
+    struct job_request:
+        wire_request header
+        const char *payload
+        char *output
+        uint32_t fatal_flags
+        bool needs_zero_status
+        wire_reply reply
+
+    struct job:
+        int (*launch)(const void *arguments, launched *machine) noexcept nogil
+        const void *launch_arguments
+        const bool *is_urgent
+        job_request *requests
+        size_t request_count
+        int grace_ms
+        void *owner
+        launched machine
+        int error
+        bool has_launched
+        int64_t launch_ns
+        size_t succeeded
+
+    struct runner:
+        int notifier
+
+    int runner_open(runner *runner, size_t max_launches)
+    void runner_close(runner *runner)
+    void runner_submit(runner *runner, job *job)
+    void runner_promote(runner *runner, bool *is_urgent)
+    void runner_cancel(runner *runner, job *job)
+    job *runner_take_finished(runner *runner)
+
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    ctypedef unsigned long eventfd_t
+    int eventfd_read(int fd, eventfd_t *value)
+    int eventfd_write(int fd, eventfd_t value)

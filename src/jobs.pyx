@@ -1,0 +1,196 @@
+# cython: language_level=3, wraparound=False
+"""Hands launches and requests to the C core's threads, and callbacks to the scheduler's.
+
+No call here but `close` gives up the GIL, since a busy trainer would keep it for milliseconds.
+"""
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.ref cimport Py_DECREF, Py_INCREF
+
+from job cimport *
+
+import array
+import math
+import os
+
+
+cdef class Priority:
+    """Whether anyone waits for a piece of work yet. `Runner.promote` raises it."""
+
+    cdef readonly bool is_urgent
+
+    def __init__(self, is_urgent):
+        self.is_urgent = is_urgent
+
+
+cdef class Launch:
+    """How a job gets its machine."""
+
+    cdef int (*function)(const void *arguments, launched *machine) noexcept nogil
+    cdef const void *arguments
+    cdef object kept  # what the arguments point into
+
+
+cdef class NamespaceLaunch(Launch):
+    """A new machine, forked by a launcher's helper."""
+
+    cdef namespace_launch launch
+
+    def __init__(self, *, launcher, framebuffer, disk, has_cgroup2, cgroups, cpus):
+        cdef int[::1] cpu_numbers = array.array("i", cpus)
+        cdef bytes folder
+        self.kept = tuple(cgroups), cpu_numbers
+        self.function, self.arguments = launch_namespace, &self.launch
+        self.launch.launcher, self.launch.framebuffer = launcher, framebuffer
+        self.launch.disk, self.launch.has_cgroup2 = disk, has_cgroup2
+        for index, folder in zip(range(6), cgroups):
+            self.launch.cgroups[index] = folder
+        if cpus:
+            self.launch.cpus, self.launch.cpu_count = &cpu_numbers[0], len(cpus)
+
+
+cdef class FirecrackerRestore(Launch):
+    """A snapshot, loaded into a new Firecracker process."""
+
+    cdef firecracker_restore restore
+
+    def __init__(self, *, pidfd, bytes api, bytes vsock, bytes load_request, bytes jail, renew):
+        self.kept = api, vsock, load_request, jail
+        self.function, self.arguments = launch_firecracker, &self.restore
+        self.restore.pidfd, self.restore.renews_identity = pidfd, renew
+        self.restore.api, self.restore.vsock = api, vsock
+        self.restore.load_request, self.restore.jail = load_request, jail
+
+
+cdef class GuestJob:
+    """Requests to one guest, in order, on its channel or after a `Launch`."""
+
+    cdef job job
+    cdef Launch launch
+    cdef Priority priority
+    cdef list payloads, outputs  # what the requests point into
+    cdef object on_done
+
+    def __init__(self, list requests, int channel, Launch launch, Priority priority, grace_ms):
+        self.launch, self.priority, self.payloads, self.outputs = launch, priority, [], []
+        self.job.owner, self.job.is_urgent = <void *>self, &priority.is_urgent
+        self.job.machine.channel, self.job.machine.pidfd = channel, -1
+        self.job.grace_ms = grace_ms
+        if launch is not None:
+            self.job.launch, self.job.launch_arguments = launch.function, launch.arguments
+        self.job.requests = <job_request *>PyMem_Calloc(len(requests), sizeof(job_request))
+        if not self.job.requests:
+            raise MemoryError
+        for request in requests:
+            self.add(request)
+
+    def __dealloc__(self):
+        PyMem_Free(self.job.requests)
+
+    cdef int add(self, request) except -1:
+        cdef job_request *added = &self.job.requests[self.job.request_count]
+        cdef const unsigned char[::1] payload = request.payload
+        cdef bytes output = PyBytes_FromStringAndSize(NULL, request.limit)  # costs what is written
+        self.payloads.append(payload)
+        self.outputs.append(output)
+        added.header.op, added.header.arg = request.op, request.arg
+        added.header.length, added.header.reply_limit = payload.shape[0], len(output)
+        added.header.timeout_ms = math.ceil(request.timeout * 1000)
+        added.payload = <const char *>&payload[0] if payload.shape[0] else <const char *>b""
+        added.output = output
+        added.fatal_flags, added.needs_zero_status = request.fatal_flags, request.needs_zero_status
+        self.job.request_count += 1
+        return 0
+
+    def replies(self):
+        """Each as (flags, status, arg, data), up to the one that ended the job."""
+        cdef wire_reply *reply
+        replies = []
+        for index in range(min(self.job.succeeded + (not self.job.error), self.job.request_count)):
+            reply = &self.job.requests[index].reply
+            replies.append((reply.flags, reply.status, reply.arg, self.outputs[index][:reply.length]))
+        return replies
+
+    @property
+    def error(self):
+        return self.job.error
+
+    @property
+    def message(self):
+        return self.job.machine.message.decode("utf-8", "replace")
+
+    @property
+    def has_launched(self):
+        return self.job.has_launched
+
+    @property
+    def launch_seconds(self):
+        return self.job.launch_ns / 1e9
+
+    @property
+    def machine(self):
+        """The pid, pidfd and channel that a launch made. They are the caller's to close."""
+        return self.job.machine.pid, self.job.machine.pidfd, self.job.machine.channel
+
+
+cdef class Runner:
+    """The C threads that run `GuestJob`s, and the queue of callbacks for the scheduler's thread."""
+
+    cdef runner runner
+    cdef bint is_open
+    cdef list callbacks
+
+    def __init__(self, max_launches):
+        cdef int result = runner_open(&self.runner, max_launches)
+        self.is_open, self.callbacks = True, []
+        if result < 0:
+            self.close()
+            raise OSError(-result, os.strerror(-result))
+
+    def close(self):
+        """No job may be running."""
+        if self.is_open:
+            self.is_open = False
+            with nogil:
+                runner_close(&self.runner)
+
+    def fileno(self):
+        """Readable when `take` has something."""
+        return self.runner.notifier
+
+    def post(self, callback, *arguments):
+        """Queue a call, from any thread. Returns False if the runner is closed."""
+        if self.is_open:
+            if not self.callbacks:
+                eventfd_write(self.runner.notifier, 1)
+            self.callbacks.append((callback, arguments))
+        return self.is_open
+
+    def submit(self, GuestJob guest_job, on_done):
+        guest_job.on_done = on_done
+        Py_INCREF(guest_job)
+        runner_submit(&self.runner, &guest_job.job)
+
+    def cancel(self, GuestJob guest_job):
+        runner_cancel(&self.runner, &guest_job.job)
+
+    def promote(self, Priority priority):
+        if self.is_open and not priority.is_urgent:
+            runner_promote(&self.runner, &priority.is_urgent)
+
+    def take(self):
+        """The posted calls and those for finished jobs, each as (callback, arguments)."""
+        cdef eventfd_t count
+        cdef job *finished
+        cdef GuestJob guest_job
+        cdef list callbacks, empty = []
+        if self.is_open:
+            eventfd_read(self.runner.notifier, &count)
+        callbacks, self.callbacks = self.callbacks, empty
+        while (finished := runner_take_finished(&self.runner)) != NULL:
+            guest_job = <GuestJob>finished.owner
+            Py_DECREF(guest_job)
+            callbacks.append((guest_job.on_done, ()))
+            guest_job.on_done = None
+        return callbacks
