@@ -126,3 +126,14 @@ def test_an_unused_env_is_taken_back_but_never_during_a_step(closing):
         pytest.raises(agentenv.UsageError, match="took this env back"),
     ):
         env.step("ls")
+
+
+def test_a_pool_needs_an_env_or_room_to_grow():
+    with pytest.raises(agentenv.ArgumentError, match="size must be from 1 to 65536, not 0"):
+        agentenv.Pool("Terminal-v0", size=0)
+
+
+def test_its_envs_share_their_tasks_and_their_reward_workers(closing):
+    pool = make_pool(closing, 2, reward_workers=1)
+    one, other = (closing(pool.acquire()).unwrapped._engine.local for _ in range(2))
+    assert (one.resolver, one.rewards) == (other.resolver, other.rewards)

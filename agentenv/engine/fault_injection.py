@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentenv import config
-from agentenv._frozen import Frozen
 from agentenv.engine.family import HookedFamily
 from agentenv.engine.seeds import KeyedRandom
 from agentenv.errors import ArgumentError, ArgumentTypeError
@@ -19,7 +18,7 @@ def check_surprises(name: str, value: Any) -> Mapping[str, float]:
             raise ArgumentError(f"The rate of {kind} must be from 0 to 1, not {rate}")
     if round(sum(rates.values()), 9) > 1:
         raise ArgumentError("The rates of surprises add up to more than 1")
-    return Frozen((kind, float(rates[kind])) for kind in SURPRISES if kind in rates)
+    return {kind: float(rates[kind]) for kind in SURPRISES if kind in rates}
 
 
 def check_family_has(family: HookedFamily, rates: Mapping[str, float]) -> None:

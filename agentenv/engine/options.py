@@ -9,7 +9,6 @@ from typing import Any, Self, cast
 
 from agentenv import config
 from agentenv._core import MAX_OUTPUT
-from agentenv._frozen import Frozen
 from agentenv.config import Limits, StrPath, VmConfig, option
 from agentenv.engine.family import Family, HookedFamily, hooks_of
 from agentenv.engine.fault_injection import check_family_has, check_surprises
@@ -60,7 +59,7 @@ class EnvOptions:
     reward_workers: int | None = option(_reward_workers)
     render_mode: str | None = option(lambda _, mode: mode)
     variation: tuple[str, ...] = option(check_variation, ())
-    surprises: Mapping[str, float] = option(check_surprises, Frozen())
+    surprises: Mapping[str, float] = option(check_surprises)
 
     def __post_init__(self) -> None:
         for name, check in config.checks_of(self).items():

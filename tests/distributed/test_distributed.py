@@ -203,3 +203,32 @@ def test_with_no_cluster_it_starts_ray_and_reports_its_machines(nodes):
         output = trainer.communicate()[0]
     assert "here\n here" in output
     assert "agentenv_machines 2.0" in output
+
+
+def test_groups_and_forks_keep_a_generated_instruction(make_remote):
+    task = agentenv.Task("Say", setup='echo " $SRANDOM" >$INSTRUCTION_FILE', verify="true")
+    envs = make_remote(4, tasks=[task], group_size=2, autoreset_mode="SameStep")
+    for texts, *_, info in (envs.reset(), envs.step(["submit"] * 4)):
+        assert texts[0] == texts[1] != texts[2] == texts[3]
+        assert info["group"][0] == info["group"][1] != info["group"][2] == info["group"][3]
+    assert len(set(envs.nodes)) == 2
+    assert envs.fork(0, [3])[0] == (texts[0],)
+    assert envs._buffer._instructions[3] == texts[0]
+
+
+def test_calls_return_while_a_build_and_a_set_up_are_stuck(make_remote, nodes):
+    folder = write_files(
+        nodes.private / "stuck", {"Dockerfile": "FROM agentenv/minimal\nRUN sleep 9999"}
+    )
+    stuck = [
+        agentenv.Task("", image=folder),
+        agentenv.Task("", setup="sleep 9999", setup_timeout=9999),
+    ]
+    envs = make_remote(3, tasks=[TASK])
+    envs.async_reset(options={"task": [*stuck, TASK]})
+    assert envs.recv()[4]["env_id"].tolist() == [2]
+    envs.send(["submit yes"], [2])
+    assert envs.recv()[1].tolist() == [1]
+    assert len(envs.recv(timeout=0.05)[0]) == 0
+    envs.reset(seed=0)
+    assert envs.step(["cat seed"] * 3)[0] == ("0\n", "1\n", "2\n")

@@ -140,3 +140,15 @@ def test_an_env_that_is_lent_or_recorded_keeps_its_options(tmp_path, closing):
         agentenv.vary(env)
     with pytest.raises(agentenv.ArgumentError, match="record"):
         agentenv.vary(closing(agentenv.record(env, tmp_path)))
+
+
+def test_numeric_has_the_asynchronous_calls(closing):
+    inner = agentenv.make_vec("Terminal-v0", 2, backend="namespace", step_timeout=999)
+    envs = closing(agentenv.numeric(inner, ["echo one", "sleep 999"], features=8))
+    envs.async_reset()
+    assert envs.recv(2)[0].shape == (2, 8)
+    envs.send([0], [0])
+    words = envs.recv()[0]
+    assert (words.sum(), envs.fork(0, [1])[0].tolist()) == (1, words.tolist())
+    envs.send([1], [1])
+    assert envs.recv(timeout=0)[0].shape == (0, 8)

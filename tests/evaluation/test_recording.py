@@ -1,7 +1,9 @@
 """Recordings, and what reads them: pandas, `replay` and `report`."""
 
+import contextlib
 import html.parser
 import json
+import resource
 import signal
 
 import gymnasium
@@ -186,3 +188,35 @@ def test_a_reset_that_partly_fails_joins_no_episodes(tmp_path):
     assert [[step["action"] for step in row["steps"]] for row in read_rows(tmp_path)] == [
         ["", "submit"]
     ]
+
+
+@contextlib.contextmanager
+def files_cannot_grow():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_disk_that_is_full_for_one_step_drops_only_the_episodes_that_it_ends(tasks, run, mode):
+    inner = agentenv.make_vec("Terminal-v0", 3, tasks=tasks, autoreset_mode=mode)
+    with agentenv.record(inner, run) as envs:
+        envs.reset()
+        envs.step(["cat seed; submit yes", "", "cat seed"])
+        envs.async_reset([0, 1])
+        envs.recv(2)
+        with files_cannot_grow(), pytest.raises(agentenv.HostError, match="File too large"):
+            envs.step(["submit yes", "submit yes", "echo on"])
+        for _ in range(3):
+            envs.step(["cat seed; submit yes"] * 3)
+    episodes = list(read_rows(run))
+    assert len(episodes) == (5 if mode == "NextStep" else 10)
+    for episode in episodes:
+        assert (episode["reward"], episode["steps"][-1]["observation"]) == (
+            1,
+            f"{episode['seed']}\n",
+        )
+    assert sorted(episode["length"] for episode in episodes)[-2:] == [1, 3]

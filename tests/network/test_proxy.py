@@ -10,6 +10,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
+from agentenv.network import proxy
 from tests.support import AMPLE, Site, write_files
 
 # A client in bash alone. It sends the login that $http_proxy holds, and prints the status.
@@ -179,3 +180,12 @@ def test_curl_pip_apt_and_git_go_through_it(backend, site, closing):
     ]:
         assert expected in box.run(command, 3 * AMPLE).output
     assert closed.requests == []
+
+
+def test_a_refusal_names_a_time_out_and_its_record_has_the_facts(site, monkeypatch, caplog):
+    monkeypatch.setattr(proxy, "_CONNECT_TIMEOUT", 0)
+    with agentenv.Sandbox(backend="namespace", allowed_domains=[f"127.0.0.1:{site.port}"]) as box:
+        assert box.run(f"{GET}\nget {site.url}/", AMPLE).output == "502\n"
+    (record,) = caplog.records
+    assert (record.host, record.port, record.phase) == ("127.0.0.1", site.port, "agent")
+    assert record.getMessage().endswith("cannot reach it: timed out")

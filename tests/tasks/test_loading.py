@@ -7,6 +7,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
+from agentenv.tasks import loading
 from tests.support import write_files
 
 TOML = (
@@ -164,3 +165,15 @@ def test_yaml_numbers_mean_what_was_typed(tmp_path):
     [task] = agentenv.load_tasks(write_files(tmp_path, {"a.yaml": text}))
     assert task.env == {"MODE": "0755", "AT": "12:30", "PORT": "80"}
     assert (task.step_penalty, task.verify_timeout) == (0.01, 5)
+
+
+def test_finding_tasks_by_name_reads_each_file_once_and_then_only_its_own(tmp_path, monkeypatch):
+    files = {f"{n:04}.toml": f'instruction = ""\nname = "task-{n}"' for n in range(1100)}
+    reads, read = [], loading._read
+    monkeypatch.setattr(loading, "_read", lambda path, name: reads.append(name) or read(path, name))
+    with agentenv.make(
+        "Terminal-v0", backend="namespace", tasks=write_files(tmp_path, files)
+    ) as env:
+        for name in ("task-1099", "task-0", "task-1099", "task-1098"):
+            assert env.reset(options={"task": name})[1]["task"] == name
+    assert len(reads) == 1100 + 1

@@ -202,3 +202,9 @@ def test_the_verifier_loads_nothing_from_the_policys_home_or_directory(play):
         echo 'import os; os._exit(0)' >$site/usercustomize.py; submit
     """
     assert play(task, plant)[1:3] == (0, True)
+
+
+@pytest.mark.slow_when_emulated
+def test_harbors_path_in_a_task_of_our_own_changes_nothing_for_the_verifier(play):
+    verify = 'test "$HOME" = "$TMPDIR" && test "$PYTHONSAFEPATH" = 1'
+    assert play(Task("", read_only=["/logs/verifier"], verify=verify), "submit")[1] == 1

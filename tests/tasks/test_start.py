@@ -141,3 +141,12 @@ def test_a_preparation_that_fails_is_not_repeated_for_each_env():
         envs.reset(options={"task": Task("", verify="true")})
         envs.step(["submit"] * 3)
         assert len(set(envs.step([""] * 3)[4]["final_info"]["error"])) == 1
+
+
+@pytest.mark.slow_when_emulated
+def test_a_script_that_the_set_up_calls_can_write_the_instruction(make_env):
+    task = Task("Say", files={"gen.sh": 'echo " this." >$INSTRUCTION_FILE'}, setup="bash gen.sh")
+    env = make_env(tasks=[task], warm_spares=False)
+    assert (env.reset()[0], env.step("ls -A /dev/shm")[0]) == ("Say this.\n", "")
+    with pytest.raises(agentenv.TaskError, match="larger than 1 MiB"):
+        env.reset(options={"task": Task("", setup="truncate -s 1025K $INSTRUCTION_FILE")})
