@@ -7,6 +7,8 @@ _Value = TypeVar("_Value")
 
 
 class Frozen(Mapping[str, _Value]):
+    """A read-only dict of strings to values."""
+
     def __init__(self, items: Mapping[str, _Value] | Iterable[tuple[str, _Value]] = ()) -> None:
         self._items: dict[str, _Value] = dict(items)
 

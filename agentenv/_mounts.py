@@ -11,6 +11,8 @@ _STACKED = {"ecryptfs", "fuse.fuse-overlayfs", "overlay"}
 
 
 class Mount(NamedTuple):
+    """One line of /proc/self/mountinfo."""
+
     path: Path
     kind: str
     options: frozenset[str]  # the file system's own

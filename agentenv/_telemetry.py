@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 
 class Usage(NamedTuple):
+    """What one process's machines take of their host."""
+
     machines: int = 0
     cpu_seconds: float = 0  # since measuring began, with machines that have ended
     memory_bytes: int = 0
@@ -13,6 +15,8 @@ class Usage(NamedTuple):
 
 
 class Observer(Protocol):
+    """A monitor, as envs see it."""
+
     def timed(self, family: str, what: str, seconds: float) -> None:
         """`what` is "reset" or "step"."""
 
@@ -20,10 +24,14 @@ class Observer(Protocol):
 
 
 class Lender(Protocol):
+    """A pool, as a monitor sees it."""
+
     def depths(self) -> dict[str, int]: ...
 
 
 class Cluster(Protocol):
+    """A Ray cluster, as a monitor sees it."""
+
     def usages(self) -> list[Usage]: ...
 
 

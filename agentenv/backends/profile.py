@@ -12,6 +12,8 @@ _TOOLS = "/dev/agentenv"
 
 
 class Profile(NamedTuple):
+    """A working directory, a user and variables."""
+
     directory: str = "/app"
     user: str = ""  # the policy's; scripts always run as root
     variables: tuple[tuple[str, str], ...] = ()

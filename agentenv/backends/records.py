@@ -88,7 +88,7 @@ def _change(tree: FileTree, path: str, fields: list[int], number: int, target: s
     elif kind == lib.WIRE_RECORD_CREATE and stat.S_ISREG(mode):
         tree.put(path, Node(mode, uid, gid, size=max(number, 0), content=[]))
     elif kind == lib.WIRE_RECORD_CREATE:
-        tree.put(path, Node(mode, uid, gid, target=target * stat.S_ISLNK(mode)))
+        tree.put(path, Node(mode, uid, gid, target=(target if stat.S_ISLNK(mode) else "")))
     elif kind == lib.WIRE_RECORD_HARDLINK:
         if (node := tree.get(target, follow=False)) and not node.is_directory:
             tree.put(path, node)

@@ -17,6 +17,8 @@ _HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([^<\s"']+)\2""")
 
 
 class Heredoc(NamedTuple):
+    """A here-document that follows an instruction."""
+
     marker: str  # as the instruction has it
     name: str
     body: str
@@ -24,6 +26,8 @@ class Heredoc(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One instruction of a Dockerfile, parsed but not yet expanded."""
+
     line: int
     name: str
     flags: tuple[tuple[str, str], ...]

@@ -53,7 +53,7 @@ def download(url: str, checksum: str, allowlist: Allowlist | None, place: Path) 
     except (OSError, ValueError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError):
             error.close()
-        hint = ". Is its host in allowed_domains, for the build?" * ("403" in str(error))
+        hint = ". Is its host in allowed_domains, for the build?" if "403" in str(error) else ""
         raise ImageError(f"could not get it: {error}{hint}") from None
     if checksum not in ("", f"sha256:{sha256}"):
         raise ImageError(f"it has the checksum sha256:{sha256}")

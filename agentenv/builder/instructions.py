@@ -36,6 +36,8 @@ _FLAGS = {
 
 
 class Surroundings(Protocol):
+    """What a stage's instructions need of the whole build."""
+
     options: BuildOptions
     place: Path
     global_arguments: dict[str, str]
@@ -45,6 +47,8 @@ class Surroundings(Protocol):
 
 
 class Interpreter:
+    """Turns one stage's instructions into settings and steps."""
+
     def __init__(self, stage: Stage, build: Surroundings, arguments: dict[str, str]) -> None:
         self._stage = stage
         self._build = build
@@ -71,7 +75,7 @@ class Interpreter:
         if name not in self._handlers:
             nearest = config.nearest(name[:40], self._handlers)
             raise ImageError(
-                f"{name:.40} is not supported" + f"; did you mean {nearest}?" * bool(nearest)
+                f"{name:.40} is not supported" + (f"; did you mean {nearest}?" if nearest else "")
             )
         for flag, _ in instruction.flags:
             if flag not in _FLAGS.get(name, ()):
@@ -94,7 +98,9 @@ class Interpreter:
         """A final slash stays, since it makes the target a folder."""
         whole = posixpath.normpath(posixpath.join(self._stage.settings.workdir or "/", path))
         return (
-            "/" + whole.lstrip("/") + "/" * (posixpath.basename(path) in ("", ".") and whole != "/")
+            "/"
+            + whole.lstrip("/")
+            + ("/" if posixpath.basename(path) in ("", ".") and whole != "/" else "")
         )
 
     def _arg(self, instruction: Instruction) -> None:

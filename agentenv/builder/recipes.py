@@ -20,6 +20,8 @@ _PYTHON_VERSION = "3.11"
 
 
 class Recipe(NamedTuple):
+    """A recipe file's fields."""
+
     dockerfile: str = "FROM bootstrap"
     suite: str = ""
     packages: tuple[str, ...] = ()

@@ -46,6 +46,8 @@ def blaming(where: object) -> Iterator[None]:
 
 
 class Stage:
+    """The part of a Dockerfile from one FROM to the next, as it is built."""
+
     def __init__(self, base: Image | None, options: BuildOptions) -> None:
         # The small memory of `minimal` says nothing of what is built on it.
         self.settings = (

@@ -89,6 +89,8 @@ def _look_up(tree: FileTree, owner: str) -> tuple[int, int]:
 
 
 class Run(NamedTuple):
+    """A command that runs on a machine."""
+
     where: str
     words: tuple[str, ...]
     profile: Profile

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps({"sound": sound, "tasks": [r._asdict() for r in reports]}, indent=2))
     else:
         warned = sum(bool(report.warnings) for report in reports if not report.problems)
-        note = f", {warned} of them with warnings" * bool(warned)
+        note = f", {warned} of them with warnings" if warned else ""
         print(f"\n{sound} of {len(reports)} tasks are sound{note}.")
     return 0 if sound == len(reports) else 1
 

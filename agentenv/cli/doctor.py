@@ -31,6 +31,8 @@ _ENOUGH_ENVS = 256
 
 
 class Finding(NamedTuple):
+    """One line of the report."""
+
     check: str
     status: Literal["ok", "limited", "broken"]
     detail: str

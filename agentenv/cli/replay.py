@@ -57,7 +57,7 @@ def _make_env(arguments: argparse.Namespace) -> gymnasium.Env[Any, Any]:
     given = {name: value for name in ("tasks", "backend") if (value := getattr(arguments, name))}
     missing = [name for name in header["left_out"] if name not in given]
     if missing or env_id not in gymnasium.registry:
-        hint = " Give them as files, with --tasks." * (missing == ["tasks"])
+        hint = " Give them as files, with --tasks." if missing == ["tasks"] else ""
         raise agentenv.ArgumentError(
             f"The recording lacks its env's {', '.join(missing) or 'code'}.{hint}"
         )

@@ -76,7 +76,8 @@ def _format(report: dict[str, Any], wanted: float | None, slowest: float) -> str
         else f"worked out from {report['reached']:,}"
     )
     lines += [
-        f"\nbackend     {report['backend']}" + " (on an emulated host)" * report["emulated"],
+        f"\nbackend     {report['backend']}"
+        + (" (on an emulated host)" if report["emulated"] else ""),
         f"holds       {report['holds']:,} machines ({how}); an env with a warm spare takes two",
         f"bottleneck  {report['bottleneck']} {report['error']}".rstrip(),
         "room        " + ", ".join(f"{name} {count:,}" for name, count in report["room"].items()),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv.distributed.messages import Report
+from agentenv.distributed.messages import StepReport
 from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.family import Step
 from agentenv.engine.family_buffer import encode_all
@@ -51,22 +51,22 @@ class RemoteBuffer(Buffer):
             self._options.family, actions, [self._instructions[env_id] for env_id in env_ids]
         )
 
-    def store(self, report: Report) -> None:
+    def store(self, report: StepReport) -> None:
         env_id = report.env_id
         self._latest[env_id], self._frames[env_id] = report.observation, report.frame
         self.set_info(env_id, **{key: report.info[key] for key in self._step_keys})
         if report.instruction is not None:
             self._instructions[env_id] = report.instruction
 
-    def fault(self, env_id: int, error: Exception) -> Report:
+    def fault(self, env_id: int, error: Exception) -> StepReport:
         """For a step whose node is gone, or whose episode never reached one."""
         observation = self._observation_of(1, self._instructions[env_id], FAULT)
         info = self.info(env_id) | _NO_STEP | {"length": len(FAULT)}
-        return Report(env_id, observation, info, StepResult.failed_start(error))
+        return StepReport(env_id, observation, info, StepResult.failed_start(error))
 
-    def failed_start(self, env_id: int, request: EpisodeRequest, error: Exception) -> Report:
+    def failed_start(self, env_id: int, request: EpisodeRequest, error: Exception) -> StepReport:
         info = {**_NO_STEP, "task": request.task_name(self._options.tasks), "seed": request.seed}
-        return Report(env_id, self._observation_of(0, "", ""), info, ONGOING, "", error)
+        return StepReport(env_id, self._observation_of(0, "", ""), info, ONGOING, "", error)
 
     def observation(self, env_id: int) -> Any:
         return copy.deepcopy(self._latest[env_id])

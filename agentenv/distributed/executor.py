@@ -16,7 +16,7 @@ from agentenv._lru import LruCache
 from agentenv._scheduler import JobGroup, close_unattended, in_thread
 from agentenv.distributed.buffer import RemoteBuffer
 from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
-from agentenv.distributed.messages import Prefetch, Report, StartEpisode, TakeStep, Vacate
+from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate
 from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import StepResult
@@ -29,7 +29,7 @@ class _Arrival(NamedTuple):
 
     epoch: int
     step: int
-    outcome: Report | Exception
+    outcome: StepReport | Exception
 
 
 class RayExecutor:
@@ -45,7 +45,7 @@ class RayExecutor:
         self.buffer = RemoteBuffer(size, options)
         self._epochs = [0] * size  # Each start or drop makes what is on its way stale.
         self._start_errors: dict[int, BaseException | None] = {}
-        self._clones: dict[int, Report] = {}
+        self._clones: dict[int, StepReport] = {}
         with host_errors("make the env"), ExitStack() as undo:
             self._cluster = Cluster(size, options, cluster, quotas)
             undo.callback(self._cluster.close)
@@ -84,7 +84,7 @@ class RayExecutor:
         if isinstance(outcome := arrival.outcome, NoNodeError):
             self.table.transition(env_id, SlotState.EMPTY)
             raise HostError(str(outcome))
-        if isinstance(outcome, Report):
+        if isinstance(outcome, StepReport):
             report = outcome
         elif arrival.step:
             report = self.buffer.fault(env_id, outcome)
@@ -93,7 +93,7 @@ class RayExecutor:
         self._store(report)
         return report.result
 
-    def _store(self, report: Report) -> None:
+    def _store(self, report: StepReport) -> None:
         self.buffer.store(report)
         if report.instruction is not None:
             self._start_errors[report.env_id] = report.start_error
@@ -142,7 +142,7 @@ class _Router:
         self.jobs.close()
         self._cluster.close()
 
-    def _arrive(self, env_id: int, epoch: int, outcome: Report | Exception) -> None:
+    def _arrive(self, env_id: int, epoch: int, outcome: StepReport | Exception) -> None:
         self.arrivals[env_id] = _Arrival(epoch, int(self.table.steps[env_id]), outcome)
         self.table.post(env_id)
 
@@ -174,7 +174,7 @@ class _Router:
         self._preparing[env_id] = self.jobs.spawn(lambda: self._start(env_id, epoch, request))
 
     async def _start(self, env_id: int, epoch: int, request: EpisodeRequest) -> None:
-        outcome: Report | Exception = NodeLostError()
+        outcome: StepReport | Exception = NodeLostError()
         while isinstance(outcome, NodeLostError):  # No one has seen it, so it starts elsewhere.
             try:
                 node = await self._place(env_id, request)
@@ -186,7 +186,7 @@ class _Router:
                     node_held.send(env_id, Vacate(has_moved=False))
                 outcome = self._failed_starts[env_id] = error
                 break
-            reports: asyncio.Queue[Report | Exception] = asyncio.Queue()
+            reports: asyncio.Queue[StepReport | Exception] = asyncio.Queue()
             node.send(
                 env_id, StartEpisode(request._replace(task=None), explicit), reports.put_nowait
             )
@@ -232,7 +232,7 @@ class _Router:
 
     async def fork(
         self, source: int, drop_processes: bool, epochs: Mapping[int, int]
-    ) -> list[Report]:
+    ) -> list[StepReport]:
         """The targets move to the source's node."""
         node = self.homes[source]
         try:

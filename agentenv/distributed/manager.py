@@ -11,6 +11,8 @@ from agentenv.vector.env import MAX_ENVS
 
 
 class DistributedEnvManager:
+    """Makes vector envs on Ray for a job of `world_size` ranks."""
+
     def __init__(self, world_size: int = 1) -> None:
         self.world_size = config.whole_number("world_size", world_size, 1, MAX_ENVS)
 

@@ -33,10 +33,14 @@ class StartEpisode(NamedTuple):
 
 
 class Prefetch(NamedTuple):
+    """Warm a spare for this episode, or a clean one."""
+
     request: EpisodeRequest | None
 
 
 class TakeStep(NamedTuple):
+    """An encoded action."""
+
     line: str
     age_ms: int  # The episode's clock is the trainer's.
 
@@ -50,7 +54,7 @@ class Vacate(NamedTuple):
 Command = StartEpisode | Prefetch | TakeStep | Vacate
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """The answer to a `StartEpisode` or a `TakeStep`."""
 
     env_id: int

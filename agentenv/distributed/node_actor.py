@@ -18,8 +18,8 @@ from agentenv.distributed.messages import (
     Command,
     PackedTask,
     Prefetch,
-    Report,
     StartEpisode,
+    StepReport,
     TakeStep,
     Vacate,
 )
@@ -102,7 +102,7 @@ class NodeActor:
 
     def exchange(
         self, number: int, commands: list[tuple[int, Command]], awaits_all: bool
-    ) -> list[Report]:
+    ) -> list[StepReport]:
         """Carry out the commands, and wait for results or for a later call."""
 
         def is_overtaken() -> bool:
@@ -137,15 +137,15 @@ class NodeActor:
 
     def fork(
         self, number: int, source: int, targets: list[int], drop_processes: bool
-    ) -> list[Report]:
+    ) -> list[StepReport]:
         with self._in_turn(number):
             self._engine.fork(source, targets, drop_processes=drop_processes)
             return [self._report(env_id, is_start=True) for env_id in targets]
 
-    def _report(self, env_id: int, *, is_start: bool = False) -> Report:
+    def _report(self, env_id: int, *, is_start: bool = False) -> StepReport:
         engine, buffer = self._engine, self._engine.buffer
         frame = buffer.frame(env_id) if engine.options.render_mode else None
-        report = Report(
+        report = StepReport(
             env_id,
             buffer.observation(env_id),
             buffer.info(env_id),

@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 
-from agentenv.distributed.messages import Command, Report
+from agentenv.distributed.messages import Command, StepReport
 from agentenv.errors import AgentEnvError, MachineError
 
 # One waits there for results, and the next makes it return.
 _MAX_EXCHANGES = 2
 
-OnReport = Callable[[Report | Exception], object]
+OnReport = Callable[[StepReport | Exception], object]
 
 
 class NodeLostError(MachineError):
@@ -93,7 +93,7 @@ class NodeClient:
         number, self._next_number = self._next_number, next(self._numbers)
         return number
 
-    def _receive(self, number: int, done: asyncio.Future[list[Report]]) -> None:
+    def _receive(self, number: int, done: asyncio.Future[list[StepReport]]) -> None:
         self._exchanges -= 1
         if error := done.exception():  # Its commands are half done, so the node is of no more use.
             self.lose(error)
@@ -103,10 +103,10 @@ class NodeClient:
                 awaited[1](report)
         self._flush()
 
-    async def fork(self, source: int, targets: list[int], drop_processes: bool) -> list[Report]:
+    async def fork(self, source: int, targets: list[int], drop_processes: bool) -> list[StepReport]:
         self._flush(at_once=True)
         with self._translated():
-            reports: list[Report] = await self.actor.fork.remote(
+            reports: list[StepReport] = await self.actor.fork.remote(
                 self._take_number(), source, targets, drop_processes
             )
         return reports

@@ -19,7 +19,7 @@ from agentenv.engine.executor import Executor
 from agentenv.engine.fault_injection import inject_fault
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.local import LocalExecutor
-from agentenv.engine.metrics import Metrics
+from agentenv.engine.metrics import EnvMetrics
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.seeds import Seeds
 from agentenv.engine.slot import EnvSlot
@@ -65,7 +65,7 @@ class Engine:
         )
         self.table, self.buffer = self._executor.table, self._executor.buffer
         self.backend, self.close = self._executor.backend, self._executor.close
-        self._metrics = Metrics(options.family)
+        self._metrics = EnvMetrics(options.family)
         self._started: set[int] = set()  # whose start the trainer has not got yet
         self._passing_groups = itertools.count(-1, -1)  # ids of those made by one reset
         if group_size:

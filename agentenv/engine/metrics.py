@@ -9,7 +9,7 @@ from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import StepResult
 
 
-class Metrics:
+class EnvMetrics:
     """Times are taken only while there is a monitor."""
 
     def __init__(self, family: Family) -> None:

@@ -38,7 +38,7 @@ def guest_command(module: str, *arguments: str, alone: bool = False) -> str:
     """Nothing that the policy can change is on its path. One that stands `alone` starts sooner."""
     code = f"import runpy, sys; sys.path.append({_HOME!r}); "
     code += f"runpy.run_module('guest.{module}', run_name='__main__', alter_sys=True)"
-    return shlex.join(["python3", "-IBu" + "S" * alone, "-c", code, *arguments])
+    return shlex.join(["python3", "-IBu" + ("S" if alone else ""), "-c", code, *arguments])
 
 
 def guest_tool(name: str, module: str) -> Files:

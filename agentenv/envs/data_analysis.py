@@ -83,6 +83,8 @@ def _sales_tasks() -> tuple[Task, ...]:
 
 
 class DataAnalysis(HookedFamily):
+    """The family in which an action is a cell of Python."""
+
     image = "data"
     first_action = '""'
 
@@ -121,7 +123,7 @@ class DataAnalysis(HookedFamily):
         return json.dumps(action)
 
     def observe(self, step: Step) -> Any:
-        text = f"{step.instruction}\n{_HOW}" * (step.number == 0) + "".join(
+        text = (f"{step.instruction}\n{_HOW}" if step.number == 0 else "") + "".join(
             reply_texts(step).values()
         )
         return self._parts.pick({"text": text + step.notice, "plot": step.frame})
@@ -164,8 +166,12 @@ def _find_tables(given: Any) -> dict[str, Path]:
 
 
 class DataAnalysisEnv(MachineEnv):
+    """`DataAnalysis-v0`."""
+
     family = DataAnalysis
 
 
 class DataAnalysisVectorEnv(MachineVectorEnv):
+    """`DataAnalysis-v0`, as a vector env."""
+
     family = DataAnalysis

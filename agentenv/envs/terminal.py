@@ -15,6 +15,8 @@ from agentenv.vector.single import MachineEnv
 
 
 class Terminal(HookedFamily):
+    """The family in which an action is shell input."""
+
     is_terminal = True
 
     def tasks(self) -> Sequence[Task]:
@@ -30,8 +32,12 @@ class Terminal(HookedFamily):
 
 
 class TerminalEnv(MachineEnv):
+    """`Terminal-v0`."""
+
     family = Terminal
 
 
 class TerminalVectorEnv(MachineVectorEnv):
+    """`Terminal-v0`, as a vector env."""
+
     family = Terminal

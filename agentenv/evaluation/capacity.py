@@ -26,6 +26,8 @@ _CLEAR_COUNT, _CLEAR_BYTES = 100, 512 << 20
 
 
 class Level(NamedTuple):
+    """What was measured at one number of machines."""
+
     machines: int
     memory_mib_each: float | None  # by how much the host's free memory fell, if that is clear
     pss_mib_each: float

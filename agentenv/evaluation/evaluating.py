@@ -17,7 +17,7 @@ from agentenv._storage import OwnedDirectory
 from agentenv.engine.info_buffer import StepResult
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
-from agentenv.evaluation.recording import Episode, describe
+from agentenv.evaluation.recording import RecordedEpisode, describe
 from agentenv.evaluation.statistics import summarise
 from agentenv.evaluation.trajectories import Row, Writer, read_rows
 from agentenv.tasks.loading import name_at
@@ -62,10 +62,10 @@ def _play(
             raise TaskError(f"The task {task.name!r} has no solution")
         observation, _ = env.reset(seed=seed, options={"task": task})
     except (TaskError, ImageError, MachineError) as error:
-        Episode(writer, "", about).finish(True, StepResult.failed_start(error)._asdict())
+        RecordedEpisode(writer, "", about).finish(True, StepResult.failed_start(error)._asdict())
         return
     env.action_space.seed(seed + (attempt << 64))
-    episode, sent = Episode(writer, observation, about), None
+    episode, sent = RecordedEpisode(writer, observation, about), None
     with closing(_moves(policy, env, task, observation)) as moves:
         while True:
             try:

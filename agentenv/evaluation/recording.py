@@ -57,7 +57,9 @@ def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
     )
 
 
-class Episode:
+class RecordedEpisode:
+    """The steps of an episode, until it is written at its end."""
+
     def __init__(
         self, writer: Writer, observation: Any, info: Info, seed: int | None = None
     ) -> None:
@@ -102,15 +104,17 @@ class _Logging:
 
 
 class Recorder(_Logging, gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Records a single env."""
+
     def __init__(self, env: gymnasium.Env[Any, Any], writer: Writer) -> None:
         gymnasium.Wrapper.__init__(self, env)
         self._writer = writer
-        self._episode: Episode | None = None
+        self._episode: RecordedEpisode | None = None
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         self._episode = None
         observation, info = self.env.reset(seed=seed, options=options)
-        self._episode = Episode(self._writer, observation, info, seed)
+        self._episode = RecordedEpisode(self._writer, observation, info, seed)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
@@ -170,7 +174,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         OpenVectorWrapper.__init__(self, envs)
         self._writer = writer
         # None for an episode that is not recorded. An env that is missing is about to start one.
-        self._episodes: dict[int, Episode | None] = {}
+        self._episodes: dict[int, RecordedEpisode | None] = {}
         self._actions: dict[int, Any] = {}
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -229,7 +233,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
 
     def _begin(self, env_id: int, seen: Any, info: Info, seed: int | None = None) -> None:
         self._episodes[env_id] = None
-        self._episodes[env_id] = Episode(self._writer, seen, info, seed)
+        self._episodes[env_id] = RecordedEpisode(self._writer, seen, info, seed)
 
     def _note_step(self, steps: Any, at: int, env_id: int) -> None:
         observations, rewards, terminated, truncated, infos = steps

@@ -15,6 +15,8 @@ _DIFF_LINES = 20
 
 
 class Difference(NamedTuple):
+    """Where a replay first left its recording."""
+
     step: int  # 0 is the reset
     what: str
 

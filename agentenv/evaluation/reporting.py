@@ -75,7 +75,7 @@ def draw_curves(folder: Path) -> bytes:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for name in names:
         (axes := next(panels)).plot(
-            scalars[name], color="#c9822b", marker="." * (len(scalars[name]) < 50)
+            scalars[name], color="#c9822b", marker=("." if len(scalars[name]) < 50 else "")
         )
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.set_title(name, parse_math=False)

@@ -52,6 +52,8 @@ ENV_COUNT = 5
 
 
 class Report(NamedTuple):
+    """What is wrong with one task. It is sound if it has no `problems`."""
+
     task: str
     problems: list[str]
     warnings: list[str]

@@ -128,7 +128,7 @@ def _node_of(entry: tarfile.TarInfo, archive: Path) -> Node:
         node.size, node.content, offset = entry.size, [], entry.offset_data
         sparse: Any = entry.sparse
         for start, length in sparse or [(0, entry.size)]:
-            node.content += [Extent(start, length, archive, offset)] * bool(length)
+            node.content += [Extent(start, length, archive, offset)] if length else []
             offset += length
     return node
 

@@ -38,6 +38,8 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Image:
+    """A root file system in the cache, with its settings."""
+
     digest: str  # of its files
     source: Path = dataclasses.field(compare=False)
     settings: Settings = Settings()

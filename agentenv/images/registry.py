@@ -35,6 +35,8 @@ _MANIFEST_TYPES = (
 
 
 class Reference(NamedTuple):
+    """An image's name in a registry."""
+
     registry: str
     repository: str
     version: str  # a tag or a digest
@@ -66,7 +68,9 @@ class _Session:
     def __init__(self, reference: Reference, place: Path) -> None:
         self._reference = reference
         self._place = place
-        self._host = "registry-1." * (reference.registry == DOCKER_HUB) + reference.registry
+        self._host = (
+            "registry-1." if reference.registry == DOCKER_HUB else ""
+        ) + reference.registry
         self._scheme = "https"
         self._authorization = ""
 

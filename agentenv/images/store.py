@@ -38,6 +38,8 @@ _HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
 
 
 class Listing(NamedTuple):
+    """One line of `agentenv image list`."""
+
     id: str
     source: str
     size: int

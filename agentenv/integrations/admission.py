@@ -47,7 +47,7 @@ def guarded(app: App, token: str) -> App:
         if not refused:
             await app(scope, receive, send)
             return
-        kind = "websocket." * (scope["type"] == "websocket") + "http.response"
+        kind = ("websocket." if scope["type"] == "websocket" else "") + "http.response"
         headers = [(b"content-type", b"text/plain")]
         await send({"type": f"{kind}.start", "status": refused[0], "headers": headers})
         await send({"type": f"{kind}.body", "body": f"{refused[1]}\n".encode()})

@@ -22,10 +22,14 @@ _ACQUIRE_TIMEOUT = 50  # OpenEnv's client waits 60 s for a reply.
 
 
 class MachineAction(Action):  # type: ignore[misc]
+    """An action, as OpenEnv's clients send it."""
+
     action: str | int | dict[str, Any] = Field(description="As the env's `step` takes it")
 
 
 class MachineObservation(Observation):  # type: ignore[misc]
+    """A step's result, as OpenEnv's clients get it."""
+
     output: Any = Field(description="The env's observation. A picture is a data: URL.")
     truncated: bool = False
     info: dict[str, Any]

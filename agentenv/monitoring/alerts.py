@@ -32,6 +32,8 @@ METRICS = {
 
 
 class Alert(NamedTuple):
+    """One entry of the settings' `alerts`."""
+
     metric: str
     threshold: float
     duration: int

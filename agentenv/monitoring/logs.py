@@ -15,6 +15,8 @@ _MAX_TEXT = 8192
 
 
 class JsonLog(RotatingFileHandler):
+    """The handler for the settings' `logs`."""
+
     def __init__(self, settings: Logs) -> None:
         settings.file.parent.mkdir(parents=True, exist_ok=True)
         super().__init__(settings.file, "a", settings.max_bytes, settings.max_files - 1, "utf-8")

@@ -15,6 +15,8 @@ _BUCKETS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)
 
 
 class Metrics(Collector):
+    """Prometheus's collector for this process."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self._latencies = {

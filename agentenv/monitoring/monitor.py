@@ -14,6 +14,8 @@ from agentenv.monitoring.settings import Logs, Settings, read_settings
 
 
 class Monitor:
+    """What `monitor` started, until it is closed."""
+
     port: int | None = None
     """Where the metrics are served."""
 

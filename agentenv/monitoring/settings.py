@@ -19,6 +19,8 @@ _MAX_ALERTS = 1000
 
 
 class Logs(NamedTuple):
+    """Where the log goes, and how much of it is kept."""
+
     file: Path
     level: int
     max_bytes: int
@@ -27,6 +29,8 @@ class Logs(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """A monitor's configuration, checked."""
+
     address: tuple[str, int] | None
     logs: Logs | None
     alerts: list[Alert]

@@ -15,6 +15,8 @@ _FOR_ONE_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-co
 
 
 class Refusal(Exception):  # noqa: N818 (it is an answer, and no fault of ours)
+    """The proxy's answer to a request that it will not carry."""
+
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
@@ -72,7 +74,9 @@ class Peer:
         body = f"agentenv: {refusal}\n".encode()
         headers = [("Content-Length", str(len(body))), ("Content-Type", "text/plain")]
         headers += [("Connection", "close")]
-        headers += [("Proxy-Authenticate", 'Basic realm="agentenv"')] * (refusal.status == 407)
+        headers += (
+            [("Proxy-Authenticate", 'Basic realm="agentenv"')] if refusal.status == 407 else []
+        )
         reason = HTTPStatus(refusal.status).phrase
         with suppress(Refusal):
             await self.send(

@@ -71,13 +71,13 @@ def parse_target(method: bytes, target: bytes) -> tuple[str, int, str]:
     """The host, port and path that a request to a proxy names."""
     is_tunnel = method == b"CONNECT"
     try:
-        url = urllib.parse.urlsplit("http://" * is_tunnel + target.decode("ascii"))
+        url = urllib.parse.urlsplit(("http://" if is_tunnel else "") + target.decode("ascii"))
         host, port = url.hostname, url.port or (None if is_tunnel else 80)
     except ValueError as error:
         raise Refusal(400, f"the request's target is malformed: {error}") from None
     if url.scheme != "http" or not host or not port:
         raise Refusal(400, "this proxy takes CONNECT host:port, and requests for http:// URLs")
-    return host, port, (url.path or "/") + f"?{url.query}" * bool(url.query)
+    return host, port, (url.path or "/") + (f"?{url.query}" if url.query else "")
 
 
 async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:

@@ -64,7 +64,7 @@ class _Entry(NamedTuple):
         if host == "*":
             return cls(host, port)
         if name := canonical_name(host.removeprefix("*.")):
-            return cls("*." * host.startswith("*.") + name, port)
+            return cls(("*." if host.startswith("*.") else "") + name, port)
         raise ArgumentError(
             f"allowed_domains holds {entry!r:.80}. Write a name, *.name, an address or a range, "
             "with a :port if you like, but with no scheme or path."
@@ -82,6 +82,8 @@ class _Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Allowlist:
+    """The hosts that one phase may reach."""
+
     entries: tuple[_Entry, ...] = ()
 
     @classmethod

@@ -62,7 +62,7 @@ def network_prelude(network: Rules, phase: str) -> str:
     if variables := proxy_variables(network, phase):
         return exports(variables)
     inherited = proxy_variables(network, "agent")
-    return f"unset {' '.join(inherited)}; " * bool(inherited)
+    return f"unset {' '.join(inherited)}; " if inherited else ""
 
 
 def _image_functions(image: Settings) -> str:
@@ -78,7 +78,7 @@ def service(name: str, declared: Mapping[str, Any], image: Settings) -> Service:
     user = declared.get("user", image.user)
 
     def in_new_shell(command: str) -> str:
-        as_user = f"as-user {shlex.quote(user)} " * bool(user)
+        as_user = f"as-user {shlex.quote(user)} " if user else ""
         return f'{as_user}"${{BASH:-/bin/sh}}" -c {shlex.quote(_image_functions(image) + command)}'
 
     # The log is removed first, as in a fork the policy may have left a symlink there.

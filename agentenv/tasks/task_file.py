@@ -19,7 +19,7 @@ _TEXTS = ("instruction", "prepare", "setup", "verify", "solution")
 def _source(name: str, value: Any, folder: Path) -> Path:
     """The file that `{from = "path"}` names."""
     if "from" not in value and len(value) == 1:  # TOML reads a.txt = "x" as a = {txt = "x"}.
-        hint = "; put a file's name in quotes if it has a dot" * ("[" in name)
+        hint = "; put a file's name in quotes if it has a dot" if "[" in name else ""
         raise ArgumentError(f"{name} has the key {next(iter(value))!r} and no 'from'{hint}")
     relative = config.text(f"{name}.from", config.table(name, value, ["from"]).get("from"))
     path = folder / relative

@@ -25,6 +25,8 @@ _FIRST_WITH_LARGE_DIFFS = (1, 14, 2)
 
 @dataclasses.dataclass(frozen=True)
 class Firecracker:
+    """A Firecracker binary, and what its version can do."""
+
     path: Path
     version: tuple[int, ...]
     sha256: str

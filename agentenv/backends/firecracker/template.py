@@ -12,7 +12,7 @@ from agentenv._core.channel import Channel
 from agentenv._storage import copy_sparse, file_stamp, fingerprint, path_of, sha256_of
 from agentenv.backends.base import MachineSpec
 from agentenv.backends.firecracker.host import Firecracker, snapshot_requirements
-from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, VSOCK, Request, Vmm
+from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, VSOCK, ApiRequest, Vmm
 from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
 from agentenv.errors import HostError
@@ -55,11 +55,11 @@ def write_boot_files(kernel: Path, folder: Path) -> None:
     write_initramfs(folder / "initramfs", GUEST_AGENT, read_modules(modules_for(kernel)))
 
 
-def boot_requests(spec: MachineSpec, *, shared_framebuffer: bool) -> list[Request]:
+def boot_requests(spec: MachineSpec, *, shared_framebuffer: bool) -> list[ApiRequest]:
     agent = [
         "vm",
         *spec.agent_settings(),
-        f"framebuffer_address={_FRAMEBUFFER_ADDRESS * shared_framebuffer}",
+        f"framebuffer_address={_FRAMEBUFFER_ADDRESS if shared_framebuffer else 0}",
     ]
     source = {
         "kernel_image_path": "vmlinux",
@@ -68,7 +68,7 @@ def boot_requests(spec: MachineSpec, *, shared_framebuffer: bool) -> list[Reques
     }
     disk = {"drive_id": DISK, "path_on_host": DISK, "is_root_device": False, "is_read_only": True}
     size = {"vcpu_count": spec.vcpus, "mem_size_mib": spec.mem_size_mib}
-    requests: list[Request] = [
+    requests: list[ApiRequest] = [
         ("PUT", "/machine-config", {**size, "track_dirty_pages": True}),
         ("PUT", "/boot-source", source),
         ("PUT", f"/drives/{DISK}", disk),

@@ -18,7 +18,7 @@ from agentenv.backends.firecracker.directories import VmmDirectory
 from agentenv.errors import MachineError
 from agentenv.network.rules import Address
 
-Request = tuple[str, str, Mapping[str, Any]]
+ApiRequest = tuple[str, str, Mapping[str, Any]]
 
 # Names in each process's directory. A snapshot records them, so they are part of its format.
 VSOCK, DISK, SCRATCH, FRAMEBUFFER = "vsock", "disk", "scratch", "window"
@@ -93,7 +93,7 @@ class Vmm:
     def resume(self) -> None:
         self.send(("PATCH", "/vm", {"state": "Resumed"}))
 
-    def send(self, *requests: Request) -> None:
+    def send(self, *requests: ApiRequest) -> None:
         """Pipeline the requests. Later ones run even if an earlier one fails."""
         words = [
             [ffi.new("char[]", word.encode()) for word in (method, path, json.dumps(body))]

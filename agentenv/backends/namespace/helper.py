@@ -17,6 +17,8 @@ _MAX_DESCRIPTORS = 4096
 
 
 class Helper:
+    """A helper process, and the channel to it."""
+
     def __init__(self, arguments: Sequence[str], directory: Path, ids: IdMap) -> None:
         with ExitStack() as undo:
             ours, theirs = socket.socketpair()

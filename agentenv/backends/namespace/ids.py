@@ -20,6 +20,8 @@ Extent = tuple[int, int, int]  # first id inside, first id outside, how many
 
 @dataclasses.dataclass(frozen=True)
 class IdMap:
+    """Which of the host's user and group ids stand for a guest's."""
+
     users: tuple[Extent, ...]
     groups: tuple[Extent, ...]
     needs_helper: bool = False

@@ -37,7 +37,7 @@ def _policy(page: Path) -> str:
     scripts = _Scripts(text).found.union(_BUILT_AT_RUN_TIME)
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
     # jQuery would pass a typed <script> to eval. The colour picker needs that, and lacks jQuery.
-    keywords = ["self", "unsafe-hashes", *["unsafe-eval"] * ("jscolor" in text)]
+    keywords = ["self", "unsafe-hashes", *(["unsafe-eval"] if "jscolor" in text else [])]
     return "script-src " + " ".join(
         f"'{word}'" for word in [*keywords, *(f"sha256-{h}" for h in hashes)]
     )

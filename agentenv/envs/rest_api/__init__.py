@@ -90,10 +90,10 @@ class RestAPI(HookedFamily):
 
     def observe(self, step: Step) -> Any:
         status, headers, body = messages.read_response(step.output)
-        body += "\n[The rest was cut.]\n" * (len(step.output) >= self._limit) + step.notice
+        body += ("\n[The rest was cut.]\n" if len(step.output) >= self._limit else "") + step.notice
         text = (
-            f"{step.instruction}\n\n" * (step.number == 0)
-            + f"{status}\n{headers}\n" * bool(status)
+            (f"{step.instruction}\n\n" if step.number == 0 else "")
+            + (f"{status}\n{headers}\n" if status else "")
             + body
         )
         parts = zip(_TEXTS, (step.instruction, headers, body, text), strict=True)
@@ -101,8 +101,12 @@ class RestAPI(HookedFamily):
 
 
 class RestAPIEnv(MachineEnv):
+    """`RestAPI-v0`."""
+
     family = RestAPI
 
 
 class RestAPIVectorEnv(MachineVectorEnv):
+    """`RestAPI-v0`, as a vector env."""
+
     family = RestAPI

@@ -6,8 +6,12 @@ from agentenv.vector.single import MachineEnv
 
 
 class WebBrowserEnv(MachineEnv):
+    """`WebBrowser-v0`. docs/browser.md describes its options."""
+
     family = WebBrowser
 
 
 class WebBrowserVectorEnv(MachineVectorEnv):
+    """`WebBrowser-v0`, as a vector env."""
+
     family = WebBrowser

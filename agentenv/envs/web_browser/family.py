@@ -32,6 +32,8 @@ _TEXTS = ("goal", "url", "tree", "message", "text")
 
 
 class WebBrowser(HookedFamily):
+    """The family in which an action drives Chromium."""
+
     first_action = "[]"
 
     def __init__(
@@ -102,7 +104,9 @@ class WebBrowser(HookedFamily):
             said.get("tree", ""),
             said.get("message", "") + step.notice,
         )
-        text = f"Goal: {step.instruction}\n" * (step.number == 0) + f"{message}URL: {url}\n{tree}"
+        text = (
+            f"Goal: {step.instruction}\n" if step.number == 0 else ""
+        ) + f"{message}URL: {url}\n{tree}"
         parts = zip(_TEXTS, (step.instruction, url, tree, message, text), strict=True)
         return self._parts.pick({"screenshot": step.frame, **dict(parts)})
 

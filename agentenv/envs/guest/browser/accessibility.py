@@ -86,7 +86,7 @@ def _describe(node: Table, depth: int, said: str) -> Element | None:
         or is_repeat
     ):
         return None
-    details = [f"value={json.dumps(value, ensure_ascii=False)}"] * bool(value)
+    details = [f"value={json.dumps(value, ensure_ascii=False)}"] if value else []
     details += [state for state in _STATES if properties.get(state) not in (None, False, "false")]
     role = {"StaticText": "text", "RootWebArea": "page"}.get(role, role)
     return Element(depth, node["backendDOMNodeId"], role, name, " ".join(details))
