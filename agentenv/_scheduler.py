@@ -19,7 +19,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 from agentenv._core.jobs import GuestJob, Priority, Runner
 from agentenv._lru import LruCache
-from agentenv._threads import Future, LoopThread
+from agentenv._threads import Future, LoopThread, on_loop_thread
 from agentenv.errors import ImageError, TaskError, UsageError
 
 _Result = TypeVar("_Result")
@@ -100,14 +100,18 @@ class _Users:
     """Starts the scheduler for its first user, and stops it after its last."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A user's `__del__` may close an env at any moment.
         self._users: set[object] = set()
         self._scheduler: Scheduler | None = None
 
     def add(self, user: object) -> Scheduler:
         with self._lock:
-            self._scheduler = self._scheduler or Scheduler()
             self._users.add(user)
+            try:
+                self._scheduler = self._scheduler or Scheduler()
+            except BaseException:
+                self._users.remove(user)
+                raise
             return self._scheduler
 
     def remove(self, user: object) -> None:
@@ -159,7 +163,10 @@ class JobGroup:
         async def run() -> _Result:
             if self._is_cancelled:
                 raise asyncio.CancelledError
-            return await job()
+            try:
+                return await job()
+            except (KeyboardInterrupt, SystemExit) as error:  # Either would end the event loop.
+                raise RuntimeError(f"{error!r} was raised in the background") from error
 
         task = asyncio.ensure_future(run())
         self._tasks.add(task)
@@ -176,14 +183,22 @@ class JobGroup:
             await asyncio.wait(self._tasks)
 
     def close(self, clean_up: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
-        """Cancel its jobs, or have `clean_up` do so, and wait. Any thread but the scheduler's may
-        call this, and again. In a forked child it does nothing."""
+        """Cancel its jobs, or have `clean_up` do so, and wait. Any thread may call this, and
+        again. In a forked child it does nothing."""
         if self._pid != os.getpid():
+            return
+        if jobs_wait_for_this_thread():
+            close_unattended(lambda: self.close(clean_up))
             return
         done, job = Future[None](), clean_up or self.cancel
         if self.scheduler.post(lambda: _report(asyncio.ensure_future(job()), done)):
             done.wait()
         _users.remove(self)
+
+
+def jobs_wait_for_this_thread() -> bool:
+    """Then it must not wait for them. The collector can run a user's `close` on any thread."""
+    return on_loop_thread() or bool((call := _call.get()) and not call.may_abandon)
 
 
 def close_unattended(close: Callable[[], None]) -> None:
@@ -246,10 +261,8 @@ class _Call:
         _call.set(self)
         try:
             self.result.finish(self.function())
-        except Exception as error:
+        except BaseException as error:
             self.result.finish(error=error)
-        except BaseException as error:  # In a job, SystemExit would end the event loop.
-            self.result.finish(error=RuntimeError(f"{error!r} was raised on a worker thread"))
 
     def cancel(self) -> bool:
         self.is_cancelled = True
@@ -266,15 +279,23 @@ class _Workers:
         self._post = post
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._count = self._idle = 0
-        self._permits = {is_urgent: asyncio.Semaphore(width) for is_urgent in (True, False)}
+        self._turns = {is_urgent: asyncio.Semaphore(width) for is_urgent in (True, False)}
 
-    async def run(self, call: _Call, is_slow: bool) -> None:
-        loop = asyncio.get_running_loop()
-        permits = asyncio.Semaphore() if is_slow else self._permits[PRIORITY.get().is_urgent]
-        await permits.acquire()
-        context, done, permit = contextvars.copy_context(), loop.create_future(), ExitStack()
-        permit.callback(permits.release)
-        permit.callback(loop.call_later(_SLOW_CALL_SECONDS, permit.close).cancel)
+    async def take_turn(self) -> Callable[[], None]:
+        """Returns what ends the turn, unless its time runs out first."""
+        turns = self._turns[PRIORITY.get().is_urgent]
+        await turns.acquire()
+
+        def end() -> None:
+            if not timer.cancelled():
+                timer.cancel()
+                turns.release()
+
+        timer = asyncio.get_running_loop().call_later(_SLOW_CALL_SECONDS, end)
+        return end
+
+    async def run(self, call: _Call) -> None:
+        context, done = contextvars.copy_context(), asyncio.get_running_loop().create_future()
 
         def work() -> None:
             context.run(call.run)
@@ -282,16 +303,15 @@ class _Workers:
 
         def finish() -> None:
             self._idle += 1
-            permit.close()
             done.set_result(None)
 
         if self._idle:
             self._idle -= 1
         elif not self._add_thread():
             context.run(call.run)
-            return permit.close()
+            return
         self._calls.put(work)
-        return await _outlast_cancellation(done, call.cancel)
+        await _outlast_cancellation(done, call.cancel)
 
     def _add_thread(self) -> bool:
         try:
@@ -322,7 +342,13 @@ async def in_thread(
     Calls take turns, the urgent apart from the rest, but one that `is_slow` starts at once.
     """
     call = _Call(functools.partial(function, *arguments), may_abandon)
-    await scheduler().workers.run(call, is_slow)
+    workers = scheduler().workers
+    end_turn = None if is_slow else await workers.take_turn()
+    try:
+        await workers.run(call)
+    finally:
+        if end_turn:
+            end_turn()
     return cast(_Result, call.result.result())
 
 
@@ -370,6 +396,10 @@ class SingleFlight(Generic[_Result]):
             await asyncio.wait([task])
             if not task.cancelled():
                 return task.result()
+
+    def cancel(self, key: Hashable) -> None:
+        if key in self._running:
+            self._running[key][0].cancel()
 
     def _finish(self, key: Hashable, task: asyncio.Task[_Result]) -> None:
         del self._running[key]

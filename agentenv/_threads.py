@@ -1,7 +1,9 @@
 """Ways between threads that a KeyboardInterrupt cannot leave locked."""
 
 import asyncio
+import selectors
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar, cast
 
@@ -9,6 +11,9 @@ _Result = TypeVar("_Result")
 
 # A signal that lands on another thread does not end a wait.
 _SIGNAL_CHECK_SECONDS = 0.2
+_POLL_INTERVAL_SECONDS = 0.001
+
+_loop_threads = threading.local()
 
 
 class Future(Generic[_Result]):
@@ -53,7 +58,7 @@ class LoopThread:
     """An asyncio event loop on a daemon thread of its own."""
 
     def __init__(self, name: str) -> None:
-        self.loop = _SelectorLoop()
+        self.loop = _SelectorLoop(_Selector())
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         try:
             self._thread.start()
@@ -62,6 +67,7 @@ class LoopThread:
             raise
 
     def _run(self) -> None:
+        _loop_threads.is_one = True
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.get_loop().run_forever()
 
@@ -69,6 +75,24 @@ class LoopThread:
         """Cancel its tasks, and wait that long for them to end."""
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(timeout)
+
+
+def on_loop_thread() -> bool:
+    return hasattr(_loop_threads, "is_one")
+
+
+class _Selector(selectors.EpollSelector):
+    """Each poll gives up the GIL, which a busy trainer then keeps for milliseconds. So while the
+    loop has callbacks to run, it polls only now and then."""
+
+    _next_poll = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and time.monotonic() < self._next_poll:
+            return []
+        ready = super().select(timeout)
+        self._next_poll = time.monotonic() + _POLL_INTERVAL_SECONDS
+        return ready
 
 
 class _SelectorLoop(asyncio.SelectorEventLoop):

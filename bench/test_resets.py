@@ -44,6 +44,24 @@ def test_reset_with_an_unexpected_seed(benchmark, backend):
     time_resets(benchmark, env, backend, seeds=itertools.count())
 
 
+@pytest.mark.parametrize("trainer", ["idle", "busy"])
+def test_spare(benchmark, trainer):
+    """From a reset until the next spare is ready, while the trainer sleeps or runs pure Python."""
+    task = next(task for task in agentenv.builtin_tasks() if task.name == "sum-column")
+
+    def make_spare():
+        env.reset()
+        spare = env.unwrapped._engine._slots[0].spare.future
+        while trainer == "busy" and not spare.done:
+            continue
+        spare.result()
+
+    with agentenv.make("Terminal-v0", backend="namespace", tasks=[task]) as env:
+        benchmark.pedantic(
+            make_spare, setup=lambda: think("namespace"), rounds=100, warmup_rounds=3
+        )
+
+
 def test_step_after_thinking(benchmark, backend):
     """The floor of a warm reset: its first command alone, on a machine that sat idle as long."""
     with agentenv.make("Terminal-v0", backend=backend, **PLAIN) as env:

@@ -161,10 +161,11 @@ cdef class Runner:
 
     def post(self, callback, *arguments):
         """Queue a call, from any thread. Returns False if the runner is closed."""
+        call = callback, arguments  # first, as it may run the collector, and so other threads
         if self.is_open:
-            if not self.callbacks:
+            self.callbacks.append(call)
+            if len(self.callbacks) == 1:
                 eventfd_write(self.runner.notifier, 1)
-            self.callbacks.append((callback, arguments))
         return self.is_open
 
     def submit(self, GuestJob guest_job, on_done):

@@ -25,7 +25,8 @@ cdef class SlotTable:
     """Each env's state, step count and episode clock.
 
     An env is pending from a reset or an action until its result has been delivered. `ready` lists
-    those whose result is in, and `events` those that the engine must look at.
+    those whose result is in, and `events` those that the engine must look at. `calls` are for the
+    trainer's thread to make.
     `forward(env_ids, actions)` takes each batch of actions, and must not run Python code.
     """
 
@@ -39,7 +40,7 @@ cdef class SlotTable:
     cdef int64_t[::1] _started_ms  # when the trainer got the instruction
 
     cdef readonly object steps
-    cdef readonly object events
+    cdef readonly object events, calls
     cdef readonly list ready
     cdef readonly Py_ssize_t pending_count
     cdef readonly bint awaits_all  # The wait that is under way needs every pending env.
@@ -49,7 +50,7 @@ cdef class SlotTable:
         self.states, self.pending = np.zeros((2, size), np.uint8)
         self._steps = self.steps = np.zeros(size, np.int64)
         self._started_ms = np.zeros(size, np.int64)
-        self.events, self.ready = collections.deque(), []
+        self.events, self.calls, self.ready = collections.deque(), collections.deque(), []
         self.is_open = True
         check(mux_open(&self.mux, size))
 
@@ -123,6 +124,7 @@ cdef class SlotTable:
         for action in actions:
             if not isinstance(action, str):
                 raise ArgumentTypeError(f"An action must be a str, not {repr(action)[:80]}")
+        self.awaits_all = False
         self.begin_steps(env_ids, actions)
 
     cdef int begin_steps(self, list env_ids, list actions) except -1:
@@ -157,6 +159,11 @@ cdef class SlotTable:
     def post(self, env_id):
         """Have the engine look at an env. Safe from any thread."""
         self.events.append(env_id)
+        self.wake()
+
+    def post_call(self, call):
+        """Safe from any thread."""
+        self.calls.append(call)
         self.wake()
 
     def wake(self):

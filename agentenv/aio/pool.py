@@ -10,7 +10,7 @@ import gymnasium
 from agentenv import config
 from agentenv._core.results import milliseconds
 from agentenv._threads import Future
-from agentenv.aio.waiting import POLL_SECONDS, Opening, in_thread, until_done, until_ready
+from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_done, until_ready
 from agentenv.engine.engine import Checkpoint, Engine
 from agentenv.engine.info_buffer import Info
 from agentenv.errors import UsageError
@@ -32,7 +32,7 @@ class Pool(Opening):
         def start() -> None:
             self._lender = pool.lender_of(pool.Pool(**self._options))
 
-        await in_thread(start)
+        await off_loop(start)
 
     def acquire(self, timeout: float | None = None) -> "Env":
         """Borrow an env, with `await` or `async with`. Closing it returns it."""
@@ -42,7 +42,7 @@ class Pool(Opening):
 
     async def close(self) -> None:
         if self._lender:
-            await in_thread(self._lender.close)
+            await off_loop(self._lender.close)
 
 
 class Env(Opening):
@@ -77,7 +77,7 @@ class Env(Opening):
             while not lease.lock.acquire(blocking=False):  # The pool is pausing it.
                 await asyncio.sleep(0.01)
             try:
-                await in_thread(lease.resume) if lease.is_paused else lease.check_running()
+                await off_loop(lease.resume) if lease.is_paused else lease.check_running()
                 lease.engine.local.grader.caller_loop = asyncio.get_running_loop()
                 yield lease.engine
             except asyncio.CancelledError:
@@ -95,7 +95,7 @@ class Env(Opening):
         async with self._in_use() as engine:
             is_named = isinstance(options, dict) and isinstance(options.get("task"), str)
             arguments = engine, seed, options  # A task's name may mean reading files.
-            start = await in_thread(read_start, *arguments) if is_named else read_start(*arguments)
+            start = await off_loop(read_start, *arguments) if is_named else read_start(*arguments)
             engine.async_reset({0: start})
             await _until_finished(engine)
             engine.finish_reset([0])
@@ -122,7 +122,7 @@ class Env(Opening):
             self._lender.max_size - 1,
         )
         async with self._in_use(survives_cancellation=True) as engine, AsyncExitStack() as undo:
-            checkpoint = await in_thread(
+            checkpoint = await off_loop(
                 engine.checkpoint, 0, drop_processes=drops_processes(processes)
             )
             places = self._lender.line_up(count, timeout)
@@ -140,12 +140,12 @@ class Env(Opening):
 
     async def _restore(self, checkpoint: Checkpoint) -> None:
         async with self._in_use() as engine:
-            await in_thread(engine.restore, checkpoint, [0])
+            await off_loop(engine.restore, checkpoint, [0])
 
     async def close(self) -> None:
         if self._place:
             async with self._turn:
-                await in_thread(self._lender.leave_line, self._place)
+                await off_loop(self._lender.leave_line, self._place)
 
 
 async def _until_finished(engine: Engine) -> None:

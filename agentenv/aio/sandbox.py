@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from agentenv._core import channel as core
 from agentenv._core.channel import Channel
-from agentenv.aio.waiting import POLL_SECONDS, Opening, in_thread, until_ready
+from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_ready
 from agentenv.backends.base import Machine
 from agentenv.config import StrPath
 from agentenv.errors import MachineError, UsageError
@@ -30,7 +30,7 @@ class Sandbox(Opening):
         def start() -> None:
             self._box = sandbox.Sandbox(**self._options)
 
-        await in_thread(start)
+        await off_loop(start)
 
     @property
     def _opened(self) -> sandbox.Sandbox:
@@ -44,7 +44,7 @@ class Sandbox(Opening):
 
     async def _call(self, job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
         async with self._turn:
-            return await in_thread(job, *arguments, **options)
+            return await off_loop(job, *arguments, **options)
 
     async def run(
         self,
@@ -63,7 +63,7 @@ class Sandbox(Opening):
                 await _until_answered(channel, float(timeout) + core.GRACE_SECONDS)
             except asyncio.CancelledError:
                 with suppress(MachineError):
-                    await in_thread(channel.settle)
+                    await off_loop(channel.settle)
                 raise
             return sandbox.result_of(channel.finish(0))
 

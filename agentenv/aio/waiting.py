@@ -22,7 +22,7 @@ def _threads(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(32, "agentenv-aio")
 
 
-async def in_thread(job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+async def off_loop(job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
     """A thread cannot be stopped, so a cancellation takes effect when the job has ended."""
     future, cancellation = Future[_Result](), None
 

@@ -145,7 +145,7 @@ class GuestApi(abc.ABC):
                 raise TaskError(f"The env's driver did not get ready:\n{reply.text}".rstrip())
 
         self.add(
-            Request(lib.WIRE_DRIVER, command.encode(), 0, 2048, timeout, _ANY_FLAG, False, check)
+            Request(lib.WIRE_DRIVER, command.encode(), 0, 2048, timeout, _ANY_FLAG, on_reply=check)
         )
         self.state = self.state._replace(driver=command)
 
@@ -236,7 +236,7 @@ class Pipeline(GuestApi):
 
         op = lib.WIRE_DRIVE if self.state.driver else lib.WIRE_RUN
         fatal = lib.WIRE_FAILED | lib.WIRE_SHELL_LOST
-        self._keep(key, Request(op, action.encode(), 0, limit, timeout, fatal, False, check))
+        self._keep(key, Request(op, action.encode(), 0, limit, timeout, fatal, on_reply=check))
         self.add(Request(lib.WIRE_CLOCK))
 
     def read_text(self, key: str, path: str, what: str) -> None:
@@ -256,12 +256,14 @@ class Pipeline(GuestApi):
 
     def inspect(self, key: str, script: str) -> None:
         """Run a trusted script for its output, however it ends."""
-        self._keep(key, Request(lib.WIRE_SCRIPT, script.encode(), limit=_OUTPUT_BYTES))
+        self._keep(key, Request(lib.WIRE_SCRIPT, script.encode(), limit=1 << 16))
 
     def verify(self, key: str, script: bytes, seed: int, timeout: float) -> None:
         """However the verifier ends, that is for its grader to judge."""
-        limit = _OUTPUT_BYTES + lib.WIRE_MAX_REWARD
-        self._keep(key, Request(lib.WIRE_VERIFY, script, seed, limit, timeout, 0, False, bool))
+        verify = Request(
+            lib.WIRE_VERIFY, script, seed, _OUTPUT_BYTES + lib.WIRE_MAX_REWARD, timeout
+        )
+        self._keep(key, verify._replace(fatal_flags=0, on_reply=lambda _: None))
 
     def read_answer(self, key: str) -> None:
         """What the policy submitted."""

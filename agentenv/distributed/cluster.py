@@ -103,14 +103,6 @@ class Cluster:
     def live_nodes(self) -> list[NodeClient]:
         return [client for client in list(self.clients.values()) if not client.lost]
 
-    def place(self, current: NodeClient | None, count: int) -> NodeClient:
-        """The node for `count` envs' next episode. Envs are spread in proportion to the CPUs."""
-        best = min(self.live_nodes(), key=lambda each: (len(each.env_ids) + count) / each.cpus)
-        if not current or current.lost:
-            return best
-        gains = (len(best.env_ids) + count) / best.cpus < len(current.env_ids) / current.cpus
-        return best if gains else current
-
     def is_look_due(self) -> bool:
         return time.monotonic() >= self._next_look or len(self.live_nodes()) < len(self.clients)
 
@@ -178,7 +170,7 @@ class Cluster:
         for call in ray.wait(list(self._scouts), num_returns=len(self._scouts) or 1, timeout=0)[0]:
             client = NodeClient(self._scouts.pop(call)[0], "", 1)
             with suppress(NodeLostError):
-                self._open(client, client.ask("where"))
+                self._open(client, client.get(call))
         for call, (actor, node) in list(self._scouts.items()):
             is_enough = len(self.clients) >= self._options.min_nodes
             if (node in self.clients or node not in self._cpus) if node else is_enough:

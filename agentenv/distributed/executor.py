@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from agentenv._core import SlotState, SlotTable
 from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, close_unattended, in_thread
+from agentenv._scheduler import JobGroup, SingleFlight, close_unattended, in_thread
 from agentenv.distributed.buffer import RemoteBuffer
 from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
 from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate
@@ -21,7 +21,7 @@ from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
-from agentenv.errors import HostError, MachineError, host_errors
+from agentenv.errors import AgentEnvError, MachineError, host_errors
 
 
 class _Arrival(NamedTuple):
@@ -81,9 +81,10 @@ class RayExecutor:
         arrival = self._router.arrivals.get(env_id)
         if not arrival or arrival[:2] != (self._epochs[env_id], self.table.steps[env_id]):
             return None
-        if isinstance(outcome := arrival.outcome, NoNodeError):
+        outcome = arrival.outcome
+        if isinstance(outcome, NoNodeError) or not isinstance(outcome, StepReport | AgentEnvError):
             self.table.transition(env_id, SlotState.EMPTY)
-            raise HostError(str(outcome))
+            raise outcome
         if isinstance(outcome, StepReport):
             report = outcome
         elif arrival.step:
@@ -120,6 +121,15 @@ class RayExecutor:
         self._store(self._clones.pop(env_id))
 
 
+def _choose_node(nodes: list[NodeClient], current: NodeClient | None, count: int) -> NodeClient:
+    """For `count` envs' next episode. Envs are spread in proportion to the nodes' CPUs."""
+    best = min(nodes, key=lambda node: (len(node.env_ids) + count) / node.cpus)
+    if not current or current not in nodes:
+        return best
+    gains = (len(best.env_ids) + count) / best.cpus < len(current.env_ids) / current.cpus
+    return best if gains else current
+
+
 class _Router:
     """Places episodes on nodes, and passes on their commands, on the scheduler's thread."""
 
@@ -133,8 +143,8 @@ class _Router:
         self._epochs = [0] * size
         self._preparing: dict[int, asyncio.Task[None]] = {}  # a start or a prefetch, for each env
         self._failed_starts: dict[int, Exception] = {}  # those that reached no node
-        self._groups: LruCache[int, NodeClient] = LruCache(size + (1 << 16))
-        self._looking = asyncio.Lock()
+        self._groups: LruCache[object, NodeClient] = LruCache(size + (1 << 16))
+        self._looking: SingleFlight[None] = SingleFlight()
 
     def close(self) -> None:
         """From another thread."""
@@ -206,21 +216,21 @@ class _Router:
     async def _place(self, env_id: int, request: EpisodeRequest) -> NodeClient:
         """A group stays together, so that its members can share a snapshot."""
         cluster, group = self._cluster, request.group
-        while not cluster.live_nodes():
+        while not (nodes := cluster.live_nodes()):
             await self._look()
-        if cluster.is_look_due() and not self._looking.locked():
+        if cluster.is_look_due():
             self.jobs.spawn(self._look)
-        node = self._groups.get(group.id) if group else None
+        node = self._groups.get(group[:2]) if group else None
         if not node or node.lost:
-            node = cluster.place(self.homes.get(env_id), group.size if group else 1)
+            node = _choose_node(nodes, self.homes.get(env_id), group.size if group else 1)
             if group:
-                self._groups.put(group.id, node)
+                self._groups.put(group[:2], node)
         self._move(env_id, node)
         return node
 
     async def _look(self) -> None:
-        async with self._looking:
-            await in_thread(self._cluster.await_a_node, may_abandon=True, is_slow=True)
+        look = functools.partial(in_thread, self._cluster.await_a_node, may_abandon=True)
+        await self._looking.run(self._cluster, look, self.jobs)
 
     def _move(self, env_id: int, node: NodeClient) -> None:
         if (old := self.homes.get(env_id)) and old is not node:
@@ -240,8 +250,10 @@ class _Router:
         except NodeLostError as error:
             raise MachineError(str(error)) from None
         for env_id, epoch in epochs.items():
-            if self._epochs[env_id] <= epoch:  # Otherwise it has been reset since.
+            if self._epochs[env_id] <= epoch:
                 self._forget(env_id)
                 self._move(env_id, node)
                 self._epochs[env_id] = epoch
+            elif self.homes.get(env_id) is not node:  # It has been reset since.
+                node.send(env_id, Vacate(has_moved=True))
         return reports

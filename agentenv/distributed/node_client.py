@@ -1,7 +1,7 @@
 """The trainer's end of one node's actor."""
 
 import asyncio
-import itertools
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +22,7 @@ class NodeLostError(MachineError):
 
 
 class NodeClient:
-    """Any thread may `ask`. The rest is for the scheduler's thread.
+    """Any thread may `ask` and `get`. The rest is for the scheduler's thread.
 
     Commands go out in numbered exchanges, which the node takes in order. Each brings back the
     results that are in, and waits there for some unless a later one has arrived.
@@ -33,16 +33,18 @@ class NodeClient:
         self.env_ids: set[int] = set()
         self.has: set[object] = set()  # blobs, and the indexes of tasks
         self.lost: NodeLostError | None = None
-        self.awaits_all: Callable[[], bool] = bool  # whether the trainer does, so the node may too
+        self.awaits_all: Callable[[], bool] = lambda: False  # If the trainer does, the node may.
         self._commands: list[tuple[int, Command]] = []
         self._awaited: dict[int, tuple[int, OnReport]] = {}  # each with its first valid exchange
-        self._numbers, self._next_number = itertools.count(1), 0
-        self._exchanges = 0
+        self._next_number = self._exchanges = 0
         self._is_flush_due = False
 
     def ask(self, method: str, *arguments: Any) -> Any:
+        return self.get(getattr(self.actor, method).remote(*arguments))
+
+    def get(self, call: Any) -> Any:
         with self._translated():
-            return ray.get(getattr(self.actor, method).remote(*arguments))
+            return ray.get(call)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -77,27 +79,38 @@ class NodeClient:
         self._is_flush_due = False
         if self.lost:
             self._commands.clear()
-            while self._awaited:
-                self._awaited.popitem()[1][1](self.lost)
+            self._fail_awaited(self.lost)
         elif (self._commands and (at_once or self._exchanges < _MAX_EXCHANGES)) or (
             self._awaited and not self._exchanges
         ):
-            commands, self._commands, number = self._commands, [], self._take_number()
+            commands, self._commands = self._commands, []
+            try:
+                call = self.actor.exchange.remote(self._next_number, commands, self.awaits_all())
+            except Exception as error:  # A task could not be pickled, perhaps.
+                self._fail_awaited(error)
+                return
             self._exchanges += 1
-            call = self.actor.exchange.remote(number, commands, self.awaits_all())
-            asyncio.wrap_future(call.future()).add_done_callback(
-                lambda done: self._receive(number, done)
-            )
+            receive = functools.partial(self._receive, self._take_number())
+            asyncio.wrap_future(call.future()).add_done_callback(receive)
+
+    def _fail_awaited(self, error: Exception) -> None:
+        while self._awaited:
+            _, (_, on_report) = self._awaited.popitem()
+            on_report(error)
 
     def _take_number(self) -> int:
-        number, self._next_number = self._next_number, next(self._numbers)
-        return number
+        self._next_number += 1
+        return self._next_number - 1
 
     def _receive(self, number: int, done: asyncio.Future[list[StepReport]]) -> None:
         self._exchanges -= 1
-        if error := done.exception():  # Its commands are half done, so the node is of no more use.
-            self.lose(error)
-        for report in () if error else done.result():
+        try:
+            with self._translated():
+                reports = done.result()
+        except Exception as error:  # The node is lost, or a family's code has raised there.
+            self._fail_awaited(error)
+            reports = []
+        for report in reports:
             if (awaited := self._awaited.get(report.env_id)) and number >= awaited[0]:
                 del self._awaited[report.env_id]
                 awaited[1](report)

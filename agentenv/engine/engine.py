@@ -2,7 +2,7 @@
 
 Ordinary steps stay in the Cython core. The engine sees an env only when it has an event. An event
 stays queued until it has been handled, and a change of state is the last thing that handling does,
-so an interrupt at any line loses no other env's result.
+so an interrupt while the engine waits loses no other env's result.
 """
 
 import itertools
@@ -25,6 +25,8 @@ from agentenv.engine.seeds import Seeds
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import ArgumentError, UsageError
 from agentenv.provisioning.launch_spec import Group
+
+_AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)
 
 
 class Checkpoint(NamedTuple):
@@ -67,7 +69,7 @@ class Engine:
         self.backend, self.close = self._executor.backend, self._executor.close
         self._metrics = EnvMetrics(options.family)
         self._started: set[int] = set()  # whose start the trainer has not got yet
-        self._passing_groups = itertools.count(-1, -1)  # ids of those made by one reset
+        self._passing_groups = itertools.count()  # ids of those made by one reset
         if group_size:
             self.buffer.add_group_column()
         if warm and options.warm_spares and not executor:
@@ -121,8 +123,11 @@ class Engine:
         for members in groups:
             slots = [self._slots[env_id] for env_id in members]
             ahead = max(slots, key=lambda slot: slot.episode_count)
+            seeds, count = ahead.seeds, ahead.episode_count
+            if count and starts[members[0]] != Start():
+                count += 1  # A spare has that id, for another start.
             for env_id, slot in zip(members, slots, strict=True):
-                slot.seeds, slot.episode_count = ahead.seeds, ahead.episode_count
+                slot.seeds, slot.episode_count = seeds, count
                 starts[env_id] = starts[members[0]]
         return {env_id: self._slots[env_id].advance(start) for env_id, start in starts.items()}
 
@@ -130,15 +135,16 @@ class Engine:
         """For one episode. After it, each env has its own seeds again."""
         if len(starts) % size:
             raise ArgumentError(f"group_size {size} does not divide {len(starts)} envs")
-        requests = {}
+        requests, env_ids = {}, list(starts)
         for at, (env_id, start) in enumerate(starts.items()):
             slot, member = self._slots[env_id], at % size
             if not member:
-                first, group_id = slot.advance(start), next(self._passing_groups)
+                first, series = slot.advance(start), tuple(env_ids[at : at + size])
+                group_id = next(self._passing_groups)
             elif start.seed is not None:
                 slot.seeds = Seeds(start.seed)
             slot.prefetches = not member  # The next reset may well make the same group.
-            requests[env_id] = first._replace(group=Group(group_id, member, size))
+            requests[env_id] = first._replace(group=Group(series, group_id, member, size))
         return requests
 
     def start(self, env_id: int, request: EpisodeRequest, last: StepResult | None = None) -> None:
@@ -192,6 +198,8 @@ class Engine:
             for env_id in over:
                 del playing[env_id]
             env_ids, actions = list(playing), list(playing.values())
+        for env_id in env_ids if self.buffer.results else ():  # An interrupt may have left one.
+            self.buffer.take_result(env_id)
         lines = self.buffer.encode(env_ids, actions)
         if self.options.surprises:
             lines = list(map(self._inject_fault, env_ids, lines))
@@ -206,25 +214,38 @@ class Engine:
         return inject_fault(self.options.hooks, self.options.surprises, seed, step, line)
 
     def poll(
-        self, count: int, timeout: float | None = None, stop: Callable[[], bool] = bool
+        self, count: int, timeout: float | None = None, stop: Callable[[], bool] | None = None
     ) -> bool:
         """Whether `count` results are in, after waiting until they are or the time is up.
 
         `stop` is asked after each `table.wake`.
         """
-        table, ready = self.table, self.table.ready
+        table = self.table
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            table.wait(count, timeout)
+            table.wait(count, 0 if table.calls else timeout)
             if table.events:
                 self._handle_events()
+            while table.calls:
+                self._make_call()
             if deadline is not None:
                 timeout = deadline - time.monotonic()
-            if len(ready) >= count or (timeout is not None and timeout <= 0) or stop():
-                return len(ready) >= count
+            is_met = len(table.ready) >= min(count, table.pending_count)
+            if is_met or (timeout is not None and timeout <= 0) or (stop and stop()):
+                return is_met
+
+    def _make_call(self) -> None:
+        """It may use this env in its turn. If it is interrupted, the next wait makes it again."""
+        call = (calls := self.table.calls)[0]
+        try:
+            calls.popleft()
+            call()
+        except BaseException:
+            calls.appendleft(call)
+            raise
 
     def wait(
-        self, count: int, timeout: float | None = None, stop: Callable[[], bool] = bool
+        self, count: int, timeout: float | None = None, stop: Callable[[], bool] | None = None
     ) -> list[int]:
         """Like `poll`, and then deliver every result that is in. Returns their envs."""
         self.poll(count, timeout, stop)
@@ -309,6 +330,3 @@ class Engine:
             self._executor.adopt_clone(env_id, checkpoint.content)
             self._note_group(env_id)
             self.table.resume(env_id, checkpoint.steps, checkpoint.age_ms)
-
-
-_AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)

@@ -1,7 +1,7 @@
 """One episode: what was asked for, what that resolves to, and what it has earned."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from agentenv._threads import Future
@@ -62,4 +62,3 @@ class Episode:
     stats: EpisodeStats = dataclasses.field(default_factory=EpisodeStats)
     grading: Future[StepResult] | None = None
     graded_step: int = 0
-    trainer_call: Callable[[], object] | None = None  # what grading needs of the trainer's thread

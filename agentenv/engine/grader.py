@@ -1,14 +1,13 @@
 """Grades a step: the verifier, then the reward callable, then the penalties."""
 
 import asyncio
-from collections.abc import Callable
 
 from agentenv._scheduler import in_thread
 from agentenv.backends.base import Machine
 from agentenv.config import StrPath
 from agentenv.engine.episode import Episode
 from agentenv.engine.info_buffer import StepResult
-from agentenv.engine.rewards import RewardRunner
+from agentenv.engine.rewards import AskTrainer, RewardRunner
 from agentenv.errors import AgentEnvError, MachineError, UsageError
 from agentenv.provisioning.provisioner import Provisioner
 from agentenv.tasks.grading import NO_PARTS, NO_VERIFIER, Grade, grade_verdict
@@ -29,8 +28,10 @@ async def read_clock(episode: Episode, machine: Machine) -> None:
 class Grader:
     """Its job has the episode's machine to itself, from the last action to the result."""
 
-    def __init__(self, provisioner: Provisioner, rewards: RewardRunner) -> None:
-        self._provisioner, self._rewards = provisioner, rewards
+    def __init__(
+        self, provisioner: Provisioner, rewards: RewardRunner, ask_trainer: AskTrainer
+    ) -> None:
+        self._provisioner, self._rewards, self._ask_trainer = provisioner, rewards, ask_trainer
         self.caller_loop: asyncio.AbstractEventLoop | None = None  # if a coroutine steps the env
 
     async def grade(
@@ -39,7 +40,6 @@ class Grader:
         limit: str | None,
         steps: int,
         observation: str,
-        wake_trainer: Callable[[], None],
         machine: Machine,
     ) -> StepResult:
         """`limit` names what ended the episode: empty for a submission, None if it goes on."""
@@ -54,7 +54,7 @@ class Grader:
                 )
                 grade = grade_verdict(task, reply)
             if task.reward and not (grade and grade.error):
-                grade = await self._judge(episode, machine, grade, steps, observation, wake_trainer)
+                grade = await self._judge(episode, machine, grade, steps, observation)
             await read_clock(episode, machine)
         except MachineError as error:
             return StepResult.fault("machine_fault", f"During grading, {error}")
@@ -82,7 +82,6 @@ class Grader:
         verdict: Grade | None,
         steps: int,
         observation: str,
-        wake_trainer: Callable[[], None],
     ) -> Grade:
         spec = episode.spec
         assert spec
@@ -101,13 +100,9 @@ class Grader:
                 raise UsageError(_FILES_CLOSED)
             return episode.future.use(lambda _: read_in_turn(path, max_bytes)).result()
 
-        def ask_trainer(call: Callable[[], object]) -> None:
-            episode.trainer_call = call
-            wake_trainer()
-
         outcome = Outcome(spec.seed, steps, answer, observation, score, parts, output, read)
         try:
-            grade = await self._rewards.run(spec.task, outcome, ask_trainer, self.caller_loop)
+            grade = await self._rewards.run(spec.task, outcome, self._ask_trainer, self.caller_loop)
         finally:
             is_open = False
         async with reading:  # A read that the callable left behind must end first.

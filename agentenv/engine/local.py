@@ -82,7 +82,7 @@ class LocalExecutor:
             )
             self._provisioner = provisioner = Provisioner(self)
             undo.callback(provisioner.close)
-            self.grader = Grader(provisioner, self.rewards)
+            self.grader = Grader(provisioner, self.rewards, self.table.post_call)
             provisioner.jobs.submit(provisioner.launcher_for, self.machine_spec).result()
             undo.pop_all()
 
@@ -242,18 +242,15 @@ class LocalExecutor:
 
         if episode.graded_step != steps or not episode.grading:
             episode.grading, episode.graded_step = Future(), steps
-        episode.grading.on_done = post = functools.partial(batch.post, env_id)
+        episode.grading.on_done = functools.partial(batch.post, env_id)
         observation = self.buffer.text(env_id) if spec.task.reward else ""
         batch.detach(env_id)
-        grade = functools.partial(self.grader.grade, episode, limit, steps, observation, post)
+        grade = functools.partial(self.grader.grade, episode, limit, steps, observation)
         episode.future.use(grade, episode.grading)
         batch.transition(env_id, SlotState.GRADING)
         return self._collect_grade(env_id, episode)
 
     def _collect_grade(self, env_id: int, episode: Episode) -> StepResult | None:
-        if call := episode.trainer_call:
-            call()
-            episode.trainer_call = None
         if not (episode.grading and episode.grading.done):
             return None
         if error := episode.grading.error:

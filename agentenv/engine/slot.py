@@ -41,4 +41,4 @@ class EnvSlot:
         if not (size := self._group_size):
             return None
         index, member = divmod(self._env_id, size)
-        return Group(self.episode_count * (self._env_count // size) + index, member, size)
+        return Group(index, self.episode_count * (self._env_count // size) + index, member, size)

@@ -120,7 +120,7 @@ class _Tables:
         else:
             body = struct.pack("<I", node.links)
 
-        kind += _LARGE * (kind in (_DIRECTORY, _FILE))
+        kind += _LARGE if kind in (_DIRECTORY, _FILE) else 0
         owner, group = (self.ids.setdefault(id_, len(self.ids)) for id_ in (entry.uid, entry.gid))
         mtime = min(max(int(entry.mtime), 0), _NONE_32)
         node.position = len(self.inodes)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from agentenv.aio.waiting import in_thread
+from agentenv.aio.waiting import off_loop
 from agentenv.engine.spaces import AnyText
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentTypeError, MachineError, TaskError
@@ -51,7 +51,7 @@ class Rollout:
             Its output.
         """
         async with self._turn:
-            return await in_thread(self._step, command)
+            return await off_loop(self._step, command)
 
     def get_reward(self) -> float | None:
         """What the model left unsubmitted is graded as it is. None stands for a fault of ours."""

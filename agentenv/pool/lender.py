@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from agentenv import _telemetry, config
+from agentenv._scheduler import close_unattended, jobs_wait_for_this_thread
 from agentenv._threads import Future
 from agentenv.backends.usage import available_memory
 from agentenv.engine.local import allow_envs
@@ -83,6 +84,9 @@ class Lender:
 
     def close(self) -> None:
         """Destroy every machine, those lent out too."""
+        if jobs_wait_for_this_thread() or threading.current_thread() is self._reaper:
+            close_unattended(self.close)
+            return
         with self._lock:
             self.is_closed = True
             for lease in self._leases:

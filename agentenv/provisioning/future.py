@@ -2,8 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from agentenv._core.channel import Reply
@@ -34,15 +33,6 @@ class MachineSource(Protocol):
     ) -> Provisioned: ...
     def discard(self, machine: Machine) -> None: ...
     async def give_way(self) -> None: ...
-
-
-@contextmanager
-def discarding_on_error(provisioner: MachineSource, machine: Machine) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        provisioner.discard(machine)
-        raise
 
 
 class MachineFuture(Future[Provisioned]):
@@ -149,4 +139,5 @@ class MachineFuture(Future[Provisioned]):
             self.machine.process.kill()
         for task in self._tasks.values():
             task.cancel()
-        task.add_done_callback(lambda _: self._release())
+        ended = asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        ended.add_done_callback(lambda _: self._release())

@@ -1,6 +1,6 @@
 """What to start: a machine, its snapshot, its network and its set-up steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from agentenv.backends.base import MachineSpec, State
@@ -12,8 +12,10 @@ SetupStep = Callable[[Pipeline, int], None]
 
 
 class Group(NamedTuple):
-    """One of `size` machines that must start alike."""
+    """One of `size` machines that must start alike. The same envs' groups are a `series`, in which
+    ids only grow."""
 
+    series: Hashable
     id: int
     member: int
     size: int

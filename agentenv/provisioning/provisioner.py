@@ -21,7 +21,7 @@ from agentenv.backends.launchers import Launchers
 from agentenv.backends.usage import machine_metrics
 from agentenv.errors import UsageError, host_errors
 from agentenv.network.proxy import proxy_variables
-from agentenv.provisioning.future import MachineFuture, Provisioned, discarding_on_error
+from agentenv.provisioning.future import MachineFuture, Provisioned
 from agentenv.provisioning.groups import GroupStarts
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.snapshot_cache import SnapshotCache, StartState
@@ -87,13 +87,11 @@ class Provisioner:
         if spare and spare.spec not in (spec, spec.alone, spec.clean):
             spare.release()
             spare = None
-        if spec.group and not (spare and spare.spec == spec):
-            return await self._groups.provision(spec, spare)
-        taken = await spare.take() if spare else None
-        if spare and taken and spare.spec == spec:
+        if spare and spare.spec == spec and (taken := await spare.take()):
             return taken
         if spec.group:
-            return await self._groups.provision(spec, None)
+            return await self._groups.provision(spec, spare)
+        taken = await spare.take() if spare and spare.spec == spec.clean else None
         self._urgent_starts += (is_urgent := PRIORITY.get().is_urgent)
         try:
             return await self._set_up(taken.machine if taken else await self._allot(spec), spec)
@@ -117,7 +115,7 @@ class Provisioner:
         return machine
 
     async def _set_up(self, machine: Machine, spec: LaunchSpec) -> Provisioned:
-        with discarding_on_error(self, machine), host_errors("start a machine"):
+        with self._discarding_on_error(machine), host_errors("start a machine"):
             pipeline = machine.pipeline()
             if spec.network.needs_proxy and not machine.proxy:
                 await machine.execute(pipeline)
@@ -146,6 +144,14 @@ class Provisioner:
     async def give_way(self) -> None:
         """Where cores are few, an episode's first command should not share one with our work."""
         await asyncio.sleep(self._launch_seconds * _YIELD_SHARE)
+
+    @contextmanager
+    def _discarding_on_error(self, machine: Machine) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.discard(machine)
+            raise
 
     def discard(self, machine: Machine) -> None:
         """Destroy a machine that no job is using."""

@@ -114,6 +114,7 @@ class SnapshotCache:
         return start or await self._making.run(key, find, jobs)
 
     def discard(self, key: Hashable) -> None:
+        self._making.cancel(key)
         self._memory.pop(key)
         self._spilling.pop(key, None)
         if spilled := self._disk.pop(key):

@@ -18,7 +18,7 @@ TESTS, LOGS = "/tests", "/logs/verifier"
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 
 _ACCOUNTS_TIMEOUT = 60
-_INSTRUCTION_FILE = "/dev/shm/instruction"
+_INSTRUCTION_FILE = "/dev/shm/.agentenv-instruction"
 
 INSTRUCTION_SUFFIX = "instruction suffix"  # among the outputs of a set-up
 

@@ -232,3 +232,19 @@ def test_calls_return_while_a_build_and_a_set_up_are_stuck(make_remote, nodes):
     assert len(envs.recv(timeout=0.05)[0]) == 0
     envs.reset(seed=0)
     assert envs.step(["cat seed"] * 3)[0] == ("0\n", "1\n", "2\n")
+
+
+def test_an_error_in_a_familys_code_on_a_node_reaches_the_trainer(nodes, closing):
+    from agentenv import distributed
+
+    def observe(self, step):
+        return str(1 / (step.instruction != "Break."))
+
+    agentenv.register(
+        "Brittle-v0",
+        type("Brittle", (agentenv.Family,), {"observe": observe, "__module__": "__main__"}),
+    )
+    envs = closing(distributed.make_vec("Brittle-v0", 1, tasks=[TASK]))
+    with pytest.raises(ZeroDivisionError):
+        envs.reset(options={"task": agentenv.Task("Break.")})
+    assert envs.reset()[0] == ("1.0",)

@@ -9,10 +9,11 @@ import pytest
 import agentenv
 from agentenv import Task, aio
 from agentenv.provisioning.snapshot_cache import SnapshotCache
-from tests.support import AMPLE
+from tests.support import AMPLE, eventually, sleepers
 
 # Its start is not a function of the seed, so only a snapshot can repeat it.
 UNREPEATABLE = Task("Say", setup='echo " $SRANDOM" | tee number >$INSTRUCTION_FILE', verify="true")
+MOUNT_TMP = "import ctypes; assert not ctypes.CDLL(None).mount(b'', b'/tmp', b'tmpfs', 0, None)"
 
 
 @pytest.mark.slow_when_emulated
@@ -69,24 +70,46 @@ def test_groups_outlive_autoresets_and_no_member_waits(make_envs, mode):
     assert (info["group"].tolist(), len(set(info["seed"]))) == ([10, 10, 5, 5], 2)
 
 
-def test_a_groups_snapshot_goes_once_all_have_started():
-    options = {"backend": "namespace", "tasks": [UNREPEATABLE], "warm_spares": False}
-    with agentenv.make_vec("Terminal-v0", 4, group_size=4, **options) as envs:
-        for _ in range(3):
-            assert len(set(envs.reset()[0])) == 1
+def test_a_groups_snapshot_goes_once_no_member_can_want_it():
+    options = {"backend": "namespace", "tasks": [UNREPEATABLE], "autoreset_mode": "SameStep"}
+    with agentenv.make_vec("Terminal-v0", 2, group_size=2, **options) as envs:
+        for seed in (1, None, 2, None, 3, 4):
+            assert len(set(envs.reset(seed=seed)[0])) == 1
+            envs.step(["submit", ""]), envs.step(["submit", ""])
+        envs.reset(seed=5), envs.reset(seed=6)
         cache = envs._engine.local._provisioner.jobs.scheduler.service(SnapshotCache)
-        assert not any(start.state for start in cache._memory._items.values())
+        eventually(lambda: not len(cache._memory))
+
+
+def test_the_set_up_of_a_group_that_was_reset_is_stopped():
+    slow = Task("", setup="sleep 9999", setup_timeout=9999)
+    with agentenv.make_vec("Terminal-v0", 2, backend="namespace", group_size=2) as envs:
+        envs.async_reset(options={"task": slow})
+        eventually(sleepers)
+        envs.reset(options={"task": Task("")})
+        eventually(lambda: not sleepers())
+
+
+def test_members_list_their_files_in_one_order():
+    task = Task("", setup="touch a b c d e")
+    with agentenv.make_vec("Terminal-v0", 3, backend="namespace", tasks=[task]) as envs:
+        envs.reset(options={"group_size": 3})
+        assert len(set(envs.step(["ls -U"] * 3)[0])) == 1
 
 
 @pytest.mark.heavy_when_emulated
 @pytest.mark.parametrize(
     "fields",
     [
+        {
+            "setup": "echo 77 >/proc/sys/net/core/somaxconn",
+            "verify": "grep -qx 77 /proc/sys/net/core/somaxconn",
+        },
         {"setup": "sleep 1000 & echo $! >pid", "verify": "kill -0 $(<pid)"},
         pytest.param(
             {
                 "image": "python",
-                "setup": "mount -t tmpfs none /tmp && : >/tmp/key",
+                "setup": f'python3 -c "{MOUNT_TMP}" && : >/tmp/key',
                 "verify": "test -e /tmp/key",
             },
             marks=pytest.mark.slow,
@@ -103,7 +126,7 @@ def test_a_groups_snapshot_goes_once_all_have_started():
             "verify": 'echo >in; test "$(<out)" = key',
         },
     ],
-    ids=["a process", "a mount", "a service's memory"],
+    ids=["a sysctl", "a process", "a mount", "a service's memory"],
 )
 @pytest.mark.parametrize("where", ["reset", "env"])
 def test_where_a_fork_would_lose_something_each_runs_the_set_up(make_envs, fields, where):
@@ -130,7 +153,7 @@ def test_a_lasting_group_is_never_split_by_an_explicit_start():
         assert envs.step(["echo on"] * 4)[0] == ("on\n",) * 4
         envs.async_reset([2, 3], options={"task": UNREPEATABLE})
         texts, *_, info = envs.recv(2)
-        assert (texts[0], info["group"].tolist()) == (texts[1], [3, 3])
+        assert (texts[0], info["group"].tolist()) == (texts[1], [5, 5])
 
 
 @pytest.mark.slow_when_emulated

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import agentenv
@@ -103,6 +104,44 @@ def test_an_interrupt_in_a_reward_callable_loses_nothing(make_envs):
     texts, rewards, *_, info = envs.recv(3)
     results = dict(zip(info["env_id"], zip(texts, rewards, strict=True), strict=True))
     assert results == {0: ("", 5), 1: ("", 6), 2: ("third\n", 0)}
+
+
+def test_a_reward_callable_may_reset_another_env():
+    def reward(outcome):
+        return envs.reset(options={"reset_mask": np.array([False, True])})[0][1] == "Go."
+
+    with agentenv.make_vec(
+        "Terminal-v0", 2, backend="namespace", tasks=[Task("Go.", reward=reward)]
+    ) as envs:
+        envs.reset()
+        envs.send(["submit"], [0])
+        assert envs.recv()[1].tolist() == [1]
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_exit_in_the_background_is_a_fault(kind, is_async):
+    def reward(outcome):
+        raise kind
+
+    async def judge(outcome):
+        reward(outcome)
+
+    task = Task("", reward=judge if is_async else reward)
+    with agentenv.make("Terminal-v0", backend="namespace", tasks=[task], reward_workers=1) as env:
+        for _ in range(2):
+            env.reset()
+            assert kind.__name__ in env.step("submit")[4]["error"]
+
+
+def test_a_finalizer_may_close_an_env_on_the_schedulers_thread():
+    with agentenv.Sandbox(backend="namespace") as other:
+        held, pool = descendants(), agentenv.Pool("Terminal-v0", 1, backend="namespace")
+        box = agentenv.Sandbox(backend="namespace")
+        for closed in (pool, box):
+            other._provisioner.jobs.scheduler.post(closed.close)
+        eventually(lambda: descendants() == held and not agentenv._scheduler._closing)
+        other.reset()
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def _read_csv(path: Path) -> pd.DataFrame:
     ]
     if 2 * count > len(rows[:_SNIFFED_ROWS]):  # A title above the header fills few of its cells.
         first = next((at for at, row in enumerate(rows) if 2 * sum(map(bool, row)) > width), 0)
-        rows = rows[first * (width > 2 or len(rows[0]) < width) :]
+        rows = rows[first:] if width > 2 or len(rows[0]) < width else rows
     for at in range(len(rows[0])) if rows else ():
         cells = [row for row in rows[1:] if at < len(row) and row[at].strip()]
         if _has_decimal_commas([row[at].strip() for row in cells]):

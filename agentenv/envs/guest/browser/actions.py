@@ -110,9 +110,8 @@ class Actions:
         )
         if len(key) != 1 and not code:
             raise RefusedError(f"There is no key {key!r}")
-        text = {"Enter": "\r"}.get(key, key * (len(key) == 1)) * (
-            modifiers in (0, _MODIFIERS["Shift"])
-        )
+        typed = {"Enter": "\r"}.get(key, key if len(key) == 1 else "")
+        text = typed if modifiers in (0, _MODIFIERS["Shift"]) else ""
         event = {"key": key, "windowsVirtualKeyCode": code, "modifiers": modifiers}
         self._tabs.send(
             "Input.dispatchKeyEvent", type="keyDown" if text else "rawKeyDown", text=text, **event
