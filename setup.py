@@ -79,7 +79,14 @@ def extension(name: str, *c_files: str) -> Extension:
 EXTENSIONS = [
     extension("batch", "mux", "link"),
     extension(
-        "jobs", "job", "launch_namespace", "launch_firecracker", "firecracker", "http", "link"
+        "jobs",
+        "job",
+        "launch_namespace",
+        "launch_firecracker",
+        "firecracker",
+        "http",
+        "link",
+        "kernel",
     ),
 ]
 

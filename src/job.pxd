@@ -45,6 +45,7 @@ cdef extern from "host/job.h" nogil:
         size_t request_count
         int grace_ms
         void *owner
+        bool ends_machine
         launched machine
         int error
         bool has_launched

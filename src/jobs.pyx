@@ -85,6 +85,13 @@ cdef class GuestJob:
         for request in requests:
             self.add(request)
 
+    @staticmethod
+    def ending(int pidfd, int channel, timeout_ms):
+        """The job that kills a machine, waits for its exit, and closes these descriptors."""
+        cdef GuestJob ending = GuestJob([], channel, None, Priority(False), timeout_ms)
+        ending.job.ends_machine, ending.job.machine.pidfd = True, pidfd
+        return ending
+
     def __dealloc__(self):
         PyMem_Free(self.job.requests)
 

@@ -179,8 +179,12 @@ class Channel:
         poller.register(self.fd, select.POLLIN)
         return bool(poller.poll(milliseconds(timeout)))
 
-    def close(self) -> None:
+    def detach(self) -> int:
+        """Give up the descriptor."""
         fd, self.fd = self.fd, -1
-        lib.link_break(self._link, errno.ENOTCONN)
-        if fd >= 0:
+        self._link.state, self._link.error = lib.LINK_BROKEN, errno.ENOTCONN
+        return fd
+
+    def close(self) -> None:
+        if (fd := self.detach()) >= 0:
             os.close(fd)

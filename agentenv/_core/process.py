@@ -1,6 +1,5 @@
 """A process that we started, held by pidfd so that no signal can reach another."""
 
-import asyncio
 import os
 import select
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Self
 from agentenv._core import ffi, lib
 from agentenv._core.results import call, milliseconds
 
-_EXIT_TIMEOUT = 60
+EXIT_TIMEOUT = 60
 
 
 class Process:
@@ -47,27 +46,16 @@ class Process:
         if self.pidfd >= 0:
             lib.pidfd_kill(self.pidfd)
 
-    async def end(self) -> bool:
-        """Kill it, and wait without a thread. Returns whether it has exited."""
-        if self.pidfd < 0:
-            return True
-        loop, exited = asyncio.get_running_loop(), asyncio.Event()
-        self.kill()
-        loop.add_reader(self.pidfd, exited.set)
-        timer = loop.call_later(_EXIT_TIMEOUT, exited.set)
-        try:
-            await exited.wait()
-        finally:
-            loop.remove_reader(self.pidfd)
-            timer.cancel()
-        return loop.time() < timer.when()
+    def detach(self) -> int:
+        """Give up the pidfd."""
+        pidfd, self.pidfd = self.pidfd, -1
+        return pidfd
 
     def close(self) -> None:
         """Kill it, and wait until it is gone."""
         if self.pidfd < 0:
             return
         self.kill()
-        self.has_exited(_EXIT_TIMEOUT)
+        self.has_exited(EXIT_TIMEOUT)
         lib.pidfd_reap(self.pidfd)
-        pidfd, self.pidfd = self.pidfd, -1
-        os.close(pidfd)
+        os.close(self.detach())

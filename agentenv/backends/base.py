@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from agentenv._core import channel, lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._core.jobs import GuestJob, Launch
-from agentenv._core.process import Process
+from agentenv._core.process import EXIT_TIMEOUT, Process
 from agentenv._core.results import error_of, milliseconds
 from agentenv._scheduler import PRIORITY, in_thread, run_guest_job
 from agentenv.backends.client import (
@@ -104,6 +104,7 @@ class Machine(abc.ABC):
         self.stopped_services: tuple[Service, ...] = ()  # those that its snapshot could not carry
         self.launch_seconds = 0.0
         self._launch: Launch | None = None
+        self._holds_files = True  # of the host, whose removal can block
 
     @property
     def channel(self) -> Channel:
@@ -173,7 +174,14 @@ class Machine(abc.ABC):
         return await in_thread(lambda: framebuffer.read(self.channel).tobytes())
 
     async def destroy(self) -> None:
-        await in_thread(self.close)
+        """The C core waits for its exit, which needs neither a thread nor the GIL."""
+        if self.process.pidfd >= 0:
+            descriptors = self.process.detach(), self.channel.detach()
+            await run_guest_job(GuestJob.ending(*descriptors, milliseconds(EXIT_TIMEOUT)))
+        if self._holds_files or self.proxy:
+            await in_thread(self.close)
+        else:
+            self.close()
 
     @abc.abstractmethod
     def _adopt(self, pid: int, pidfd: int, channel_fd: int) -> None:

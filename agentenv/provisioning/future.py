@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -32,7 +33,7 @@ class MachineSource(Protocol):
         self, spec: LaunchSpec, spare: "MachineFuture | None" = None
     ) -> Provisioned: ...
     def discard(self, machine: Machine) -> None: ...
-    async def give_way(self) -> None: ...
+    async def give_way(self, since: float) -> None: ...
 
 
 class MachineFuture(Future[Provisioned]):
@@ -56,7 +57,7 @@ class MachineFuture(Future[Provisioned]):
         self._scheduler = provisioner.jobs.scheduler
         self._priority = Priority(is_urgent=False)
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}  # by the future of each
-        self._is_released = False
+        self._is_released, self._made_at = False, time.monotonic()
 
     def acquire(self) -> None:
         """Someone waits for it, so it goes before all that is done ahead."""
@@ -112,7 +113,7 @@ class MachineFuture(Future[Provisioned]):
         PRIORITY.set(self._priority)
         try:
             if not self._priority.is_urgent:
-                await self._provisioner.give_way()
+                await self._provisioner.give_way(self._made_at)
             if self._resolve:
                 self.spec = await self._resolve()
             assert self.spec

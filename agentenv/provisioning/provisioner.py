@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
@@ -141,9 +142,10 @@ class Provisioner:
         finally:
             self.discard(machine)
 
-    async def give_way(self) -> None:
+    async def give_way(self, since: float) -> None:
         """Where cores are few, an episode's first command should not share one with our work."""
-        await asyncio.sleep(self._launch_seconds * _YIELD_SHARE)
+        if (left := since + self._launch_seconds * _YIELD_SHARE - time.monotonic()) > 0:
+            await asyncio.sleep(left)
 
     @contextmanager
     def _discarding_on_error(self, machine: Machine) -> Iterator[None]:
@@ -162,7 +164,7 @@ class Provisioner:
         PRIORITY.set(Priority(is_urgent=False))
         try:
             if not self._is_closed:
-                await self.give_way()
+                await self.give_way(time.monotonic())
                 if self._urgent_starts:
                     await asyncio.sleep(2 * self._launch_seconds)
             machine_metrics.remove(machine)

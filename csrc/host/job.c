@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include "../common.h"
+#include "kernel.h"
 
 enum { TICK_MS = 200 };
 
@@ -29,6 +30,10 @@ static void finish(struct runner *runner, struct job *job, int error)
 {
     if (job->is_watched)
         epoll_ctl(runner->poller, EPOLL_CTL_DEL, job->link.fd, NULL);
+    if (job->ends_machine) {
+        pidfd_reap(job->machine.pidfd);
+        close_and_clear(&job->machine.pidfd);
+    }
     pthread_mutex_lock(&runner->lock);
     if (job->is_active)
         take_out(&runner->active, job);
@@ -89,6 +94,16 @@ static void advance(struct runner *runner, struct job *job)
         finish(runner, job, -result);
 }
 
+static void activate(struct runner *runner, struct job *job)
+{
+    pthread_mutex_lock(&runner->lock);
+    job->is_active = true;
+    append(&runner->active, job);
+    if (job->abort_error)
+        abort_job(job, job->abort_error);
+    pthread_mutex_unlock(&runner->lock);
+}
+
 static void begin_requests(struct runner *runner, struct job *job)
 {
     if (!job->request_count) {
@@ -97,22 +112,36 @@ static void begin_requests(struct runner *runner, struct job *job)
     }
     job->link = (struct link){.fd = job->machine.channel};
     begin_request(job);
-    pthread_mutex_lock(&runner->lock);
-    job->is_active = true;
-    append(&runner->active, job);
-    if (job->abort_error)
-        abort_job(job, job->abort_error);
-    pthread_mutex_unlock(&runner->lock);
+    activate(runner, job);
     advance(runner, job);
+}
+
+static void begin_end(struct runner *runner, struct job *job)
+{
+    pidfd_kill(job->machine.pidfd);
+    close_and_clear(&job->machine.channel);
+    job->link = (struct link){.fd = job->machine.pidfd, .time_left_ms = job->grace_ms};
+    activate(runner, job);
+    int result = watch(runner, job);
+    if (result)
+        finish(runner, job, -result);
 }
 
 static void charge_time(struct runner *runner, int64_t ms)
 {
+    struct job *stuck = NULL; /* in the kernel, so that even a kill does not end it */
     pthread_mutex_lock(&runner->lock);
-    for (struct job *job = runner->active.first; job; job = job->next)
-        if ((job->link.time_left_ms -= ms) < -TICK_MS && !job->abort_error)
+    for (struct job *job = runner->active.first; job; job = job->next) {
+        if ((job->link.time_left_ms -= ms) >= -TICK_MS)
+            continue;
+        if (job->ends_machine)
+            stuck = job;
+        else if (!job->abort_error)
             abort_job(job, ETIMEDOUT);
+    }
     pthread_mutex_unlock(&runner->lock);
+    if (stuck)
+        finish(runner, stuck, ETIMEDOUT);
 }
 
 static void *poll_channels(void *argument)
@@ -122,9 +151,13 @@ static void *poll_channels(void *argument)
         struct epoll_event events[64];
         int ready = epoll_wait(runner->poller, events, COUNT(events), ms_until(tick));
         for (int i = 0; i < ready; i++) {
-            if (!events[i].data.ptr)
+            struct job *job = events[i].data.ptr;
+            if (!job)
                 return NULL;
-            advance(runner, events[i].data.ptr);
+            if (job->ends_machine)
+                finish(runner, job, 0);
+            else
+                advance(runner, job);
         }
         /* However late a tick is: while this process is stopped, no guest is to blame. */
         if (now_ms() >= tick) {
@@ -232,6 +265,10 @@ void runner_close(struct runner *runner)
 
 void runner_submit(struct runner *runner, struct job *job)
 {
+    if (job->ends_machine) {
+        begin_end(runner, job);
+        return;
+    }
     if (!job->launch) {
         job->has_launched = true;
         begin_requests(runner, job);

@@ -1,7 +1,7 @@
 /* Runs jobs on threads of its own, so that they need no GIL and no caller waits.
  *
- * A job is a machine's launch, if it has one, and then a series of requests to the guest. Launches
- * take one of a few threads each. All requests share one thread, however long guests take. */
+ * A job is a machine's launch, if it has one, and then a series of requests to the guest; or it
+ * is a machine's end. Launches take one of a few threads each. All other waiting shares one. */
 #pragma once
 
 #include <pthread.h>
@@ -30,6 +30,7 @@ struct job {
     size_t request_count;
     int grace_ms; /* how long past a request's time-out the guest may stay silent */
     void *owner;
+    bool ends_machine;       /* Kill it, wait for its exit, and close its descriptors. */
     struct launched machine; /* With no launch, the caller gives the channel. */
 
     int error; /* an errno, of the launch or of the channel */

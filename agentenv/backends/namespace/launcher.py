@@ -82,7 +82,7 @@ class NamespaceMachine(Machine):
 
     def __init__(self, launcher: NamespaceLauncher, helper: Helper, state: State | None) -> None:
         super().__init__(launcher.spec)
-        self._launcher, self._state = launcher, state
+        self._launcher, self._state, self._holds_files = launcher, state, bool(launcher.disks)
         with ExitStack() as undo:
             disk = launcher.disks.take() if launcher.disks else 0
             if launcher.disks:
@@ -135,13 +135,6 @@ class NamespaceMachine(Machine):
 
     async def resume(self) -> None:
         await in_thread(self.client.thaw)
-
-    async def destroy(self) -> None:
-        """Once the process has exited, only a proxy or a disk makes closing block."""
-        if self.proxy or self._launcher.disks or not await self.process.end():
-            await super().destroy()
-        else:
-            self.close()
 
     def close(self) -> None:
         self._close_proxy()
