@@ -10,27 +10,21 @@ import atexit
 import contextvars
 import functools
 import os
-import queue
 import threading
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Generic, Protocol, TypeVar, cast
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack
+from typing import Any, Protocol, TypeVar, cast
 
 from agentenv._core.jobs import GuestJob, Priority, Runner
-from agentenv._lru import LruCache
 from agentenv._threads import Future, LoopThread, on_loop_thread
-from agentenv.errors import ImageError, TaskError, UsageError
+from agentenv._workers import Workers, is_awaited, outlast_cancellation
+from agentenv.errors import UsageError
 
 _Result = TypeVar("_Result")
 
-# A blocking call that takes longer may be stuck, so it stops counting against the limit on threads.
-_SLOW_CALL_SECONDS = 0.1
-_FAILURE_SECONDS, _KEPT_FAILURES = 10, 1024
 
 PRIORITY = contextvars.ContextVar("priority", default=Priority(is_urgent=True))  # noqa: B039
 _scheduler: contextvars.ContextVar["Scheduler"] = contextvars.ContextVar("scheduler")
-_call: contextvars.ContextVar["_Call | None"] = contextvars.ContextVar("call", default=None)
 
 
 class _Service(Protocol):
@@ -51,7 +45,7 @@ class Scheduler:
             self._thread = LoopThread("agentenv-scheduler")
             undo.pop_all()
         self.post = self.runner.post
-        self.workers = _Workers(self.post, width)
+        self.workers = Workers(self.post, width)
         self._services: dict[type, _Service] = {}
         context = contextvars.Context()
         context.run(_scheduler.set, self)
@@ -198,7 +192,7 @@ class JobGroup:
 
 def jobs_wait_for_this_thread() -> bool:
     """Then it must not wait for them. The collector can run a user's `close` on any thread."""
-    return on_loop_thread() or bool((call := _call.get()) and not call.may_abandon)
+    return on_loop_thread() or is_awaited()
 
 
 def close_unattended(close: Callable[[], None]) -> None:
@@ -222,20 +216,6 @@ def _finish_closing() -> None:
         close()
 
 
-async def _outlast_cancellation(done: asyncio.Future[Any], on_cancel: Callable[[], bool]) -> None:
-    """Wait for work that still uses its resources. `on_cancel` says whether to go on waiting."""
-    cancellation = None
-    while not done.done():
-        try:
-            await asyncio.shield(done)
-        except asyncio.CancelledError as error:
-            if not on_cancel():
-                raise
-            cancellation = error
-    if cancellation:
-        raise cancellation
-
-
 async def run_guest_job(job: GuestJob) -> None:
     """Wait, without a thread, while the C core runs it."""
     runner, done = scheduler().runner, asyncio.get_running_loop().create_future()
@@ -245,90 +225,7 @@ async def run_guest_job(job: GuestJob) -> None:
         return True
 
     runner.submit(job, functools.partial(done.set_result, None))
-    await _outlast_cancellation(done, cancel)
-
-
-class _Call:
-    """A blocking call on a worker thread."""
-
-    def __init__(self, function: Callable[[], Any], may_abandon: bool) -> None:
-        self.function, self.may_abandon = function, may_abandon
-        self.result: Future[Any] = Future()
-        self.is_cancelled = False
-        self.interrupters: list[Callable[[], None]] = []
-
-    def run(self) -> None:
-        _call.set(self)
-        try:
-            self.result.finish(self.function())
-        except BaseException as error:
-            self.result.finish(error=error)
-
-    def cancel(self) -> bool:
-        self.is_cancelled = True
-        for interrupt in (interrupters := self.interrupters.copy()):
-            interrupt()
-        return bool(interrupters) or not self.may_abandon
-
-
-class _Workers:
-    """Daemon threads for blocking calls, made as they are needed, so that none waits for a stuck
-    call and exit waits for none. Only the scheduler's thread uses this."""
-
-    def __init__(self, post: Callable[..., bool], width: int) -> None:
-        self._post = post
-        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._count = self._idle = 0
-        self._turns = {is_urgent: asyncio.Semaphore(width) for is_urgent in (True, False)}
-
-    async def take_turn(self) -> Callable[[], None]:
-        """Returns what ends the turn, unless its time runs out first."""
-        turns = self._turns[PRIORITY.get().is_urgent]
-        await turns.acquire()
-
-        def end() -> None:
-            if not timer.cancelled():
-                timer.cancel()
-                turns.release()
-
-        timer = asyncio.get_running_loop().call_later(_SLOW_CALL_SECONDS, end)
-        return end
-
-    async def run(self, call: _Call) -> None:
-        context, done = contextvars.copy_context(), asyncio.get_running_loop().create_future()
-
-        def work() -> None:
-            context.run(call.run)
-            self._post(finish)
-
-        def finish() -> None:
-            self._idle += 1
-            done.set_result(None)
-
-        if self._idle:
-            self._idle -= 1
-        elif not self._add_thread():
-            context.run(call.run)
-            return
-        self._calls.put(work)
-        await _outlast_cancellation(done, call.cancel)
-
-    def _add_thread(self) -> bool:
-        try:
-            threading.Thread(target=self._serve, name="agentenv-worker", daemon=True).start()
-        except RuntimeError:  # Python starts none while it exits.
-            return False
-        self._count += 1
-        return True
-
-    def _serve(self) -> None:
-        while work := self._calls.get():
-            work()
-            del work
-
-    def close(self) -> None:
-        for _ in range(self._count):
-            self._calls.put(None)
+    await outlast_cancellation(done, cancel)
 
 
 async def in_thread(
@@ -341,67 +238,10 @@ async def in_thread(
 
     Calls take turns, the urgent apart from the rest, but one that `is_slow` starts at once.
     """
-    call = _Call(functools.partial(function, *arguments), may_abandon)
     workers = scheduler().workers
-    end_turn = None if is_slow else await workers.take_turn()
+    end_turn = None if is_slow else await workers.take_turn(PRIORITY.get().is_urgent)
     try:
-        await workers.run(call)
+        return await workers.run(functools.partial(function, *arguments), may_abandon)
     finally:
         if end_turn:
             end_turn()
-    return cast(_Result, call.result.result())
-
-
-def is_cancelled() -> bool:
-    """Whether this code runs within `in_thread`, for a job that no longer wants it."""
-    return bool((call := _call.get()) and call.is_cancelled)
-
-
-@contextmanager
-def interrupted_by(interrupt: Callable[[], None]) -> Iterator[None]:
-    """Within `in_thread`: a cancellation calls this to end the block soon, and waits for that."""
-    interrupters = call.interrupters if (call := _call.get()) else []
-    interrupters.append(interrupt)
-    try:
-        yield
-    finally:
-        interrupters.remove(interrupt)
-
-
-class SingleFlight(Generic[_Result]):
-    """Runs one job for each key at a time, however many want its result.
-
-    If it `keeps_failures`, a bad task or image fails again at once for a while, so that each env
-    need not repeat the job.
-    """
-
-    def __init__(self, *, keeps_failures: bool = True) -> None:
-        self._running: dict[Hashable, tuple[asyncio.Task[_Result], Priority]] = {}
-        self._failures: LruCache[Hashable, tuple[type[Exception], str, float]]
-        self._failures = LruCache(_KEPT_FAILURES if keeps_failures else 0)
-
-    async def run(
-        self, key: Hashable, job: Callable[[], Awaitable[_Result]], group: JobGroup
-    ) -> _Result:
-        """The job outlives this caller, but not `group`. Another caller then starts it anew."""
-        while True:
-            if (failure := self._failures.get(key)) and time.monotonic() < failure[2]:
-                raise failure[0](failure[1])
-            if key not in self._running:
-                self._running[key] = (task := group.spawn(job)), PRIORITY.get()
-                task.add_done_callback(functools.partial(self._finish, key))
-            task, priority = self._running[key]
-            if PRIORITY.get().is_urgent:
-                scheduler().runner.promote(priority)
-            await asyncio.wait([task])
-            if not task.cancelled():
-                return task.result()
-
-    def cancel(self, key: Hashable) -> None:
-        if key in self._running:
-            self._running[key][0].cancel()
-
-    def _finish(self, key: Hashable, task: asyncio.Task[_Result]) -> None:
-        del self._running[key]
-        if not task.cancelled() and isinstance(error := task.exception(), TaskError | ImageError):
-            self._failures.put(key, (type(error), str(error), time.monotonic() + _FAILURE_SECONDS))

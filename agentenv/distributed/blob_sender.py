@@ -11,7 +11,8 @@ import ray
 
 from agentenv._filetree import FileTree
 from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, SingleFlight, in_thread
+from agentenv._scheduler import JobGroup, in_thread
+from agentenv._single_flight import SingleFlight
 from agentenv._storage import OwnedDirectory, cache_directory
 from agentenv.config import VmConfig
 from agentenv.distributed.messages import BlobRef, PackedTask

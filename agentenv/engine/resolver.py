@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Hashable
 
 from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, SingleFlight, in_thread
+from agentenv._scheduler import JobGroup, in_thread
+from agentenv._single_flight import SingleFlight
 from agentenv.config import StrPath
 from agentenv.engine.episode import EpisodeRequest, EpisodeSpec
 from agentenv.engine.options import EnvOptions

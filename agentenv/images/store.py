@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 
 from agentenv._filetree import FileTree, Node
 from agentenv._mounts import mount_of
-from agentenv._scheduler import is_cancelled
 from agentenv._storage import OwnedDirectory, cache_directory, fingerprint, write_whole
+from agentenv._workers import is_cancelled
 from agentenv.errors import ImageError, UsageError
 from agentenv.images.archives import spill, tar_chunks
 from agentenv.images.image import CACHE, Image, Settings

@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Hashable
 
 from agentenv._lru import LruCache
-from agentenv._scheduler import SingleFlight, in_thread
+from agentenv._scheduler import in_thread
+from agentenv._single_flight import SingleFlight
 from agentenv.backends.base import Machine, MachineSpec
 from agentenv.errors import SnapshotError
 from agentenv.provisioning.future import MachineFuture, MachineSource, Provisioned

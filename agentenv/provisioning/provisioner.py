@@ -9,14 +9,8 @@ from contextlib import closing, contextmanager
 
 from agentenv._core.jobs import Priority
 from agentenv._lru import LruCache
-from agentenv._scheduler import (
-    PRIORITY,
-    JobGroup,
-    close_unattended,
-    in_thread,
-    interrupted_by,
-    is_cancelled,
-)
+from agentenv._scheduler import PRIORITY, JobGroup, close_unattended, in_thread
+from agentenv._workers import interrupted_by, is_cancelled
 from agentenv.backends.base import Launcher, Machine, MachineSpec
 from agentenv.backends.launchers import Launchers
 from agentenv.backends.usage import machine_metrics

@@ -15,7 +15,8 @@ from agentenv import _telemetry
 from agentenv._core.channel import Reply
 from agentenv._frozen import Frozen
 from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, SingleFlight, in_thread
+from agentenv._scheduler import JobGroup, in_thread
+from agentenv._single_flight import SingleFlight
 from agentenv._storage import OwnedDirectory, cache_directory, copy_sparse, file_stamp, path_of
 from agentenv.backends.base import State
 from agentenv.backends.usage import available_memory
@@ -103,6 +104,8 @@ class SnapshotCache:
         async def find() -> StartState:
             if (spilled := self._disk.get(key)) and (start := await in_thread(spilled.read)):
                 return start
+            if self._chores:  # Or a slow disk would let evicted ones pile up in memory.
+                await asyncio.wait(self._chores)
             start = await make()
             for old_key, old in self._memory.put(key, start):
                 if old.state:

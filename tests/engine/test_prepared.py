@@ -42,6 +42,21 @@ def test_what_memory_cannot_hold_is_spilled_and_goes_with_the_last_env(make_env,
     assert not ours.exists()
 
 
+@pytest.mark.slow_when_emulated
+def test_a_stuck_disk_holds_up_new_snapshots_and_nothing_else(make_envs, monkeypatch, gate):
+    monkeypatch.setattr(snapshot_cache, "MEMORY_SHARE", 0)
+    copy = snapshot_cache.copy_sparse
+    monkeypatch.setattr(snapshot_cache, "copy_sparse", lambda *files: (gate.wait(), copy(*files)))
+    envs, (old, new) = make_envs(2, warm_spares=False), tasks(2)
+    envs.reset(options={"task": old})
+    envs.async_reset([0], options={"task": new})
+    envs.async_reset([1], options={"task": old})
+    assert envs.recv(1)[4]["env_id"].tolist() == [1]
+    assert envs.recv(timeout=0.5)[4]["env_id"].tolist() == []
+    gate.open()
+    assert envs.recv()[4]["env_id"].tolist() == [0]
+
+
 def test_what_the_disk_cannot_hold_is_prepared_again(monkeypatch):
     monkeypatch.setattr(snapshot_cache, "MEMORY_SHARE", 0)
     monkeypatch.setattr(snapshot_cache, "DISK_SHARE", 0)
