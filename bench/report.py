@@ -81,7 +81,7 @@ def main(folder: Path) -> None:
             continue
         run = json.loads(path.read_text())
         results = {result["name"].removeprefix("test_"): result for result in run["benchmarks"]}
-        title = backend + ", emulated" * run["machine_info"]["emulated"]
+        title = f"{backend}, emulated" if run["machine_info"]["emulated"] else backend
         print(
             f"\n## {title}\n\n| Measure | agentenv | Baseline | Ratio | Target |\n"
             "|---|---|---|---|---|"

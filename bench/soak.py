@@ -20,7 +20,7 @@ from agentenv._storage import cache_directory
 from agentenv.backends.usage import available_memory, machine_metrics
 
 KILL_EVERY = 50  # episodes, on average
-PATIENCE = 300
+TIMEOUT = 300
 
 # A reward of 1 needs this episode's own machine, and no trace of an earlier one on it.
 TASK = agentenv.Task(
@@ -42,21 +42,21 @@ def usage(temporary: str) -> dict[str, float]:
     }
 
 
-def kill_one(dice: random.Random) -> None:
+def kill_one(rng: random.Random) -> None:
     """Any machine: one that plays, a spare, or one that is being set up."""
     with suppress(OSError, IndexError):
         signal.pidfd_send_signal(
-            dice.choice(list(machine_metrics._seen)).process.pidfd, signal.SIGKILL
+            rng.choice(list(machine_metrics._seen)).process.pidfd, signal.SIGKILL
         )
 
 
-def play(envs, count: int, dice: random.Random, tally: collections.Counter) -> None:
+def play(envs, count: int, rng: random.Random, tally: collections.Counter) -> None:
     """Every env is between episodes before and after."""
     started, seeds = min(count, envs.num_envs), {}
     envs.send([None] * started, range(started))
     ended = 0
     while ended < count:
-        texts, rewards, terminated, truncated, info = envs.recv(timeout=PATIENCE)
+        texts, rewards, terminated, truncated, info = envs.recv(timeout=TIMEOUT)
         assert texts, "Nothing came: this is a hang."
         actions = {}
         for at, row in enumerate(info["env_id"].tolist()):
@@ -73,15 +73,15 @@ def play(envs, count: int, dice: random.Random, tally: collections.Counter) -> N
             if started < count:
                 started, actions[row] = started + 1, None
         envs.send(list(actions.values()), list(actions))
-        if dice.random() < len(texts) / 2 / KILL_EVERY:
-            kill_one(dice)
+        if rng.random() < len(texts) / 2 / KILL_EVERY:
+            kill_one(rng)
             tally["kills"] += 1
 
 
 def main(backend: str, resets: int) -> None:
     size, settling = (16, 1) if backend == "namespace" else (4, 10)
-    dice, tally, samples = random.Random(0), collections.Counter(), []
-    options = {"backend": backend, "tasks": [TASK], "step_timeout": PATIENCE}
+    rng, tally, samples = random.Random(0), collections.Counter(), []
+    options = {"backend": backend, "tasks": [TASK], "step_timeout": TIMEOUT}
     with tempfile.TemporaryDirectory() as temporary:
         tempfile.tempdir = temporary
         with agentenv.make_vec("Terminal-v0", size, **options) as envs:
@@ -89,7 +89,7 @@ def main(backend: str, resets: int) -> None:
             envs.step(["submit"] * size)
             start = time.monotonic()
             for tenth in range(1, 11):
-                play(envs, resets // 10, dice, tally)
+                play(envs, resets // 10, rng, tally)
                 time.sleep(settling)
                 samples.append(usage(temporary))
                 figures = ", ".join(f"{name} {value:,.1f}" for name, value in samples[-1].items())

@@ -53,10 +53,10 @@ def test_echo_steps_on_firecracker(benchmark):
 
 @pytest.mark.parametrize("style", ["recv", "lockstep"])
 def test_steps_with_stragglers(benchmark, style):
-    size, steps, dice = 64, 64 * 40, random.Random(0)
+    size, steps, rng = 64, 64 * 40, random.Random(0)
 
     def commands(count):
-        return ["sleep 0.1" if dice.random() < 0.1 else "echo x" for _ in range(count)]
+        return ["sleep 0.1" if rng.random() < 0.1 else "echo x" for _ in range(count)]
 
     def lockstep():
         for _ in range(steps // size):

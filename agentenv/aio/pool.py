@@ -72,7 +72,7 @@ class Env(Opening):
     @asynccontextmanager
     async def _in_use(self, *, survives_cancellation: bool = False) -> AsyncIterator[Engine]:
         if not (lease := self._lease):
-            raise UsageError("The env is not on loan yet: await it, or use `async with`")
+            raise UsageError("The env is not leased yet: await it, or use `async with`")
         async with self._turn:
             while not lease.lock.acquire(blocking=False):  # The pool is pausing it.
                 await asyncio.sleep(0.01)

@@ -115,7 +115,9 @@ def _firecracker(host: Host) -> Iterator[Finding]:
         return
     yield Finding("firecracker backend", "ok", "A guest boots and answers.")
     if not firecracker.shares_memory:
-        remedy = "A shared window needs Firecracker 1.14 or later, and 40 physical address bits."
+        remedy = (
+            "A shared framebuffer needs Firecracker 1.14 or later, and 40 physical address bits."
+        )
         yield Finding("frames", "limited", "Frames are copied over vsock.", remedy)
     nx_huge_pages = read_setting("/sys/module/kvm/parameters/nx_huge_pages")
     if creates_vms_slowly(host.release, host.mounts, nx_huge_pages):
@@ -166,7 +168,7 @@ def _cgroups(remedy: str) -> Finding:
 def _limits() -> Iterator[Finding]:
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     yield _room("descriptors", descriptors, DESCRIPTORS_PER_ENV, "Raise `ulimit -Hn`.")
-    # An env and its spare each have an agent, the wall's init and a shell.
+    # An env and its spare each have an agent, a container's init and a shell.
     if (processes := resource.getrlimit(resource.RLIMIT_NPROC)[0]) != resource.RLIM_INFINITY:
         yield _room("processes", processes, 6, "Raise `ulimit -u`.")
     if namespaces := read_setting("/proc/sys/user/max_mnt_namespaces"):

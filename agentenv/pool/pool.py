@@ -52,7 +52,7 @@ class Pool:
             raise ArgumentError("That env is not on loan from this pool")
 
     def close(self) -> None:
-        """Destroy every machine, those on loan too."""
+        """Destroy every machine, the leased ones too."""
         self._lender.close()
 
     def __enter__(self) -> Self:
