@@ -54,11 +54,12 @@ def test_a_forked_worker_has_machines_of_its_own_and_keeps_none_of_the_trainers_
     code = f"""
         import agentenv, os, time, warnings
         box = agentenv.Sandbox(backend={backend!r})
+        machine = box._machine
         warnings.simplefilter("ignore")
         if not os.fork():
             with agentenv.Sandbox(backend={backend!r}) as own:
                 assert own.run("echo own").output == "own\\n"
-            print(os.getpid(), box._machine.process.pid, flush=True)
+            print(os.getpid(), machine.process.pid, flush=True)
         time.sleep(999)
     """
     with start_python(code) as trainer:
