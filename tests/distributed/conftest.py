@@ -59,7 +59,7 @@ class Nodes:
             os.kill(descendants(process.pid)[0], 9)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def nodes():
     if not has_only_loopback():
         pytest.skip("Run this under tools/loopback-only, as root.")

@@ -8,7 +8,7 @@ import pytest
 import agentenv
 from agentenv import Task
 from agentenv.tasks import loading
-from tests.support import write_files
+from tests.support import eventually, write_files
 
 TOML = (
     """\
@@ -139,6 +139,7 @@ def test_ten_thousand_tasks_are_read_only_when_they_are_played(tmp_path):
     with agentenv.make_vec("Terminal-v0", 4, backend="namespace", tasks=tasks) as envs:
         observations, info = envs.reset(seed=0)
         assert list(observations) == info["task"].tolist()
+        eventually(lambda: len(tasks._files.loaded) == 8)  # The spares' are read in the background.
         assert envs.reset(options={"task": "9999"})[0] == ("9999",) * 4
     assert (len(tasks), len(tasks._files.loaded)) == (10_000, 9)
 
