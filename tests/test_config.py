@@ -64,6 +64,7 @@ def test_an_option_in_both_the_arguments_and_the_file_raises():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_a_machine_gets_what_its_file_asks_for(backend, tmp_path):
     (tmp_path / "vm.yaml").write_text(f"backend: {backend}\nvcpus: 2\nmem_size_mib: 384MiB\n")
     with agentenv.Sandbox(vm_config=tmp_path / "vm.yaml") as box:

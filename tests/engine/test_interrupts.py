@@ -66,9 +66,16 @@ def interrupt_at_a_new_line(call, seen):
     return None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "mode"), [*((name, "NextStep") for name in CALLS), ("recv", "SameStep")]
+    ("name", "mode"),
+    [
+        *(
+            pytest.param(name, "NextStep", marks=pytest.mark.slow)
+            for name in ("reset", "step", "recv", "fork")
+        ),
+        pytest.param("reset of a group", "NextStep", marks=pytest.mark.heavy),
+        pytest.param("recv", "SameStep", marks=pytest.mark.heavy),
+    ],
 )
 def test_a_keyboard_interrupt_at_every_line(name, mode):
     """The trainer's thread runs the same lines on both backends."""
