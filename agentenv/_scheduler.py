@@ -50,7 +50,8 @@ class Scheduler:
         context = contextvars.Context()
         context.run(_scheduler.set, self)
         loop = self._thread.loop
-        loop.call_soon_threadsafe(loop.add_reader, self.runner, self._dispatch, context=context)
+        for fd in self.runner.descriptors:
+            loop.call_soon_threadsafe(loop.add_reader, fd, self._dispatch, context=context)
 
     def _dispatch(self) -> None:
         for callback, arguments in self.runner.take():
@@ -68,7 +69,8 @@ class Scheduler:
     async def _close(self) -> None:
         while self._services:
             await self._services.popitem()[1].close()
-        self._thread.loop.remove_reader(self.runner)
+        for fd in self.runner.descriptors:
+            self._thread.loop.remove_reader(fd)
         self.runner.close()
         self.workers.close()
         self._dispatch()  # Their groups are closed, so these jobs fail at once.

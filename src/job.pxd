@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t, uint32_t
+from posix.time cimport itimerspec
 
 from mux cimport wire_reply, wire_request
 
@@ -53,7 +54,7 @@ cdef extern from "host/job.h" nogil:
         size_t succeeded
 
     struct runner:
-        int notifier
+        int notifier, timer
 
     int runner_open(runner *runner, size_t max_launches)
     void runner_close(runner *runner)
@@ -62,6 +63,9 @@ cdef extern from "host/job.h" nogil:
     void runner_cancel(runner *runner, job *job)
     job *runner_take_finished(runner *runner)
 
+
+cdef extern from "<sys/timerfd.h>" nogil:
+    int timerfd_settime(int fd, int flags, const itimerspec *value, itimerspec *old)
 
 cdef extern from "<sys/eventfd.h>" nogil:
     ctypedef unsigned long eventfd_t

@@ -145,7 +145,7 @@ cdef class Runner:
     """The C threads that run `GuestJob`s, and the queue of callbacks for the scheduler's thread."""
 
     cdef runner runner
-    cdef bint is_open
+    cdef bint is_open, has_notified
     cdef list callbacks
 
     def __init__(self, max_launches):
@@ -162,18 +162,28 @@ cdef class Runner:
             with nogil:
                 runner_close(&self.runner)
 
-    def fileno(self):
-        """Readable when `take` has something."""
-        return self.runner.notifier
+    @property
+    def descriptors(self):
+        """Call `take` when one is readable."""
+        return self.runner.notifier, self.runner.timer
 
     def post(self, callback, *arguments):
         """Queue a call, from any thread. Returns False if the runner is closed."""
+        return self.post_within(0, callback, *arguments)
+
+    def post_within(self, double seconds, callback, *arguments):
+        """Like `post`, and in the same order, but the scheduler may sleep on for under a second."""
+        cdef itimerspec delay = [[0, 0], [0, <long>(seconds * 1e9)]]
         call = callback, arguments  # first, as it may run the collector, and so other threads
-        if self.is_open:
-            self.callbacks.append(call)
-            if len(self.callbacks) == 1:
-                eventfd_write(self.runner.notifier, 1)
-        return self.is_open
+        if not self.is_open:
+            return False
+        self.callbacks.append(call)
+        if not (delay.it_value.tv_nsec or self.has_notified):
+            self.has_notified = True
+            eventfd_write(self.runner.notifier, 1)
+        elif len(self.callbacks) == 1:
+            timerfd_settime(self.runner.timer, 0, &delay, NULL)
+        return True
 
     def submit(self, GuestJob guest_job, on_done):
         guest_job.on_done = on_done
@@ -195,7 +205,8 @@ cdef class Runner:
         cdef list callbacks, empty = []
         if self.is_open:
             eventfd_read(self.runner.notifier, &count)
-        callbacks, self.callbacks = self.callbacks, empty
+            eventfd_read(self.runner.timer, &count)  # It has the same counter.
+        callbacks, self.callbacks, self.has_notified = self.callbacks, empty, False
         while (finished := runner_take_finished(&self.runner)) != NULL:
             guest_job = <GuestJob>finished.owner
             Py_DECREF(guest_job)

@@ -29,6 +29,8 @@ class MachineSource(Protocol):
 
     jobs: JobGroup
 
+    @property
+    def yield_seconds(self) -> float: ...
     async def provision(
         self, spec: LaunchSpec, spare: "MachineFuture | None" = None
     ) -> Provisioned: ...
@@ -66,7 +68,7 @@ class MachineFuture(Future[Provisioned]):
             self._post(self._provision, self)
 
     def prefetch(self) -> None:
-        self._post(self._provision, self)
+        self._post(self._provision, self, self._provisioner.yield_seconds)
 
     def is_usable(self) -> bool:
         """It is ready or on its way, and has neither failed nor died."""
@@ -84,7 +86,8 @@ class MachineFuture(Future[Provisioned]):
 
     def release(self) -> None:
         self._is_released = True
-        self._scheduler.post(self._release)
+        delay = 0 if self._tasks else self._provisioner.yield_seconds
+        self._scheduler.runner.post_within(delay, self._release)
 
     async def take(self) -> Provisioned | None:
         """For the job that this is the spare of. Nothing, if it turns out unusable."""
@@ -96,8 +99,10 @@ class MachineFuture(Future[Provisioned]):
         self.machine, self._is_released = None, True
         return self.result()
 
-    def _post(self, job: Callable[[], Awaitable[Any]], future: Future[Any]) -> None:
-        if not self._scheduler.post(self._spawn, job, future):
+    def _post(
+        self, job: Callable[[], Awaitable[Any]], future: Future[Any], delay: float = 0
+    ) -> None:
+        if not self._scheduler.runner.post_within(delay, self._spawn, job, future):
             future.finish(error=UsageError("The env is closed"))
 
     def _spawn(self, job: Callable[[], Awaitable[Any]], future: Future[Any]) -> None:

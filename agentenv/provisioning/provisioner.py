@@ -136,9 +136,13 @@ class Provisioner:
         finally:
             self.discard(machine)
 
-    async def give_way(self, since: float) -> None:
+    @property
+    def yield_seconds(self) -> float:
         """Where cores are few, an episode's first command should not share one with our work."""
-        if (left := since + self._launch_seconds * _YIELD_SHARE - time.monotonic()) > 0:
+        return self._launch_seconds * _YIELD_SHARE
+
+    async def give_way(self, since: float) -> None:
+        if (left := since + self.yield_seconds - time.monotonic()) > 0:
             await asyncio.sleep(left)
 
     @contextmanager

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 
 #include "../common.h"
 #include "kernel.h"
@@ -230,6 +231,7 @@ int runner_open(struct runner *runner, size_t max_launches)
 {
     *runner = (struct runner){
         .notifier = -1,
+        .timer = -1,
         .poller = -1,
         .stopper = -1,
         .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -240,6 +242,7 @@ int runner_open(struct runner *runner, size_t max_launches)
         .max_launches = MIN(max_launches, MAX_LAUNCH_THREADS),
     };
     if ((runner->notifier = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
+        (runner->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)) < 0 ||
         (runner->stopper = eventfd(0, EFD_CLOEXEC)) < 0 ||
         (runner->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         epoll_ctl(runner->poller, EPOLL_CTL_ADD, runner->stopper,
@@ -259,6 +262,7 @@ void runner_close(struct runner *runner)
     while (runner->thread_count)
         pthread_join(runner->threads[--runner->thread_count], NULL);
     close_and_clear(&runner->notifier);
+    close_and_clear(&runner->timer);
     close_and_clear(&runner->stopper);
     close_and_clear(&runner->poller);
 }

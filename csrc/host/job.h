@@ -51,6 +51,7 @@ struct job_list {
 
 struct runner {
     int notifier; /* an eventfd that is readable when jobs have finished */
+    int timer;    /* a timerfd that wakes the same reader later */
 
     pthread_mutex_t lock;
     pthread_cond_t has_launch;
