@@ -16,6 +16,9 @@ from agentenv.provisioning.launch_spec import LaunchSpec
 
 _Result = TypeVar("_Result")
 
+# Work that no one waits for wakes the scheduler no sooner: a first command takes half of it.
+_LEAST_DELAY_SECONDS = 0.002
+
 
 class Provisioned(NamedTuple):
     """A machine that is set up, and the outputs of its set-up steps."""
@@ -60,6 +63,7 @@ class MachineFuture(Future[Provisioned]):
         self._priority = Priority(is_urgent=False)
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}  # by the future of each
         self._is_released, self._made_at = False, time.monotonic()
+        self._delay = max(provisioner.yield_seconds, _LEAST_DELAY_SECONDS)
 
     def acquire(self) -> None:
         """Someone waits for it, so it goes before all that is done ahead."""
@@ -68,7 +72,7 @@ class MachineFuture(Future[Provisioned]):
             self._post(self._provision, self)
 
     def prefetch(self) -> None:
-        self._post(self._provision, self, self._provisioner.yield_seconds)
+        self._post(self._provision, self, self._delay)
 
     def is_usable(self) -> bool:
         """It is ready or on its way, and has neither failed nor died."""
@@ -86,8 +90,7 @@ class MachineFuture(Future[Provisioned]):
 
     def release(self) -> None:
         self._is_released = True
-        delay = 0 if self._tasks else self._provisioner.yield_seconds
-        self._scheduler.runner.post_within(delay, self._release)
+        self._scheduler.runner.post_within(0 if self._tasks else self._delay, self._release)
 
     async def take(self) -> Provisioned | None:
         """For the job that this is the spare of. Nothing, if it turns out unusable."""
