@@ -158,6 +158,11 @@ class Provisioner:
         if machine in self._machines and machine not in self._teardowns:
             self._teardowns[machine] = asyncio.ensure_future(self._tear_down(machine))
 
+    async def wait_until_gone(self, machine: Machine) -> None:
+        """After `discard`: until it no longer uses its snapshot."""
+        if teardown := self._teardowns.get(machine):
+            await asyncio.wait([teardown])
+
     async def _tear_down(self, machine: Machine) -> None:
         PRIORITY.set(Priority(is_urgent=False))
         try:
