@@ -29,12 +29,13 @@ class Process:
         control: int = -1,
         max_descriptors: int,
         as_init: bool = False,
+        no_huge_pages: bool = False,
     ) -> Self:
         """Run a program that dies with this process, whichever thread asked for it."""
         words = [ffi.new("char[]", os.fsencode(word)) for word in argv]
         pid = ffi.new("int *")
         arguments = ([*words, ffi.NULL], os.fsencode(directory), log, control, max_descriptors)
-        pidfd = call(lib.process_start, *arguments, as_init, pid)
+        pidfd = call(lib.process_start, *arguments, as_init, no_huge_pages, pid)
         return cls(pid[0], pidfd)
 
     def has_exited(self, timeout: float = 0) -> bool:

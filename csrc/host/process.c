@@ -19,7 +19,7 @@ static struct request {
     const char *directory;
     int log, control;
     unsigned max_descriptors;
-    bool as_init;
+    bool as_init, disables_huge_pages;
     pid_t parent, child;
     volatile int error;
 } request;
@@ -60,6 +60,8 @@ static void exec_request(void)
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
+    if (request.disables_huge_pages)
+        prctl(PR_SET_THP_DISABLE, 1UL, 0UL, 0UL, 0UL);
     execve(request.argv[0], request.argv, (char *[]){NULL});
 }
 
@@ -86,10 +88,23 @@ static void *serve_requests(void *unused)
         pid_t child = clone(run_child, stack + sizeof stack, flags, NULL);
         if (child < 0)
             request.error = errno;
+        /* That flag belongs to the address space, which the child shared until its exec. */
+        if (request.disables_huge_pages)
+            prctl(PR_SET_THP_DISABLE, 0UL, 0UL, 0UL, 0UL);
         request.child = child;
         sem_post(&done);
     }
     return unused;
+}
+
+static void lock_requests(void)
+{
+    pthread_mutex_lock(&request_lock);
+}
+
+static void unlock_requests(void)
+{
+    pthread_mutex_unlock(&request_lock);
 }
 
 static void forget_thread(void)
@@ -100,7 +115,8 @@ static void forget_thread(void)
 
 __attribute__((constructor)) static void prepare_for_forks(void)
 {
-    pthread_atfork(NULL, NULL, forget_thread);
+    /* A fork waits out a request, during which it could inherit PR_SET_THP_DISABLE. */
+    pthread_atfork(lock_requests, unlock_requests, forget_thread);
 }
 
 static int start_thread(void)
@@ -118,18 +134,28 @@ static int start_thread(void)
 }
 
 int process_start(char *const *argv, const char *directory, int log, int control,
-                  unsigned max_descriptors, int as_init, int *pid)
+                  unsigned max_descriptors, int as_init, int no_huge_pages, int *pid)
 {
-    pthread_mutex_lock(&request_lock);
-    request =
-        (struct request){argv, directory, log, control, max_descriptors, as_init, getpid(), -1, 0};
+    lock_requests();
+    request = (struct request){
+        .argv = argv,
+        .directory = directory,
+        .log = log,
+        .control = control,
+        .max_descriptors = max_descriptors,
+        .as_init = as_init,
+        /* If our own process has chosen a setting, the child inherits that. */
+        .disables_huge_pages = no_huge_pages && !prctl(PR_GET_THP_DISABLE, 0UL, 0UL, 0UL, 0UL),
+        .parent = getpid(),
+        .child = -1,
+    };
     if (thread_started || !(request.error = start_thread())) {
         sem_post(&requested);
         wait_through_signals(&done);
     }
     int error = request.error;
     *pid = request.child;
-    pthread_mutex_unlock(&request_lock);
+    unlock_requests();
 
     int pidfd = error ? -1 : open_pidfd(*pid);
     if (pidfd >= 0)

@@ -35,8 +35,18 @@ class VmmDirectory:
         return os.fsencode(f"/proc/self/fd/{self._home.fd}/{relative}/{name}")
 
     def start(self, arguments: list[str], log: int) -> Process:
-        argv = [str(self.firecracker.path), *arguments]
-        return Process.start(argv, self.path, log=log, max_descriptors=_MAX_DESCRIPTORS)
+        return self._run([str(self.firecracker.path), *arguments], log, as_init=False)
+
+    def _run(self, argv: list[str], log: int, *, as_init: bool) -> Process:
+        """One huge page of Firecracker's own would double an idle machine's memory."""
+        return Process.start(
+            argv,
+            self.path,
+            log=log,
+            max_descriptors=_MAX_DESCRIPTORS,
+            as_init=as_init,
+            no_huge_pages=True,
+        )
 
     def provide(self, name: str, file: Path) -> None:
         (self.path / name).symlink_to(file)
@@ -124,9 +134,7 @@ class Jail(VmmDirectory):
         ]
         # A change of user clears the parent-death signal. So a shell keeps it, as the jail's init.
         argv = ["/bin/sh", "-c", '"$@"; exit', "sh", *jailer, "--", *arguments]
-        return Process.start(
-            argv, self.path, log=log, max_descriptors=_MAX_DESCRIPTORS, as_init=True
-        )
+        return self._run(argv, log, as_init=True)
 
     def provide(self, name: str, file: Path) -> None:
         self._links.link(file, self.path / name)
