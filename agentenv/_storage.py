@@ -19,6 +19,7 @@ from agentenv._core.results import call
 from agentenv._mounts import mount_of
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_FICLONE = 0x40049409  # `fcntl` has it from Python 3.12.
 
 
 def cache_directory(*parts: str) -> Path:
@@ -90,10 +91,21 @@ def write_whole(path: Path, content: str | bytes) -> None:
             return
 
 
+def reflink(source: BinaryIO, target: BinaryIO) -> bool:
+    """Let a new, empty file share another's blocks, if both are on a file system that can."""
+    try:
+        fcntl.ioctl(target, _FICLONE, source.fileno())
+    except OSError:
+        return False
+    return True
+
+
 def copy_sparse(source: BinaryIO, target: BinaryIO) -> None:
-    """Copy a file's data to a new, empty one, and leave its holes as holes."""
+    """Reflink or copy a file's data to a new, empty one, and leave its holes as holes."""
     # A descriptor of our own, because seeking would move an offset that other threads share.
     with path_of(source).open("rb", buffering=0) as reader:
+        if reflink(reader, target):
+            return
         size = os.fstat(reader.fileno()).st_size
         target.truncate(size)
         end = 0
