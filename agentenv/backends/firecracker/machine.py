@@ -14,6 +14,7 @@ from agentenv._scheduler import in_thread
 from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
 from agentenv.backends.base import Machine, MachineSpec, State
 from agentenv.backends.client import GuestState
+from agentenv.backends.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
 from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
@@ -27,7 +28,8 @@ class FirecrackerMachine(Machine):
     def __init__(self, spec: MachineSpec, start_vmm: Callable[[], Vmm], state: State) -> None:
         super().__init__(spec)
         self._start_vmm = start_vmm
-        self._state = state  # the last one loaded or taken, which the next diff builds on
+        self._state = state  # Its process maps this one, so holding it keeps the file from reuse.
+        self._base: DiffBase | None = None  # once that process has taken a snapshot
         self._running = ExitStack()
         self.client.state = GuestState(Profile.from_json(state.facts["profile"]), has_shell=True)
         if spec.frame_shape:
@@ -52,6 +54,7 @@ class FirecrackerMachine(Machine):
             vmstate, memory = path_of(files["vmstate"]), path_of(files["memory"])
             self._launch = self._vmm.restore_from(vmstate, memory, renew=renew)
             self._can_diff = self._vmm.firecracker.takes_diffs_of(self.spec.mem_size_mib)
+            undo.callback(self._drop_base)
             undo.callback(lambda: self.channel.close())
             self._running = undo.pop_all()
 
@@ -61,30 +64,50 @@ class FirecrackerMachine(Machine):
     def _check_launch(self, job: GuestJob) -> None:
         self._vmm.check_restore(job)
 
-    def _snapshot(self, new_file: Callable[[str], BinaryIO]) -> None:
-        """Replace `_state`, and leave the VM paused. After a failure it runs on."""
+    def _drop_base(self) -> None:
+        base, self._base = self._base, None
+        if base:
+            base.close()
+
+    def _open_memory(self, undo: ExitStack, *, on_disk: bool) -> BinaryIO:
+        """A file for the next snapshot's memory. For a diff, it holds the last one's."""
+        last = self._base.file if self._base else self._state.files["memory"]
+        if self._can_diff and not on_disk:
+            return undo.enter_context((self._base and self._base.reuse()) or copy_memory(last))
+        memory = undo.enter_context(nameless_file("memory") if on_disk else memory_file("memory"))
+        if self._can_diff:
+            copy_sparse(last, memory)
+        return memory
+
+    def _snapshot(self, *, on_disk: bool) -> State:
+        """This leaves the VM paused. After a failure it runs on."""
         self.channel.settle()
         with host_errors("take a snapshot"), ExitStack() as undo:
-            files = {name: undo.enter_context(new_file(name)) for name in ("vmstate", "memory")}
+            new_file = nameless_file if on_disk else memory_file
+            files = {"vmstate": undo.enter_context(new_file("vmstate"))}
+            files["memory"] = self._open_memory(undo, on_disk=on_disk)
             files["image"] = undo.enter_context(path_of(self._state.files["image"]).open("rb"))
-            if diff := self._can_diff:
-                copy_sparse(self._state.files["memory"], files["memory"])
 
             self.channel.close()  # A snapshot resets vsock, in the original too.
             try:
                 self._vmm.pause_and_snapshot(
-                    path_of(files["vmstate"]), path_of(files["memory"]), diff=diff
+                    path_of(files["vmstate"]), path_of(files["memory"]), diff=self._can_diff
                 )
                 if SCRATCH in self._state.files:
                     files[SCRATCH] = undo.enter_context(nameless_file(SCRATCH))
                     copy_sparse(self._scratch, files[SCRATCH])
                 facts = {"profile": self.client.state.profile, "host_kernel": platform.release()}
-                self._state = State(files, {**self._state.facts, **facts})
+                state = State(files, {**self._state.facts, **facts})
+                self._drop_base()
+                if self._can_diff and not on_disk:
+                    self._base = DiffBase(files["memory"])
             except BaseException:
                 self._can_diff = False  # Firecracker may have forgotten which pages changed.
+                self._drop_base()
                 self._carry_on()
                 raise
             undo.pop_all()
+        return state
 
     def _carry_on(self) -> None:
         self._vmm.resume()
@@ -94,17 +117,17 @@ class FirecrackerMachine(Machine):
         return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial
 
     def capture(self, drop_processes: bool) -> State:
-        self._snapshot(memory_file)
+        state = self._snapshot(on_disk=False)
         with host_errors("resume after a snapshot"):
             self._carry_on()
-        return self._state
+        return state
 
     async def pause(self) -> None:
         await in_thread(self._move_to_disk)
 
     def _move_to_disk(self) -> None:
         """That also avoids a plain resume, which hangs 1.16.1's vsock."""
-        self._snapshot(nameless_file)
+        self._state = self._snapshot(on_disk=True)  # The old process never runs again.
         self._running.close()
         os.posix_fadvise(self._state.files["memory"].fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
