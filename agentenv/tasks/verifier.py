@@ -4,6 +4,7 @@ import itertools
 import os
 import shlex
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,6 +39,7 @@ class Verifier:
 
     def __init__(self, task: Task, played: LaunchSpec, separate: LaunchSpec | None) -> None:
         self._task, self._network, self._separate = task, played.network, separate
+        self._last_forks: weakref.WeakKeyDictionary[Machine, Machine] = weakref.WeakKeyDictionary()
         prelude = _AWAY_FROM_THE_POLICY
         if isinstance(task, HarborTask):
             image = (separate or played).machine.image.settings
@@ -55,9 +57,7 @@ class Verifier:
         if self._separate:
             machine, _ = await provisioner.provision(self._separate)
         elif not is_final:
-            state = await in_thread(played.capture, True)
-            fork = LaunchSpec(played.spec, state, self._network, needs_services=False)
-            machine, _ = await provisioner.provision(fork)
+            machine = await self._fork(provisioner, played)
         try:
             if self._separate:
                 await in_thread(_copy_artifacts, task, played.client, machine.client)
@@ -72,6 +72,17 @@ class Verifier:
         finally:
             if machine is not played:
                 provisioner.discard(machine)
+
+    async def _fork(self, provisioner: Provisioner, played: Machine) -> Machine:
+        """A VM's snapshot costs only the pages that changed, once its last fork is gone."""
+        if last := self._last_forks.pop(played, None):
+            await provisioner.wait_until_gone(last)
+        state = await in_thread(played.capture, True)
+        spec = LaunchSpec(played.spec, state, self._network, needs_services=False)
+        fork, _ = await provisioner.provision(spec)
+        if played.spec.backend == "firecracker":
+            self._last_forks[played] = fork
+        return fork
 
 
 def _copy_artifacts(task: Task, source: GuestClient, target: GuestClient) -> None:
