@@ -1,11 +1,14 @@
 """What only the firecracker backend has."""
 
+import gc
 import os
+import re
 import shutil
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import agentenv
@@ -14,9 +17,112 @@ from agentenv.config import JAIL_USER, VmConfig
 from agentenv.images.downloads import installed_kernel
 from agentenv.images.sources import minimal_image
 from agentenv.resolution.machines import resolve
-from tests.support import descendants, reap_orphans, start_python
+from tests.support import descendants, eventually, machine_of, reap_orphans, start_python
 
 pytestmark = pytest.mark.firecracker
+
+
+def proc_number(pid, file, label):
+    return int(re.search(rf"^{label}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.M)[1])
+
+
+@contextmanager
+def copying_no_base(machine):
+    """The trainer and this machine's Firecracker write far less than its memory holds."""
+
+    def written():
+        return sum(proc_number(pid, "io", "wchar") for pid in ("self", machine.process.pid))
+
+    base, before = 512 * os.fstat(machine._state.files["memory"].fileno()).st_blocks, written()
+    yield
+    assert 0 < written() - before < base / 4
+
+
+@pytest.fixture
+def no_collector():
+    """A snapshot that only the collector can free would be freed too late."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def overwrite(box, digit):
+    """In place, so that every snapshot has it in the same page."""
+    box.run(f"echo {digit} 1<>file")
+
+
+def test_only_firecracker_is_denied_huge_pages():
+    ours = proc_number("self", "status", "THP_enabled")
+    for backend, expected in ("firecracker", 0), ("namespace", ours):
+        with agentenv.Sandbox(backend=backend) as box:
+            assert proc_number(box._machine.process.pid, "status", "THP_enabled") == expected
+            assert proc_number("self", "status", "THP_enabled") == ours
+
+
+@pytest.mark.slow
+def test_a_fork_overwrites_the_last_ones_memory_only_when_nothing_uses_it(closing, no_collector):
+    box = closing(agentenv.Sandbox(backend="firecracker"))
+    overwrite(box, 1)
+    live = closing(box.fork()[0])
+    overwrite(box, 2)
+    held = box.snapshot()
+    overwrite(box, 3)
+    box.run("echo earlier >other")
+    box.fork()[0].close()
+    overwrite(box, 4)
+    with copying_no_base(box._machine):
+        last = closing(box.fork()[0])
+    overwrite(box, 5)
+    box.pause(), box.resume()
+
+    assert live.run("cat file").output == "1\n"
+    assert closing(agentenv.Sandbox(snapshot=held)).run("cat file").output == "2\n"
+    assert last.run("cat file other").output == "4\nearlier\n"
+    assert box.run("cat file other").output == "5\nearlier\n"
+
+
+@pytest.mark.slow
+def test_dense_grading_and_forks_of_envs_reuse_the_last_snapshots_memory(closing, no_collector):
+    task = agentenv.Task("", verify="echo 0.$(<file) >$REWARD_FILE", dense=True)
+    options = {"backend": "firecracker", "tasks": [task], "warm_spares": False}
+    envs = closing(agentenv.make_vec("Terminal-v0", 2, **options))
+    envs.reset()
+
+    def step(env_id, action):
+        envs.send([action], [env_id])
+        observations, rewards, *_ = envs.recv()
+        return observations[0], round(rewards[0], 1)
+
+    assert step(0, "echo 1 >file") == ("", 0.1)
+    with copying_no_base(machine_of(envs)):
+        assert step(0, "echo 3 1<>file") == ("", 0.2)
+
+    machines = envs.unwrapped._engine._executor._provisioner._machines
+    for _ in range(2):
+        eventually(lambda: len(machines) == 2)
+        with copying_no_base(machine_of(envs)):
+            envs.fork(0, [1])
+        assert step(1, "cat file; submit") == ("3\n", 0)
+        envs.reset(options={"reset_mask": np.array([False, True])})
+
+
+@pytest.mark.heavy
+def test_a_snapshot_that_is_interrupted_spoils_no_later_one(closing, monkeypatch):
+    box = closing(agentenv.Sandbox(backend="firecracker", mem_size_mib=192))
+    overwrite(box, 1)
+    box.snapshot()
+    overwrite(box, 2)
+    take = box._machine._vmm.pause_and_snapshot
+
+    def interrupted(*files, diff):
+        take(*files, diff=diff)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(box._machine._vmm, "pause_and_snapshot", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            box.snapshot()
+    assert closing(box.fork()[0]).run("cat file").output == "2\n"
 
 
 def test_the_shell_outlives_a_lost_connection():
@@ -103,6 +209,7 @@ def test_under_the_jailer_a_machine_does_all_that_it_otherwise_does(site, closin
     )
     (pid,) = descendants(box._machine.process.pid)
     assert f"Uid:\t{JAIL_USER}\t" in Path(f"/proc/{pid}/status").read_text()
+    assert proc_number(pid, "status", "THP_enabled") == 0
     assert not {"etc", "proc", "usr"} & set(os.listdir(f"/proc/{pid}/root"))
 
     box.run("kept=yes; echo before >file; sync")
@@ -114,6 +221,17 @@ def test_under_the_jailer_a_machine_does_all_that_it_otherwise_does(site, closin
     request = f"printf 'GET {site.url}/page HTTP/1.0\\r\\n\\r\\n' | tcp ${{http_proxy##*:}}"
     assert child.run(request).output.endswith("from the host")
     assert child.frame().tolist() == [0] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.heavy_when_emulated
+@needs_root
+def test_a_jail_never_gets_its_earlier_copy_of_a_reused_memory_file():
+    with agentenv.Sandbox(jailer=True) as box:
+        for digit in "12":
+            overwrite(box, digit)
+            with box.fork()[0] as child:
+                assert child.run("cat file").output == f"{digit}\n"
 
 
 @pytest.mark.slow

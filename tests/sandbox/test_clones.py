@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import subprocess
 import time
 
 import pytest
 
 import agentenv
-from agentenv._storage import sha256_of
+from agentenv._storage import memory_file, sha256_of
+from agentenv.backends.base import State
+from agentenv.backends.firecracker.diff_base import DiffBase
 from agentenv.images.sources import minimal_image
 from tests.support import AMPLE, descendants, eventually, is_running
 
@@ -156,6 +159,18 @@ def test_a_snapshot_from_another_cpu_or_firecracker_is_refused():
         with pytest.raises(agentenv.SnapshotError, match=f"another {what}: theirs"):
             agentenv.Sandbox(snapshot=snapshot)
         assert not descendants()
+
+
+def test_a_snapshots_memory_is_not_reused_while_a_child_process_has_it(closing):
+    state = State({"memory": (memory := memory_file("memory"))}, {})
+    memory.write(b"pages")
+    closing((base := DiffBase(memory)).file)
+    assert not base.reuse()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[memory.fileno()]):
+        del state
+        assert memory.closed
+        assert not base.reuse()
+    assert closing(base.reuse()).read() == b"pages"
 
 
 def test_saving_replaces_a_snapshot_and_nothing_else(tmp_path):
