@@ -34,18 +34,10 @@ class VmmDirectory:
         relative = self.path.relative_to(self._home.path)
         return os.fsencode(f"/proc/self/fd/{self._home.fd}/{relative}/{name}")
 
-    def start(self, arguments: list[str], log: int) -> Process:
-        return self._run([str(self.firecracker.path), *arguments], log, as_init=False)
-
-    def _run(self, argv: list[str], log: int, *, as_init: bool) -> Process:
-        """One huge page of Firecracker's own would double an idle machine's memory."""
+    def start(self, arguments: list[str], log: int, *, no_huge_pages: bool) -> Process:
+        argv = [str(self.firecracker.path), *arguments]
         return Process.start(
-            argv,
-            self.path,
-            log=log,
-            max_descriptors=_MAX_DESCRIPTORS,
-            as_init=as_init,
-            no_huge_pages=True,
+            argv, self.path, log=log, max_descriptors=_MAX_DESCRIPTORS, no_huge_pages=no_huge_pages
         )
 
     def provide(self, name: str, file: Path) -> None:
@@ -119,7 +111,7 @@ class Jail(VmmDirectory):
     def path(self) -> Path:
         return self._home.path / self.firecracker.path.name / self._name / "root"
 
-    def start(self, arguments: list[str], log: int) -> Process:
+    def start(self, arguments: list[str], log: int, *, no_huge_pages: bool) -> Process:
         flags = {
             "id": self._name,
             "exec-file": self.firecracker.path,
@@ -134,7 +126,14 @@ class Jail(VmmDirectory):
         ]
         # A change of user clears the parent-death signal. So a shell keeps it, as the jail's init.
         argv = ["/bin/sh", "-c", '"$@"; exit', "sh", *jailer, "--", *arguments]
-        return self._run(argv, log, as_init=True)
+        return Process.start(
+            argv,
+            self.path,
+            log=log,
+            max_descriptors=_MAX_DESCRIPTORS,
+            no_huge_pages=no_huge_pages,
+            as_init=True,
+        )
 
     def provide(self, name: str, file: Path) -> None:
         self._links.link(file, self.path / name)

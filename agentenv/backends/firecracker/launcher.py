@@ -49,21 +49,23 @@ class FirecrackerLauncher(Launcher):
             store.hold(spec.image, undo)
             self._resources = undo.pop_all()
 
-    def start_vmm(self) -> Vmm:
-        """A Firecracker process that has loaded nothing yet."""
+    def start_vmm(self, *, no_huge_pages: bool = False) -> Vmm:
+        """A Firecracker process that has loaded nothing yet. Huge pages make a boot quicker."""
+        place = self._firecracker, self._home, next(self._names)
+        jailer = self.spec.jailer
+        directory = Jail(*place, jailer, self._links) if jailer else VmmDirectory(*place)
+        return Vmm(directory, no_huge_pages=no_huge_pages)
+
+    def _vmm_for_restore(self) -> Vmm:
         with suppress(IndexError):
             if not (vmm := self._standby.pop()).process.has_exited():
                 return vmm
             vmm.close()
-        place = self._firecracker, self._home, next(self._names)
-        return Vmm(
-            Jail(*place, self.spec.jailer, self._links)
-            if self.spec.jailer
-            else VmmDirectory(*place)
-        )
+        # One huge page of Firecracker's own would double an idle machine's memory.
+        return self.start_vmm(no_huge_pages=True)
 
     def _start_pinned_vmm(self) -> Vmm:
-        vmm = self.start_vmm()
+        vmm = self._vmm_for_restore()
         try:
             for pid in process_tree(vmm.process.pid) if (cpus := self.next_cpus()) else ():
                 os.sched_setaffinity(pid, cpus)
@@ -76,7 +78,7 @@ class FirecrackerLauncher(Launcher):
         # A host that cannot start one says so at the next launch.
         with suppress(OSError, HostError):
             if not self._standby:
-                await in_thread(lambda: self._standby.append(self.start_vmm()))
+                await in_thread(lambda: self._standby.append(self._vmm_for_restore()))
 
     def clean_state(self) -> State:
         with self._template_lock:

@@ -36,7 +36,7 @@ def _refusal(method: str, path: str, complaint: str) -> MachineError:
 class Vmm:
     """A Firecracker process. It can load one snapshot, or boot one guest."""
 
-    def __init__(self, directory: VmmDirectory) -> None:
+    def __init__(self, directory: VmmDirectory, *, no_huge_pages: bool) -> None:
         self.directory = directory
         self.firecracker = directory.firecracker
         with ExitStack() as undo:
@@ -45,7 +45,8 @@ class Vmm:
             self._log, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             undo.callback(os.close, self._log)
             try:
-                self.process = directory.start(["--api-sock", _API, "--level", "Error"], writer)
+                arguments = ["--api-sock", _API, "--level", "Error"]
+                self.process = directory.start(arguments, writer, no_huge_pages=no_huge_pages)
             finally:
                 os.close(writer)
             undo.callback(self.process.close)
