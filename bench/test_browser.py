@@ -16,7 +16,7 @@ from miniwob.action import ActionTypes
 import agentenv
 from bench.test_memory import proportional_set_size
 
-ROUNDS, RESETS = 200, 15
+STEPS, RESETS = 50, 5
 
 # The two text boxes in turn, so that every step changes the picture and none ends the episode.
 POINTS = [(60, 88), (60, 140)]
@@ -53,7 +53,7 @@ def test_browser_step(benchmark):
 
     with make_ours(warm_spares=False) as env:
         env.reset(seed=0)
-        benchmark.pedantic(step, rounds=ROUNDS, warmup_rounds=10)
+        benchmark.pedantic(step, rounds=STEPS, warmup_rounds=10)
 
 
 def test_browser_step_of_selenium(benchmark, selenium_env):
@@ -67,7 +67,7 @@ def test_browser_step_of_selenium(benchmark, selenium_env):
         assert (seen["screenshot"].shape, terminated) == ((210, 160, 3), False)
 
     selenium_env.reset(seed=0)
-    benchmark.pedantic(step, rounds=ROUNDS, warmup_rounds=10)
+    benchmark.pedantic(step, rounds=STEPS, warmup_rounds=10)
 
 
 @pytest.mark.parametrize("spare", ["warm", "none"])

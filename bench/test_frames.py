@@ -9,7 +9,7 @@ from agentenv.backends.firecracker.host import Firecracker
 from bench.support import EMULATED
 from examples.frames import SHAPE, build_painter, paint, start_painter
 
-ROUNDS = 40 if EMULATED else 2000
+FRAMES = 5 if EMULATED else 700
 
 
 def test_frame_through_the_framebuffer(benchmark, backend):
@@ -24,7 +24,7 @@ def test_frame_through_the_framebuffer(benchmark, backend):
         if not box._machine.framebuffer.shared:
             pytest.skip("The shared framebuffer needs Firecracker 1.14 or later.")
         start_painter(box, build_painter())
-        benchmark.pedantic(draw_and_look, rounds=ROUNDS, warmup_rounds=5)
+        benchmark.pedantic(draw_and_look, rounds=FRAMES, warmup_rounds=3)
 
 
 def test_frame_through_the_stream(benchmark, backend, monkeypatch):
@@ -39,4 +39,4 @@ def test_frame_through_the_stream(benchmark, backend, monkeypatch):
         paint(box, 7)
         framebuffer = box._machine.framebuffer
         framebuffer.shared = False
-        benchmark.pedantic(look, rounds=ROUNDS, warmup_rounds=5)
+        benchmark.pedantic(look, rounds=FRAMES, warmup_rounds=3)

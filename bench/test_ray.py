@@ -14,6 +14,6 @@ def test_ls_steps_through_ray(benchmark):
     ray = pytest.importorskip("ray")
     try:
         with vector_env("ray", 64) as envs:
-            time_steps(benchmark, envs, "ls /", batches=2)
+            time_steps(benchmark, envs, "ls /", batches=2, settle_seconds=2)
     finally:
         ray.shutdown()

@@ -1,7 +1,8 @@
-"""Resets and forks. Each is timed to the reply of the new machine's first command."""
+"""Resets. Each is timed to the reply of the new machine's first command."""
 
 import itertools
-from contextlib import ExitStack, closing
+import os
+from contextlib import closing
 
 import pytest
 
@@ -15,7 +16,18 @@ from agentenv.config import VmConfig
 from agentenv.resolution.machines import resolve
 from bench.baselines.bubblewrap import BubblewrapEnv
 from bench.baselines.plain_firecracker import PlainMachine
-from bench.support import PLAIN, rounds, think, vector_env
+from bench.support import (
+    EMULATED,
+    PLAIN,
+    builtin_task,
+    repetitions,
+    settle,
+    spares_of,
+    think,
+    time_slow_starts,
+    time_starts,
+    vector_env,
+)
 
 
 def time_resets(benchmark, env, backend, seeds=None):
@@ -25,7 +37,7 @@ def time_resets(benchmark, env, backend, seeds=None):
 
     with env:
         benchmark.pedantic(
-            reset, setup=lambda: think(backend), rounds=rounds(backend), warmup_rounds=3
+            reset, setup=lambda: think(backend), rounds=repetitions(), warmup_rounds=2
         )
 
 
@@ -39,26 +51,47 @@ def test_reset_with_no_spare(benchmark, backend):
 
 
 def test_reset_with_an_unexpected_seed(benchmark, backend):
-    task = next(task for task in agentenv.builtin_tasks() if task.name == "sum-column")
-    env = agentenv.make("Terminal-v0", backend=backend, tasks=[task])
+    env = agentenv.make("Terminal-v0", backend=backend, tasks=[builtin_task("sum-column")])
     time_resets(benchmark, env, backend, seeds=itertools.count())
+
+
+def wait_for_spares(envs, trainer):
+    spares = spares_of(envs)
+    assert len(spares) == getattr(envs, "num_envs", 1)
+    for spare in spares:
+        while trainer == "busy" and not spare.done:
+            continue
+        spare.result()
 
 
 @pytest.mark.parametrize("trainer", ["idle", "busy"])
 def test_spare(benchmark, trainer):
     """From a reset until the next spare is ready, while the trainer sleeps or runs pure Python."""
-    task = next(task for task in agentenv.builtin_tasks() if task.name == "sum-column")
 
     def make_spare():
         env.reset()
-        spare = env.unwrapped._engine._slots[0].spare.future
-        while trainer == "busy" and not spare.done:
-            continue
-        spare.result()
+        wait_for_spares(env, trainer)
 
-    with agentenv.make("Terminal-v0", backend="namespace", tasks=[task]) as env:
+    with agentenv.make(
+        "Terminal-v0", backend="namespace", tasks=[builtin_task("sum-column")]
+    ) as env:
+        benchmark.pedantic(make_spare, setup=lambda: think("namespace"), rounds=40, warmup_rounds=3)
+
+
+@pytest.mark.parametrize("trainer", ["idle", "busy"])
+def test_spares(benchmark, trainer):
+    """The same for many envs, from when their reset returns."""
+    size = 64
+
+    def play_and_reset():
+        assert envs.step(["echo x"] * size)[0] == ("x\n",) * size
+        settle(envs, 0.2)
+        envs.reset()
+
+    with vector_env("agentenv", size) as envs:
+        envs.reset()
         benchmark.pedantic(
-            make_spare, setup=lambda: think("namespace"), rounds=100, warmup_rounds=3
+            lambda: wait_for_spares(envs, trainer), setup=play_and_reset, rounds=5, warmup_rounds=1
         )
 
 
@@ -67,7 +100,7 @@ def test_step_after_thinking(benchmark, backend):
     with agentenv.make("Terminal-v0", backend=backend, **PLAIN) as env:
         env.reset()
         benchmark.pedantic(
-            lambda: env.step("echo x"), setup=lambda: think(backend), rounds=rounds(backend)
+            lambda: env.step("echo x"), setup=lambda: think(backend), rounds=repetitions()
         )
 
 
@@ -81,17 +114,6 @@ def launcher():
         yield launcher
 
 
-def time_starts(benchmark, start, count, backend="firecracker"):
-    """Times `start(stack)`. What it puts on the stack is torn down off the clock."""
-    with ExitStack() as stack:
-
-        def setup():
-            stack.close()
-            think(backend)
-
-        benchmark.pedantic(lambda: start(stack), setup=setup, rounds=count, warmup_rounds=1)
-
-
 @pytest.mark.firecracker
 def test_reset_of_the_plain_client(benchmark, launcher):
     state = launcher.clean_state()
@@ -101,7 +123,7 @@ def test_reset_of_the_plain_client(benchmark, launcher):
         machine = stack.enter_context(closing(PlainMachine(find_firecracker().path, *paths)))
         assert machine.run("echo x") == "x\n"
 
-    time_starts(benchmark, start, rounds("firecracker"))
+    time_starts(benchmark, start, repetitions())
 
 
 @pytest.mark.firecracker
@@ -114,34 +136,37 @@ def test_cold_boot(benchmark, launcher, tmp_path):
         channel.require(lib.WIRE_START)
         assert channel.require(lib.WIRE_RUN, b"echo x").text == "x\n"
 
-    time_starts(benchmark, start, 5)
+    time_slow_starts(benchmark, start)
 
 
-def test_fork_of_8(benchmark, backend):
-    def fork(stack):
-        for child in list(map(stack.enter_context, box.fork(8))):
-            assert child.run("echo $word").output == "x\n"
-
-    with agentenv.Sandbox(backend=backend) as box:
-        box.run("word=x; seq 10000 >file")
-        time_starts(benchmark, fork, rounds(backend) // 4, backend)
-    benchmark.extra_info["count"] = 8
-
-
-@pytest.mark.parametrize("system", ["agentenv", "bubblewrap-async"])
-def test_sustained_resets(benchmark, system):
-    size, batches = 16, 60
-
-    def reset_until_closed(envs):
+def time_sustained_resets(benchmark, system, size, batches, **options):
+    def reset_until_closed():
         for _ in range(batches):
             envs.reset()
             assert envs.step(["echo x"] * size)[0] == ("x\n",) * size
         envs.close()
 
-    with ExitStack() as stack:
-
-        def setup():
-            return [stack.enter_context(vector_env(system, size))], {}
-
-        benchmark.pedantic(reset_until_closed, setup=setup, rounds=5)
+    with vector_env(system, size, **options) as envs:
+        benchmark.pedantic(reset_until_closed)
     benchmark.extra_info["count"] = size * batches
+
+
+@pytest.mark.parametrize("system", ["agentenv", "bubblewrap-async"])
+def test_sustained_resets(benchmark, system):
+    time_sustained_resets(benchmark, system, 16, 60)
+
+
+def test_sustained_resets_with_no_recycling(benchmark):
+    time_sustained_resets(benchmark, "agentenv", 16, 60, recycle=False)
+
+
+def test_sustained_resets_of_a_task(benchmark):
+    time_sustained_resets(benchmark, "agentenv", 16, 30, tasks=[builtin_task("sum-column")])
+
+
+@pytest.mark.firecracker
+def test_sustained_resets_on_firecracker(benchmark):
+    """With no spares, so that each machine is started on the clock, and no other is."""
+    size, batches = (4, 3) if EMULATED else (4 * len(os.sched_getaffinity(0)), 30)
+    options = {"backend": "firecracker", "warm_spares": False}
+    time_sustained_resets(benchmark, "agentenv", size, batches, **options)

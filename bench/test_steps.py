@@ -1,4 +1,4 @@
-"""Steps on the namespace backend, where the cost is ours and not a hypervisor's."""
+"""Steps, mostly on the namespace backend, where the cost is ours and not a hypervisor's."""
 
 import random
 import time
@@ -6,25 +6,25 @@ import time
 import pytest
 
 import agentenv
-from bench.support import EMULATED, PLAIN, vector_env
+from bench.support import EMULATED, settle, vector_env
 
 SYSTEMS = ["agentenv", "bubblewrap-async", "bubblewrap-sync"]
 
 
-def time_steps(benchmark, envs, command, batches):
+def time_steps(benchmark, envs, command, batches, settle_seconds=0.5):
     actions = [command] * envs.num_envs
     envs.reset()
     assert not envs.step(actions)[4]["exit_code"].any()
-    time.sleep(20 if EMULATED else 2)  # Spares are still being made.
+    settle(envs, settle_seconds)
 
     def step():
         for _ in range(batches):
             envs.step(actions)
 
-    cpu, count = time.process_time(), 20
+    cpu, count = time.process_time(), 3 if EMULATED else 10
     benchmark.pedantic(step, rounds=count)
-    benchmark.extra_info["count"] = batches * envs.num_envs
-    benchmark.extra_info["trainer_cpu"] = (time.process_time() - cpu) / count
+    benchmark.extra_info["count"] = steps = batches * envs.num_envs
+    benchmark.extra_info["trainer_cpu"] = (time.process_time() - cpu) / (count * steps)
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
@@ -47,8 +47,16 @@ def test_echo_steps_by_size(benchmark, size):
 
 @pytest.mark.firecracker
 def test_echo_steps_on_firecracker(benchmark):
-    with agentenv.make_vec("Terminal-v0", 4, backend="firecracker", **PLAIN) as envs:
+    with vector_env("agentenv", 4, backend="firecracker") as envs:
         time_steps(benchmark, envs, "echo x", batches=16)
+
+
+def test_round_trip(benchmark, backend):
+    def run():
+        assert box.run("echo x").output == "x\n"
+
+    with agentenv.Sandbox(backend=backend) as box:
+        benchmark.pedantic(run, rounds=100 if EMULATED else 2000, warmup_rounds=5)
 
 
 @pytest.mark.parametrize("style", ["recv", "lockstep"])
@@ -74,6 +82,6 @@ def test_steps_with_stragglers(benchmark, style):
 
     with vector_env("agentenv", size) as envs:
         envs.reset()
-        time.sleep(2)
-        benchmark.pedantic({"recv": recv, "lockstep": lockstep}[style], rounds=3)
+        settle(envs)
+        benchmark.pedantic({"recv": recv, "lockstep": lockstep}[style])
     benchmark.extra_info["count"] = steps

@@ -8,24 +8,29 @@ import secrets
 import select
 import shlex
 import subprocess
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 
 from agentenv import AnyText
 
-_TIMEOUT = 10
+_TIMEOUT = 60
 _LINKS = [name for name in ("/bin", "/lib", "/lib64") if os.path.exists(name)]
-_COMMAND = [
-    *shlex.split("bwrap --unshare-all --die-with-parent --new-session --ro-bind /usr /usr"),
+_HOST_MOUNTS = (
+    *shlex.split("--ro-bind /usr /usr --tmpfs /app"),
     *(word for name in _LINKS for word in ("--symlink", f"usr{name}", name)),
-    *shlex.split("--proc /proc --dev /dev --tmpfs /tmp --tmpfs /app --chdir /app"),
-    *shlex.split("bash --norc --noprofile"),
-]
+)
 
 
 class BubblewrapEnv(gymnasium.Env[str, str]):
-    def __init__(self) -> None:
+    def __init__(self, mounts: Sequence[str] = _HOST_MOUNTS) -> None:
+        self._command = [
+            *shlex.split("bwrap --unshare-all --die-with-parent --new-session"),
+            *mounts,
+            *shlex.split("--proc /proc --dev /dev --tmpfs /tmp --chdir /app"),
+            *shlex.split("bash --norc --noprofile"),
+        ]
         self.observation_space, self.action_space = AnyText(), AnyText()
         self._marker = secrets.token_hex(4)  # Short, since bash reads a pipe a byte at a time.
         self._shells: list[subprocess.Popen[bytes]] = []
@@ -36,7 +41,7 @@ class BubblewrapEnv(gymnasium.Env[str, str]):
         self._end_shells(keep_unreaped=1)
         environment = {"PATH": "/usr/bin:/bin", "LC_CTYPE": "C.UTF-8"}
         shell = subprocess.Popen(
-            _COMMAND,
+            self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
