@@ -8,6 +8,7 @@ TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
 # On the emulated host, importing every test module and plug-in would take a minute.
 marked = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m "$(1)" \
 	$$($(PYTEST) --collect-only -qq -m "$(1)" | grep -o '^tests/[^:]*')
+saved_as = --benchmark-json=.benchmarks/$(1).json --benchmark-columns=median,rounds
 IMAGES := image-data image-browser image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
@@ -19,6 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo demo-emulated dist quick test test-all test-heavy fuzz soak bench lint format clean
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
+.PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
 .PHONY: images test-installs test-portability $(IMAGES)
 
 build: .venv/built
@@ -92,12 +94,29 @@ soak: .venv/dev
 	$(BIN)/python -m bench.soak namespace 100000
 	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
 
-bench: image-browser
-	$(BIN)/pip install --quiet --editable '.[ray]'
-	@rm -rf .benchmarks && mkdir .benchmarks
-	tools/loopback-only $(PYTEST) bench -m "not firecracker" --benchmark-json=.benchmarks/namespace.json
-	tools/with-firecracker $(PYTEST) bench -m firecracker --benchmark-json=.benchmarks/firecracker.json
-	$(BIN)/python -m bench.report .benchmarks
+bench:
+	$(MAKE) measure-namespace
+	$(MAKE) measure-firecracker
+	$(MAKE) bench-docs
+
+bench-namespace bench-firecracker: bench-%: measure-%
+	$(BIN)/python -m bench.report .benchmarks --backend $*
+
+bench-docs: .venv/dev
+	$(BIN)/python -m bench.report .benchmarks --write
+
+measure-namespace: image-browser image-python
+	$(BIN)/pip install --quiet 'agentenv-microvm[ray]'
+	$(BIN)/python -m bench.inputs
+	@mkdir -p .benchmarks && rm -f .benchmarks/namespace.json
+	tools/loopback-only $(PYTEST) bench -m "not firecracker" $(call saved_as,namespace)
+
+# As in `marked`, the emulated host imports only what it needs.
+measure-firecracker: image-python
+	@mkdir -p .benchmarks && rm -f .benchmarks/firecracker.json
+	tools/with-firecracker env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout \
+		-p pytest_benchmark.plugin -m firecracker $(call saved_as,firecracker) \
+		$$($(PYTEST) bench --collect-only -qq -m firecracker | grep -o '^bench/[^:]*')
 
 lint: .venv/dev
 	$(BIN)/ruff check

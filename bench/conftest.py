@@ -5,7 +5,35 @@ import pytest
 
 import agentenv
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
+from bench import targets
+from bench.results import ROUNDS, parse_name
 from bench.support import EMULATED
+
+_not_measured = {}
+
+
+@pytest.fixture(autouse=True, params=range(1, ROUNDS + 1), ids="round{}".format)
+def round_number(request):
+    return request.param
+
+
+@pytest.fixture(params=["namespace", pytest.param("firecracker", marks=pytest.mark.firecracker)])
+def backend(request):
+    return request.param
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Benchmarks that are compared take turns, since a host's speed drifts. Others run once."""
+    waiting = {parse_name(item.name): item for item in items}
+    turns = [
+        (name, number)
+        for names in targets.compared_together(targets.read())
+        for number in range(1, ROUNDS + 1)
+        for name in names
+    ]
+    compared = [waiting.pop(turn) for turn in turns if turn in waiting]
+    items[:] = compared + [item for (_, number), item in waiting.items() if number == 1]
 
 
 def pytest_runtest_setup(item):
@@ -18,12 +46,19 @@ def pytest_runtest_setup(item):
         pytest.skip("This baseline needs bubblewrap.")
 
 
+def pytest_runtest_logreport(report):
+    name, _ = parse_name(report.nodeid.partition("::")[2])
+    if report.failed:  # Its times are saved all the same, if the clock had stopped by then.
+        _not_measured[name] = "The benchmark failed."
+    elif report.skipped:
+        _not_measured.setdefault(name, report.longrepr[2].removeprefix("Skipped: "))
+
+
+def pytest_benchmark_update_json(output_json):
+    output_json["not_measured"] = _not_measured
+
+
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info["emulated"] = EMULATED
     with suppress(agentenv.HostError):
         machine_info["firecracker"] = find_firecracker().release
-
-
-@pytest.fixture(params=["namespace", pytest.param("firecracker", marks=pytest.mark.firecracker)])
-def backend(request):
-    return request.param

@@ -1,105 +1,91 @@
-"""Turns a run's pytest-benchmark files into a table against the targets, and a chart.
+"""Prints the saved results of the benchmarks, and writes them into the docs."""
 
-python -m bench.report FOLDER
-"""
-
-import json
-import statistics
-import sys
-import tomllib
+import argparse
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from matplotlib.figure import Figure
+from bench import chart, tables, targets
+from bench.results import BACKENDS, Comparison, Results
 
+ROOT = Path(__file__).parents[1]
+PAGES = ("README.md", "docs/performance.md")
 
-class Comparison(NamedTuple):
-    measure: str
-    ours: str
-    baseline: str
-    baseline_name: str
-    target: float
-    unit: str = "time"  # or "rate", or "cpu"
+_BLOCK = re.compile(r"(<!-- bench/report\.py: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def read_targets() -> dict[str, list[Comparison]]:
-    tables = tomllib.loads(Path(__file__).with_name("targets.toml").read_text())
-    return {backend: [Comparison(**row) for row in rows] for backend, rows in tables.items()}
+def backend_of(block: str) -> str:
+    return "firecracker" if block.startswith("firecracker") else "namespace"
 
 
-def cost(result: dict[str, Any], unit: str) -> float:
-    """Seconds for one reset, step, child or frame."""
-    extra = result["extra_info"]
-    total = extra["trainer_cpu"] if unit == "cpu" else result["stats"]["median"]
-    return float(total / extra.get("count", 1))
+def sections(results: Results, rows: targets.Tables) -> dict[str, str]:
+    """The blocks of the performance page, by the names in their markers."""
+    blocks = {f"{backend}-host": tables.host(results, backend) for backend in BACKENDS}
+    for name, table in rows.items():
+        render = tables.figures if name.endswith("-figures") else tables.comparisons
+        blocks[name] = render(results, table)
+    return blocks | {"firecracker-counts": tables.counts(results)}
 
 
-def show(seconds: float, unit: str = "time") -> str:
-    if unit == "rate":
-        return f"{1 / seconds:,.0f}/s"
-    scale, name = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {name}"
+def summary(results: Results, rows: targets.Tables) -> str:
+    every_row = [row for table in rows.values() for row in table]
+    parts = [
+        tables.host(results, "namespace"),
+        tables.comparisons(results, [row for row in every_row if row.in_readme], with_rounds=False),
+        tables.score([results.compare(row) for row in every_row if row.has_target]),
+    ]
+    if results.is_emulated("firecracker"):
+        parts[-1] += " Firecracker has been timed only under emulation."
+    return "\n\n".join(parts)
 
 
-def other_figures(results: dict[str, Any]) -> list[str]:
-    lines = []
-    for name, result in results.items():
-        extra, times = result["extra_info"], result["stats"]["data"]
-        if "pss" in extra:
-            memory = [f"{extra[key] / 2**20:.1f} MiB" for key in ("pss", "host_memory")]
-            lines.append(f"| {name} | PSS {memory[0]}; with the kernel's share {memory[1]} |")
-        elif "count" in extra:
-            each = cost(result, "time")
-            lines.append(f"| {name} | {show(each)} each, {show(each, 'rate')} |")
-        else:
-            p99 = statistics.quantiles(times, n=100, method="inclusive")[-1]
-            lines.append(f"| {name} | p50 {show(statistics.median(times))}, p99 {show(p99)} |")
-    return ["| Benchmark | Result |", "|---|---|", *lines]
+def bars(results: Results, rows: targets.Tables) -> dict[str, Comparison]:
+    def label(row: targets.Row, backend: str) -> str:
+        where = f"{backend}, emulated" if results.is_emulated(backend) else backend
+        return f"{row.measure}, against {row.baseline_name} ({where})"
+
+    return {
+        label(row, backend_of(name)): results.compare(row)
+        for name, table in rows.items()
+        for row in table
+        if row.at_least or row.at_most
+    }
 
 
-def draw(bars: list[tuple[str, float, float]], target: Path) -> None:
-    labels, ratios, targets = zip(*reversed(bars), strict=True)
-    figure = Figure(figsize=(9, 0.38 * len(bars) + 1.2), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2a7f62" if r >= t else "#c9822b" for r, t in zip(ratios, targets, strict=True)]
-    axes.barh(labels, ratios, color=colours, log=True)
-    axes.scatter(targets, labels, marker="|", s=300, color="black", label="target", zorder=3)
-    for label, ratio, goal in zip(labels, ratios, targets, strict=True):
-        axes.text(max(ratio, goal) * 1.08, label, f"{ratio:.3g}x", va="center")
-    axes.set_xlim(0.3, 2 * max(*ratios, *targets))
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel("Times faster than the baseline (green: target met)")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False, markerscale=0.6)
-    figure.savefig(target, dpi=100)
+def fill(page: str, blocks: Mapping[str, str]) -> str:
+    """Blank lines keep a table apart from the markers, or Markdown would not render it."""
+    return _BLOCK.sub(lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}", page)
 
 
-def main(folder: Path) -> None:
-    bars = []
-    for backend, comparisons in read_targets().items():
-        if not (path := folder / f"{backend}.json").exists() or not path.stat().st_size:
-            continue
-        run = json.loads(path.read_text())
-        results = {result["name"].removeprefix("test_"): result for result in run["benchmarks"]}
-        title = f"{backend}, emulated" if run["machine_info"]["emulated"] else backend
-        print(
-            f"\n## {title}\n\n| Measure | agentenv | Baseline | Ratio | Target |\n"
-            "|---|---|---|---|---|"
-        )
-        for row in comparisons:
-            if row.ours in results and row.baseline in results:
-                ours, theirs = (cost(results[name], row.unit) for name in (row.ours, row.baseline))
-                verdict = "met" if theirs / ours >= row.target else "**missed**"
-                print(
-                    f"| {row.measure} | {show(ours, row.unit)} "
-                    f"| {show(theirs, row.unit)} ({row.baseline_name}) "
-                    f"| {theirs / ours:.3g}x | {row.target:.2g}x, {verdict} |"
-                )
-                label = f"{row.measure} vs {row.baseline_name} ({title})"
-                bars.append((label, theirs / ours, row.target))
-        print("", *other_figures(results), sep="\n")
-    draw(bars, folder / "chart.png")
+def write_docs(results: Results, rows: targets.Tables, root: Path) -> None:
+    blocks = sections(results, rows) | {"summary": summary(results, rows)}
+    pages = {root / name: (root / name).read_text() for name in PAGES}
+    marked = {found[2] for page in pages.values() for found in _BLOCK.finditer(page)}
+    if unmatched := marked ^ blocks.keys():
+        raise SystemExit(f"These lack a marker or a table: {', '.join(sorted(unmatched))}")
+    for path, page in pages.items():
+        path.write_text(fill(page, blocks))
+    chart.draw(bars(results, rows), root / "docs/performance.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds namespace.json and firecracker.json")
+    parser.add_argument("--backend", choices=BACKENDS, help="print only this one's figures")
+    parser.add_argument("--write", action="store_true", help="also rewrite the docs")
+    arguments = parser.parse_args()
+
+    results, rows = Results(arguments.folder), targets.read()
+    if not results.runs:
+        parser.error(f"{arguments.folder} holds no results: run `make bench`")
+    for backend in [arguments.backend] if arguments.backend else BACKENDS:
+        blocks = [
+            text for name, text in sections(results, rows).items() if backend_of(name) == backend
+        ]
+        print(f"\n## {backend}", *blocks, sep="\n\n")
+    if arguments.write:
+        write_docs(results, rows, ROOT)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()
