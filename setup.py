@@ -44,14 +44,16 @@ def make(target: Path, inputs: list[Path], *arguments: str | Path) -> Path:
 def build_guest_agent(temporary: Path) -> Path:
     folder = temporary / hashlib.sha256(repr([COMPILER, FLAGS]).encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
-    source = Path("csrc/preload/crash_report.c")
+    sources = sorted(Path("csrc/preload").glob("*.c"))
     # Nothing that ties it to this C library: it is loaded by the image's bash.
     flags = ["-shared", "-fPIC", "-s", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]
-    library = make(folder / "crash_report.so", [source], *flags, source)
+    library = make(
+        folder / "preload.so", [*sources, *headers("csrc", "csrc/preload")], *flags, *sources
+    )
 
     def compile_one(source: Path) -> Path:
         inputs = [source, library, *headers("csrc", "csrc/guest")]
-        embedded = f'-DCRASH_REPORT_LIBRARY="{library}"'
+        embedded = f'-DPRELOAD_LIBRARY="{library}"'
         return make(folder / f"{source.stem}.o", inputs, embedded, "-c", source)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as workers:

@@ -7,15 +7,15 @@
 #include <sys/types.h>
 
 #include "../common.h"
+#include "../preload/protocol.h"
 #include "../syscalls.h"
 #include "../wire.h"
 
 #define WORKDIR "/app"
 #define TOOLS_DIR "/dev/agentenv" /* on PATH, so its only files are commands */
 #define INTERNAL_DIR TOOLS_DIR "/internal"
-#define ACTION_PATH INTERNAL_DIR "/action"
 #define SCRIPT_PATH INTERNAL_DIR "/script"
-#define CRASH_REPORT_PATH INTERNAL_DIR "/crash_report.so"
+#define PRELOAD_PATH INTERNAL_DIR "/preload.so"
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
@@ -250,19 +250,28 @@ int make_read_only(const char *paths, size_t length); /* each NUL-ended */
 struct prompts {
     int pipe;
     bool arrived; /* a prompt, with no mark after it */
+    bool in_loop; /* The last one was the loop's. */
     int status;
     unsigned last_job, mark;
+    bool allows_loop;
     bool inherits_traps; /* `set -T`, by which a DEBUG trap reaches into an action */
     char partial[48];
     size_t partial_length;
 };
 void prompts_read(struct prompts *prompts);
 
+/* loop.c */
+int loop_open(void); /* returns the shell's end, which stays ours too */
+bool loop_can_carry(size_t length);
+void loop_send(const char *action, size_t length); /* which is NUL-ended */
+void loop_end(void);
+bool loop_take_back(void); /* whether a message was still unread */
+
 /* shell_start.c */
 enum { BASH_ABORT_SIGNAL = 64 };
 struct shell_start {
     bool reads_startup_files;
-    int commands, output, prompts, action_file;
+    int commands, output, prompts, action_file, loop;
     /* shell_spawn sets the rest. The shell is to get two lines, and then `setup` as an action. */
     bool is_bash;
     const char *prologue, *startup, *setup;

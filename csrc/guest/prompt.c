@@ -1,7 +1,7 @@
 /* Reads the shell's prompts, which come on a pipe of their own so that no output can pass for one.
  *
- * A prompt is "\036STATUS LAST_JOB FLAGS\037", and a mark that we had the shell echo is
- * "\036#NUMBER\037". All else on the pipe is the shell's chatter. */
+ * A prompt is "\036STATUS LAST_JOB FLAGS\037", or from the loop "\036>STATUS\037". A mark that we
+ * had the shell echo is "\036#NUMBER\037". All else on the pipe is the shell's chatter. */
 #include "agent.h"
 
 static void parse(struct prompts *prompts)
@@ -13,11 +13,18 @@ static void parse(struct prompts *prompts)
         prompts->arrived = false;
         return;
     }
+    if (*text == '>') {
+        prompts->status = atoi(text + 1);
+        prompts->arrived = prompts->in_loop = true;
+        return;
+    }
     int status = (int)strtol(text, &rest, 10);
     if (rest != text && *rest == ' ') {
         prompts->status = status;
         prompts->last_job = (unsigned)strtoul(rest, NULL, 10);
         prompts->inherits_traps = strchr(rest, 'T');
+        prompts->allows_loop = !strpbrk(rest, FLAGS_WITHOUT_LOOP);
+        prompts->in_loop = false;
         prompts->arrived = true;
     }
 }

@@ -31,10 +31,10 @@ static const char *const links[][2] = {
 };
 
 /* The build names the library's file. */
-extern const char crash_report[], crash_report_end[];
+extern const char preload[], preload_end[];
 __asm__(".pushsection .rodata\n"
-        "crash_report: .incbin \"" CRASH_REPORT_LIBRARY "\"\n"
-        "crash_report_end:\n"
+        "preload: .incbin \"" PRELOAD_LIBRARY "\"\n"
+        "preload_end:\n"
         ".popsection");
 
 static int bind_device(const char *name)
@@ -54,8 +54,8 @@ static int install_tools(void)
     ssize_t sent;
     while ((sent = sendfile(copy, self, NULL, WIRE_CHUNK)) > 0)
         continue;
-    scoped_fd int library = open("." CRASH_REPORT_PATH, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
-    if (sent || write_all(library, crash_report, (size_t)(crash_report_end - crash_report)))
+    scoped_fd int library = open("." PRELOAD_PATH, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
+    if (sent || write_all(library, preload, (size_t)(preload_end - preload)))
         return fail("install the guest's tools");
     return 0;
 }

@@ -23,7 +23,8 @@ static const char bash_startup[] = "{ __start=$PWD; alias readonly='declare -g';
 
 /* Only the shell itself loads our library. */
 static const char bash_prologue[] =
-    "LD_PRELOAD=${LD_PRELOAD#" CRASH_REPORT_PATH ":}; [[ $LD_PRELOAD ]] || unset LD_PRELOAD\n";
+    "LD_PRELOAD=${LD_PRELOAD#" PRELOAD_PATH ":}; [[ $LD_PRELOAD ]] || unset LD_PRELOAD;"
+    " enable -f " PRELOAD_PATH " " LOOP_BUILTIN "\n";
 
 /* The trap waits until the foreground command has died. A SIGINT sent while it still ran would
  * make bash go on to the next command, unless that very signal had killed it. Outside an action the
@@ -59,7 +60,7 @@ static void exec_shell(const struct shell_start *start, const char *path)
     /* Without it, bash looks the user up. */
     snprintf(shell_variable, sizeof shell_variable, "SHELL=%s", path);
     environment_put(environment, shell_variable);
-    snprintf(preload_variable, sizeof preload_variable, "LD_PRELOAD=" CRASH_REPORT_PATH ":%s",
+    snprintf(preload_variable, sizeof preload_variable, "LD_PRELOAD=" PRELOAD_PATH ":%s",
              environment_get(environment, "LD_PRELOAD"));
     if (start->is_bash)
         environment_put(environment, preload_variable);
@@ -69,6 +70,10 @@ static void exec_shell(const struct shell_start *start, const char *path)
         *(words += 2) = basename(program);
     if (container_enter(profile_directory()))
         return;
+    if (start->is_bash) { /* Without them there is no loop, and no more. */
+        dup2(start->prompts, LOOP_PROMPTS_FD);
+        dup2(start->loop, LOOP_ACTIONS_FD);
+    }
     if (dup2(start->commands, 0) >= 0 && dup2(start->output, 1) >= 0 &&
         dup2(start->prompts, 2) >= 0 && dup2(start->action_file, SCRIPT_FD) >= 0)
         execve(*user ? AS_USER_PATH : path, words, environment);

@@ -2,7 +2,7 @@
  *
  * An interactive bash reports a crash only with job control, and that would also put a notice into
  * some later output for each background job that ends. This makes the one report without the other.
- * It is linked to no C library, and so takes whichever one bash uses. */
+ */
 #include <errno.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -11,10 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* bash exports these for its loadable builtins. */
-#define FROM_BASH extern __attribute__((weak))
-FROM_BASH int interactive_shell, job_control;
-FROM_BASH pid_t last_made_pid, last_asynchronous_pid;
+#include "bash.h"
 
 /* bash's own rule: the last process of a foreground pipeline, and not for these two signals. */
 static bool lacks_report(pid_t child, int signal)
