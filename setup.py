@@ -79,7 +79,7 @@ def extension(name: str, *c_files: str) -> Extension:
 
 
 EXTENSIONS = [
-    extension("batch", "mux", "link"),
+    extension("batch", "mux", "link", "kernel"),
     extension(
         "jobs",
         "job",

@@ -26,7 +26,7 @@ enum {
 enum wire_op {
     WIRE_HELLO = 1,  /* wire_hello. Replies with WIRE_VERSION as its status. */
     WIRE_START = 2,  /* NUL-ended read-only paths. Replaces the policy's container and its shell. */
-    WIRE_RUN = 3,    /* An action for the lasting shell. Replies with its output. */
+    WIRE_RUN = 3,    /* An action for the lasting shell. Replies with its output. See mailbox.h. */
     WIRE_CANCEL = 4, /* Ends a running action early. The only op with no reply. */
     WIRE_SCRIPT = 5, /* A script, run outside the policy's container; arg is the seed. */
     WIRE_VERIFY = 6, /* Likewise. The reply ends with its arg bytes of reward file. */
@@ -56,6 +56,9 @@ enum wire_op {
 
 /* WIRE_START's arg. Its reply has WIRE_SHELL_LOST if the start-up files had to be skipped. */
 enum { WIRE_START_NO_STARTUP_FILES = 1 };
+
+/* WIRE_RUN's arg. */
+enum { WIRE_RUN_MAILBOX = 1 };
 
 enum wire_flag {
     WIRE_FAILED = 1, /* The payload says why, and the status is an errno. */

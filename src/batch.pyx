@@ -77,10 +77,10 @@ cdef class Batch(SlotTable):
             raise IndexError(f"no env {env_id}")
         return &self.mux.slots[env_id].link
 
-    def attach(self, uint32_t env_id, int fd):
-        """Take over a machine's channel, until `detach`."""
+    def attach(self, uint32_t env_id, int fd, bint shares_memory):
+        """Take over a machine's channel, until `detach`. Its guest agent may share our memory."""
         self.detach(env_id)
-        check(mux_attach(&self.mux, env_id, fd))
+        check(mux_attach(&self.mux, env_id, fd, shares_memory and self.action_op == WIRE_RUN))
 
     def detach(self, uint32_t env_id):
         cdef link *link = self.link_of(env_id)

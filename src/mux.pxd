@@ -43,8 +43,9 @@ cdef extern from "host/mux.h" nogil:
 
     int mux_open(mux *mux, size_t size)
     void mux_close(mux *mux)
-    int mux_attach(mux *mux, uint32_t slot, int fd)
+    int mux_attach(mux *mux, uint32_t slot, int fd, bint shares_memory)
     void mux_detach(mux *mux, uint32_t slot)
     void mux_submit(mux *mux, uint32_t slot, const char *payload, char *output, int timeout_ms)
     int mux_wait(mux *mux, size_t count, int64_t deadline)
+    void mux_close_mailboxes(mux *mux)
     void mux_wake(mux *mux)

@@ -195,8 +195,12 @@ cdef class SlotTable:
         return 0
 
     def fileno(self):
-        """Readable when `wait` has something to do, but for a machine that has fallen silent."""
+        """Readable when `wait` has something to do, but for a machine that has fallen silent.
+
+        Ask again after each `send`.
+        """
         self.check_available()
+        mux_close_mailboxes(&self.mux)
         return self.mux.poller
 
     def watched(self, int64_t ms):

@@ -95,6 +95,8 @@ class Machine(abc.ABC):
     A launcher only allots it. Its first `execute` starts it, in the same job as those calls.
     """
 
+    shares_memory = False  # Its guest agent can map a file that we send it.
+
     def __init__(self, spec: MachineSpec) -> None:
         self.spec = spec
         self.process = Process()

@@ -205,7 +205,7 @@ class LocalExecutor:
     ) -> None:
         batch, limits = self.table, spec.limits
         if machine:
-            batch.attach(env_id, machine.channel.fd)
+            batch.attach(env_id, machine.channel.fd, machine.shares_memory)
         time_limit = limits.episode_timeout
         batch.time_limits_ms[env_id] = milliseconds(time_limit) if time_limit else _NO_LIMIT
         batch.step_timeouts_ms[env_id] = milliseconds(limits.step_timeout)
@@ -262,7 +262,7 @@ class LocalExecutor:
     def _attach(self, env_id: int, episode: Episode) -> None:
         """After a job, whose machine may have a new channel, or none."""
         if (machine := episode.future.machine) and machine.channel.fd >= 0:
-            self.table.attach(env_id, machine.channel.fd)
+            self.table.attach(env_id, machine.channel.fd, machine.shares_memory)
 
     def run_job(self, env_id: int, job: Callable[[Machine], Awaitable[_Result]]) -> _Result:
         """Lend the machine of an env that waits for an action, and wait for the job."""

@@ -147,10 +147,12 @@ struct connection {
     int descriptors[WIRE_MAX_DESCRIPTORS]; /* those that came with the last request */
     size_t descriptor_count;
     size_t buffered, consumed;
+    struct mailbox *mailbox;
     char displaced; /* the byte under the payload's NUL */
 };
 int connection_receive(struct connection *connection, struct call *call);
 bool connection_has_buffered(const struct connection *connection);
+void connection_take_mailbox(struct connection *connection);
 int connection_reply(struct connection *connection, struct call *call, int result);
 
 /* server.c */

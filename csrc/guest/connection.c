@@ -1,7 +1,9 @@
 /* Reads requests from the host and writes replies. */
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
+#include "../mailbox.h"
 #include "agent.h"
 
 static char buffer[sizeof(struct wire_request) + WIRE_MAX_PAYLOAD + 1];
@@ -60,6 +62,29 @@ bool connection_has_buffered(const struct connection *connection)
     return connection->buffered > connection->consumed;
 }
 
+/* If one came with the request. No child of ours gets it, so the policy cannot reach it. */
+void connection_take_mailbox(struct connection *connection)
+{
+    if (!connection->descriptor_count)
+        return;
+    scoped_fd int fd = connection->descriptors[0];
+    size_t size = sizeof *connection->mailbox;
+    if (connection->mailbox)
+        munmap(connection->mailbox, size);
+    void *page = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    connection->mailbox = page == MAP_FAILED || madvise(page, size, MADV_DONTFORK) ? NULL : page;
+}
+
+static bool leave_in_mailbox(struct mailbox *mailbox, const struct call *call)
+{
+    if (!mailbox || call->request.op != WIRE_RUN || call->request.arg != WIRE_RUN_MAILBOX ||
+        call->reply.flags || call->reply.length > sizeof mailbox->output)
+        return false;
+    mailbox->reply = call->reply;
+    memcpy(mailbox->output, call->output, call->reply.length);
+    return mailbox_settle(mailbox, MAILBOX_FULL);
+}
+
 /* Sends the handler's reply, or the recorded failure if its result was -1. */
 int connection_reply(struct connection *connection, struct call *call, int result)
 {
@@ -72,6 +97,8 @@ int connection_reply(struct connection *connection, struct call *call, int resul
         };
     }
     call->reply.id = call->request.id;
+    if (leave_in_mailbox(connection->mailbox, call))
+        return 0;
 
     struct iovec parts[] = {{&call->reply, sizeof call->reply},
                             {(void *)call->output, call->reply.length}};

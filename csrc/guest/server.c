@@ -73,6 +73,7 @@ static int answer_request(void)
         errno = ENOSYS;
         return connection_reply(&host, &call, fail("request %u", op));
     }
+    connection_take_mailbox(&host);
     memory_limit_on_request();
     is_busy = true;
     int result = handlers[op](&call);

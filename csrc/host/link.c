@@ -47,6 +47,9 @@ static int send_some(struct link *link)
     struct iovec parts[] = {{&link->request, sizeof link->request},
                             {(char *)link->payload, link->request.length}};
     struct msghdr message = remainder_of(parts, link->sent);
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_DESCRIPTORS * sizeof(int))];
+    if (link->descriptor_count && !link->sent)
+        attach_descriptors(&message, control, link->descriptors, link->descriptor_count);
     ssize_t sent = sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0)
         return errno == EAGAIN ? -EAGAIN : link_break(link, errno);
@@ -78,6 +81,17 @@ static int receive_some(struct link *link)
         return link_break(link, EPROTO);
     if (body < link->reply.length)
         return -EAGAIN;
+    link->state = LINK_IDLE;
+    return 0;
+}
+
+int link_accept(struct link *link, struct wire_reply reply, const char *output, size_t room)
+{
+    if (link->state != LINK_RECEIVING || link->received || reply.id != link->request.id ||
+        reply.length > MIN(room, link->request.reply_limit))
+        return link_break(link, EPROTO);
+    link->reply = reply;
+    memcpy(link->output, output, reply.length);
     link->state = LINK_IDLE;
     return 0;
 }

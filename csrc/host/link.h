@@ -15,8 +15,10 @@ struct link {
     int error; /* why it broke */
     struct wire_request request;
     struct wire_reply reply;
-    const char *payload; /* The caller keeps both alive until the link is idle or broken. */
-    char *output;        /* request.reply_limit bytes */
+    const char *payload;    /* The caller keeps both alive until the link is idle or broken. */
+    char *output;           /* request.reply_limit bytes */
+    const int *descriptors; /* They go with the request's first bytes. */
+    size_t descriptor_count;
     size_t sent, received;
     int64_t time_left_ms; /* for blocking calls. It outlasts a signal, and stands still during a
                              stop. */
@@ -27,6 +29,9 @@ void link_begin(struct link *link, const char *payload, char *output);
 
 /* Moves what can move now. Returns 0 once the reply is whole, and -EAGAIN until then. */
 int link_advance(struct link *link);
+
+/* Finishes the request with a reply that came some other way, and has `room` bytes behind it. */
+int link_accept(struct link *link, struct wire_reply reply, const char *output, size_t room);
 
 int link_break(struct link *link, int error);
 

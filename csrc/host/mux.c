@@ -3,12 +3,18 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 
 #include "../common.h"
+#include "../mailbox.h"
+#include "kernel.h"
 
 #define WAKER UINT32_MAX
 
 enum { NOTICEABLE_ABSENCE_MS = 100, WORTH_SLEEPING = 8, LONGEST_SLEEP_NS = 1000000 };
+
+/* Making one costs as much as it saves in a few steps. */
+enum { STEPS_UNTIL_MAILBOX = 4 };
 
 static int watch(struct mux *mux, int operation, int fd, uint32_t events, uint32_t tag)
 {
@@ -22,6 +28,7 @@ int mux_open(struct mux *mux, size_t size)
     mux->last_seen = now_ms();
     if (!(mux->slots = calloc(size, sizeof *mux->slots)) ||
         !(mux->finished = calloc(size, sizeof *mux->finished)) ||
+        !(mux->open = calloc(size, sizeof *mux->open)) ||
         (mux->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (mux->waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return -errno;
@@ -30,12 +37,22 @@ int mux_open(struct mux *mux, size_t size)
     return watch(mux, EPOLL_CTL_ADD, mux->waker, EPOLLIN, WAKER);
 }
 
+static void drop_mailbox(struct mux_slot *slot)
+{
+    if (slot->mailbox)
+        munmap(slot->mailbox, sizeof *slot->mailbox);
+    slot->mailbox = NULL;
+}
+
 void mux_close(struct mux *mux)
 {
+    for (size_t slot = 0; mux->slots && slot < mux->size; slot++)
+        drop_mailbox(&mux->slots[slot]);
     close_and_clear(&mux->poller);
     close_and_clear(&mux->waker);
     free(mux->slots);
     free(mux->finished);
+    free(mux->open);
     *mux = (struct mux){.poller = -1, .waker = -1};
 }
 
@@ -46,12 +63,15 @@ static void unwatch(struct mux *mux, struct link *link)
     link->fd = -1;
 }
 
-int mux_attach(struct mux *mux, uint32_t slot, int fd)
+int mux_attach(struct mux *mux, uint32_t slot, int fd, bool shares_memory)
 {
     mux_detach(mux, slot);
     int result = watch(mux, EPOLL_CTL_ADD, fd, EPOLLIN, slot);
     if (!result)
-        mux->slots[slot] = (struct mux_slot){.link = {.fd = fd}};
+        mux->slots[slot] =
+            (struct mux_slot){.link = {.fd = fd},
+                              .steps_until_mailbox = shares_memory ? STEPS_UNTIL_MAILBOX : 0,
+                              .is_listed = mux->slots[slot].is_listed};
     return result;
 }
 
@@ -60,6 +80,7 @@ void mux_detach(struct mux *mux, uint32_t slot)
     unwatch(mux, &mux->slots[slot].link);
     link_break(&mux->slots[slot].link, ENOTCONN);
     mux->slots[slot].in_flight = false;
+    drop_mailbox(&mux->slots[slot]);
 
     size_t kept = 0;
     for (size_t i = 0; i < mux->finished_count; i++)
@@ -90,15 +111,92 @@ static void advance(struct mux *mux, uint32_t index)
     }
 }
 
-void mux_submit(struct mux *mux, uint32_t slot, const char *payload, char *output, int timeout_ms)
+/* Returns the page's file, for the guest. Without one, replies just go on using the socket. */
+static int make_mailbox(struct mux_slot *slot)
 {
-    int64_t now = now_ms(), deadline = now + timeout_ms;
-    mux->slots[slot].submitted = now;
-    mux->slots[slot].in_flight = true;
-    mux->slots[slot].deadline = deadline;
-    mux->earliest_deadline = MIN(mux->earliest_deadline, deadline);
-    link_begin(&mux->slots[slot].link, payload, output);
-    advance(mux, slot);
+    scoped_fd int fd = memfd_open("mailbox");
+    if (fd < 0 || memfd_seal(fd, sizeof *slot->mailbox))
+        return -1;
+    void *page = mmap(NULL, sizeof *slot->mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (page == MAP_FAILED)
+        return -1;
+    slot->mailbox = page;
+    return steal_fd(&fd);
+}
+
+static void open_mailbox(struct mux *mux, uint32_t index)
+{
+    struct mux_slot *slot = &mux->slots[index];
+    atomic_store(&slot->mailbox->state, MAILBOX_OPEN);
+    if (!slot->is_listed)
+        mux->open[mux->open_count++] = index;
+    slot->is_listed = true;
+}
+
+/* Returns whether the slot's reply may yet come to its mailbox. */
+static bool check_mailbox(struct mux *mux, uint32_t index, bool closes_it)
+{
+    struct mux_slot *slot = &mux->slots[index];
+    struct mailbox *mailbox = slot->mailbox;
+    if (!slot->in_flight || !mailbox || (closes_it && mailbox_settle(mailbox, MAILBOX_CLOSED)))
+        return false;
+    if (atomic_load(&mailbox->state) != MAILBOX_FULL)
+        return !closes_it;
+    /* The guest can change the page at any time, so the header is read just once. */
+    struct wire_reply reply = *(volatile struct wire_reply *)&mailbox->reply;
+    link_accept(&slot->link, reply, mailbox->output, sizeof mailbox->output);
+    advance(mux, index);
+    return false;
+}
+
+static void collect_replies(struct mux *mux)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < mux->open_count; i++)
+        if ((mux->slots[mux->open[i]].is_listed = check_mailbox(mux, mux->open[i], false)))
+            mux->open[kept++] = mux->open[i];
+    mux->open_count = kept;
+}
+
+/* So many that `count` slots cannot finish without waking us. In lockstep that is only the last. */
+static void close_mailboxes(struct mux *mux, size_t count)
+{
+    while (mux->open_count && mux->finished_count < count &&
+           mux->finished_count + mux->open_count >= count) {
+        uint32_t index = mux->open[--mux->open_count];
+        mux->slots[index].is_listed = check_mailbox(mux, index, true);
+    }
+}
+
+void mux_close_mailboxes(struct mux *mux)
+{
+    while (mux->open_count) {
+        uint32_t index = mux->open[--mux->open_count];
+        mux->slots[index].is_listed = check_mailbox(mux, index, true);
+    }
+    if (mux->finished_count)
+        mux_wake(mux);
+}
+
+void mux_submit(struct mux *mux, uint32_t index, const char *payload, char *output, int timeout_ms)
+{
+    struct mux_slot *slot = &mux->slots[index];
+    slot->submitted = now_ms();
+    slot->deadline = slot->submitted + timeout_ms;
+    slot->in_flight = true;
+    mux->earliest_deadline = MIN(mux->earliest_deadline, slot->deadline);
+
+    bool is_due = slot->steps_until_mailbox && !--slot->steps_until_mailbox;
+    scoped_fd int page = is_due ? make_mailbox(slot) : -1;
+    slot->link.request.arg = slot->mailbox ? WIRE_RUN_MAILBOX : 0;
+    if (slot->mailbox)
+        open_mailbox(mux, index);
+    link_begin(&slot->link, payload, output);
+    slot->link.descriptors = &page;
+    slot->link.descriptor_count = page >= 0;
+    advance(mux, index);
+    slot->link.descriptors = NULL;
+    slot->link.descriptor_count = 0;
 }
 
 /* Scans the slots only when a deadline may have passed, which keeps a step's cost flat. */
@@ -145,7 +243,9 @@ int mux_wait(struct mux *mux, size_t count, int64_t deadline)
 {
     int64_t start_ns = now_ns();
     excuse_absence(mux, start_ns / 1000000);
+    collect_replies(mux);
     for (;;) {
+        close_mailboxes(mux, count);
         bool satisfied = mux->urgent || mux->finished_count >= count;
         struct epoll_event events[256];
         int ready = epoll_wait(mux->poller, events, COUNT(events),
@@ -154,6 +254,7 @@ int mux_wait(struct mux *mux, size_t count, int64_t deadline)
             int error = errno;
             int64_t now = now_ms();
             mux->last_seen = MIN(now, deadline);
+            collect_replies(mux);
             if (now <= deadline)
                 expire(mux, now);
             return -error;
@@ -167,11 +268,13 @@ int mux_wait(struct mux *mux, size_t count, int64_t deadline)
             else
                 advance(mux, events[i].data.u32);
         }
+        bool all_were_whole = mux->finished_count == if_all_whole;
+        collect_replies(mux);
         int64_t now = mux->last_seen = now_ms();
         expire(mux, now);
         if (mux->urgent || mux->finished_count >= count || now >= deadline)
             return 0;
-        if (mux->finished_count == if_all_whole) /* A long reply needs us to keep reading. */
+        if (all_were_whole && !mux->open_count) /* A long reply needs us to keep reading. */
             let_replies_gather(mux->finished_count, count, now_ns() - start_ns);
     }
 }

@@ -80,6 +80,8 @@ class NamespaceLauncher(Launcher):
 class NamespaceMachine(Machine):
     """A process tree in namespaces and a cgroup of its own, on the host's kernel."""
 
+    shares_memory = True
+
     def __init__(self, launcher: NamespaceLauncher, helper: Helper, state: State | None) -> None:
         super().__init__(launcher.spec)
         self._launcher, self._state, self._holds_files = launcher, state, bool(launcher.disks)
