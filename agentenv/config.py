@@ -199,6 +199,8 @@ class VmConfig:
     max_processes: int | None = option(count(8, 1 << 16), quota=True)
     cpu_affinity: tuple[int, ...] | None = option(_cpus)
     jailer: int | None = option(_jailer)
+    recycle: bool | None = option(flag)
+    copy_on_write: bool | None = option(flag)
     kernel_image: Path | None = option(as_path, path=True)
     rootfs: Path | None = option(as_path, path=True)
     snapshot_path: Path | None = option(as_path, path=True)

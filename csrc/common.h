@@ -51,6 +51,17 @@ static inline void attach_descriptors(struct msghdr *message, char *control, con
     memcpy(CMSG_DATA(rights), descriptors, count * sizeof(int));
 }
 
+/* Returns how many came with a message. The size of its control buffer bounds that. */
+static inline size_t take_descriptors(struct msghdr *message, int *descriptors)
+{
+    struct cmsghdr *rights = CMSG_FIRSTHDR(message);
+    if (!rights || rights->cmsg_type != SCM_RIGHTS)
+        return 0;
+    size_t size = rights->cmsg_len - CMSG_LEN(0);
+    memcpy(descriptors, CMSG_DATA(rights), size);
+    return size / sizeof(int);
+}
+
 #define NEVER INT64_MAX
 
 static inline int64_t now_ns(void)

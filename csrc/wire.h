@@ -27,19 +27,20 @@ enum wire_op {
     WIRE_HELLO = 1,  /* wire_hello. Replies with WIRE_VERSION as its status. */
     WIRE_START = 2,  /* NUL-ended read-only paths. Replaces the policy's container and its shell. */
     WIRE_RUN = 3,    /* An action for the lasting shell. Replies with its output. See mailbox.h. */
-    WIRE_CANCEL = 4, /* Ends a running action early. The only op with no reply. */
+    WIRE_CANCEL = 4, /* Ends a running action early, or a supervisor's episode. It has no reply. */
     WIRE_SCRIPT = 5, /* A script, run outside the policy's container; arg is the seed. */
     WIRE_VERIFY = 6, /* Likewise. The reply ends with its arg bytes of reward file. */
     WIRE_WRITE = 7,  /* path, NUL, data; arg is the offset. */
     WIRE_READ = 8,   /* path; arg is the offset. */
     WIRE_PACK = 9,   /* The next wire_records of a path, or of all changes; arg 0 rewinds. */
     WIRE_UNPACK = 10, /* wire_records */
-    WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones. */
+    WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones, and as its
+                         arg with their number, services included. */
     WIRE_THAW = 12,
     WIRE_FRAME = 13, /* Replies with the framebuffer's first bytes, where the host cannot map it. */
     WIRE_QUERY = 14, /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
     WIRE_MAPPED = 15,  /* To the launcher: its ids are mapped; arg is how many. */
-    WIRE_LAUNCH = 16,  /* To the launcher, with descriptors; arg is a wire_launch mask. */
+    WIRE_LAUNCH = 16,  /* With descriptors; arg is a wire_launch mask. */
     WIRE_PROFILE = 17, /* NUL-ended directory, user and NAME=VALUEs, for what starts from now on. */
     WIRE_SERVICE = 18, /* Like WIRE_SCRIPT, but WIRE_FREEZE does not name what it leaves running. */
     WIRE_STAGE = 19,   /* wire_records with relative paths, for the next verifier alone */
@@ -52,7 +53,15 @@ enum wire_op {
     WIRE_READ_DIRECT = 25, /* Like WIRE_READ, but follows no symlink. */
     WIRE_SOCKETS = 26, /* The reply carries a socket that answers an address family's byte with a
                           new TCP socket of the guest's. */
+    WIRE_SPLIT = 27, /* Like a rewinding WIRE_PACK that sends nothing, and then leaves out the files
+                        that a layer is to hold. arg is a wire_split; the reply's is their size. */
+    WIRE_SEAL = 28,  /* After those records. The reply carries the scratch space's mount. */
+    WIRE_KEEP =
+        29, /* To the launcher, with a channel and that mount: starts the layer's process. */
+    WIRE_MOUNT = 30, /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
 };
+
+enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };
 
 /* WIRE_START's arg. Its reply has WIRE_SHELL_LOST if the start-up files had to be skipped. */
 enum { WIRE_START_NO_STARTUP_FILES = 1 };
@@ -71,14 +80,18 @@ enum wire_flag {
     WIRE_BAD_PATH = 128, /* With WIRE_FAILED: a path of the request is to blame. */
 };
 
-/* What follows the machine's channel in a WIRE_LAUNCH, in this order. */
+/* To the launcher, a WIRE_LAUNCH brings a new supervisor's channel and its cgroups, and the reply's
+ * status is its pid. To a supervisor it brings a new guest agent's channel, its framebuffer and its
+ * layers from the lowest up, and has no reply. A payload is the profile for a new zygote. */
 enum wire_launch {
-    WIRE_LAUNCH_WINDOW = 1,
-    WIRE_LAUNCH_CGROUP2 = 2, /* one directory; without it, the rest are cgroup v1 `tasks` files */
+    WIRE_LAUNCH_WINDOW = 1,     /* There is a framebuffer. */
+    WIRE_LAUNCH_CGROUP2 = 2,    /* one directory; without it, cgroup v1 `tasks` files */
+    WIRE_LAUNCH_SCRIPTS = 4,    /* The episode may run scripts. */
+    WIRE_LAUNCH_MAY_SEAL = 8,   /* It may become a layer. */
     WIRE_LAUNCH_DISK_SHIFT = 8, /* The bits above hold the number of its folder on disk. */
 };
 
-enum { WIRE_MAX_DESCRIPTORS = 8 };
+enum { WIRE_MAX_LAYERS = 14, WIRE_MAX_DESCRIPTORS = 16 };
 
 struct wire_request {
     uint32_t id;

@@ -7,17 +7,26 @@ from mux cimport wire_reply, wire_request
 cdef extern from "host/job.h" nogil:
     ctypedef bint bool
 
+    enum:
+        MAX_CGROUPS
+        WIRE_MAX_LAYERS
+
     struct launched:
-        int pid, pidfd, channel
+        int pid, pidfd, channel, supervisor
         char message[4096]
 
     struct namespace_launch:
-        int launcher, framebuffer
-        uint32_t disk
+        int supervisor, framebuffer, launcher
+        uint32_t flags, zygote_profile_length, disk
+        int layers[WIRE_MAX_LAYERS]
+        const char *zygote_profile
         bool has_cgroup2
-        const char *cgroups[6]
+        const char *cgroups[MAX_CGROUPS]
         const int *cpus
-        size_t cpu_count
+        size_t layer_count, cpu_count
+
+    struct layer_launch:
+        int launcher, scratch
 
     struct firecracker_restore:
         int pidfd
@@ -28,7 +37,9 @@ cdef extern from "host/job.h" nogil:
         bool renews_identity
 
     int launch_namespace(const void *arguments, launched *machine)
+    int launch_layer(const void *arguments, launched *layer)
     int launch_firecracker(const void *arguments, launched *machine)
+    int c_end_episode "end_episode"(int supervisor, int channel)
 
     struct job_request:
         wire_request header

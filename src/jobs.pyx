@@ -33,21 +33,45 @@ cdef class Launch:
 
 
 cdef class NamespaceLaunch(Launch):
-    """A new machine, forked by a launcher's helper."""
+    """A new episode, forked by a machine's supervisor."""
 
     cdef namespace_launch launch
 
-    def __init__(self, *, launcher, framebuffer, disk, has_cgroup2, cgroups, cpus):
+    def __init__(self, supervisor, flags, framebuffer, layers, bytes zygote_profile):
+        self.kept = [zygote_profile]
+        self.function, self.arguments = launch_namespace, &self.launch
+        self.launch.supervisor, self.launch.flags = supervisor, flags
+        self.launch.framebuffer = framebuffer
+        self.launch.zygote_profile = zygote_profile
+        self.launch.zygote_profile_length = len(zygote_profile)
+        for index, layer in zip(range(WIRE_MAX_LAYERS), layers):
+            self.launch.layers[index], self.launch.layer_count = layer, index + 1
+
+    def fork_from(self, launcher, disk, has_cgroup2, cgroups, cpus):
+        """There is no supervisor yet, so have a launcher's helper fork one."""
         cdef int[::1] cpu_numbers = array.array("i", cpus)
         cdef bytes folder
-        self.kept = tuple(cgroups), cpu_numbers
-        self.function, self.arguments = launch_namespace, &self.launch
-        self.launch.launcher, self.launch.framebuffer = launcher, framebuffer
-        self.launch.disk, self.launch.has_cgroup2 = disk, has_cgroup2
-        for index, folder in zip(range(6), cgroups):
+        self.kept += tuple(cgroups), cpu_numbers
+        self.launch.launcher, self.launch.disk, self.launch.has_cgroup2 = launcher, disk, has_cgroup2
+        for index, folder in zip(range(MAX_CGROUPS), cgroups):
             self.launch.cgroups[index] = folder
         if cpus:
             self.launch.cpus, self.launch.cpu_count = &cpu_numbers[0], len(cpus)
+
+
+cdef class LayerLaunch(Launch):
+    """The process that holds a layer, forked by a launcher's helper."""
+
+    cdef layer_launch launch
+
+    def __init__(self, launcher, scratch):
+        self.function, self.arguments = launch_layer, &self.launch
+        self.launch.launcher, self.launch.scratch = launcher, scratch
+
+
+def end_episode(int supervisor, int channel):
+    """Close a namespace machine's channel. Returns whether its supervisor was told to kill it."""
+    return c_end_episode(supervisor, channel) == 0
 
 
 cdef class FirecrackerRestore(Launch):
@@ -75,7 +99,8 @@ cdef class GuestJob:
     def __init__(self, list requests, int channel, Launch launch, Priority priority, grace_ms):
         self.launch, self.priority, self.payloads, self.outputs = launch, priority, [], []
         self.job.owner, self.job.is_urgent = <void *>self, &priority.is_urgent
-        self.job.machine.channel, self.job.machine.pidfd = channel, -1
+        self.job.machine.channel = channel
+        self.job.machine.pidfd = self.job.machine.supervisor = -1
         self.job.grace_ms = grace_ms
         if launch is not None:
             self.job.launch, self.job.launch_arguments = launch.function, launch.arguments
@@ -139,6 +164,11 @@ cdef class GuestJob:
     def machine(self):
         """The pid, pidfd and channel that a launch made. They are the caller's to close."""
         return self.job.machine.pid, self.job.machine.pidfd, self.job.machine.channel
+
+    @property
+    def supervisor(self):
+        """Likewise the channel to a new supervisor, or -1."""
+        return self.job.machine.supervisor
 
 
 cdef class Runner:

@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from agentenv._core import ffi, lib
@@ -134,10 +135,13 @@ class Channel:
             raise MachineError(f"the guest sent {reply.length} bytes, not {len(target)}")
 
     def receive_socket(self, op: int) -> socket.socket:
-        """Make one call whose reply brings a socket."""
+        return socket.socket(fileno=self.receive_descriptor(op, "open the proxy's port"))
+
+    def receive_descriptor(self, op: int, purpose: str) -> int:
+        """Make one call whose reply brings a descriptor."""
         self.settle()
         request = ffi.new("struct wire_request *", {"op": op})
-        with socket.socket(fileno=os.dup(self.fd)) as connection:
+        with socket.socket(fileno=os.dup(self.fd)) as connection, suppress(ConnectionError):
             connection.sendall(ffi.buffer(request), socket.MSG_NOSIGNAL)
             if self._can_read(GRACE_SECONDS):
                 size = ffi.sizeof("struct wire_reply")
@@ -145,8 +149,8 @@ class Channel:
                     size, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
                 )
                 if rights:
-                    return socket.socket(fileno=int.from_bytes(rights[0][2], sys.byteorder))
-        raise MachineError("the guest could not open the proxy's port")
+                    return int.from_bytes(rights[0][2], sys.byteorder)
+        raise MachineError(f"the guest could not {purpose}")
 
     def _begin(
         self, op: int, payload: bytes | memoryview, output: Any, arg: int, timeout: float

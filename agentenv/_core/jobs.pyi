@@ -12,14 +12,25 @@ class Launch: ...
 class NamespaceLaunch(Launch):
     def __init__(
         self,
-        *,
-        launcher: int,
+        supervisor: int,
+        flags: int,
         framebuffer: int,
+        layers: Sequence[int],
+        zygote_profile: bytes,
+    ) -> None: ...
+    def fork_from(
+        self,
+        launcher: int,
         disk: int,
         has_cgroup2: bool,
         cgroups: Sequence[bytes],
         cpus: Sequence[int],
     ) -> None: ...
+
+class LayerLaunch(Launch):
+    def __init__(self, launcher: int, scratch: int) -> None: ...
+
+def end_episode(supervisor: int, channel: int) -> bool: ...
 
 class FirecrackerRestore(Launch):
     def __init__(
@@ -32,6 +43,7 @@ class GuestJob:
     has_launched: bool
     launch_seconds: float
     machine: tuple[int, int, int]
+    supervisor: int
 
     def __init__(
         self,

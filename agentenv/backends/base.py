@@ -45,6 +45,8 @@ class MachineSpec:
     frame_shape: tuple[int, ...] | None = None
     cpu_affinity: tuple[int, ...] | None = None
     jailer: int = 0  # the user that Firecracker's jailer drops to, if it is used
+    recycle: bool = True
+    copy_on_write: bool | None = None  # None: only where guests cannot tell
     building: bool = False  # its changes will become an image
 
     @property
@@ -83,6 +85,15 @@ class State:
         self.facts = facts
         weakref.finalize(self, _close_all, list(files.values()))
 
+    @property
+    def shared_bytes(self) -> int:
+        """The memory that it holds besides its files."""
+        return 0
+
+    def standalone(self) -> "State":
+        """The same with all of it in its files, as it must be to be stored. This can block."""
+        return self
+
 
 def _close_all(files: list[BinaryIO]) -> None:
     for file in files:
@@ -105,6 +116,8 @@ class Machine(abc.ABC):
         self.proxy: EgressProxy | None = None
         self.stopped_services: tuple[Service, ...] = ()  # those that its snapshot could not carry
         self.launch_seconds = 0.0
+        self.has_launched = False
+        self.counted_cpu_seconds = 0.0  # of its process, which may have had earlier episodes
         self._launch: Launch | None = None
         self._holds_files = True  # of the host, whose removal can block
 
@@ -147,10 +160,11 @@ class Machine(abc.ABC):
         finally:
             if launch:
                 self.launch_seconds = job.launch_seconds
-                self._adopt(*job.machine)
+                self._adopt(job)
         if launch:
             with host_errors("start a machine"):
                 self._check_launch(job)
+            self.has_launched = True
         for request, reply in zip(requests, job.replies(), strict=False):
             request.on_reply(Reply(*reply))
         if job.error:
@@ -175,18 +189,31 @@ class Machine(abc.ABC):
             return b""
         return await in_thread(lambda: framebuffer.read(self.channel).tobytes())
 
+    def recycle(self) -> "Machine | None":
+        """End all that runs in it, and hand its process to a clean machine, which is to be given
+        its start by `assign`. Nothing, if it cannot be recycled. Either way, destroy this one."""
+        return None
+
+    async def assign(self, state: State | None, runs_scripts: bool) -> None:
+        """As in `Launcher.allot`."""
+        raise NotImplementedError
+
+    @property
+    def closes_at_once(self) -> bool:
+        return not (self.process.pidfd >= 0 or self._holds_files or self.proxy)
+
     async def destroy(self) -> None:
         """The C core waits for its exit, which needs neither a thread nor the GIL."""
         if self.process.pidfd >= 0:
             descriptors = self.process.detach(), self.channel.detach()
             await run_guest_job(GuestJob.ending(*descriptors, milliseconds(EXIT_TIMEOUT)))
-        if self._holds_files or self.proxy:
-            await in_thread(self.close)
-        else:
+        if self.closes_at_once:
             self.close()
+        else:
+            await in_thread(self.close)
 
     @abc.abstractmethod
-    def _adopt(self, pid: int, pidfd: int, channel_fd: int) -> None:
+    def _adopt(self, job: GuestJob) -> None:
         """Take what a launch has opened, even one that failed."""
 
     @abc.abstractmethod
@@ -199,6 +226,14 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def capture(self, drop_processes: bool) -> State:
         """Take its state, and leave it running. `channel` may be a new one afterwards."""
+
+    async def capture_for_forks(self, drop_processes: bool) -> State:
+        """Like `capture`. With `copy_on_write`, it may itself go on as one of the clones."""
+        return await in_thread(self.capture, drop_processes)
+
+    async def capture_last(self, drop_processes: bool) -> State:
+        """Like `capture`, for a machine that is then discarded. It may be gone already."""
+        return await in_thread(self.capture, drop_processes)
 
     @abc.abstractmethod
     async def pause(self) -> None: ...
@@ -238,8 +273,11 @@ class Launcher(abc.ABC):
         """Use an idle moment to get ahead with the next launch."""
 
     @abc.abstractmethod
-    async def allot(self, state: State | None) -> Machine:
-        """A machine that will start in that state, or clean, in which case it may have no shell."""
+    async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
+        """A machine that will start in that state, or clean, in which case it may have no shell.
+
+        Unless it `runs_scripts`, it may refuse a set-up, a service or a verifier.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -337,10 +337,10 @@ class GuestClient(GuestApi):
             )
         return name
 
-    def pack(self, max_bytes: int, path: str = "") -> Iterator[bytes]:
-        """The records of a path, or of all the machine's changes."""
+    def pack(self, max_bytes: int, path: str = "", *, is_split: bool = False) -> Iterator[bytes]:
+        """The records of a path, or of all the machine's changes, or of those left by `split`."""
         # Every chunk but the last is nearly full, so this bounds a guest that never ends.
-        for number in range(1 + max_bytes // lib.WIRE_CHUNK):
+        for number in range(is_split, is_split + 1 + max_bytes // lib.WIRE_CHUNK):
             reply = self.channel.require(
                 lib.WIRE_PACK, os.fsencode(path), arg=number, limit=lib.WIRE_CHUNK, timeout=300
             )
@@ -349,14 +349,26 @@ class GuestClient(GuestApi):
                 return
         raise MachineError(f"the guest has more than {max_bytes >> 20} MiB of files to send")
 
+    def split(self, *, unnoticed: bool) -> int | None:
+        """Choose the changes that a layer is to hold. Returns their size, or None if none can."""
+        arg = lib.WIRE_SPLIT_UNNOTICED if unnoticed else lib.WIRE_SPLIT_ALL
+        reply = self.channel.request(lib.WIRE_SPLIT, arg=arg, timeout=300)
+        return None if reply.failed else reply.arg
+
+    def seal(self) -> int:
+        """After `split` and `pack`: a mount of the changes that were not packed."""
+        return self.channel.receive_descriptor(lib.WIRE_SEAL, "hand over its files")
+
     def download(self, tree: FileTree, spool: Path, max_bytes: int, path: str = "") -> FileTree:
         """Add a path to `tree`, or all the machine's changes. The data goes to `spool`."""
         records.apply(tree, self.pack(max_bytes, path), spool)
         return tree
 
-    def freeze(self) -> list[str]:
-        """Stop every process. Returns the names of those that are neither ours nor services."""
-        return self.channel.require(lib.WIRE_FREEZE).text.splitlines()
+    def freeze(self) -> tuple[list[str], bool]:
+        """Stop every process. Returns the names of those that are neither ours nor services, and
+        whether all are ours."""
+        reply = self.channel.require(lib.WIRE_FREEZE)
+        return reply.text.splitlines(), not reply.arg
 
     def thaw(self) -> None:
         self.channel.require(lib.WIRE_THAW)

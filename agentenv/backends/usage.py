@@ -92,25 +92,25 @@ class _MachineMetrics:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._seen: dict[Machine, float] = {}  # each with its CPU seconds when last looked at
+        self._seen: set[Machine] = set()
         self._cpu_seconds = 0.0
         self._is_measuring = False
 
     def add(self, machine: Machine) -> None:
-        self._seen[machine] = 0
+        self._seen.add(machine)
 
     def remove(self, machine: Machine) -> None:
         if self._is_measuring:
             self._count_cpu(machine)
         with self._lock:
-            self._seen.pop(machine, None)
+            self._seen.discard(machine)
 
     def _count_cpu(self, machine: Machine) -> None:
         now = cpu_seconds(machine)
         with self._lock:
-            if machine in self._seen:
-                self._cpu_seconds += max(now - self._seen[machine], 0)
-                self._seen[machine] = now
+            if machine in self._seen and now > machine.counted_cpu_seconds:
+                self._cpu_seconds += now - machine.counted_cpu_seconds
+                machine.counted_cpu_seconds = now
 
     def threads(self) -> int:
         return sum(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 from agentenv._core import Batch, SlotState, channel
 from agentenv._core.channel import Reply
 from agentenv._core.results import describe_fault, milliseconds
-from agentenv._scheduler import in_thread
 from agentenv._threads import Future
 from agentenv.backends.base import Machine
 from agentenv.engine.episode import Episode, EpisodeRequest, EpisodeSpec, EpisodeStats
@@ -280,7 +279,7 @@ class LocalExecutor:
 
         async def capture(machine: Machine) -> tuple[LaunchSpec, bytes]:
             await read_clock(episode, machine)
-            state = await in_thread(machine.capture, drop_processes)
+            state = await machine.capture_for_forks(drop_processes)
             return LaunchSpec(machine.spec, state, spec.launch.network), await machine.read_frame()
 
         launch, frame = self.run_job(env_id, capture)

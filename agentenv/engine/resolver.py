@@ -14,7 +14,7 @@ from agentenv.engine.seeds import task_index
 from agentenv.network.rules import Rules
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.sandbox.source import find_source
-from agentenv.tasks.start import launch_spec_for, verifier_launch_spec_for
+from agentenv.tasks.start import launch_spec_for, runs_scripts, verifier_launch_spec_for
 from agentenv.tasks.task import Task
 from agentenv.tasks.verifier import Verifier
 
@@ -66,7 +66,7 @@ class TaskResolver:
         if task.setup or self.options.variation:  # Otherwise any seed's machine will do.
             launch = launch._replace(seed=seed)
         if group and group.size > 1 and self._shares_start(spec):
-            launch = launch._replace(group=group)
+            launch = launch._replace(group=group, runs_scripts=True)
         return spec._replace(launch=launch, seed=seed)
 
     def _shares_start(self, spec: EpisodeSpec) -> bool:
@@ -113,5 +113,6 @@ class TaskResolver:
         launch = launch_spec_for(
             task, played, options.security_policy.read_only, family.driver, first
         )
+        launch = launch._replace(runs_scripts=runs_scripts(task))
         verifier = Verifier(task, played, separate and verifier_launch_spec_for(task, separate))
         return EpisodeSpec(task, launch, verifier, options.limits_for(task), task.instruction)

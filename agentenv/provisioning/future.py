@@ -37,7 +37,7 @@ class MachineSource(Protocol):
     async def provision(
         self, spec: LaunchSpec, spare: "MachineFuture | None" = None
     ) -> Provisioned: ...
-    def discard(self, machine: Machine) -> None: ...
+    def discard(self, machine: Machine, *, may_recycle: bool = True) -> None: ...
     async def give_way(self, since: float) -> None: ...
 
 
@@ -136,12 +136,12 @@ class MachineFuture(Future[Provisioned]):
         if spare:
             spare.release()
 
-    def _release(self) -> None:
+    def _release(self, may_recycle: bool = True) -> None:
         self._drop_inputs()
         if not self._tasks:
             machine, self.machine = self.machine, None
             if machine:
-                self._provisioner.discard(machine)
+                self._provisioner.discard(machine, may_recycle=may_recycle)
             return
         # A job may be using the channel, which must stay open until that job has ended.
         if self.machine:
@@ -149,4 +149,4 @@ class MachineFuture(Future[Provisioned]):
         for task in self._tasks.values():
             task.cancel()
         ended = asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        ended.add_done_callback(lambda _: self._release())
+        ended.add_done_callback(lambda _: self._release(may_recycle=False))

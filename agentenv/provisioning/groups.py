@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Hashable
 
 from agentenv._lru import LruCache
-from agentenv._scheduler import in_thread
 from agentenv._single_flight import SingleFlight
 from agentenv.backends.base import Machine, MachineSpec
 from agentenv.errors import SnapshotError
@@ -101,8 +100,8 @@ class GroupStarts:
         machine, outputs = await self._provisioner.provision(spec, spare)
         try:
             if machine.spec.keeps_processes or await self._has_clean_kernel_state(machine):
-                state = await in_thread(machine.capture, False)
-                return StartState(state, outputs, await machine.read_frame())
+                frame = await machine.read_frame()
+                return StartState(await machine.capture_last(False), outputs, frame)
         except SnapshotError:  # It has left processes running.
             pass
         finally:

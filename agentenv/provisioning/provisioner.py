@@ -11,13 +11,14 @@ from agentenv._core.jobs import Priority
 from agentenv._lru import LruCache
 from agentenv._scheduler import PRIORITY, JobGroup, close_unattended, in_thread
 from agentenv._workers import interrupted_by, is_cancelled
-from agentenv.backends.base import Launcher, Machine, MachineSpec
+from agentenv.backends.base import Launcher, Machine, MachineSpec, State
 from agentenv.backends.launchers import Launchers
 from agentenv.backends.usage import machine_metrics
-from agentenv.errors import UsageError, host_errors
+from agentenv.errors import HostError, MachineError, UsageError, host_errors
 from agentenv.network.proxy import proxy_variables
 from agentenv.provisioning.future import MachineFuture, Provisioned
 from agentenv.provisioning.groups import GroupStarts
+from agentenv.provisioning.idle import IdleMachines
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.snapshot_cache import SnapshotCache, StartState
 
@@ -42,6 +43,7 @@ class Provisioner:
         self._kept: LruCache[MachineSpec, Launcher] = LruCache(_KEPT_LAUNCHERS)
         self._machines: dict[Machine, Launcher] = {}
         self._teardowns: dict[Machine, asyncio.Task[None]] = {}
+        self._idle = IdleMachines(self._destroy)
         self._groups = GroupStarts(self)
         self._launch_seconds = 0.0  # the least that one has taken
         self._urgent_starts = 0
@@ -89,19 +91,31 @@ class Provisioner:
         taken = await spare.take() if spare and spare.spec == spec.clean else None
         self._urgent_starts += (is_urgent := PRIORITY.get().is_urgent)
         try:
-            return await self._set_up(taken.machine if taken else await self._allot(spec), spec)
+            return await (self._set_up(taken.machine, spec) if taken else self._start(spec))
         finally:
             self._urgent_starts -= is_urgent
 
-    async def _allot(self, spec: LaunchSpec) -> Machine:
+    async def _start(self, spec: LaunchSpec) -> Provisioned:
         state = spec.snapshot
         if spec.prepare:
             snapshots, clean = self.jobs.scheduler.service(SnapshotCache), spec.clean
             state = (await snapshots.get(clean, lambda: self._prepare(clean), self.jobs)).state
+        if machine := self._idle.take(spec.machine):
+            try:
+                machine_metrics.add(machine)
+                with self._discarding_on_error(machine), host_errors("start a machine"):
+                    await machine.assign(state, spec.runs_scripts)
+                return await self._set_up(machine, spec)
+            except (MachineError, HostError):
+                if machine.has_launched:  # Otherwise it died while it was idle, or cannot go on.
+                    raise
+        return await self._set_up(await self._allot(spec, state), spec)
+
+    async def _allot(self, spec: LaunchSpec, state: State | None) -> Machine:
         launcher = await self.launcher_for(spec.machine)
         self._launchers.retain(launcher.spec)
         try:
-            machine = await launcher.allot(state)
+            machine = await launcher.allot(state, spec.runs_scripts)
         except BaseException:
             self._launchers.release(launcher.spec)
             raise
@@ -132,7 +146,7 @@ class Provisioner:
     async def _prepare(self, spec: LaunchSpec) -> StartState:
         machine, _ = await self.provision(spec._replace(prepare=(), setup=spec.prepare))
         try:
-            return StartState(await in_thread(machine.capture, True))
+            return StartState(await machine.capture_last(True))
         finally:
             self.discard(machine)
 
@@ -150,11 +164,26 @@ class Provisioner:
         try:
             yield
         except BaseException:
-            self.discard(machine)
+            self._destroy(machine)
             raise
 
-    def discard(self, machine: Machine) -> None:
-        """Destroy a machine that no job is using."""
+    def discard(self, machine: Machine, *, may_recycle: bool = True) -> None:
+        """End the episode of a machine that no job is using."""
+        if machine not in self._machines or machine in self._teardowns:
+            return
+        machine_metrics.remove(machine)
+        if may_recycle and not self._is_closed and (recycled := machine.recycle()):
+            recycled.counted_cpu_seconds = machine.counted_cpu_seconds
+            self._machines[recycled] = launcher = self._machines[machine]
+            self._idle.put(recycled)
+            if machine.closes_at_once:
+                del self._machines[machine]
+                machine.close()
+                return
+            self._launchers.retain(launcher.spec)
+        self._destroy(machine)
+
+    def _destroy(self, machine: Machine) -> None:
         if machine in self._machines and machine not in self._teardowns:
             self._teardowns[machine] = asyncio.ensure_future(self._tear_down(machine))
 
@@ -189,8 +218,9 @@ class Provisioner:
             for machine in self._machines:
                 machine.process.kill()
             await self.jobs.cancel()
+            self._idle.clear()
             for machine in list(self._machines):
-                self.discard(machine)
+                self._destroy(machine)
             while self._teardowns:
                 await asyncio.wait(self._teardowns.values())
             self._groups.close()

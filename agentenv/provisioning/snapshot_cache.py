@@ -39,7 +39,7 @@ class StartState(NamedTuple):
     def size(self) -> int:
         files = self.state.files.items() if self.state else ()
         blocks = sum(os.fstat(file.fileno()).st_blocks for name, file in files if name != "image")
-        return 512 * blocks + len(self.frame)
+        return 512 * blocks + len(self.frame) + (self.state.shared_bytes if self.state else 0)
 
 
 class _Spilled(NamedTuple):
@@ -54,9 +54,10 @@ class _Spilled(NamedTuple):
         assert start.state
         folder.mkdir()
         (folder / "frame").write_bytes(start.frame)
-        for name in start.state.files.keys() - {"image"}:
+        state = start.state.standalone()
+        for name in state.files.keys() - {"image"}:
             with (folder / name).open("wb", buffering=0) as copy:
-                copy_sparse(start.state.files[name], copy)
+                copy_sparse(state.files[name], copy)
         image = file_stamp(path_of(start.state.files["image"]).readlink())
         return cls(folder, start.size, image, start.state.facts, start.outputs)
 

@@ -51,6 +51,8 @@ def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Machine
         frame_shape=config.frame_shape,
         cpu_affinity=config.cpu_affinity,
         jailer=config.jailer or 0,
+        recycle=config.recycle is not False,
+        copy_on_write=config.copy_on_write,
     )
     if backend == "namespace":
         for shortfall in unenforced_quotas(config, spec):

@@ -13,7 +13,7 @@ from agentenv._core import MAX_OUTPUT, MIN_OUTPUT
 from agentenv._core.channel import Channel, Reply
 from agentenv.backends.base import Machine
 from agentenv.config import Source, StrPath, VmConfig
-from agentenv.errors import ArgumentTypeError, UsageError
+from agentenv.errors import ArgumentTypeError, UsageError, host_errors
 from agentenv.network.rules import Domains, Rules
 from agentenv.provisioning.future import MachineFuture
 from agentenv.provisioning.launch_spec import LaunchSpec
@@ -89,6 +89,8 @@ class Sandbox:
         vm_config: Source | None = None,
         frame_shape: Sequence[int] | None = None,
         snapshot: Snapshot | None = None,
+        recycle: bool | None = None,
+        copy_on_write: bool | None = None,
     ) -> None:
         given, names = locals(), list(config.checks_of(VmConfig))
         options = config.gather_options({k: given[k] for k in (*names, "vm_config")}, names)
@@ -169,12 +171,19 @@ class Sandbox:
         running, unless `processes` is "drop". Firecracker always keeps them.
         """
         state = self._machine.capture(drop_processes=drops_processes(processes))
-        return Snapshot(self._spec.machine, state)
+        with host_errors("take a snapshot"):
+            return Snapshot(self._spec.machine, state.standalone())
 
     def fork(self, count: int = 1, *, processes: Processes = "keep") -> list[Self]:
         """Make independent copies from one snapshot. Their `reset` returns to this moment."""
         config.whole_number("count", count, 1, _MAX_FORKS)
-        spec = LaunchSpec(*contents_of(self.snapshot(processes=processes)), self._spec.network)
+        machine, drops = self._machine, drops_processes(processes)
+        job = self._future.use(lambda _: machine.capture_for_forks(drops))
+        try:
+            snapshot = Snapshot(self._spec.machine, job.result())
+        finally:  # After an interrupt too, since the job has the channel until it ends.
+            job.wait()
+        spec = LaunchSpec(*contents_of(snapshot), self._spec.network)
         children, futures = [object.__new__(type(self)) for _ in range(count)], []
         with ExitStack() as undo:
             for child in children:

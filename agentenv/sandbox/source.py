@@ -34,8 +34,9 @@ def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = No
             raise ArgumentError(f"{name} is {wanted!r}, but the snapshot's is {actual!r}")
     if config.jailer and snapshot.backend != "firecracker":
         raise ArgumentError("jailer needs the firecracker backend")
-    jailer = spec.jailer if config.jailer is None else config.jailer
-    spec = dataclasses.replace(spec, cpu_affinity=config.cpu_affinity, jailer=jailer)
+    given = {name: getattr(config, name) for name in ("jailer", "recycle", "copy_on_write")}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    spec = dataclasses.replace(spec, cpu_affinity=config.cpu_affinity, **chosen)
     return LaunchSpec(spec, state)
 
 

@@ -120,6 +120,11 @@ def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep
     ]
 
 
+def runs_scripts(task: Task) -> bool:
+    """Whether anything of its episodes runs outside the policy's container."""
+    return bool(task.accounts or task.prepare or task.services or task.setup or task.verify.strip())
+
+
 def launch_spec_for(
     task: Task, base: LaunchSpec, read_only: Sequence[str], driver: str, last: SetupStep | None
 ) -> LaunchSpec:

@@ -35,7 +35,6 @@ enum {
     CONTAINER_PIDS_FD = 250,
     CONTAINER_MOUNTS_FD = 251,
     CONTAINER_CGROUP_FD = 252,
-    SCRIPT_FD = 253,
     FIRST_SPARE_FD = 256,
 };
 
@@ -53,6 +52,8 @@ extern struct machine {
     const char *disks; /* the host's folder for namespace machines' changes */
     bool building;     /* the changes will become an image */
     bool lacks_cgroup;
+    bool refuses_scripts; /* They would have power over later episodes. */
+    bool may_seal;
     bool has_plain_sys; /* /sys is an ordinary folder */
     bool has_cgroup2;   /* of its own, on a host whose kernel it shares */
     int policy_cgroup;  /* a cgroup.procs file */
@@ -78,6 +79,8 @@ int failure_errno(void);
 int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
 int place_fd(int fd, int number);
+int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
+void close_all_but(const int *kept, size_t count); /* and the standard three */
 void make_parents(char *path);
 int remove_tree(const char *path);
 
@@ -88,6 +91,14 @@ int unpack_main(void);
 int submit_main(char **words);
 int untrusted_main(char **command);
 int tcp_main(char **words);
+
+/* launcher.c, supervisor.c, network.c, layer.c: what a namespace machine is made by */
+int launcher_map_ids(pid_t pid);
+_Noreturn void supervise(int control, const int *cgroup_tasks, size_t cgroup_count,
+                         const char *disk);
+int network_unused(void); /* returns a network namespace, which stays its own */
+_Noreturn void layer_serve(int channel, int scratch);
+int layer_seal(struct call *call);
 
 /* account.c */
 struct account {
@@ -102,6 +113,8 @@ int as_user_main(char **words);
 /* profile.c */
 #define MAX_ENVIRONMENT (WIRE_MAX_VARIABLES + 24)
 int profile_set(struct call *call);
+void profile_load(const char *profile, size_t length);
+bool profile_is_like(const char *profile, size_t length); /* in all but the directory */
 const char *profile_directory(void);
 const char *profile_user(void); /* empty for root */
 void profile_environment(char *environment[MAX_ENVIRONMENT]);
@@ -121,7 +134,11 @@ int relay_offer_sockets(struct call *call);
 /* root.c */
 int root_stage(int host_cpus);
 int root_switch(const char *directory);
-int root_enter(const char *disk); /* a device or a folder; NULL for memory */
+int root_leave_host(const char *disk);
+/* `disk` is a device or a folder, or NULL for memory. It closes the layers. */
+int root_enter(const char *disk, const int *layers, size_t layer_count);
+int root_enter_read_only(void);
+int root_allow_user_namespaces(bool allowed);
 
 /* kernel_files.c */
 int kernel_files_stage(int host_cpus);
@@ -144,6 +161,7 @@ int seccomp_install(void);
 /* connection.c */
 struct connection {
     int fd;
+    bool reads_exactly; /* Requests may queue up, and each must get its own descriptors. */
     int descriptors[WIRE_MAX_DESCRIPTORS]; /* those that came with the last request */
     size_t descriptor_count;
     size_t buffered, consumed;
@@ -152,6 +170,7 @@ struct connection {
 };
 int connection_receive(struct connection *connection, struct call *call);
 bool connection_has_buffered(const struct connection *connection);
+void connection_close_descriptors(struct connection *connection);
 void connection_take_mailbox(struct connection *connection);
 int connection_reply(struct connection *connection, struct call *call, int result);
 
@@ -171,6 +190,7 @@ enum event {
     EVENT_STRAY_OUTPUT = 128,
     EVENT_MEMORY_CHECK = 256,
     EVENT_SOCKET_REQUEST = 512,
+    EVENT_SHELL_EXIT = 1024,
 };
 int events_open(void);
 /* Callbacks run in the order of their subscription, and those for exits last. */
@@ -243,6 +263,7 @@ int container_build(const char *read_only, size_t length, bool *has_bad_path);
 pid_t container_init_pid(void);
 void container_align_pids(void);
 int container_aim_children(bool inside);
+int container_limit(pid_t pid); /* 0 for this process */
 int container_enter(const char *directory);
 
 /* read_only.c */
@@ -276,10 +297,21 @@ struct shell_start {
     int commands, output, prompts, action_file, loop;
     /* shell_spawn sets the rest. The shell is to get two lines, and then `setup` as an action. */
     bool is_bash;
+    int exits; /* a pipe that gives its wait status, if it is not our child */
     const char *prologue, *startup, *setup;
 };
 const char *shell_path(void);
 pid_t shell_spawn(struct shell_start *start);
+void shell_exec_zygote(void);
+
+/* zygote.c. Without a zygote, shells just start more slowly, so nothing here fails. */
+void zygote_start(const char *profile, size_t length);
+void zygote_on_exit(pid_t pid);
+int zygote_connect(int *its_end); /* returns the next agent's end, or -1 */
+void zygote_announce(int its_end, pid_t agent, int namespaces);
+void zygote_note_changes(int scratch);
+void zygote_open(int socket);
+pid_t zygote_fork(struct shell_start *start, const char *host_name); /* or 0 */
 
 /* shell.c */
 enum shell_outcome {
@@ -342,6 +374,9 @@ int frame_read(struct call *call);
 
 /* pack.c, unpack.c */
 int archive_pack(struct call *call);
+int archive_pack_layer(struct call *call);
+int archive_split(struct call *call);
+int archive_remove_copied(void);
 int archive_unpack(struct call *call);
 
 /* identity.c */

@@ -145,8 +145,8 @@ int vm_main(void)
         return fail("create the staging directory");
     if (mount_image() || create_policy_cgroup() || root_stage(-1) || open_framebuffer())
         return -1;
-    if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL) || relay_start() ||
-        leave_root_pid_namespace())
+    if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL, NULL, 0) || loopback_raise() ||
+        relay_start() || leave_root_pid_namespace())
         return -1;
     int listener = vsock_listen(WIRE_VSOCK_PORT);
     if (listener < 0 || seccomp_install())

@@ -13,7 +13,8 @@ static int fill(struct connection *connection, size_t wanted)
     while (connection->buffered < wanted) {
         _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof connection->descriptors)];
         struct iovec space = {buffer + connection->buffered,
-                              sizeof buffer - 1 - connection->buffered};
+                              (connection->reads_exactly ? wanted : sizeof buffer - 1) -
+                                  connection->buffered};
         struct msghdr message = {.msg_iov = &space,
                                  .msg_iovlen = 1,
                                  .msg_control = control,
@@ -23,12 +24,9 @@ static int fill(struct connection *connection, size_t wanted)
             return -1;
         connection->buffered += (size_t)got;
 
-        struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
-        if (rights && rights->cmsg_type == SCM_RIGHTS) {
-            size_t size = rights->cmsg_len - CMSG_LEN(0);
-            memcpy(connection->descriptors, CMSG_DATA(rights), size);
-            connection->descriptor_count = size / sizeof(int);
-        }
+        size_t count = take_descriptors(&message, connection->descriptors);
+        if (count)
+            connection->descriptor_count = count;
     }
     return 0;
 }
@@ -60,6 +58,12 @@ int connection_receive(struct connection *connection, struct call *call)
 bool connection_has_buffered(const struct connection *connection)
 {
     return connection->buffered > connection->consumed;
+}
+
+void connection_close_descriptors(struct connection *connection)
+{
+    while (connection->descriptor_count)
+        close_and_clear(&connection->descriptors[--connection->descriptor_count]);
 }
 
 /* If one came with the request. No child of ours gets it, so the policy cannot reach it. */

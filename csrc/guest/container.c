@@ -1,24 +1,15 @@
 /* The policy's container: its own PID and mount namespaces, few capabilities, and limits.
  * The agent, set-up and the verifier stay outside, where the policy cannot see or signal them. */
 #include <fcntl.h>
-#include <linux/capability.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
+#include "../capabilities.h"
 #include "agent.h"
-
-#define BIT(capability) (1ULL << (capability))
-
-/* Enough for package managers and servers. */
-static const uint64_t kept_capabilities =
-    BIT(CAP_CHOWN) | BIT(CAP_DAC_OVERRIDE) | BIT(CAP_FOWNER) | BIT(CAP_FSETID) | BIT(CAP_KILL) |
-    BIT(CAP_SETGID) | BIT(CAP_SETUID) | BIT(CAP_SETPCAP) | BIT(CAP_SETFCAP) |
-    BIT(CAP_NET_BIND_SERVICE) | BIT(CAP_NET_RAW) | BIT(CAP_SYS_CHROOT) | BIT(CAP_AUDIT_WRITE);
 
 static pid_t init_pid;
 static int init_socket = -1, own_pids = -1;
@@ -105,38 +96,36 @@ int container_aim_children(bool inside)
                                                                       : 0;
 }
 
-static int apply_limits(void)
+int container_limit(pid_t pid)
 {
-    if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
-        return fail("join the policy's cgroup");
     struct rlimit processes = {machine.max_processes, machine.max_processes};
     /* This fails only where the host's own limit is already lower. */
     if (machine.max_processes)
-        setrlimit(RLIMIT_NPROC, &processes);
+        prlimit(pid, RLIMIT_NPROC, &processes, NULL);
     /* A folder of the host has no quota, but no one file need outgrow it. */
     struct rlimit file = {(rlim_t)machine.disk_mib << 20, (rlim_t)machine.disk_mib << 20};
     if (machine.disks)
-        setrlimit(RLIMIT_FSIZE, &file);
-    return write_file("/proc/self/oom_score_adj", "1000");
+        prlimit(pid, RLIMIT_FSIZE, &file, NULL);
+    char path[48] = "/proc/self/oom_score_adj";
+    if (pid)
+        snprintf(path, sizeof path, "/proc/%d/oom_score_adj", pid);
+    return write_file(path, "1000");
 }
 
 /* For a child born inside, just before it execs. Only the bounding set shrinks here: until exec
  * applies it, the child still holds our memory and must stay beyond the policy's ptrace. */
 int container_enter(const char *directory)
 {
-    if (setsid() < 0 || apply_limits())
+    if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
+        return fail("join the policy's cgroup");
+    if (setsid() < 0 || container_limit(0))
         return -1;
     if (setns(CONTAINER_MOUNTS_FD, CLONE_NEWNS))
         return fail("enter the policy's mounts");
     if (chdir(directory) && chdir("/"))
         return fail("enter %s", directory);
-    for (unsigned long capability = 0; capability < 64; capability++) {
-        if (kept_capabilities & BIT(capability) || !prctl(PR_CAPBSET_DROP, capability))
-            continue;
-        if (errno == EINVAL) /* past the kernel's last */
-            break;
-        return fail("drop capability %lu", capability);
-    }
+    if (shrink_bounding_set())
+        return fail("drop capabilities");
     processes_reset_signals();
     return 0;
 }

@@ -7,7 +7,7 @@
 
 #include "agent.h"
 
-enum { MAX_SUBSCRIBERS = 8 };
+enum { MAX_SUBSCRIBERS = 12 };
 
 static int poller = -1, child_signals = -1;
 

@@ -1,20 +1,18 @@
 /* The namespace backend's counterpart of a snapshot: a small process that has done once what all
- * machines of an image share, and forks a machine on request.
+ * machines of an image share, and forks a machine's supervisor on request.
  *
  * Forking here and not in the trainer copies neither its page tables nor the host's mounts, and
  * the ids are mapped once. The host starts it in the image's directory. */
 #include <fcntl.h>
-#include <grp.h>
-#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mount.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "agent.h"
+#include "mounts.h"
 
 /* Any directory that every host has will do: the mount is private. */
 #define STAGE "/sys"
@@ -49,9 +47,12 @@ static int stage(void)
     if (mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) ||
         mount("stage", STAGE, "tmpfs", 0, "mode=755"))
         return fail("mount in a user namespace");
+    /* Zygotes stay in these, and run the image's code. */
+    if (unshare(CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS) || sethostname("agentenv", 8))
+        return fail("create namespaces");
     if (mkdir(STAGE "/image", 0755) || mount(".", STAGE "/image", NULL, MS_BIND, NULL) ||
-        mkdir(STAGE "/proc", 0755) || mount("/proc", STAGE "/proc", NULL, MS_BIND | MS_REC, NULL) ||
-        chdir(STAGE))
+        remount_read_only(STAGE "/image") || mkdir(STAGE "/proc", 0755) ||
+        mount("/proc", STAGE "/proc", NULL, MS_BIND | MS_REC, NULL) || chdir(STAGE))
         return fail("stage the image");
     if (machine.disks &&
         (mkdir("disks", 0755) || mount(machine.disks, "disks", NULL, MS_BIND, NULL)))
@@ -59,49 +60,17 @@ static int stage(void)
     return root_stage(host_cpus) || root_switch(".") || seccomp_install() ? -1 : 0;
 }
 
-static int become_root(void)
-{
-    if (!machine.single_id && (setgroups(0, NULL) || setresgid(0, 0, 0) || setresuid(0, 0, 0)))
-        return fail("become the guest's root");
-    /* A change of id clears both. */
-    if (prctl(PR_SET_DUMPABLE, 1) || prctl(PR_SET_PDEATHSIG, SIGKILL))
-        return fail("tie the machine to its launcher");
-    return 0;
-}
-
-static int boot_machine(const int *cgroup_tasks, size_t cgroup_count)
-{
-    /* A thread that moves itself is spared the kernel's global migration lock. */
-    for (size_t i = 0; i < cgroup_count; i++)
-        if (write_all(cgroup_tasks[i], "0", 1) || close(cgroup_tasks[i]))
-            return fail("join a cgroup");
-    if (unshare(CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP))
-        return fail("create namespaces");
-    return become_root() || root_enter(machine.disks ? disk : NULL) ? -1 : 0;
-}
-
 static _Noreturn void run_machine(uint64_t contents)
 {
-    const int *next = host.descriptors, *end = next + host.descriptor_count;
-    struct connection channel = {.fd = *next++};
+    size_t cgroup_count = host.descriptor_count - 1;
     close(host.fd);
-    if (contents & WIRE_LAUNCH_WINDOW)
-        machine.framebuffer = *next++;
-    machine.lacks_cgroup = next == end;
+    machine.lacks_cgroup = !cgroup_count;
     if ((machine.has_cgroup2 = contents & WIRE_LAUNCH_CGROUP2))
-        close(*next++);
-
-    /* The host speaks first, and only after our ids are mapped. */
-    poll(&(struct pollfd){.fd = channel.fd, .events = POLLIN}, 1, -1);
-    if (!boot_machine(next, (size_t)(end - next)) && !serve(channel.fd, -1))
-        _exit(0);
-    struct call hello;
-    if (!connection_receive(&channel, &hello))
-        connection_reply(&channel, &hello, -1);
-    _exit(1);
+        close(host.descriptors[cgroup_count--]);
+    supervise(host.descriptors[0], host.descriptors + 1, cgroup_count, machine.disks ? disk : NULL);
 }
 
-static int map_ids(pid_t pid)
+int launcher_map_ids(pid_t pid)
 {
     /* Two lines, because each must lie within one line of our own map. */
     const char *map = machine.single_id ? "0 0 1" : "0 0 1\n1 1 65535";
@@ -135,16 +104,36 @@ static int launch(struct call *call)
                     : -1;
     if (pid == 0)
         run_machine(call->request.arg);
-    for (size_t i = 0; i < host.descriptor_count; i++)
-        close_and_clear(&host.descriptors[i]);
+    connection_close_descriptors(&host);
     if (pid < 0)
         return fail("create a machine");
-    if (map_ids(pid)) {
+    if (launcher_map_ids(pid)) {
         kill(pid, SIGKILL);
         return -1;
     }
     call->reply.status = pid;
     return 0;
+}
+
+/* It is the host's child, and outlives us, as a snapshot may. */
+static int keep_layer(struct call *call)
+{
+    errno = EMFILE;
+    pid_t pid = host.descriptor_count == 2
+                    ? (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0)
+                    : -1;
+    if (pid == 0) {
+        close(host.fd);
+        layer_serve(host.descriptors[0], host.descriptors[1]);
+    }
+    connection_close_descriptors(&host);
+    call->reply.status = pid;
+    return pid < 0 ? fail("keep the changes") : 0;
+}
+
+static int fork_for(struct call *call)
+{
+    return call->request.op == WIRE_KEEP ? keep_layer(call) : launch(call);
 }
 
 /* Answers WIRE_MAPPED with `prepare`, and every later request with `handle`. */
@@ -167,7 +156,7 @@ int launcher_main(void)
     /* A guest that wakes then waits its turn, and the trainer gets a whole batch out at once. */
     sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
     uncover_proc();
-    return serve_host(stage, launch);
+    return serve_host(stage, fork_for);
 }
 
 static int confine_here(void)

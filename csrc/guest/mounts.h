@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/mount.h>
+#include <sys/statvfs.h>
 
 #include "../common.h"
 #include "../syscalls.h"
@@ -26,6 +27,16 @@ static inline int clone_mount(const char *path)
 {
     int flags = TREE_CLONE | O_CLOEXEC | WITH_SUBMOUNTS | AT_SYMLINK_NOFOLLOW;
     return (int)syscall(NR_OPEN_TREE, AT_FDCWD, path, flags);
+}
+
+/* A user namespace may not drop the flags that a mount came with. */
+static inline int remount_read_only(const char *path)
+{
+    struct statvfs status;
+    if (statvfs(path, &status))
+        return -1;
+    unsigned long kept = status.f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC);
+    return mount(NULL, path, NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | kept, NULL);
 }
 
 /* Returns an empty tmpfs that is attached nowhere. */

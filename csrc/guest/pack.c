@@ -1,10 +1,12 @@
 /* Turns a path into records, or all of a machine's changes: its overlay's upper layer and /dev/shm.
  */
+#include <argz.h>
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/xattr.h>
 
 #include "agent.h"
@@ -21,6 +23,11 @@ struct step {
 static struct step *steps;
 static size_t step_count, step_capacity, next_step;
 static off_t next_offset;
+
+/* Of a split: the sources that are sent as records, and the size of those that stay. */
+static char *copied;
+static size_t copied_length;
+static uint64_t shared_bytes;
 
 static char chunk[WIRE_CHUNK];
 static size_t chunk_length;
@@ -59,9 +66,7 @@ static int plan_file(const char *source, const struct stat *status)
     return plan(WIRE_RECORD_FINISH, source, status);
 }
 
-static int plan_entry(const char *source);
-
-static int plan_children(const char *source)
+static int plan_children(const char *source, int (*plan_child)(const char *))
 {
     struct dirent **entries;
     int count = scandirat(machine.scratch, source, &entries, NULL, NULL);
@@ -72,7 +77,7 @@ static int plan_children(const char *source)
         const char *name = entries[i]->d_name;
         scoped_memory char *child = NULL;
         if (!result && strcmp(name, ".") && strcmp(name, ".."))
-            result = asprintf(&child, "%s/%s", source, name) < 0 ? fail("list") : plan_entry(child);
+            result = asprintf(&child, "%s/%s", source, name) < 0 ? fail("list") : plan_child(child);
         free(entries[i]);
     }
     free(entries);
@@ -88,11 +93,16 @@ static bool is_opaque(const char *source)
     return fgetxattr(fd, name, &value, 1) == 1 && value == 'y';
 }
 
+static bool is_kernels(const char *source)
+{
+    return !strcmp(source, "upper/dev") || !strcmp(source, "upper/proc") ||
+           (!strcmp(source, "upper/sys") && !machine.has_plain_sys);
+}
+
 static int plan_entry(const char *source)
 {
     struct stat status;
-    if (!strcmp(source, "upper/dev") || !strcmp(source, "upper/proc") ||
-        (!strcmp(source, "upper/sys") && !machine.has_plain_sys))
+    if (is_kernels(source))
         return 0;
     if (fstatat(machine.scratch, source, &status, AT_SYMLINK_NOFOLLOW))
         return fail("read %.200s", source);
@@ -101,7 +111,7 @@ static int plan_entry(const char *source)
     if (!S_ISDIR(status.st_mode))
         return plan_file(source, &status);
     if ((is_opaque(source) && plan(WIRE_RECORD_REMOVE, source, &status)) ||
-        plan(WIRE_RECORD_CREATE, source, &status) || plan_children(source))
+        plan(WIRE_RECORD_CREATE, source, &status) || plan_children(source, plan_entry))
         return -1;
     return plan(WIRE_RECORD_FINISH, source, &status);
 }
@@ -163,15 +173,8 @@ static int emit_next(void)
     return 0;
 }
 
-int archive_pack(struct call *call)
+static int emit_chunk(struct call *call)
 {
-    if (!call->request.arg) {
-        forget_plan();
-        struct stat status;
-        if (*call->payload ? !lstat(call->payload, &status) && plan_entry(call->payload)
-                           : plan_children("upper") || plan_children("shm"))
-            return -1;
-    }
     chunk_length = 0;
     while (next_step < step_count && sizeof chunk - chunk_length > 4 * PATH_MAX)
         if (emit_next())
@@ -184,4 +187,85 @@ int archive_pack(struct call *call)
     else
         forget_plan();
     return 0;
+}
+
+int archive_pack(struct call *call)
+{
+    if (!call->request.arg) {
+        forget_plan();
+        struct stat status;
+        if (*call->payload ? !lstat(call->payload, &status) && plan_entry(call->payload)
+                           : plan_children("upper", plan_entry) || plan_children("shm", plan_entry))
+            return -1;
+    }
+    return emit_chunk(call);
+}
+
+int archive_pack_layer(struct call *call)
+{
+    if (!call->request.arg) {
+        forget_plan();
+        if (plan_children("upper", plan_entry))
+            return -1;
+    }
+    return emit_chunk(call);
+}
+
+/* The overlay counts no links of a directory that a lower layer has too. */
+static bool is_merged(const char *source)
+{
+    struct stat status;
+    return !lstat(source + strlen("upper"), &status) && status.st_nlink == 1;
+}
+
+/* Plans what would behave differently in a lower layer: a new directory, which could no longer be
+ * renamed, and hard links, which would come apart. Whiteouts go too, since a boot may fill them. */
+static int plan_unshared(const char *source)
+{
+    struct stat status;
+    if (is_kernels(source))
+        return 0;
+    if (fstatat(machine.scratch, source, &status, AT_SYMLINK_NOFOLLOW))
+        return fail("read %.200s", source);
+    if (S_ISDIR(status.st_mode) && is_merged(source)) {
+        size_t before = step_count;
+        if (plan_children(source, plan_unshared))
+            return -1;
+        return step_count > before ? plan(WIRE_RECORD_FINISH, source, &status) : 0;
+    }
+    if (!S_ISDIR(status.st_mode) && !S_ISCHR(status.st_mode) && status.st_nlink == 1) {
+        shared_bytes += (uint64_t)MAX(status.st_blocks * 512, getpagesize());
+        return 0;
+    }
+    if (argz_add(&copied, &copied_length, source))
+        return fail("list the changed files");
+    return plan_entry(source);
+}
+
+int archive_split(struct call *call)
+{
+    forget_plan();
+    copied_length = shared_bytes = 0;
+    if (!machine.may_seal || machine.has_plain_sys) {
+        errno = ENOTSUP;
+        return fail("share the changes");
+    }
+    struct statvfs space;
+    if (call->request.arg == WIRE_SPLIT_UNNOTICED && plan_children("upper", plan_unshared))
+        return -1;
+    if (call->request.arg == WIRE_SPLIT_ALL && !fstatvfs(machine.scratch, &space))
+        shared_bytes = (space.f_blocks - space.f_bfree) * space.f_bsize;
+    call->reply.arg = shared_bytes;
+    return plan_children("shm", plan_entry);
+}
+
+/* After it, the machine's own root is in pieces. */
+int archive_remove_copied(void)
+{
+    if (fchdir(machine.scratch))
+        return fail("enter the scratch space");
+    int result = 0;
+    for (char *path = NULL; !result && (path = argz_next(copied, copied_length, path));)
+        result = remove_tree(path) ? fail("remove %.200s", path) : 0;
+    return chdir("/") ? fail("leave the scratch space") : result;
 }

@@ -70,9 +70,12 @@ void pids_note_script(void)
 static bool has_outsiders(void)
 {
     struct process_list children = processes_children(1);
-    size_t ours = 1 + (shell_pid() > 0); /* the container's init, and the shell */
+    bool found = false;
+    for (size_t i = 0; i < children.count; i++)
+        found |=
+            children.items[i].pid != container_init_pid() && children.items[i].pid != shell_pid();
     free(children.items);
-    return children.count > ours;
+    return found;
 }
 
 /* Again if a background job forks meanwhile. */

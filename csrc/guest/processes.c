@@ -159,9 +159,9 @@ int processes_freeze(struct call *call)
         struct process process = all.items[i];
         if (process.state == 'T' && !frozen)
             append(&stopped_before_freeze, process);
-        bool ours = process.pid == shell_pid() || process.pid == container_init_pid() ||
-                    is_service(process.pid);
-        if (!ours && length + sizeof process.name + 1 <= sizeof names)
+        bool ours = process.pid == shell_pid() || process.pid == container_init_pid();
+        call->reply.arg += !ours;
+        if (!ours && !is_service(process.pid) && length + sizeof process.name + 1 <= sizeof names)
             length += (size_t)sprintf(names + length, "%s\n", process.name);
     }
     free(all.items);

@@ -81,14 +81,26 @@ void profile_environment(char *environment[MAX_ENVIRONMENT])
         environment_put(environment, next);
 }
 
+void profile_load(const char *profile, size_t its_length)
+{
+    length = MIN(its_length, WIRE_MAX_PROFILE);
+    memset(mempcpy(text, profile, length), 0, 2);
+}
+
+bool profile_is_like(const char *profile, size_t its_length)
+{
+    size_t ours = strlen(text), theirs = strnlen(profile, its_length);
+    return length - ours == its_length - theirs &&
+           !memcmp(text + ours, profile + theirs, length - ours);
+}
+
 int profile_set(struct call *call)
 {
     if (call->request.length > WIRE_MAX_PROFILE) {
         errno = E2BIG;
         return fail("set the variables");
     }
-    length = call->request.length;
-    memset(mempcpy(text, call->payload, length), 0, 2);
+    profile_load(call->payload, call->request.length);
     make_parents(text);
     mkdir(text, 0755);
     struct account account;

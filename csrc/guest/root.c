@@ -3,8 +3,9 @@
  *   image/    the read-only root image
  *   dev/      devices and our tools, read-only, made once
  *   sys/      what becomes /sys, likewise
+ *   layers/   on the namespace backend, earlier machines' changes that lie over the image
  *   scratch/  a tmpfs or a private disk, for every change
- *   root/     the overlay of the two, which becomes / */
+ *   root/     the overlay of them all, which becomes / */
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mount.h>
@@ -14,6 +15,7 @@
 #include <sys/syscall.h>
 
 #include "agent.h"
+#include "mounts.h"
 
 #define FD_PATH(number) "/proc/self/fd/" TEXT(number)
 
@@ -95,11 +97,35 @@ static int mount_scratch(const char *disk)
     return mount("scratch", "scratch", "tmpfs", 0, options);
 }
 
-static int mount_overlay(const char *disk)
+static char *layer_folder(size_t number)
 {
+    static char path[32];
+    snprintf(path, sizeof path, "layers/%zu", number);
+    return path;
+}
+
+/* Lists them for the overlay, from the highest down. */
+static int attach_layers(const int *layers, size_t count, char *list)
+{
+    while (count--) {
+        scoped_fd int layer = layers[count];
+        if (attach_mount(layer, layer_folder(count)))
+            return fail("mount a layer");
+        list += sprintf(list, "%s/upper:", layer_folder(count));
+    }
+    return 0;
+}
+
+static int mount_overlay(const char *disk, const int *layers, size_t layer_count)
+{
+    char lower[WIRE_MAX_LAYERS * sizeof "layers/99/upper:"] = "";
+    if (attach_layers(layers, layer_count, lower))
+        return -1;
     if (mount_scratch(disk))
         return fail("mount the scratch space");
-    machine.scratch = open("scratch", O_PATH | O_CLOEXEC);
+    /* Once the root has been switched, the mount can no longer be copied. */
+    machine.scratch =
+        machine.may_seal ? clone_mount("scratch") : open("scratch", O_PATH | O_CLOEXEC);
     if (mkdir("scratch/upper", 0755) || mkdir("scratch/upper/dev", 0755) ||
         mkdir("scratch/upper/proc", 0755) || mkdir("scratch/upper/sys", 0755) ||
         mkdir("scratch/work", 0755) || mkdir("scratch/shm", 01777))
@@ -107,9 +133,9 @@ static int mount_overlay(const char *disk)
 
     /* A redirect lets an image's directory be renamed, but pack.c cannot follow one. */
     const char *vm_options = machine.building ? "redirect_dir=off" : "redirect_dir=on";
-    char options[96];
+    char options[sizeof lower + 96];
     snprintf(options, sizeof options,
-             "lowerdir=image,upperdir=scratch/upper,workdir=scratch/work,%s",
+             "lowerdir=%simage,upperdir=scratch/upper,workdir=scratch/work,%s", lower,
              machine.owns_kernel ? vm_options : "userxattr");
     return mount("root", "root", "overlay", 0, options) ? fail("mount the overlay") : 0;
 }
@@ -135,11 +161,33 @@ int root_switch(const char *directory)
     return 0;
 }
 
-/* Turns the staging directory into a running machine's root. */
-int root_enter(const char *disk)
+static int bind_here(const char *source, const char *name)
+{
+    return mkdir(name, 0755) || mount(source, name, NULL, MS_BIND | MS_REC, NULL);
+}
+
+/* Moves a supervisor to a staging directory of its own. It has nothing of the host's, nor of other
+ * machines', and nothing in it can be written but the machine's disk. */
+int root_leave_host(const char *disk)
+{
+    char source[64];
+    snprintf(source, sizeof source, "../%s", disk ? disk : "");
+    if (mount("stage", "root", "tmpfs", 0, "mode=755") || chdir("root") ||
+        bind_here("../image", "image") || bind_here("../dev", "dev") ||
+        bind_here("../sys", "sys") || (disk && bind_here(source, "disk")) || mkdir("proc", 0755) ||
+        mkdir("scratch", 0755) || mkdir("root", 0755) || mkdir("layers", 0755))
+        return fail("stage the machine");
+    for (size_t i = 0; i < WIRE_MAX_LAYERS; i++)
+        mkdir(layer_folder(i), 0755);
+    if (kernel_files_mount_proc("proc") || root_switch("."))
+        return -1;
+    return mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? fail("seal the stage") : 0;
+}
+
+static int build(const char *disk, const int *layers, size_t layer_count)
 {
     umask(0);
-    if (mount_overlay(disk) || mount_kernel_files() || root_switch("root") ||
+    if (mount_overlay(disk, layers, layer_count) || mount_kernel_files() || root_switch("root") ||
         kernel_files_hide_host())
         return -1;
     mkdir("/tmp", 01777);
@@ -147,11 +195,26 @@ int root_enter(const char *disk)
     if (!machine.building)
         mkdir(WORKDIR, 0755);
     umask(022);
-
     /* A limit of 1 also keeps crashes from a host's core_pattern program; 0 would not. */
     setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});
+    return 0;
+}
+
+/* Turns the staging directory into a running machine's root. */
+int root_enter(const char *disk, const int *layers, size_t layer_count)
+{
     /* In a user namespace of its own, the policy would have every capability again. */
-    if (write_file("/proc/sys/user/max_user_namespaces", "0") && errno != ENOENT)
-        return -1;
-    return loopback_raise();
+    return build(disk, layers, layer_count) || root_allow_user_namespaces(false) ? -1 : 0;
+}
+
+/* For a zygote, whose files its shells can reach by /proc/self/exe. */
+int root_enter_read_only(void)
+{
+    return build(NULL, NULL, 0) || mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? -1 : 0;
+}
+
+int root_allow_user_namespaces(bool allowed)
+{
+    const char *most = allowed ? "2147483647" : "0";
+    return write_file("/proc/sys/user/max_user_namespaces", most) && errno != ENOENT ? -1 : 0;
 }

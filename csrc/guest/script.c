@@ -134,6 +134,10 @@ static int run_to_end(struct call *call)
 
 static int run(struct call *call, size_t output_limit)
 {
+    if (machine.refuses_scripts) {
+        errno = EPERM;
+        return fail("run a script on a machine that was started for none");
+    }
     int result = capture_resize(&captured, output_limit) || open_output() ? -1 : run_to_end(call);
     retire_output();
     pids_note_script();

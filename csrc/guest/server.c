@@ -27,6 +27,8 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_DRIVE] = driver_drive,
     [WIRE_READ_DIRECT] = file_read,
     [WIRE_SOCKETS] = relay_offer_sockets,
+    [WIRE_SPLIT] = archive_split,
+    [WIRE_SEAL] = layer_seal,
 };
 
 static struct connection host;

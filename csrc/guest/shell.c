@@ -34,12 +34,12 @@ static struct {
     bool is_bash, reads_startup_files, lost;
     bool has_loop;         /* as far as we know */
     bool by_loop, by_file; /* how the running action was sent */
-    int commands, action_file;
+    int commands, action_file, exits;
     struct prompts prompts;
     struct grace grace;
     unsigned abort_rounds, mark_sent, mark_seen, last_job_recorded;
     struct process_list jobs; /* those of earlier actions, which outlive a time-out */
-} shell = {.commands = -1, .action_file = -1, .prompts.pipe = -1};
+} shell = {.commands = -1, .action_file = -1, .exits = -1, .prompts.pipe = -1};
 
 static int output[2];
 static struct capture *captured;
@@ -82,6 +82,7 @@ static void forget_shell(void)
 {
     on_output();
     events_forget(&shell.prompts.pipe);
+    events_forget(&shell.exits);
     close_and_clear(&shell.commands);
     shell.lost |= shell.state > STARTING;
     shell.state = ABSENT;
@@ -97,12 +98,23 @@ static void on_child_exit(pid_t pid, int wait_status)
     forget_shell();
 }
 
+/* A zygote's child is not ours. If the zygote has died, no one could tell us of its end. */
+static void on_exit_report(void)
+{
+    int wait_status;
+    if (read(shell.exits, &wait_status, sizeof wait_status) == sizeof wait_status)
+        on_child_exit(shell.pid, wait_status);
+    else
+        shell_kill();
+}
+
 int shell_open(struct capture *capture)
 {
     captured = capture;
     events_subscribe(EVENT_SHELL_PROMPT, on_prompt);
     /* At a prompt too, so that all that came before it is in. */
     events_subscribe(EVENT_SHELL_PROMPT | EVENT_SHELL_OUTPUT, on_output);
+    events_subscribe(EVENT_SHELL_EXIT, on_exit_report);
     events_subscribe_to_exits(on_child_exit);
     /* The output pipe outlives each shell, because background jobs keep writing to it. */
     if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
@@ -214,6 +226,7 @@ int shell_start(bool reads_startup_files)
     shell.state = STARTING;
     shell.pid = pid;
     shell.is_bash = start.is_bash;
+    shell.exits = start.exits;
     shell.reads_startup_files = reads_startup_files;
     shell.commands = steal_fd(&our_commands);
     shell.prompts = (struct prompts){.pipe = steal_fd(&our_prompts), .mark = shell.mark_sent};
@@ -221,7 +234,8 @@ int shell_start(bool reads_startup_files)
     shell.jobs.count = shell.last_job_recorded = 0;
     if ((start.is_bash ? store_loop_entry(start.setup, 0)
                        : store_action(start.setup, strlen(start.setup))) ||
-        events_watch(shell.prompts.pipe, EVENT_SHELL_PROMPT)) {
+        events_watch(shell.prompts.pipe, EVENT_SHELL_PROMPT) ||
+        (shell.exits >= 0 && events_watch(shell.exits, EVENT_SHELL_EXIT))) {
         shell_kill();
         return -1;
     }

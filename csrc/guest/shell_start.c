@@ -47,27 +47,58 @@ const char *shell_path(void)
     return "/bin/sh";
 }
 
-static void exec_shell(const struct shell_start *start, const char *path)
+static bool is_bash(const char *path)
 {
-    /* Changing user here would mark the memory that we share with the agent as undumpable. */
-    char *user = (char *)profile_user(), *program = (char *)path;
-    char *bash[] = {"as-user", user, program,   "--norc", "--noprofile", "--noediting",
-                    "+H",      "+o", "history", "+m",     "-i",          NULL};
-    char *sh[] = {"as-user", user, program, "+m", "-i", NULL};
-    char **words = start->is_bash ? bash : sh, *environment[MAX_ENVIRONMENT];
+    return strstr(path, "bash");
+}
+
+struct command {
+    char *words[12], *environment[MAX_ENVIRONMENT];
     char shell_variable[32], preload_variable[PATH_MAX];
+};
+
+static void describe(struct command *command, const char *path, bool reads_startup_files)
+{
+    char *user = (char *)profile_user(), **environment = command->environment;
+    char *bash[] = {"--norc",  "--noprofile", "--noediting", "+H", "+o",
+                    "history", "+m",          "-i",          NULL};
+    char *sh[] = {"+m", "-i", NULL}, **next = command->words;
+    /* Changing user ourselves would mark the memory that we share with the agent as undumpable. */
+    if (*user) {
+        *next++ = "as-user";
+        *next++ = user;
+    }
+    *next++ = *user ? (char *)path : basename(path);
+    memcpy(next, is_bash(path) ? bash : sh, is_bash(path) ? sizeof bash : sizeof sh);
+
     profile_environment(environment);
     /* Without it, bash looks the user up. */
-    snprintf(shell_variable, sizeof shell_variable, "SHELL=%s", path);
-    environment_put(environment, shell_variable);
-    snprintf(preload_variable, sizeof preload_variable, "LD_PRELOAD=" PRELOAD_PATH ":%s",
-             environment_get(environment, "LD_PRELOAD"));
-    if (start->is_bash)
-        environment_put(environment, preload_variable);
-    else if (!start->reads_startup_files)
+    snprintf(command->shell_variable, sizeof command->shell_variable, "SHELL=%s", path);
+    environment_put(environment, command->shell_variable);
+    snprintf(command->preload_variable, sizeof command->preload_variable,
+             "LD_PRELOAD=" PRELOAD_PATH ":%s", environment_get(environment, "LD_PRELOAD"));
+    if (is_bash(path))
+        environment_put(environment, command->preload_variable);
+    else if (!reads_startup_files)
         environment_put(environment, "ENV=");
-    if (!*user)
-        *(words += 2) = basename(program);
+}
+
+/* A bash that cannot load the builtin comes to the end of its input. */
+void shell_exec_zygote(void)
+{
+    static const char park[] =
+        "enable -f " PRELOAD_PATH " " ZYGOTE_BUILTIN "; " ZYGOTE_BUILTIN "\n";
+    const char *path = shell_path();
+    struct command command;
+    int ends[2];
+    describe(&command, path, false);
+    if (is_bash(path) && !pipe2(ends, O_CLOEXEC) && dup2(ends[0], STDIN_FILENO) >= 0 &&
+        dprintf(ends[1], "%s%s", bash_prologue, park) > 0 && setsid() > 0)
+        execve(path, command.words, command.environment);
+}
+
+static void exec_shell(const struct shell_start *start, const char *path, struct command *command)
+{
     if (container_enter(profile_directory()))
         return;
     if (start->is_bash) { /* Without them there is no loop, and no more. */
@@ -76,8 +107,24 @@ static void exec_shell(const struct shell_start *start, const char *path)
     }
     if (dup2(start->commands, 0) >= 0 && dup2(start->output, 1) >= 0 &&
         dup2(start->prompts, 2) >= 0 && dup2(start->action_file, SCRIPT_FD) >= 0)
-        execve(*user ? AS_USER_PATH : path, words, environment);
+        execve(*profile_user() ? AS_USER_PATH : path, command->words, command->environment);
     fail("start the shell %s", path);
+}
+
+/* Those lines are much of a start's cost. They matter if there is a file to read, or a variable to
+ * undo. */
+static bool needs_startup(char **environment)
+{
+    char own[PATH_MAX];
+    snprintf(own, sizeof own, "%s/.bashrc", environment_get(environment, "HOME"));
+    static const char *const undone[] = {"PROMPT_COMMAND", "PS0",       "PS1",
+                                         "TMOUT",          "SHELLOPTS", "BASHOPTS"};
+    for (size_t i = 0; i < COUNT(undone); i++)
+        if (*environment_get(environment, undone[i]))
+            return true;
+    return *profile_user() || !strstr(environment_get(environment, "PATH"), TOOLS_DIR ":") ||
+           !access("/etc/bash.bashrc", F_OK) || !access("/etc/bash/bashrc", F_OK) ||
+           !access(own, F_OK);
 }
 
 /* vfork shares our memory, so the child's fail() is our own. */
@@ -85,16 +132,24 @@ pid_t shell_spawn(struct shell_start *start)
 {
     static volatile bool exec_failed;
     const char *volatile path = shell_path();
+    struct command command;
+    describe(&command, path, start->reads_startup_files);
     exec_failed = false;
-    start->is_bash = strstr(path, "bash");
-    start->prologue = start->is_bash ? bash_prologue : "";
-    start->startup = start->is_bash && start->reads_startup_files ? bash_startup : "";
+    start->is_bash = is_bash(path);
+    start->exits = -1;
+    bool has_startup =
+        start->is_bash && start->reads_startup_files && needs_startup(command.environment);
+    start->startup = has_startup ? bash_startup : "";
     start->setup = start->is_bash ? bash_setup : sh_setup;
+    pid_t forked = zygote_fork(start, environment_get(command.environment, "HOSTNAME"));
+    start->prologue = start->is_bash && !forked ? bash_prologue : "";
+    if (forked)
+        return forked;
     if (container_aim_children(true))
         return -1;
     pid_t pid = vfork();
     if (pid == 0) {
-        exec_shell(start, path);
+        exec_shell(start, path, &command);
         exec_failed = true;
         _exit(127);
     }

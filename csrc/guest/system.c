@@ -63,6 +63,26 @@ int place_fd(int fd, int number)
     return 0;
 }
 
+int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count)
+{
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_DESCRIPTORS * sizeof(int))];
+    struct msghdr message = {.msg_iov = &(struct iovec){(void *)data, size}, .msg_iovlen = 1};
+    attach_descriptors(&message, control, fds, count);
+    return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? fail("send") : 0;
+}
+
+void close_all_but(const int *kept, size_t count)
+{
+    for (int first = STDERR_FILENO + 1, next; first < INT_MAX; first = next + (next < INT_MAX)) {
+        next = INT_MAX;
+        for (size_t i = 0; i < count; i++)
+            if (kept[i] >= first)
+                next = MIN(next, kept[i]);
+        if (next > first)
+            syscall(NR_CLOSE_RANGE, first, next - 1, 0);
+    }
+}
+
 void make_parents(char *path)
 {
     for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {

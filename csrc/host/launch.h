@@ -11,17 +11,33 @@
  * failure. -EREMOTEIO leaves the guest's words in `message`, and -EBADMSG Firecracker's. */
 struct launched {
     int pid, pidfd, channel;
+    int supervisor; /* the channel to a namespace machine's new one, whose pid that is */
     char message[4096];
 };
 
+enum { MAX_CGROUPS = 6 };
+
 struct namespace_launch {
-    int launcher;    /* the channel to the helper that forks machines */
+    int supervisor;  /* the channel to a machine that is recycled, or -1 */
+    uint32_t flags;  /* of wire_launch */
     int framebuffer; /* or -1 */
+    int layers[WIRE_MAX_LAYERS];
+    size_t layer_count;
+    const char *zygote_profile;
+    uint32_t zygote_profile_length;
+
+    /* The rest is for a new supervisor. */
+    int launcher; /* the channel to the helper that forks them */
     uint32_t disk;
     bool has_cgroup2;
-    const char *cgroups[WIRE_MAX_DESCRIPTORS - 2]; /* folders, up to the first NULL */
-    const int *cpus;                               /* to pin it to, if there are any */
+    const char *cgroups[MAX_CGROUPS]; /* folders, up to the first NULL */
+    const int *cpus;                  /* to pin it to, if there are any */
     size_t cpu_count;
+};
+
+struct layer_launch {
+    int launcher;
+    int scratch; /* the mount that a WIRE_SEAL gave */
 };
 
 /* Into a Firecracker process that has loaded nothing yet. */
@@ -34,4 +50,8 @@ struct firecracker_restore {
 };
 
 int launch_namespace(const void *namespace_launch, struct launched *machine);
+int launch_layer(const void *layer_launch, struct launched *layer);
 int launch_firecracker(const void *firecracker_restore, struct launched *machine);
+
+/* Has a supervisor kill its episode, and closes that one's channel. This call does not block. */
+int end_episode(int supervisor, int channel);

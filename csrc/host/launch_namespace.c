@@ -7,6 +7,7 @@
 #include "../syscalls.h"
 #include "launch.h"
 #include "link.h"
+#include "wait.h"
 
 enum { LAUNCH_TIMEOUT_MS = 60000 };
 
@@ -25,24 +26,63 @@ __attribute__((constructor)) static void prepare_for_forks(void)
     pthread_atfork(NULL, NULL, reset_locks);
 }
 
-/* What WIRE_LAUNCH passes, in its order. */
+/* What a request passes, in its order. The first `owned` are ours to close. */
 struct descriptors {
     int items[WIRE_MAX_DESCRIPTORS];
-    size_t count;
+    size_t count, owned;
 };
+
+#define scoped_descriptors __attribute__((cleanup(close_descriptors)))
 
 static void close_descriptors(struct descriptors *passed)
 {
-    while (passed->count)
-        close_and_clear(&passed->items[--passed->count]);
+    while (passed->owned)
+        close_and_clear(&passed->items[--passed->owned]);
 }
 
-static int add(struct descriptors *passed, int fd)
+static int add_owned(struct descriptors *passed, int fd)
 {
     if (fd < 0)
         return -errno;
     passed->items[passed->count++] = fd;
+    passed->owned++;
     return 0;
+}
+
+static int add_channel(struct descriptors *passed, int *our_end)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+        return -errno;
+    *our_end = ends[0];
+    return add_owned(passed, ends[1]);
+}
+
+/* The new process waits for our first request, so its pid is still its own. */
+static int ask_launcher(int launcher, uint32_t op, uint64_t arg, struct descriptors *passed,
+                        struct launched *machine)
+{
+    struct link link = {
+        .fd = launcher,
+        .request = {.op = op, .reply_limit = sizeof machine->message - 1, .arg = arg},
+        .descriptors = passed->items,
+        .descriptor_count = passed->count,
+        .time_left_ms = LAUNCH_TIMEOUT_MS,
+    };
+    link_begin(&link, NULL, machine->message);
+
+    pthread_mutex_t *lock = &launcher_locks[(size_t)launcher % COUNT(launcher_locks)];
+    pthread_mutex_lock(lock);
+    int result;
+    while ((result = link_finish(&link)) == -EINTR)
+        continue;
+    pthread_mutex_unlock(lock);
+    machine->message[result ? 0 : link.reply.length] = '\0';
+    if (result || link.reply.flags & WIRE_FAILED)
+        return result ? result : -EREMOTEIO;
+    machine->pid = link.reply.status;
+    close_descriptors(passed);
+    return (machine->pidfd = open_pidfd(machine->pid)) < 0 ? -errno : 0;
 }
 
 static int open_cgroup(const char *folder, bool is_version_2)
@@ -51,65 +91,6 @@ static int open_cgroup(const char *folder, bool is_version_2)
     snprintf(tasks, sizeof tasks, "%s/tasks", folder);
     return is_version_2 ? open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC)
                         : open(tasks, O_WRONLY | O_CLOEXEC);
-}
-
-static int gather(const struct namespace_launch *launch, struct descriptors *passed, int *channel)
-{
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
-        return -errno;
-    *channel = ends[0];
-    int result = add(passed, ends[1]);
-    if (launch->framebuffer >= 0)
-        result = add(passed, fcntl(launch->framebuffer, F_DUPFD_CLOEXEC, 0));
-    for (size_t i = 0; !result && i < COUNT(launch->cgroups) && launch->cgroups[i]; i++)
-        result = add(passed, open_cgroup(launch->cgroups[i], launch->has_cgroup2));
-    return result;
-}
-
-static int send_and_wait(struct link *link, const struct descriptors *passed)
-{
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof passed->items)];
-    struct iovec header = {&link->request, sizeof link->request};
-    struct msghdr message = {.msg_iov = &header, .msg_iovlen = 1};
-    attach_descriptors(&message, control, passed->items, passed->count);
-    if (sendmsg(link->fd, &message, MSG_NOSIGNAL) < 0)
-        return -errno;
-    link->state = LINK_RECEIVING;
-    int result;
-    while ((result = link_finish(link)) == -EINTR)
-        continue;
-    return result;
-}
-
-static int fork_machine(const struct namespace_launch *launch, struct launched *machine)
-{
-    __attribute__((cleanup(close_descriptors))) struct descriptors passed = {0};
-    int result = gather(launch, &passed, &machine->channel);
-    if (result)
-        return result;
-    uint64_t contents = (uint64_t)launch->disk << WIRE_LAUNCH_DISK_SHIFT |
-                        (launch->framebuffer >= 0 ? WIRE_LAUNCH_WINDOW : 0) |
-                        (launch->has_cgroup2 && launch->cgroups[0] ? WIRE_LAUNCH_CGROUP2 : 0);
-    struct link link = {
-        .fd = launch->launcher,
-        .request = {.op = WIRE_LAUNCH, .reply_limit = sizeof machine->message - 1, .arg = contents},
-        .time_left_ms = LAUNCH_TIMEOUT_MS,
-    };
-    link_begin(&link, NULL, machine->message);
-
-    pthread_mutex_t *lock = &launcher_locks[(size_t)launch->launcher % COUNT(launcher_locks)];
-    pthread_mutex_lock(lock);
-    result = send_and_wait(&link, &passed);
-    pthread_mutex_unlock(lock);
-    machine->message[result ? 0 : link.reply.length] = '\0';
-    if (result || link.reply.flags & WIRE_FAILED)
-        return result ? result : -EREMOTEIO;
-
-    /* The machine waits for our first request, so its pid is still its own. */
-    machine->pid = link.reply.status;
-    close_descriptors(&passed);
-    return (machine->pidfd = open_pidfd(machine->pid)) < 0 ? -errno : 0;
 }
 
 /* Threads and children that it starts inherit the CPUs. */
@@ -122,12 +103,77 @@ static int pin(pid_t pid, const int *cpus, size_t count)
     return count && sched_setaffinity(pid, sizeof set, &set) ? -errno : 0;
 }
 
+static int start_supervisor(const struct namespace_launch *launch, struct launched *machine)
+{
+    scoped_descriptors struct descriptors passed = {0};
+    int result = add_channel(&passed, &machine->supervisor);
+    for (size_t i = 0; !result && i < COUNT(launch->cgroups) && launch->cgroups[i]; i++)
+        result = add_owned(&passed, open_cgroup(launch->cgroups[i], launch->has_cgroup2));
+    uint64_t arg = (uint64_t)launch->disk << WIRE_LAUNCH_DISK_SHIFT |
+                   (launch->has_cgroup2 && launch->cgroups[0] ? WIRE_LAUNCH_CGROUP2 : 0);
+    if (result || (result = ask_launcher(launch->launcher, WIRE_LAUNCH, arg, &passed, machine)))
+        return result;
+    return pin(machine->pid, launch->cpus, launch->cpu_count);
+}
+
+/* It has no reply: the guest agent's first one tells how it went. */
+static int start_agent(const struct namespace_launch *launch, int supervisor, int *channel)
+{
+    scoped_descriptors struct descriptors passed = {0};
+    int result = add_channel(&passed, channel);
+    if (result)
+        return result;
+    if (launch->framebuffer >= 0)
+        passed.items[passed.count++] = launch->framebuffer;
+    for (size_t i = 0; i < launch->layer_count; i++)
+        passed.items[passed.count++] = launch->layers[i];
+    struct link link = {
+        .fd = supervisor,
+        .request = {.op = WIRE_LAUNCH,
+                    .length = launch->zygote_profile_length,
+                    .arg = launch->flags | (launch->framebuffer >= 0 ? WIRE_LAUNCH_WINDOW : 0)},
+        .descriptors = passed.items,
+        .descriptor_count = passed.count,
+        .time_left_ms = LAUNCH_TIMEOUT_MS,
+    };
+    link_begin(&link, launch->zygote_profile, NULL);
+    while ((result = link_send(&link)) == -EINTR)
+        continue;
+    return result;
+}
+
+static int handshake(struct launched *machine)
+{
+    return link_handshake(machine->channel, true, LAUNCH_TIMEOUT_MS, machine->message,
+                          sizeof machine->message);
+}
+
 int launch_namespace(const void *namespace_launch, struct launched *machine)
 {
     const struct namespace_launch *launch = namespace_launch;
-    int result = fork_machine(launch, machine);
-    if (result || (result = pin(machine->pid, launch->cpus, launch->cpu_count)))
+    bool is_new = launch->supervisor < 0;
+    int result = is_new ? start_supervisor(launch, machine) : 0;
+    if (!result)
+        result = start_agent(launch, is_new ? machine->supervisor : launch->supervisor,
+                             &machine->channel);
+    return result ? result : handshake(machine);
+}
+
+int launch_layer(const void *layer_launch, struct launched *layer)
+{
+    const struct layer_launch *launch = layer_launch;
+    scoped_descriptors struct descriptors passed = {0};
+    int result = add_channel(&passed, &layer->channel);
+    passed.items[passed.count++] = launch->scratch;
+    if (result || (result = ask_launcher(launch->launcher, WIRE_KEEP, 0, &passed, layer)))
         return result;
-    return link_handshake(machine->channel, true, LAUNCH_TIMEOUT_MS, machine->message,
-                          sizeof machine->message);
+    return handshake(layer);
+}
+
+int end_episode(int supervisor, int channel)
+{
+    struct wire_request cancel = {.op = WIRE_CANCEL};
+    int result = send_all(supervisor, &cancel, sizeof cancel, 0);
+    close(channel);
+    return result;
 }

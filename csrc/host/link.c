@@ -131,15 +131,20 @@ static int block_while(struct link *link, enum link_state state)
     return link->state == LINK_BROKEN ? -link->error : 0;
 }
 
+int link_send(struct link *link)
+{
+    return block_while(link, LINK_SENDING);
+}
+
 int link_finish(struct link *link)
 {
-    int result = block_while(link, LINK_SENDING);
+    int result = link_send(link);
     return result ? result : block_while(link, LINK_RECEIVING);
 }
 
 int link_abandon(struct link *link)
 {
-    int result = block_while(link, LINK_SENDING);
+    int result = link_send(link);
     if (result || link->state == LINK_IDLE)
         return result;
     struct wire_request cancel = {.op = WIRE_CANCEL};

@@ -35,6 +35,9 @@ int link_accept(struct link *link, struct wire_reply reply, const char *output, 
 
 int link_break(struct link *link, int error);
 
+/* Blocks until the request is out. After -EINTR, call it again. */
+int link_send(struct link *link);
+
 /* Blocks until the reply is whole. After -EINTR, call it again. */
 int link_finish(struct link *link);
 

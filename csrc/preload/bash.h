@@ -10,12 +10,16 @@
 #define FROM_BASH extern __attribute__((weak))
 
 FROM_BASH int interactive_shell, job_control, last_command_exit_value, subshell_environment;
-FROM_BASH pid_t last_made_pid, last_asynchronous_pid;
+FROM_BASH int shell_tty;
+FROM_BASH pid_t last_made_pid, last_asynchronous_pid, dollar_dollar_pid, shell_pgrp, original_pgrp;
 
 FROM_BASH int parse_and_execute(char *text, const char *file_name, int flags);
 FROM_BASH int return_builtin(void *words);
 FROM_BASH int signal_is_trapped(int signal);
 FROM_BASH char *which_set_flags(void);
+FROM_BASH void *bind_variable(const char *name, const char *value, int flags);
+FROM_BASH void set_ppid(void);
+FROM_BASH void set_working_directory(const char *path);
 FROM_BASH void xfree(void *memory);
 
 enum { SEVAL_NONINT = 1, SEVAL_NOHIST = 4, SEVAL_NOFREE = 8, SEVAL_RESETLINE = 16 };

@@ -102,7 +102,7 @@ class FirecrackerLauncher(Launcher):
         facts = {"requires": self._requirements, "shared_window": shared_framebuffer}
         return State(files, {**facts, "profile": Profile.of(self.spec.image.settings)})
 
-    async def allot(self, state: State | None) -> Machine:
+    async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
         made: list[Machine] = []
         try:
             await in_thread(lambda: made.append(self._allot(state)))

@@ -58,8 +58,8 @@ class FirecrackerMachine(Machine):
             undo.callback(lambda: self.channel.close())
             self._running = undo.pop_all()
 
-    def _adopt(self, pid: int, pidfd: int, channel_fd: int) -> None:
-        self.client.channel = Channel(channel_fd)
+    def _adopt(self, job: GuestJob) -> None:
+        self.client.channel = Channel(job.machine[2])
 
     def _check_launch(self, job: GuestJob) -> None:
         self._vmm.check_restore(job)

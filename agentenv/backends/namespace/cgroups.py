@@ -75,7 +75,8 @@ def _limits(spec: MachineSpec, controller: str) -> Iterator[tuple[str, object]]:
     elif controller == "cpu":
         yield ("cpu.max", f"{quota} {_PERIOD_US}") if is_unified() else ("cpu.cfs_quota_us", quota)
     elif is_unified():
-        yield from [("memory.max", memory), ("memory.swap.max", 0)]
+        # A set-up must not leave cgroups of its own for the next episode.
+        yield from [("memory.max", memory), ("memory.swap.max", 0), ("cgroup.max.descendants", 0)]
     else:
         yield from [("memory.limit_in_bytes", memory), ("memory.memsw.limit_in_bytes", memory)]
 
@@ -135,6 +136,10 @@ class Cgroups:
 
     def give_back(self, name: str) -> None:
         self._free.append(name)
+
+    def remove(self, name: str) -> None:
+        for folder in self._folders:
+            _remove(folder / name)
 
     def folders_of(self, name: str) -> list[bytes]:
         return [os.fsencode(f"{folder}/{name}") for folder in self._folders]

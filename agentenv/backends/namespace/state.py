@@ -1,23 +1,31 @@
 """A namespace machine's state: its changed files, and a script that rebuilds its shell."""
 
+import enum
+import functools
 import mmap
 import os
 import re
+import shutil
 import struct
-from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO, NamedTuple
 
 from agentenv._core import lib
 from agentenv._core.channel import Request
 from agentenv._storage import memory_file, nameless_file, path_of
-from agentenv.backends.base import Machine, State
+from agentenv.backends.base import Machine, MachineSpec, State
 from agentenv.backends.client import Pipeline, Service
 from agentenv.backends.namespace.disks import outgrows_memory
+from agentenv.backends.namespace.layers import Layer
 from agentenv.backends.profile import Profile
 from agentenv.errors import MachineError, SnapshotError
 
 _LENGTH = struct.Struct("<I")
+_KEPT_FILES = ("image", "shell")
+
+# A layer costs a process and a new machine. Each file counts as a page at least.
+_WORTH_A_LAYER = 1 << 20
 
 # The guest agent sets its own, which may be newer than the snapshot's.
 _ABORT_TRAP = re.compile(rb"^trap -- '.*kill -INT \$\$.*' SIGRTMAX$", re.MULTILINE)
@@ -52,7 +60,60 @@ _DESCRIBE_SHELL = rb"""(
 )"""
 
 
-def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State:
+class Sharing(enum.Enum):
+    """Which of a machine's changed files are to become a layer. The others are copied."""
+
+    NONE = enum.auto()
+    UNNOTICED = enum.auto()  # those for which renames and hard links work as before
+    ALL = enum.auto()
+    ALL_IF_ALONE = enum.auto()  # but none if anything runs besides the shell
+
+
+class LayeredState(State):
+    """Its "changes" lie over `layers`, of which the last is the highest."""
+
+    def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any], spec: MachineSpec):
+        super().__init__(files, facts)
+        self.layers: tuple[Layer, ...] = ()
+        self._spec = spec
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(layer.size for layer in self.layers)
+
+    def standalone(self) -> State:
+        if not self.layers:
+            return self
+        with ExitStack() as undo, _packing():
+            files = {name: undo.enter_context(_reopen(self.files[name])) for name in _KEPT_FILES}
+            files["changes"] = changes = undo.enter_context(memory_file("changes"))
+            for layer in self.layers:
+                layer.pack(self._spec.max_changed_bytes, functools.partial(_append, changes))
+            with _reopen(self.files["changes"]) as own:
+                shutil.copyfileobj(own, changes)
+            undo.pop_all()
+        return State(files, self.facts)
+
+
+def layers_of(state: State | None) -> tuple[Layer, ...]:
+    return state.layers if isinstance(state, LayeredState) else ()
+
+
+class Captured(NamedTuple):
+    """With a `scratch` mount, the machine stays frozen, and the state lacks what that holds."""
+
+    state: LayeredState
+    scratch: int | None = None
+    scratch_bytes: int = 0
+
+
+def capture(
+    machine: Machine,
+    image: BinaryIO,
+    layers: tuple[Layer, ...],
+    drop_processes: bool,
+    sharing: Sharing = Sharing.NONE,
+) -> Captured:
     client, shell = machine.client, b""
     if client.state.has_shell:
         shell = client.channel.require(
@@ -64,29 +125,55 @@ def capture(machine: Machine, image: BinaryIO, *, drop_processes: bool) -> State
     with ExitStack() as undo:
         new_file = nameless_file if outgrows_memory(machine.spec) else memory_file
         files = {name: undo.enter_context(new_file(name)) for name in ("changes", "shell")}
-        files["image"] = undo.enter_context(path_of(image).open("rb"))
+        files["image"] = undo.enter_context(_reopen(image))
         files["shell"].write(shell)
-        try:
-            others = client.freeze()
+        with ExitStack() as frozen:
+            frozen.callback(client.thaw)
+            others, is_alone = client.freeze()
             if others and not drop_processes:
                 raise SnapshotError(
                     f"The namespace backend cannot carry processes, and these are running: "
                     f'{", ".join(others)}. End them, or pass processes="drop".'
                 )
-            _pack(machine, files["changes"])
-        finally:
-            client.thaw()
+            if sharing is Sharing.ALL_IF_ALONE:
+                sharing = Sharing.ALL if is_alone else Sharing.NONE
+            scratch, size = _pack(machine, files["changes"], sharing)
+            if scratch is not None:
+                frozen.pop_all()
         undo.pop_all()
     facts = ("read_only", "profile", "services", "driver")
-    return State(files, {name: getattr(client.state, name) for name in facts})
+    state = LayeredState(files, {name: getattr(client.state, name) for name in facts}, machine.spec)
+    state.layers = layers
+    return Captured(state, scratch, size)
 
 
-def _pack(machine: Machine, changes: BinaryIO) -> None:
+def _pack(machine: Machine, changes: BinaryIO, sharing: Sharing) -> tuple[int | None, int]:
+    """Returns the mount that has the rest, if any, and its size."""
+    client, size = machine.client, None
+    with _packing():
+        if sharing is not Sharing.NONE:
+            size = client.split(unnoticed=sharing is Sharing.UNNOTICED)
+        if sharing is Sharing.UNNOTICED and (size or 0) < _WORTH_A_LAYER:
+            size = None
+        for payload in client.pack(machine.spec.max_changed_bytes, is_split=size is not None):
+            _append(changes, payload)
+        return (None, 0) if size is None else (client.seal(), size)
+
+
+@contextmanager
+def _packing() -> Iterator[None]:
     try:
-        for payload in machine.client.pack(machine.spec.max_changed_bytes):
-            changes.write(_LENGTH.pack(len(payload)) + payload)
+        yield
     except MachineError as error:
         raise SnapshotError(f"The files could not be captured: {error}") from error
+
+
+def _append(changes: BinaryIO, payload: bytes) -> None:
+    changes.write(_LENGTH.pack(len(payload)) + payload)
+
+
+def _reopen(file: BinaryIO) -> BinaryIO:
+    return path_of(file).open("rb")
 
 
 def _unpack(changes: BinaryIO) -> Iterator[Request]:

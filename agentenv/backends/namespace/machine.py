@@ -1,0 +1,177 @@
+"""One episode's machine on the namespace backend."""
+
+import os
+import socket
+from contextlib import ExitStack, nullcontext
+from typing import BinaryIO, Protocol
+
+from agentenv._core import lib
+from agentenv._core.channel import Channel
+from agentenv._core.jobs import GuestJob, end_episode
+from agentenv._core.process import Process
+from agentenv._core.results import error_of
+from agentenv._scheduler import in_thread
+from agentenv.backends.base import Machine, MachineSpec, State
+from agentenv.backends.client import GuestState, Pipeline
+from agentenv.backends.framebuffer import Framebuffer
+from agentenv.backends.namespace.diagnosis import host_refusals
+from agentenv.backends.namespace.layers import Layer
+from agentenv.backends.namespace.ports import GuestPorts
+from agentenv.backends.namespace.state import Captured, Sharing, capture, layers_of, restore
+from agentenv.backends.namespace.supervisor import Supervisor
+from agentenv.backends.profile import Profile
+from agentenv.errors import host_errors
+from agentenv.network.proxy import Dial
+
+
+class _Launcher(Protocol):
+    spec: MachineSpec
+    image: BinaryIO
+    has_launched: bool
+
+    async def keep_layer(self, scratch: int, size: int) -> Layer: ...
+
+
+class NamespaceMachine(Machine):
+    """A process tree in namespaces and a cgroup of its own, on the host's kernel."""
+
+    shares_memory = True
+
+    def __init__(self, launcher: _Launcher, supervisor: Supervisor) -> None:
+        super().__init__(launcher.spec)
+        self._launcher, self._supervisor = launcher, supervisor
+        self._owns_supervisor, self._holds_files = True, not supervisor.is_reusable
+        self.process = supervisor.process
+        self._flags = 0
+        self._state: State | None = None  # until its restore has been planned
+        self._layers: tuple[Layer, ...] = ()
+        self._for_launch, self._resources = ExitStack(), ExitStack()
+
+    async def assign(self, state: State | None, runs_scripts: bool) -> None:
+        """Choose how it will start."""
+        runs_scripts = runs_scripts or bool(state and state.facts["services"])
+        may_seal = runs_scripts if self.spec.copy_on_write is None else self.spec.copy_on_write
+        self._flags = lib.WIRE_LAUNCH_SCRIPTS if runs_scripts else 0
+        if may_seal and self._supervisor.is_reusable:
+            self._flags |= lib.WIRE_LAUNCH_MAY_SEAL
+        if shape := self.spec.frame_shape:
+            self.framebuffer = Framebuffer(shape, shared=True)
+            self._resources.callback(self.framebuffer.close)
+        await self._plan_launch(state)
+
+    async def _plan_launch(self, state: State | None) -> None:
+        self._state, self._layers, mounts = state, layers_of(state), []
+        if layers := self._layers:
+            mounts = await in_thread(lambda: [layer.mount(self._for_launch) for layer in layers])
+        framebuffer = self.framebuffer.file.fileno() if self.framebuffer else -1
+        self._launch = self._supervisor.launch(self._flags, framebuffer, mounts)
+
+    def pipeline(self) -> Pipeline:
+        pipeline = super().pipeline()
+        if self._launch and self._state:
+            self.stopped_services = restore(pipeline, self._state)
+        elif self._launch:
+            pipeline.set_profile(Profile.of(self.spec.image.settings))
+        self._state = None
+        return pipeline
+
+    def _adopt(self, job: GuestJob) -> None:
+        pid, pidfd, channel = job.machine
+        self.client.channel, supervisor = Channel(channel), self._supervisor
+        if job.supervisor >= 0:
+            self.process = supervisor.process = Process(pid, pidfd)
+            supervisor.channel = Channel(job.supervisor)
+        self._for_launch.close()
+
+    def _check_launch(self, job: GuestJob) -> None:
+        with nullcontext() if self._launcher.has_launched else host_refusals():
+            if not job.has_launched:
+                raise error_of(job.error, job.message)
+        self._launcher.has_launched = True
+
+    def _listen(self) -> tuple[socket.socket, Dial]:
+        requests = self._resources.enter_context(self.channel.receive_socket(lib.WIRE_SOCKETS))
+        return self.channel.receive_socket(lib.WIRE_LISTEN), GuestPorts(requests).dial
+
+    def recycle(self) -> Machine | None:
+        supervisor = self._supervisor
+        if not (self.spec.recycle and supervisor.is_reusable) or supervisor.has_layer:
+            return None
+        if self.channel.fd < 0 or not end_episode(supervisor.channel.fd, self.channel.detach()):
+            return None
+        if self.client.state.has_shell:
+            supervisor.note_shell(self.client.state.profile)
+        self._owns_supervisor, self.process = False, Process()
+        return NamespaceMachine(self._launcher, supervisor)
+
+    def capture(self, drop_processes: bool) -> State:
+        with host_errors("take a snapshot"):
+            return capture(self, self._launcher.image, self._layers, drop_processes).state
+
+    async def _capture_sharing(self, drop_processes: bool, sharing: Sharing) -> tuple[State, bool]:
+        """Also whether its files have become a layer. Then its episode must never run again."""
+        if not self._flags & lib.WIRE_LAUNCH_MAY_SEAL or len(self._layers) == lib.WIRE_MAX_LAYERS:
+            sharing = Sharing.NONE
+
+        def capture_here() -> Captured:
+            captured = capture(self, self._launcher.image, self._layers, drop_processes, sharing)
+            if captured.scratch is not None:  # Here, as a cancellation would lose the result.
+                self._for_launch.callback(os.close, captured.scratch)
+            return captured
+
+        with host_errors("take a snapshot"):
+            state, scratch, size = await in_thread(capture_here)
+            if scratch is None:
+                return state, False
+            self._supervisor.has_layer = self._holds_files = True
+            try:
+                state.layers += (await self._launcher.keep_layer(scratch, size),)
+            except Exception:
+                await in_thread(self.client.thaw)
+                raise
+            finally:
+                self._for_launch.close()
+        return state, True
+
+    async def capture_last(self, drop_processes: bool) -> State:
+        sharing = Sharing.ALL if self.spec.copy_on_write else Sharing.UNNOTICED
+        state, is_sealed = await self._capture_sharing(drop_processes, sharing)
+        if is_sealed:
+            await self.destroy()
+        return state
+
+    async def capture_for_forks(self, drop_processes: bool) -> State:
+        sharing = Sharing.ALL_IF_ALONE if self.spec.copy_on_write else Sharing.NONE
+        state, is_sealed = await self._capture_sharing(drop_processes, sharing)
+        if is_sealed:
+            await self._restart_from(state)
+        return state
+
+    async def _restart_from(self, state: State) -> None:
+        """Go on as one more clone."""
+        self.channel.close()
+        self.client.state = GuestState()
+        await self._plan_launch(state)
+        pipeline = self.pipeline()
+        for service in self.stopped_services:
+            pipeline.start_service(service, is_required=False)
+        self.stopped_services = ()
+        await self.execute(pipeline)
+        if proxy := self.proxy:  # It listens in the old network namespace.
+            await in_thread(self._close_proxy)
+            await in_thread(self.open_proxy, proxy.rules)
+
+    async def pause(self) -> None:
+        await in_thread(self.client.freeze)
+
+    async def resume(self) -> None:
+        await in_thread(self.client.thaw)
+
+    def close(self) -> None:
+        self._close_proxy()
+        self.channel.close()
+        if self._owns_supervisor:
+            self._supervisor.close()
+        self._for_launch.close()
+        self._resources.close()
+        self._state, self._layers = None, ()
