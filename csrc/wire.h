@@ -91,7 +91,11 @@ enum wire_launch {
     WIRE_LAUNCH_DISK_SHIFT = 8, /* The bits above hold the number of its folder on disk. */
 };
 
-enum { WIRE_MAX_LAYERS = 14, WIRE_MAX_DESCRIPTORS = 16 };
+enum {
+    WIRE_MAX_LAYERS = 14,
+    WIRE_MAX_DESCRIPTORS = 8, /* to the launcher */
+    WIRE_MAX_PASSED = 16,     /* descriptors with any one request */
+};
 
 struct wire_request {
     uint32_t id;

@@ -33,6 +33,8 @@ def pytest_itemcollected(item):
     for suite in ("slow", "heavy"):
         if EMULATED and item.get_closest_marker(f"{suite}_when_emulated"):
             item.add_marker(suite)
+    if item.get_closest_marker("heavy_if_slow") and item.get_closest_marker("slow"):
+        item.add_marker("heavy")
 
 
 @pytest.hookimpl(trylast=True)

@@ -98,6 +98,15 @@ def machine_of(envs, env_id=0):
     return envs.unwrapped._engine._slots[env_id].episode.future.machine
 
 
+def agent_pid(machine):
+    """The process that answers the host. On `namespace`, the machine's own is its supervisor."""
+    pid = machine.process.pid
+    if machine.spec.backend != "namespace":
+        return pid
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return int(children[-1])
+
+
 def write_files(folder, files):
     for name, content in files.items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -187,3 +196,11 @@ def step_briefly(env, endless, has_begun=lambda observation: True):
         return has_begun(step[0]) and step
 
     return with_longer_limits(attempt)
+
+
+# A zygote's shell has the variables that the zygote started with, and the loop has a descriptor.
+HOW_IT_RUNS = """
+if mapfile -d '' </proc/$$/environ; [[ " ${MAPFILE[*]} " == *" HOSTNAME=agentenv "* ]]; then
+    echo zygote
+elif test -e /proc/$$/fd/244; then echo loop; else echo prompt; fi; unset MAPFILE
+"""

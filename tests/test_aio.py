@@ -7,7 +7,7 @@ import pytest
 
 import agentenv
 from agentenv import aio
-from tests.support import AMPLE, eventually, machine_of, sleepers
+from tests.support import AMPLE, agent_pid, eventually, machine_of, sleepers
 
 
 def test_a_sandbox_runs_moves_files_and_forks(backend):
@@ -107,7 +107,7 @@ def test_a_silent_machine_is_given_up(monkeypatch):
 
     async def main():
         async with aio.Sandbox(backend="namespace") as box:
-            signal.pidfd_send_signal(box._box._machine.process.pidfd, signal.SIGSTOP)
+            os.kill(agent_pid(box._box._machine), signal.SIGSTOP)
             with pytest.raises(agentenv.MachineError, match="stopped answering"):
                 await box.run("ls", timeout=0.1)
         async with (
@@ -115,7 +115,7 @@ def test_a_silent_machine_is_given_up(monkeypatch):
             pool.acquire() as env,
         ):
             await env.reset()
-            signal.pidfd_send_signal(machine_of(env._env).process.pidfd, signal.SIGSTOP)
+            os.kill(agent_pid(machine_of(env._env)), signal.SIGSTOP)
             return (await env.step("ls"))[4]["error"]
 
     assert asyncio.run(main()) == "The machine stopped answering"

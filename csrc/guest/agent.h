@@ -162,7 +162,7 @@ int seccomp_install(void);
 struct connection {
     int fd;
     bool reads_exactly; /* Requests may queue up, and each must get its own descriptors. */
-    int descriptors[WIRE_MAX_DESCRIPTORS]; /* those that came with the last request */
+    int descriptors[WIRE_MAX_PASSED]; /* those that came with the last request */
     size_t descriptor_count;
     size_t buffered, consumed;
     struct mailbox *mailbox;

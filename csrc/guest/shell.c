@@ -26,7 +26,9 @@ enum { START_GRACE_MS = 20000, ABORT_GRACE_MS = 2000 };
 static const char trigger[] = SOURCE_ACTION " </dev/null 2>&1 >&2\n";
 
 /* It takes the status to keep if there is no such builtin. */
-#define ENTER_LOOP "\\builtin " LOOP_BUILTIN " 2>&- || \\builtin return %d\n"
+#define ENTER_LOOP                                                                                 \
+    "\\builtin " LOOP_BUILTIN " 2>&- || { \\command exec 246>&- 247<&-; \\builtin return %d; }\n"
+_Static_assert(LOOP_PROMPTS_FD == 246 && LOOP_ACTIONS_FD == 247, "the line above names them");
 
 static struct {
     enum { ABSENT, STARTING, IDLE, RUNNING, INTERRUPTED, FLUSHING } state;

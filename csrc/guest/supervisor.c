@@ -13,8 +13,6 @@
 
 #include "agent.h"
 
-enum { OWN_PROCESSES = 2 }; /* the supervisor and its zygote */
-
 static pid_t agent;
 
 /* What a WIRE_LAUNCH brought, and what we add. A descriptor is -1 where there is none. */
@@ -69,7 +67,6 @@ static int boot_agent(struct episode *episode)
     machine.framebuffer = episode->framebuffer;
     machine.may_seal = episode->flags & WIRE_LAUNCH_MAY_SEAL;
     if ((machine.refuses_scripts = episode->network >= 0)) {
-        machine.max_processes += OWN_PROCESSES; /* which count in this user namespace */
         if (setns(episode->network, CLONE_NEWNET))
             return fail("join the machine's network");
     } else if (read(episode->ids_mapped, &(char){0}, 1) < 0 || loopback_raise()) {

@@ -65,7 +65,7 @@ int place_fd(int fd, int number)
 
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count)
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_DESCRIPTORS * sizeof(int))];
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_PASSED * sizeof(int))];
     struct msghdr message = {.msg_iov = &(struct iovec){(void *)data, size}, .msg_iovlen = 1};
     attach_descriptors(&message, control, fds, count);
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? fail("send") : 0;

@@ -15,7 +15,7 @@ struct launched {
     char message[4096];
 };
 
-enum { MAX_CGROUPS = 6 };
+enum { MAX_CGROUPS = WIRE_MAX_DESCRIPTORS - 1 };
 
 struct namespace_launch {
     int supervisor;  /* the channel to a machine that is recycled, or -1 */

@@ -28,7 +28,7 @@ __attribute__((constructor)) static void prepare_for_forks(void)
 
 /* What a request passes, in its order. The first `owned` are ours to close. */
 struct descriptors {
-    int items[WIRE_MAX_DESCRIPTORS];
+    int items[WIRE_MAX_PASSED];
     size_t count, owned;
 };
 

@@ -47,7 +47,7 @@ static int send_some(struct link *link)
     struct iovec parts[] = {{&link->request, sizeof link->request},
                             {(char *)link->payload, link->request.length}};
     struct msghdr message = remainder_of(parts, link->sent);
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_DESCRIPTORS * sizeof(int))];
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_PASSED * sizeof(int))];
     if (link->descriptor_count && !link->sent)
         attach_descriptors(&message, control, link->descriptors, link->descriptor_count);
     ssize_t sent = sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);

@@ -4,6 +4,7 @@
  * so that a bash which lacks one still starts. */
 #pragma once
 
+#include <signal.h>
 #include <stddef.h>
 #include <sys/types.h>
 
@@ -11,6 +12,7 @@
 
 FROM_BASH int interactive_shell, job_control, last_command_exit_value, subshell_environment;
 FROM_BASH int shell_tty;
+FROM_BASH volatile sig_atomic_t interrupt_state;
 FROM_BASH pid_t last_made_pid, last_asynchronous_pid, dollar_dollar_pid, shell_pgrp, original_pgrp;
 
 FROM_BASH int parse_and_execute(char *text, const char *file_name, int flags);

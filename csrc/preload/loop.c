@@ -21,7 +21,8 @@ enum { STATUS_MISUSE = 2, MAX_STATUS = 255 };
 static bool bash_has_all_we_need(void)
 {
     return parse_and_execute && return_builtin && signal_is_trapped && which_set_flags && xfree &&
-           &last_command_exit_value && &last_asynchronous_pid && &subshell_environment;
+           &last_command_exit_value && &last_asynchronous_pid && &subshell_environment &&
+           &interrupt_state;
 }
 
 static bool is_pipe(int fd)
@@ -48,8 +49,8 @@ static bool needs_prompt(pid_t last_job)
     bool has_flag = strpbrk(flags, FLAGS_WITHOUT_LOOP);
     xfree(flags);
     struct rlimit descriptors;
-    return has_flag || last_job != last_asynchronous_pid || subshell_environment ||
-           signal_is_trapped(DEBUG_TRAP) || signal_is_trapped(ERR_TRAP) ||
+    return has_flag || interrupt_state || last_job != last_asynchronous_pid ||
+           subshell_environment || signal_is_trapped(DEBUG_TRAP) || signal_is_trapped(ERR_TRAP) ||
            signal_is_trapped(RETURN_TRAP) || getrlimit(RLIMIT_NOFILE, &descriptors) ||
            descriptors.rlim_cur <= LOOP_ACTIONS_FD;
 }

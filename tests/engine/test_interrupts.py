@@ -13,7 +13,7 @@ import agentenv
 from agentenv import Task
 from agentenv._core import channel
 from agentenv.backends.usage import machine_metrics
-from tests.support import AMPLE, descendants, eventually, machine_of, start_python
+from tests.support import AMPLE, agent_pid, descendants, eventually, machine_of, start_python
 
 TASK = Task(
     "Say yes.",
@@ -170,7 +170,7 @@ def profiler():
 @pytest.mark.slow_when_emulated
 def test_a_deadline_holds_under_a_periodic_signal(box, monkeypatch, profiler):
     monkeypatch.setattr(channel, "GRACE_SECONDS", 0.2)
-    os.kill(box._machine.process.pid, signal.SIGSTOP)
+    os.kill(agent_pid(box._machine), signal.SIGSTOP)
     with pytest.raises(agentenv.MachineError, match="stopped answering"):
         box.run("true", 0.2)
 
@@ -179,7 +179,7 @@ def test_a_steps_deadline_holds_under_a_periodic_signal(monkeypatch, profiler):
     monkeypatch.setattr(channel, "GRACE_SECONDS", 0.2)
     with agentenv.make("Terminal-v0", backend="namespace", step_timeout=0.2) as env:
         env.reset()
-        os.kill(machine_of(env).process.pid, signal.SIGSTOP)
+        os.kill(agent_pid(machine_of(env)), signal.SIGSTOP)
         assert env.step("true")[4]["error"] == "The machine stopped answering"
 
 
@@ -190,16 +190,17 @@ def test_a_stop_of_the_trainer_is_not_the_guests_silence(backend):
     code = f"""
         import agentenv, os, signal, threading
         from agentenv._core import channel
+        from tests.support import agent_pid
         with agentenv.Sandbox(backend={backend!r}) as box:
             box.run("head -c 5000000 /dev/zero >big", 999)
             box._machine.client.begin("cat big", 999, 1 << 23)
             link = box._machine.channel
             link.advance()
-            os.kill(box._machine.process.pid, signal.SIGSTOP)
+            os.kill(agent_pid(box._machine), signal.SIGSTOP)
             channel.GRACE_SECONDS = 0
 
             def stop():
-                print(box._machine.process.pid, flush=True)
+                print(agent_pid(box._machine), flush=True)
                 os.kill(os.getpid(), signal.SIGSTOP)
 
             threading.Timer(0.1, stop).start()

@@ -1,4 +1,4 @@
-"""What a policy types."""
+"""What a policy types, on each path that an action can take."""
 
 import resource
 import signal
@@ -8,12 +8,27 @@ import pytest
 import agentenv
 from tests.support import AMPLE, BRIEFLY, EMULATED, eventually, run_until_begun
 
+ON_FIRECRACKER = pytest.mark.firecracker
 
-def test_a_command_gives_both_streams_in_order_and_its_status(box, backend):
+
+@pytest.fixture(
+    params=[
+        "namespace-loop",
+        "namespace-prompt",
+        pytest.param("namespace-zygote", marks=pytest.mark.heavy_if_slow),
+        pytest.param("firecracker-loop", marks=ON_FIRECRACKER),
+        pytest.param("firecracker-prompt", marks=[ON_FIRECRACKER, pytest.mark.heavy_if_slow]),
+    ]
+)
+def box(request, make_shell):
+    return make_shell(*request.param.split("-"))
+
+
+def test_a_command_gives_both_streams_in_order_and_its_status(box, request):
     result = box.run("pwd; echo err >&2; echo out; (exit 3)")
     assert result == agentenv.Result("/app\nerr\nout\n", 3, False, False, 0)
     assert box.run("echo $?").output == "3\n"
-    assert box.backend == backend
+    assert f"[{box.backend}-" in request.node.name
 
 
 def test_the_shell_keeps_its_state(box):

@@ -12,7 +12,7 @@ from agentenv import Result, Task, aio
 from agentenv._core import ffi, lib
 from agentenv._storage import OwnedDirectory
 from agentenv.backends.namespace import cgroups
-from tests.support import AMPLE, descendants, run_until_begun
+from tests.support import AMPLE, agent_pid, descendants, run_until_begun
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 
@@ -62,7 +62,12 @@ def test_a_new_shell_reads_them_but_a_fork_does_not_again(box, closing):
     assert child.run("wc -l <~/reads; echo [$kept]").output == "1\n[]\n"
 
 
-def test_an_action_that_the_shell_skips_runs_once_in_a_new_one(box):
+@pytest.mark.parametrize(
+    "path", ["prompt", pytest.param("loop", marks=pytest.mark.slow_when_emulated)]
+)
+def test_an_action_that_the_shell_skips_runs_once_in_a_new_one(make_shell, backend, path):
+    box = make_shell(backend, path)
+    harmless_to_the_loop = ("command", "exec", "enable")
     breakers = [
         "ulimit -n 4",
         "command() { :; }",
@@ -74,7 +79,11 @@ def test_an_action_that_the_shell_skips_runs_once_in_a_new_one(box):
     for number, breaker in enumerate(breakers):
         assert not box.run(f"kept=yes; {breaker}").shell_lost
         result = box.run("echo -n x >>runs; echo [$kept] $(<runs); (exit 3)")
-        assert result == Result(f"[] {'x' * (number + 1)}\n", 3, False, True, 0), breaker
+        lost = not (path == "loop" and breaker.startswith(harmless_to_the_loop))
+        output = f"[{'' if lost else 'yes'}] {'x' * (number + 1)}\n"
+        assert result == Result(output, 3, False, lost, 0), breaker
+        if not lost:
+            assert box.run("exit").shell_lost
 
 
 @on_namespace
@@ -131,13 +140,13 @@ def test_cancelling_before_or_as_the_action_begins_keeps_the_shell(backend):
 def test_a_cancellation_that_arrives_with_its_request_is_heeded(box, op):
     box.run("kept=yes")
     machine = box._machine
-    os.kill(machine.process.pid, signal.SIGSTOP)
+    os.kill(agent_pid(machine), signal.SIGSTOP)
     machine.channel.begin(op, b"sleep 9999", limit=512, timeout=9999)
     machine.channel.advance()
     os.write(
         machine.channel.fd, ffi.buffer(ffi.new("struct wire_request *", {"op": lib.WIRE_CANCEL}))
     )
-    os.kill(machine.process.pid, signal.SIGCONT)
+    os.kill(agent_pid(machine), signal.SIGCONT)
     assert machine.channel.finish(AMPLE).flags == lib.WIRE_TIMED_OUT
     assert box.run("echo $kept").output == "yes\n"
 

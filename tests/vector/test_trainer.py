@@ -16,7 +16,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import agentenv
 from agentenv._core import channel
-from tests.support import BRIEFLY, EMULATED, descendants, eventually, machine_of
+from tests.support import BRIEFLY, EMULATED, agent_pid, descendants, eventually, machine_of
 
 
 def test_recv_returns_what_is_ready_while_the_rest_runs(make_envs):
@@ -169,7 +169,7 @@ def test_a_silent_machine_is_given_up(make_env, monkeypatch):
     monkeypatch.setattr(channel, "GRACE_SECONDS", 0.2)
     env = make_env(step_timeout=0.2, warm_spares=False)
     env.reset()
-    os.kill(machine_of(env).process.pid, signal.SIGSTOP)
+    os.kill(agent_pid(machine_of(env)), signal.SIGSTOP)
     _, reward, terminated, truncated, info = env.step("true")
     assert (reward, terminated, truncated) == (0, False, True)
     assert "stopped answering" in info["error"]

@@ -23,6 +23,9 @@ from agentenv.backends.profile import Profile
 from agentenv.errors import host_errors
 from agentenv.network.proxy import Dial
 
+# In its supervisor's user namespace, an episode's limit also counts that and the zygote.
+_FEW_PROCESSES = 128
+
 
 class _Launcher(Protocol):
     spec: MachineSpec
@@ -49,7 +52,8 @@ class NamespaceMachine(Machine):
 
     async def assign(self, state: State | None, runs_scripts: bool) -> None:
         """Choose how it will start."""
-        runs_scripts = runs_scripts or bool(state and state.facts["services"])
+        has_services = bool(state and state.facts["services"])
+        runs_scripts = runs_scripts or has_services or self.spec.max_processes < _FEW_PROCESSES
         may_seal = runs_scripts if self.spec.copy_on_write is None else self.spec.copy_on_write
         self._flags = lib.WIRE_LAUNCH_SCRIPTS if runs_scripts else 0
         if may_seal and self._supervisor.is_reusable:
