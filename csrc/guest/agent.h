@@ -262,6 +262,7 @@ void pids_align(int init);
 int container_build(const char *read_only, size_t length, bool *has_bad_path);
 pid_t container_init_pid(void);
 void container_align_pids(void);
+void container_bequeath(void);
 int container_aim_children(bool inside);
 int container_limit(pid_t pid); /* 0 for this process */
 int container_enter(const char *directory);

@@ -66,7 +66,7 @@ void connection_close_descriptors(struct connection *connection)
         close_and_clear(&connection->descriptors[--connection->descriptor_count]);
 }
 
-/* If one came with the request. No child of ours gets it, so the policy cannot reach it. */
+/* If one came with the request. No program that we start gets it. */
 void connection_take_mailbox(struct connection *connection)
 {
     if (!connection->descriptor_count)

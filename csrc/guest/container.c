@@ -12,7 +12,13 @@
 #include "agent.h"
 
 static pid_t init_pid;
-static int init_socket = -1, own_pids = -1;
+static int init_socket = -1, own_pidfd = -1;
+
+struct init_start {
+    const char *read_only;
+    size_t length;
+    int agent;
+};
 
 struct init_failure {
     bool has_bad_path;
@@ -29,22 +35,17 @@ static _Noreturn void report_failure(int agent, bool has_bad_path)
 
 /* PID 1 inside the policy's container. It keeps every capability, which puts it beyond the policy's
  * ptrace. Its first message is an init_failure, or else a pid. */
-static _Noreturn void run_init(const char *read_only, size_t length, int agent)
+static int run_init(void *argument)
 {
+    const struct init_start *start = argument;
+    int agent = start->agent;
     if (kernel_files_mount_proc("/proc") || kernel_files_hide_host() ||
         kernel_files_seal_settings())
         report_failure(agent, false);
-    if (make_read_only(read_only, length))
+    if (make_read_only(start->read_only, start->length))
         report_failure(agent, true);
     signal(SIGCHLD, SIG_IGN); /* The kernel then reaps orphans for us. */
     pids_serve(agent);
-}
-
-static int hold_namespace(const char *kind, int number)
-{
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/ns/%s", init_pid, kind);
-    return place_fd(open(path, O_RDONLY | O_CLOEXEC), number);
 }
 
 /* Builds a new container. Whatever ran inside the old one dies with it. */
@@ -52,8 +53,8 @@ int container_build(const char *read_only, size_t length, bool *has_bad_path)
 {
     if (init_pid > 0)
         kill(init_pid, SIGKILL);
-    if (own_pids < 0)
-        own_pids = open("/proc/self/ns/pid", O_RDONLY | O_CLOEXEC);
+    if (own_pidfd < 0)
+        own_pidfd = open_pidfd(getpid());
 
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
@@ -61,9 +62,12 @@ int container_build(const char *read_only, size_t length, bool *has_bad_path)
     close_and_clear(&init_socket);
     init_socket = ends[0];
     pids_prepare();
-    init_pid = (pid_t)syscall(SYS_clone, CLONE_NEWPID | CLONE_NEWNS | SIGCHLD, 0, 0, 0, 0);
-    if (init_pid == 0)
-        run_init(read_only, length, ends[1]);
+    /* Sharing our memory spares a fork, and it runs only while we wait for it. But the policy can
+     * mark it for the OOM killer, which in a VM must never take us along. */
+    static _Alignas(16) char stack[1 << 20];
+    int flags = CLONE_NEWPID | CLONE_NEWNS | SIGCHLD | (machine.owns_kernel ? 0 : CLONE_VM);
+    struct init_start start = {read_only, length, ends[1]};
+    init_pid = clone(run_init, stack + sizeof stack, flags, &start);
     close_and_clear(&ends[1]);
     if (init_pid < 0)
         return fail("create the policy's namespaces");
@@ -74,9 +78,25 @@ int container_build(const char *read_only, size_t length, bool *has_bad_path)
         *has_bad_path = report.has_bad_path;
         return fail("%s", report.text);
     }
-    return hold_namespace("pid", CONTAINER_PIDS_FD) || hold_namespace("mnt", CONTAINER_MOUNTS_FD)
+    /* Its pidfd stands for both namespaces, and costs less than their files. */
+    return place_fd(open_pidfd(init_pid), CONTAINER_PIDS_FD) ||
+                   place_fd(dup(CONTAINER_PIDS_FD), CONTAINER_MOUNTS_FD)
                ? -1
                : 0;
+}
+
+static int hold_namespace(const char *kind, int number)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/ns/%s", init_pid, kind);
+    return place_fd(open(path, O_RDONLY | O_CLOEXEC), number);
+}
+
+/* For `untrusted`, which opens our descriptors again by /proc, as it cannot do with a pidfd. */
+void container_bequeath(void)
+{
+    if (init_pid > 0 && !hold_namespace("pid", CONTAINER_PIDS_FD))
+        hold_namespace("mnt", CONTAINER_MOUNTS_FD);
 }
 
 pid_t container_init_pid(void)
@@ -92,8 +112,9 @@ void container_align_pids(void)
 /* Chooses whether the next children are born inside the container. */
 int container_aim_children(bool inside)
 {
-    return setns(inside ? CONTAINER_PIDS_FD : own_pids, CLONE_NEWPID) ? fail("change PID namespace")
-                                                                      : 0;
+    return setns(inside ? CONTAINER_PIDS_FD : own_pidfd, CLONE_NEWPID)
+               ? fail("change PID namespace")
+               : 0;
 }
 
 int container_limit(pid_t pid)

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 
 #include "agent.h"
+#include "mounts.h"
 
 #define MEMINFO_PATH INTERNAL_DIR "/meminfo"
 
@@ -114,7 +115,7 @@ int kernel_files_mount_sys(const char *target)
 {
     char cgroups[32];
     snprintf(cgroups, sizeof cgroups, "%s/fs/cgroup", target);
-    if (mount("sys", target, NULL, MS_BIND | MS_REC, NULL))
+    if (bring_mount("sys", target))
         return fail("mount /sys");
     /* Java and Go believe only a real cgroup. Where that cannot be mounted, our files stand. */
     if (machine.has_cgroup2)

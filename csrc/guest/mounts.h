@@ -29,6 +29,14 @@ static inline int clone_mount(const char *path)
     return (int)syscall(NR_OPEN_TREE, AT_FDCWD, path, flags);
 }
 
+/* With the mounts below it. Moving is cheaper, but a user namespace cannot move what it inherited.
+ */
+static inline int bring_mount(const char *source, const char *target)
+{
+    return mount(source, target, NULL, MS_MOVE, NULL) &&
+           mount(source, target, NULL, MS_BIND | MS_REC, NULL);
+}
+
 /* A user namespace may not drop the flags that a mount came with. */
 static inline int remount_read_only(const char *path)
 {

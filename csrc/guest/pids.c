@@ -22,10 +22,10 @@ static pid_t read_counter(void)
     return pread(counter, text, sizeof text - 1, 0) > 0 ? atoi(text) : 0;
 }
 
-static bool write_counter(pid_t pid)
+static bool write_counter(int fd, pid_t pid)
 {
     char text[16];
-    return pwrite(counter, text, (size_t)sprintf(text, "%d", pid), 0) > 0;
+    return pwrite(fd, text, (size_t)sprintf(text, "%d", pid), 0) > 0;
 }
 
 /* Call this just before the container's init is forked. Starting at a round number keeps the policy
@@ -35,7 +35,7 @@ void pids_prepare(void)
     if (counter < 0)
         counter = open("/proc/sys/kernel/ns_last_pid", O_RDWR | O_CLOEXEC);
     pid_t first = roundup(read_counter() + 1, ROUND_NUMBER);
-    aligned_at = write_counter(first - 1) ? first : 0;
+    aligned_at = write_counter(counter, first - 1) ? first : 0;
 }
 
 /* The life of the container's init, once it has made its mounts. */
@@ -43,10 +43,10 @@ _Noreturn void pids_serve(int agent)
 {
     pid_t pid = aligned_at;
     agent = dup2(agent, 0);
-    counter = dup2(counter, 1);
+    int own_counter = dup2(counter, 1);
     close_from(2);
     do
-        write_counter(pid);
+        write_counter(own_counter, pid);
     while (send(agent, &pid, sizeof pid, 0) > 0 && recv(agent, &pid, sizeof pid, 0) > 0);
     _exit(1);
 }

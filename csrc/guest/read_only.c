@@ -80,6 +80,8 @@ static int seal_holes(void)
 
 int make_read_only(const char *paths, size_t length)
 {
+    while (pinned_count)
+        free(pinned[--pinned_count]);
     for (const char *path = paths; path < paths + length; path += strlen(path) + 1)
         if (pin_each_step(path, MAX_SYMLINKS) || seal(path))
             return fail("read_only path %s", path);

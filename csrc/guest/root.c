@@ -142,7 +142,7 @@ static int mount_overlay(const char *disk, const int *layers, size_t layer_count
 
 static int mount_kernel_files(void)
 {
-    if (mount("dev", "root/dev", NULL, MS_BIND | MS_REC, NULL) ||
+    if (bring_mount("dev", "root/dev") ||
         mount("scratch/shm", "root/dev/shm", NULL, MS_BIND, NULL) ||
         mount("pts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,max=64"))
         return fail("mount /dev");
@@ -188,7 +188,7 @@ static int build(const char *disk, const int *layers, size_t layer_count)
 {
     umask(0);
     if (mount_overlay(disk, layers, layer_count) || mount_kernel_files() || root_switch("root") ||
-        kernel_files_hide_host())
+        (!machine.refuses_scripts && kernel_files_hide_host()))
         return -1;
     mkdir("/tmp", 01777);
     mkdir("/root", 0700);
@@ -203,8 +203,9 @@ static int build(const char *disk, const int *layers, size_t layer_count)
 /* Turns the staging directory into a running machine's root. */
 int root_enter(const char *disk, const int *layers, size_t layer_count)
 {
-    /* In a user namespace of its own, the policy would have every capability again. */
-    return build(disk, layers, layer_count) || root_allow_user_namespaces(false) ? -1 : 0;
+    if (build(disk, layers, layer_count))
+        return -1;
+    return machine.refuses_scripts ? 0 : root_allow_user_namespaces(false);
 }
 
 /* For a zygote, whose files its shells can reach by /proc/self/exe. */
@@ -213,6 +214,7 @@ int root_enter_read_only(void)
     return build(NULL, NULL, 0) || mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? -1 : 0;
 }
 
+/* In a user namespace of its own, the policy would have every capability again. */
 int root_allow_user_namespaces(bool allowed)
 {
     const char *most = allowed ? "2147483647" : "0";

@@ -154,6 +154,7 @@ int script_run(struct call *call)
 
 int script_verify(struct call *call)
 {
+    container_bequeath();
     if (verifier_open() || profile_bequeath() ||
         run(call, call->request.reply_limit - WIRE_MAX_REWARD))
         return -1;

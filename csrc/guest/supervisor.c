@@ -86,9 +86,12 @@ static int fork_agent(struct episode *episode)
 {
     bool runs_scripts = episode->flags & WIRE_LAUNCH_SCRIPTS;
     int ends[2] = {-1, -1};
-    /* Each agent forbids user namespaces, and one that shares ours does so for us too. */
-    if (runs_scripts && (root_allow_user_namespaces(true) || pipe2(ends, O_CLOEXEC)))
-        return fail("prepare a user namespace");
+    static bool allows_user_namespaces = true;
+    if (allows_user_namespaces != runs_scripts && root_allow_user_namespaces(runs_scripts))
+        return -1;
+    allows_user_namespaces = runs_scripts;
+    if (runs_scripts && pipe2(ends, O_CLOEXEC))
+        return fail("pipe");
     if (!runs_scripts && (episode->network = network_unused()) < 0)
         return -1;
     scoped_fd int ids_mapped = episode->ids_mapped = ends[0], mapping_ids = ends[1];

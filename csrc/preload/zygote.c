@@ -49,20 +49,23 @@ static bool receive(int socket, void *data, size_t size, int *descriptors, size_
     return false;
 }
 
-/* No exec follows, which would apply the bounding set. */
-static bool drop_capabilities(void)
+/* No exec follows, which would apply the bounding set. Joining a user namespace fills that again.
+ */
+static bool drop_capabilities(bool has_new_user_namespace)
 {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     uint32_t low = (uint32_t)policy_capabilities, high = (uint32_t)(policy_capabilities >> 32);
     struct __user_cap_data_struct sets[] = {{low, low, 0}, {high, high, 0}};
-    return !shrink_bounding_set() && !syscall(SYS_capset, &header, sets);
+    return !(has_new_user_namespace && shrink_bounding_set()) &&
+           !syscall(SYS_capset, &header, sets);
 }
 
 static bool enter(const struct episode *episode, const int *descriptors, const char *directory)
 {
     return !setns(episode->descriptors[AGENT_PIDFD], episode->namespaces) &&
            !setns(descriptors[SHELL_MOUNTS], CLONE_NEWNS) && (!chdir(directory) || !chdir("/")) &&
-           setsid() > 0 && drop_capabilities() && !prctl(PR_SET_DUMPABLE, 1);
+           setsid() > 0 && drop_capabilities(episode->namespaces & CLONE_NEWUSER) &&
+           !prctl(PR_SET_DUMPABLE, 1);
 }
 
 static bool take_streams(const int *descriptors)
@@ -144,7 +147,7 @@ static bool serve(struct episode *episode)
 static int park(void *words)
 {
     (void)words;
-    if (!bash_has_all_we_need() || fcntl(ZYGOTE_FD, F_GETFD) < 0)
+    if (!bash_has_all_we_need() || fcntl(ZYGOTE_FD, F_GETFD) < 0 || shrink_bounding_set())
         return 1;
     /* bash's handler would reap the shells, and an agent may be gone before its shell's status. */
     sigset_t held, before;

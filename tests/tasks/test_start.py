@@ -130,7 +130,7 @@ def test_launchers_of_images_that_are_no_longer_used_are_let_go():
         for task in tasks:
             env.reset(options={"task": task})
             assert env.step("ulimit -u")[0] == f"{task.limits['max_processes']}\n"
-        eventually(lambda: len(descendants()) <= 16 + 3)
+        eventually(lambda: len(descendants()) <= 16 + 4)
 
 
 def test_a_preparation_that_fails_is_not_repeated_for_each_env():

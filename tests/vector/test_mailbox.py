@@ -12,6 +12,10 @@ from tests.support import agent_pid, descendants, machine_of
 pytestmark = pytest.mark.parametrize("backend", ["namespace"])
 
 
+def name_of(pid):
+    return Path(f"/proc/{pid}/comm").read_text()
+
+
 def has_mailbox(pid):
     return "memfd:mailbox" in Path(f"/proc/{pid}/maps").read_text()
 
@@ -41,7 +45,10 @@ def test_the_policy_cannot_reach_it_and_a_submission_is_seen(make_env):
     env.step("sleep 999 &")
     agent = agent_pid(machine_of(env))
     assert has_mailbox(agent)
-    assert not any(map(has_mailbox, set(descendants(machine_of(env).process.pid)) - {agent}))
+    programs = [pid for pid in descendants(agent) if "guest-agent" not in name_of(pid)]
+    assert programs
+    assert not any(map(has_mailbox, programs))
+    assert env.step("head -c 1 /proc/1/maps /proc/1/mem 2>&- | grep -vc '^==\\|^$'")[0] == "0\n"
     assert env.step("submit yes")[1:3] == (1, True)
     env.reset()
     assert not has_mailbox(agent_pid(machine_of(env)))
