@@ -18,15 +18,24 @@ import psutil
 import agentenv
 from agentenv._storage import cache_directory
 from agentenv.backends.usage import available_memory, machine_metrics
+from agentenv.provisioning.idle import IDLE_SECONDS
 
 KILL_EVERY = 50  # episodes, on average
 TIMEOUT = 300
 
-# A reward of 1 needs this episode's own machine, and no trace of an earlier one on it.
-TASK = agentenv.Task(
-    "", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = $AGENTENV_SEED'
-)
-ACTION = "cat seed; submit $(<seed) $(ls litter 2>&-); : >litter"
+# A reward of 1 needs this episode's own start, and no trace of an earlier one on its machine. The
+# two tasks are recycled in different ways, as only one runs scripts.
+TASKS = [
+    agentenv.Task(
+        "", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = $AGENTENV_SEED', name="a"
+    ),
+    agentenv.Task("", reward=lambda outcome: outcome.answer == str(outcome.seed), name="b"),
+]
+ACTION = """
+test -e seed || echo {seed} >seed; cat seed
+submit $(<seed) $litter $(ls {{.,/tmp,/dev/shm}}/litter 2>&-; grep -l sleep /proc/[0-9]*/comm 2>&-)
+litter=1; touch {{.,/tmp,/dev/shm}}/litter; sleep 999 &
+"""
 
 
 def usage(temporary: str) -> dict[str, float]:
@@ -50,7 +59,15 @@ def kill_one(rng: random.Random) -> None:
         )
 
 
-def play(envs, count: int, rng: random.Random, tally: collections.Counter) -> None:
+def machine_of(envs, row: int) -> int:
+    """Its pid, which the host may use again."""
+    machine = envs.unwrapped._engine._slots[row].episode.future.machine
+    return machine.process.pid if machine else 0
+
+
+def play(
+    envs, count: int, rng: random.Random, tally: collections.Counter, machines: set[int]
+) -> None:
     """Every env is between episodes before and after."""
     started, seeds = min(count, envs.num_envs), {}
     envs.send([None] * started, range(started))
@@ -61,7 +78,8 @@ def play(envs, count: int, rng: random.Random, tally: collections.Counter) -> No
         actions = {}
         for at, row in enumerate(info["env_id"].tolist()):
             if row not in seeds:
-                seeds[row], actions[row] = info["seed"][at], ACTION
+                seeds[row], actions[row] = info["seed"][at], ACTION.format(seed=info["seed"][at])
+                machines.add(machine_of(envs, row))
                 continue
             seed, ended = seeds.pop(row), ended + 1
             if truncated[at]:
@@ -79,9 +97,10 @@ def play(envs, count: int, rng: random.Random, tally: collections.Counter) -> No
 
 
 def main(backend: str, resets: int) -> None:
-    size, settling = (16, 1) if backend == "namespace" else (4, 10)
+    size, settling = (16, 2 * IDLE_SECONDS) if backend == "namespace" else (4, 10)
     rng, tally, samples = random.Random(0), collections.Counter(), []
-    options = {"backend": backend, "tasks": [TASK], "step_timeout": TIMEOUT}
+    machines: set[int] = set()
+    options = {"backend": backend, "tasks": TASKS, "step_timeout": TIMEOUT}
     with tempfile.TemporaryDirectory() as temporary:
         tempfile.tempdir = temporary
         with agentenv.make_vec("Terminal-v0", size, **options) as envs:
@@ -89,13 +108,14 @@ def main(backend: str, resets: int) -> None:
             envs.step(["submit"] * size)
             start = time.monotonic()
             for tenth in range(1, 11):
-                play(envs, resets // 10, rng, tally)
+                play(envs, resets // 10, rng, tally, machines)
                 time.sleep(settling)
                 samples.append(usage(temporary))
                 figures = ", ".join(f"{name} {value:,.1f}" for name, value in samples[-1].items())
                 print(f"{tenth * resets // 10:>7,} resets: {figures}", flush=True)
         assert (os.listdir(temporary), psutil.Process().children()) == ([], [])
     print(f"{backend}, in {time.monotonic() - start:.0f} s: {dict(tally)}")
+    print(f"They ran on about {len(machines):,} machines.")
 
     assert tally.total() - 2 * tally["kills"] <= tally["right"], (
         "There were more faults than kills."

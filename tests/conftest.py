@@ -19,7 +19,7 @@ from tests.support import AMPLE, EMULATED, Site, descendants, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36
 TRAINERS_FILES = ("SB3-", "torchinductor_")
-EXCUSES = ("needs a newer Firecracker", "Python 3.12")
+EXCUSES = ("needs a newer Firecracker", "Python 3.12", "Linux 6.6")
 
 
 def pytest_configure():

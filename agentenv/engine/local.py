@@ -28,7 +28,7 @@ from agentenv.tasks.start import INSTRUCTION_SUFFIX
 
 _Result = TypeVar("_Result")
 
-DESCRIPTORS_PER_ENV = 12
+DESCRIPTORS_PER_ENV = 14
 
 _NO_LIMIT = 1 << 62
 

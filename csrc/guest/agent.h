@@ -204,7 +204,7 @@ unsigned events_wait(int64_t deadline);
 /* capture.c */
 struct capture {
     char *bytes; /* the head, then the tail as a ring, then room to render both */
-    size_t half;
+    size_t half, largest_half;
     uint64_t total;
 };
 int capture_resize(struct capture *capture, uint64_t limit);

@@ -13,7 +13,12 @@ int capture_resize(struct capture *capture, uint64_t limit)
     size_t half = MIN(MAX(limit, WIRE_MIN_OUTPUT), WIRE_MAX_OUTPUT) / 2;
     if (half == capture->half)
         return 0;
-    struct capture resized = {.bytes = malloc(4 * half + WIRE_MAX_REWARD), .half = half};
+    /* A first action would wait for new memory, but a much larger block is given back. */
+    if (!capture->total && half <= capture->largest_half && 2 * half > capture->largest_half) {
+        capture->half = half;
+        return 0;
+    }
+    struct capture resized = {malloc(4 * half + WIRE_MAX_REWARD), half, half, 0};
     if (!resized.bytes)
         return fail("allocate room for %zu bytes of output", 2 * half);
     if (capture->total) {

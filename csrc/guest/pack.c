@@ -242,18 +242,26 @@ static int plan_unshared(const char *source)
     return plan_entry(source);
 }
 
+/* The overlay needs attributes for that, which a tmpfs has only from Linux 6.6. */
+static bool can_remove_lower_folders(void)
+{
+    scoped_fd int upper = openat(machine.scratch, "upper", O_RDONLY | O_CLOEXEC);
+    return fgetxattr(upper, "user.overlay.opaque", NULL, 0) >= 0 || errno == ENODATA;
+}
+
 int archive_split(struct call *call)
 {
     forget_plan();
     copied_length = shared_bytes = 0;
-    if (!machine.may_seal || machine.has_plain_sys) {
+    bool is_all = call->request.arg == WIRE_SPLIT_ALL;
+    if (!machine.may_seal || machine.has_plain_sys || (is_all && !can_remove_lower_folders())) {
         errno = ENOTSUP;
         return fail("share the changes");
     }
     struct statvfs space;
-    if (call->request.arg == WIRE_SPLIT_UNNOTICED && plan_children("upper", plan_unshared))
+    if (!is_all && plan_children("upper", plan_unshared))
         return -1;
-    if (call->request.arg == WIRE_SPLIT_ALL && !fstatvfs(machine.scratch, &space))
+    if (is_all && !fstatvfs(machine.scratch, &space))
         shared_bytes = (space.f_blocks - space.f_bfree) * space.f_bsize;
     call->reply.arg = shared_bytes;
     return plan_children("shm", plan_entry);

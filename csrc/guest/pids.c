@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
+#include <sys/wait.h>
 
 #include "agent.h"
 
@@ -32,6 +33,8 @@ static bool write_counter(int fd, pid_t pid)
  * from counting the set-up's processes. */
 void pids_prepare(void)
 {
+    if (waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) && errno == ECHILD)
+        outsiders = NONE;
     if (counter < 0)
         counter = open("/proc/sys/kernel/ns_last_pid", O_RDWR | O_CLOEXEC);
     pid_t first = roundup(read_counter() + 1, ROUND_NUMBER);

@@ -1,4 +1,5 @@
 /* The directory, user and variables that programs start with, as the host last described them. */
+#include <assert.h>
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -21,6 +22,9 @@ static const char *const defaults[] = {
 /* NUL-ended strings: the directory, the user, then each NAME=VALUE. */
 static char text[WIRE_MAX_PROFILE + ROOM_FOR_DEFAULTS] = WORKDIR;
 static size_t length = sizeof WORKDIR + 1;
+
+static char *exported[8];
+static size_t exported_count;
 
 const char *profile_directory(void)
 {
@@ -53,19 +57,22 @@ void environment_put(char **environment, const char *variable)
     environment[at] = (char *)variable;
 }
 
-/* For a child that is about to exec, which need not free it. */
+/* For a child that is about to exec. It lasts until the next profile_environment. */
 void environment_export(char **environment, const char *format, ...)
 {
     char *variable;
+    assert(exported_count < COUNT(exported));
     va_list arguments;
     va_start(arguments, format);
     if (vasprintf(&variable, format, arguments) >= 0)
-        environment_put(environment, variable);
+        environment_put(environment, exported[exported_count++] = variable);
     va_end(arguments);
 }
 
 void profile_environment(char *environment[MAX_ENVIRONMENT])
 {
+    while (exported_count)
+        free(exported[--exported_count]);
     environment[0] = NULL;
     for (size_t i = 0; i < COUNT(defaults); i++)
         environment_put(environment, defaults[i]);

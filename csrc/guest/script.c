@@ -103,16 +103,22 @@ static int exec_script(const struct call *call)
     return fail("start %s", path);
 }
 
-static int run_to_end(struct call *call)
+static pid_t spawn(const struct call *call)
 {
-    pid_t pid = fork();
-    if (pid < 0)
-        return fail("start the script");
+    pid_t pid = vfork();
     if (pid == 0) {
         exec_script(call);
         dprintf(output[1], "agentenv: %s\n", failure());
         _exit(127);
     }
+    return pid;
+}
+
+static int run_to_end(struct call *call)
+{
+    pid_t pid = spawn(call);
+    if (pid < 0)
+        return fail("start the script");
 
     running = pid;
     int64_t deadline = now_ms() + call->request.timeout_ms;

@@ -1,6 +1,8 @@
 """Forks, groups and prepared snapshots that share their files, on the namespace backend."""
 
 import os
+import platform
+import re
 from contextlib import suppress
 
 import pytest
@@ -12,6 +14,9 @@ from agentenv.provisioning import snapshot_cache
 from tests.support import eventually, machine_of
 
 pytestmark = pytest.mark.parametrize("backend", ["namespace"])
+
+KERNEL = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+shares_all = pytest.mark.skipif(KERNEL < (6, 6), reason="Sharing folders needs Linux 6.6.")
 
 CHANGES = """
     head -c 3000000 /dev/urandom >/opt/big; mkdir -p /opt/new/deep; echo a >/opt/new/deep/file
@@ -27,8 +32,8 @@ LISTING = """
 # mv would copy the folder instead, and the file would be a new one.
 CAN_TELL = """
     echo more >>/opt/one; cmp=$(</var/two); [[ $cmp == *more ]] || echo links came apart
-    changed=$(stat -c %z /opt/new/deep/file); sleep 0.02; mv /opt/new /opt/moved
-    [[ $changed == $(stat -c %z /opt/moved/deep/file) ]] || echo not renamed
+    changed=$(stat -c %z /opt/new/deep/file); sleep 0.02; mv /opt/new/deep /opt/new/moved
+    [[ $changed == $(stat -c %z /opt/new/moved/file) ]] || echo not renamed
 """
 OWN_MEGABYTES = "df -B 1000000 --output=used / | awk 'END { print $1 - 1 }'"
 
@@ -40,6 +45,7 @@ def box(backend, closing):
     return box
 
 
+@shares_all
 def test_forks_share_the_files_and_change_only_their_own(box, closing):
     before = box.run(LISTING).output
     machines = [box, *map(closing, box.fork(2))]
@@ -85,6 +91,7 @@ def test_a_parent_with_a_process_keeps_it_and_its_forks_get_copies(box, closing)
     assert (box.run("kill -0 $!").exit_code, child.run(OWN_MEGABYTES).output) == (0, "3\n")
 
 
+@shares_all
 def test_an_env_that_forks_keeps_its_proxy_its_clock_and_its_grading(make_envs, site):
     task = Task(
         "",
@@ -106,7 +113,11 @@ def test_an_env_that_forks_keeps_its_proxy_its_clock_and_its_grading(make_envs, 
 @pytest.mark.parametrize("phase", ["setup", "prepare"])
 @pytest.mark.parametrize(
     ("option", "own", "told"),
-    [(None, 0, ""), (False, 3, ""), (True, 0, "links came apart\nnot renamed\n")],
+    [
+        (None, 0, ""),
+        (False, 3, ""),
+        (True, 0, "links came apart\nnot renamed\n" if KERNEL >= (6, 6) else ""),
+    ],
 )
 def test_groups_and_preparations_share_unless_told_not_to(make_envs, phase, option, own, told):
     task = Task("", **{phase: f"{CHANGES} ({LISTING}) >/tmp/listing 2>/dev/null; :"})
@@ -135,6 +146,7 @@ def test_a_shared_preparation_is_spilled_whole(make_env, monkeypatch):
     assert (seen[0][0], seen[1][0], seen) == ("a", "b", seen[:2] * 3)
 
 
+@shares_all
 def test_a_layer_counts_against_no_later_episode_and_goes_with_its_last_user(make_envs):
     envs = make_envs(2, tasks=[Task("")], copy_on_write=True, warm_spares=False)
     envs.reset()

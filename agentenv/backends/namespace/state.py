@@ -65,8 +65,8 @@ class Sharing(enum.Enum):
 
     NONE = enum.auto()
     UNNOTICED = enum.auto()  # those for which renames and hard links work as before
-    ALL = enum.auto()
-    ALL_IF_ALONE = enum.auto()  # but none if anything runs besides the shell
+    ALL = enum.auto()  # but only those if the kernel is too old
+    ALL_IF_ALONE = enum.auto()  # but none then, or if anything runs besides the shell
 
 
 class LayeredState(State):
@@ -135,8 +135,8 @@ def capture(
                     f"The namespace backend cannot carry processes, and these are running: "
                     f'{", ".join(others)}. End them, or pass processes="drop".'
                 )
-            if sharing is Sharing.ALL_IF_ALONE:
-                sharing = Sharing.ALL if is_alone else Sharing.NONE
+            if sharing is Sharing.ALL_IF_ALONE and not is_alone:
+                sharing = Sharing.NONE
             scratch, size = _pack(machine, files["changes"], sharing)
             if scratch is not None:
                 frozen.pop_all()
@@ -151,10 +151,11 @@ def _pack(machine: Machine, changes: BinaryIO, sharing: Sharing) -> tuple[int | 
     """Returns the mount that has the rest, if any, and its size."""
     client, size = machine.client, None
     with _packing():
-        if sharing is not Sharing.NONE:
-            size = client.split(unnoticed=sharing is Sharing.UNNOTICED)
-        if sharing is Sharing.UNNOTICED and (size or 0) < _WORTH_A_LAYER:
-            size = None
+        if sharing in (Sharing.ALL, Sharing.ALL_IF_ALONE):
+            size = client.split(unnoticed=False)
+        if size is None and sharing in (Sharing.ALL, Sharing.UNNOTICED):
+            size = client.split(unnoticed=True)
+            size = size if size and size >= _WORTH_A_LAYER else None
         for payload in client.pack(machine.spec.max_changed_bytes, is_split=size is not None):
             _append(changes, payload)
         return (None, 0) if size is None else (client.seal(), size)
