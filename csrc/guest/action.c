@@ -73,7 +73,7 @@ static void replace_shell_if_it_skips(int64_t timeout_ms)
     char said[4096] = "";
     if (!shell_may_skip_commands() || run_quietly("\\builtin echo $'\\6'", timeout_ms))
         return;
-    if (shell_read_action_file(said, sizeof said - 1) < 0 || !strchr(said, '\6'))
+    if (delivery_read_file(said, sizeof said - 1) < 0 || !strchr(said, '\6'))
         shell_kill();
 }
 
@@ -135,7 +135,7 @@ int action_query(struct call *call)
     static char answer[WIRE_MAX_ACTION];
     if (action_run_quietly(call->payload))
         return -1;
-    ssize_t got = shell_read_action_file(answer, MIN(sizeof answer, call->request.reply_limit));
+    ssize_t got = delivery_read_file(answer, MIN(sizeof answer, call->request.reply_limit));
     if (got < 0)
         return fail("ask the shell");
     call->output = answer;

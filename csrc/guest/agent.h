@@ -284,13 +284,6 @@ struct prompts {
 };
 void prompts_read(struct prompts *prompts);
 
-/* loop.c */
-int loop_open(void); /* returns the shell's end, which stays ours too */
-bool loop_can_carry(size_t length);
-void loop_send(const char *action, size_t length); /* which is NUL-ended */
-void loop_end(void);
-bool loop_take_back(void); /* whether a message was still unread */
-
 /* shell_start.c */
 enum { BASH_ABORT_SIGNAL = 64 };
 struct shell_start {
@@ -314,6 +307,20 @@ void zygote_note_changes(int scratch);
 void zygote_open(int socket);
 pid_t zygote_fork(struct shell_start *start, const char *host_name); /* or 0 */
 
+/* delivery.c */
+extern const char delivery_trigger[];         /* the line for a shell at its own prompt */
+int delivery_open(struct shell_start *start); /* It sets the action's file and the loop's pipe. */
+int delivery_send_setup(const struct shell_start *start);
+void delivery_on_first_prompt(const struct prompts *prompts);
+int delivery_send(const char *action, size_t length, bool is_policys,
+                  const struct prompts *prompts);
+bool delivery_has_begun(const struct prompts *prompts); /* If not, the loop no longer gets it. */
+bool delivery_file_was_read(void);
+bool delivery_may_retry(const struct prompts *prompts);
+int delivery_withdraw(void); /* It also ends the loop. */
+void delivery_on_abort_done(void);
+ssize_t delivery_read_file(char *text, size_t size);
+
 /* shell.c */
 enum shell_outcome {
     SHELL_FAILED = -1,
@@ -333,7 +340,6 @@ int shell_status(void);
 bool shell_may_skip_commands(void);
 bool shell_take_loss(void); /* whether a shell has been lost since the last call */
 bool shell_has_read_startup_files(void);
-ssize_t shell_read_action_file(char *text, size_t size);
 
 /* action.c */
 int action_open(void);

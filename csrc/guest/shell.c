@@ -1,9 +1,7 @@
 /* The policy's lasting shell.
  *
- * It is interactive, because only an interactive shell abandons a loop on SIGINT and lives. An
- * action goes into a memory file, which a fixed line on stdin sources, and the next prompt gives
- * its exit status. Where bash can load our builtin, such an action starts the loop in
- * preload/loop.c, which takes the later ones from a pipe.
+ * It is interactive, because only an interactive shell abandons a loop on SIGINT and lives. It gets
+ * each action through delivery.c, and the next prompt gives the exit status.
  *
  *   ABSENT -> STARTING -> IDLE <-> RUNNING -> INTERRUPTED -> FLUSHING -> IDLE
  *
@@ -13,7 +11,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -21,27 +18,16 @@
 
 enum { START_GRACE_MS = 20000, ABORT_GRACE_MS = 2000 };
 
-/* The shell undoes these redirections afterwards, and with them any `exec >&-`. */
-#define SOURCE_ACTION "\\command . " ACTION_PATH
-static const char trigger[] = SOURCE_ACTION " </dev/null 2>&1 >&2\n";
-
-/* It takes the status to keep if there is no such builtin. */
-#define ENTER_LOOP                                                                                 \
-    "\\builtin " LOOP_BUILTIN " 2>&- || { \\command exec 246>&- 247<&-; \\builtin return %d; }\n"
-_Static_assert(LOOP_PROMPTS_FD == 246 && LOOP_ACTIONS_FD == 247, "the line above names them");
-
 static struct {
     enum { ABSENT, STARTING, IDLE, RUNNING, INTERRUPTED, FLUSHING } state;
     pid_t pid;
     bool is_bash, reads_startup_files, lost;
-    bool has_loop;         /* as far as we know */
-    bool by_loop, by_file; /* how the running action was sent */
-    int commands, action_file, exits;
+    int commands, exits;
     struct prompts prompts;
     struct grace grace;
     unsigned abort_rounds, mark_sent, mark_seen, last_job_recorded;
     struct process_list jobs; /* those of earlier actions, which outlive a time-out */
-} shell = {.commands = -1, .action_file = -1, .exits = -1, .prompts.pipe = -1};
+} shell = {.commands = -1, .exits = -1, .prompts.pipe = -1};
 
 static int output[2];
 static struct capture *captured;
@@ -155,37 +141,6 @@ static bool await_prompt(int64_t deadline, bool is_interruptible)
     return true;
 }
 
-/* The file's access time tells afterwards whether the shell read it. */
-static int store_action(const char *action, size_t length)
-{
-    const struct timespec never_read[] = {{0}, {.tv_nsec = UTIME_OMIT}};
-    if (pwrite(shell.action_file, action, length, 0) != (ssize_t)length ||
-        ftruncate(shell.action_file, (off_t)length) || futimens(shell.action_file, never_read))
-        return fail("store the action");
-    return 0;
-}
-
-static bool file_was_read(void)
-{
-    struct stat status;
-    return !fstat(shell.action_file, &status) && (status.st_atime || !status.st_size);
-}
-
-/* An action that the loop has not read is taken back from it. */
-static bool action_has_begun(void)
-{
-    if (shell.by_loop && !(shell.prompts.arrived && shell.prompts.in_loop) && loop_take_back())
-        return false;
-    return !shell.by_file || file_was_read();
-}
-
-static int store_loop_entry(const char *lines_before, int status)
-{
-    char text[1024];
-    return store_action(text,
-                        (size_t)snprintf(text, sizeof text, "%s" ENTER_LOOP, lines_before, status));
-}
-
 static void become_idle(void)
 {
     shell.state = IDLE;
@@ -208,19 +163,13 @@ int shell_start(bool reads_startup_files)
     scoped_fd int its_prompts = prompts[1], our_prompts = prompts[0];
     fcntl(our_commands, F_SETFL, O_NONBLOCK);
     fcntl(our_prompts, F_SETFL, O_NONBLOCK);
-    close_and_clear(&shell.action_file);
-    if ((shell.action_file = memfd_create("action", MFD_CLOEXEC)) < 0)
-        return fail("create the shell's file");
-    int loop = loop_open();
-    if (loop < 0)
-        return -1;
 
     struct shell_start start = {.reads_startup_files = reads_startup_files,
                                 .commands = its_commands,
                                 .output = output[1],
-                                .prompts = its_prompts,
-                                .action_file = shell.action_file,
-                                .loop = loop};
+                                .prompts = its_prompts};
+    if (delivery_open(&start))
+        return -1;
     container_align_pids();
     pid_t pid = shell_spawn(&start);
     if (pid < 0)
@@ -234,15 +183,12 @@ int shell_start(bool reads_startup_files)
     shell.prompts = (struct prompts){.pipe = steal_fd(&our_prompts), .mark = shell.mark_sent};
     shell.grace = grace_begin(pid, START_GRACE_MS);
     shell.jobs.count = shell.last_job_recorded = 0;
-    if ((start.is_bash ? store_loop_entry(start.setup, 0)
-                       : store_action(start.setup, strlen(start.setup))) ||
-        events_watch(shell.prompts.pipe, EVENT_SHELL_PROMPT) ||
+    if (delivery_send_setup(&start) || events_watch(shell.prompts.pipe, EVENT_SHELL_PROMPT) ||
         (shell.exits >= 0 && events_watch(shell.exits, EVENT_SHELL_EXIT))) {
         shell_kill();
         return -1;
     }
-    loop_send("", 0); /* for the loop's first prompt */
-    dprintf(shell.commands, "%s%s%s", start.prologue, start.startup, trigger);
+    dprintf(shell.commands, "%s%s%s", start.prologue, start.startup, delivery_trigger);
     return 0;
 }
 
@@ -254,7 +200,7 @@ bool shell_has_read_startup_files(void)
 static int continue_start(void)
 {
     if (await_prompt(shell.grace.next_check, false) && shell.pid) {
-        shell.has_loop = shell.prompts.in_loop || !loop_take_back();
+        delivery_on_first_prompt(&shell.prompts);
         become_idle();
     } else if (shell.pid && grace_has_run_out(&shell.grace)) {
         shell_kill();
@@ -294,7 +240,7 @@ static void continue_abort(void)
             shell.mark_seen = shell.prompts.mark;
             shell.prompts.arrived = false;
         } else {
-            loop_take_back(); /* A signal may have ended the loop before it read of its end. */
+            delivery_on_abort_done();
             become_idle();
         }
     }
@@ -324,9 +270,8 @@ static enum shell_outcome abort_action(int64_t deadline)
     on_output();
     /* An action that has not begun must not begin after the signal. */
     kill(shell.pid, SIGSTOP);
-    bool has_begun = action_has_begun();
-    loop_end();
-    if (ftruncate(shell.action_file, 0) || ignores_interrupts()) {
+    bool has_begun = delivery_has_begun(&shell.prompts);
+    if (delivery_withdraw() || ignores_interrupts()) {
         shell_kill();
     } else {
         shell.state = INTERRUPTED;
@@ -339,57 +284,31 @@ static enum shell_outcome abort_action(int64_t deadline)
     return has_begun ? SHELL_STOPPED : SHELL_NOT_IN_TIME;
 }
 
-/* Our own actions use the file for their output, so they always go by it. */
-static int send_action(const char *action, size_t length, bool is_policys)
-{
-    bool in_loop = shell.prompts.in_loop, fits = is_policys && loop_can_carry(length);
-    shell.by_loop = in_loop || (fits && shell.has_loop && shell.prompts.allows_loop);
-    shell.by_file = !(shell.by_loop && fits);
-    if (shell.by_file ? store_action(action, length)
-                      : !in_loop && store_loop_entry("", shell.prompts.status))
-        return -1;
-    shell.state = RUNNING;
-    shell.prompts.arrived = false;
-    if (shell.by_loop && shell.by_file)
-        loop_send(SOURCE_ACTION, strlen(SOURCE_ACTION));
-    else if (shell.by_loop)
-        loop_send(action, length);
-    if (!in_loop)
-        send_text(trigger);
-    return 0;
-}
-
 enum shell_outcome shell_execute(const char *action, size_t length, int64_t deadline,
                                  bool is_policys, int64_t reply_deadline)
 {
     if (shell.state != IDLE)
         return SHELL_NOT_IN_TIME;
-    for (;;) {
-        bool was_in_loop = shell.prompts.in_loop;
-        if (send_action(action, length, is_policys))
+    do {
+        if (delivery_send(action, length, is_policys, &shell.prompts))
             return SHELL_FAILED;
+        shell.state = RUNNING;
+        shell.prompts.arrived = false;
+        if (!shell.prompts.in_loop)
+            send_text(delivery_trigger);
         int64_t start = now_ms();
         bool finished = await_prompt(deadline, is_policys);
         if (is_policys)
             clock_charge(start);
         if (!finished)
             return abort_action(MIN(reply_deadline, now_ms() + REPLY_SLACK_MS));
-        if (action_has_begun()) {
+        if (delivery_has_begun(&shell.prompts)) {
             if (shell.pid)
                 become_idle();
             return SHELL_FINISHED;
         }
-        if (!shell.pid || !shell.by_loop || shell.prompts.in_loop)
-            break;
-        /* The loop ended just as we sent this, or else it would not start. */
-        shell.has_loop = was_in_loop;
-    }
+    } while (shell.pid && delivery_may_retry(&shell.prompts));
     shell_kill();
-    /* It may have begun meanwhile. */
-    return shell.by_file && file_was_read() ? SHELL_FINISHED : SHELL_SKIPPED;
-}
-
-ssize_t shell_read_action_file(char *text, size_t size)
-{
-    return pread(shell.action_file, text, size, 0);
+    return delivery_file_was_read() ? SHELL_FINISHED
+                                    : SHELL_SKIPPED; /* It may have begun meanwhile. */
 }
