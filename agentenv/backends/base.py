@@ -75,7 +75,7 @@ class MachineSpec:
 
 
 class State:
-    """A machine at one moment. It never changes, and depends on no path and no other machine.
+    """A machine at one moment. It never changes, and depends on no path and no machine.
 
     `files` always has the machine's "image". The other files, and `facts`, are the backend's.
     """
@@ -89,6 +89,10 @@ class State:
     def shared_bytes(self) -> int:
         """The memory that it holds besides its files."""
         return 0
+
+    def is_intact(self) -> bool:
+        """False once a process that holds a part of it has died."""
+        return True
 
     def standalone(self) -> "State":
         """The same with all of it in its files, as it must be to be stored. This can block."""

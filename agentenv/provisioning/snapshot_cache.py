@@ -20,6 +20,7 @@ from agentenv._single_flight import SingleFlight
 from agentenv._storage import OwnedDirectory, cache_directory, copy_sparse, file_stamp, path_of
 from agentenv.backends.base import State
 from agentenv.backends.usage import available_memory
+from agentenv.errors import SnapshotError
 
 # Of the memory and of the disk, the snapshots may take this share of what was free.
 MEMORY_SHARE, DISK_SHARE = 1 / 8, 1 / 4
@@ -115,6 +116,10 @@ class SnapshotCache:
             return start
 
         start = self._memory.get(key) or self._spilling.get(key)
+        if start and start.state and not start.state.is_intact():
+            self._memory.pop(key)
+            self._spilling.pop(key, None)
+            start = None
         return start or await self._making.run(key, find, jobs)
 
     def discard(self, key: Hashable) -> None:
@@ -133,7 +138,7 @@ class SnapshotCache:
                 folder = None
                 for _, evicted in self._disk.put(key, spilled):
                     self._remove(evicted.folder)
-        except OSError as error:  # It is made again when it is next needed.
+        except (OSError, SnapshotError) as error:  # It is made again when it is next needed.
             _telemetry.log(logging.WARNING, "snapshot_dropped", error=str(error))
         self._spilling.pop(key, None)
         if folder:

@@ -219,7 +219,7 @@ static bool is_merged(const char *source)
 }
 
 /* Plans what would behave differently in a lower layer: a new directory, which could no longer be
- * renamed, and hard links, which would come apart. Whiteouts go too, since a boot may fill them. */
+ * renamed, and hard links, which would come apart.  */
 static int plan_unshared(const char *source)
 {
     struct stat status;
@@ -233,7 +233,7 @@ static int plan_unshared(const char *source)
             return -1;
         return step_count > before ? plan(WIRE_RECORD_FINISH, source, &status) : 0;
     }
-    if (!S_ISDIR(status.st_mode) && !S_ISCHR(status.st_mode) && status.st_nlink == 1) {
+    if (!S_ISDIR(status.st_mode) && status.st_nlink == 1) {
         shared_bytes += (uint64_t)MAX(status.st_blocks * 512, getpagesize());
         return 0;
     }
@@ -253,16 +253,20 @@ int archive_split(struct call *call)
 {
     forget_plan();
     copied_length = shared_bytes = 0;
-    bool is_all = call->request.arg == WIRE_SPLIT_ALL;
-    if (!machine.may_seal || machine.has_plain_sys || (is_all && !can_remove_lower_folders())) {
+    struct statvfs space;
+    if (fstatvfs(machine.scratch, &space))
+        return fail("measure the changes");
+    /* Shared files leave more room, which a task about a full disk would notice. */
+    bool is_all = call->request.arg == WIRE_SPLIT_ALL, is_full = 2 * space.f_bfree < space.f_blocks;
+    if (!machine.may_seal || machine.has_plain_sys ||
+        (is_all ? !can_remove_lower_folders() : is_full)) {
         errno = ENOTSUP;
         return fail("share the changes");
     }
-    struct statvfs space;
-    if (!is_all && plan_children("upper", plan_unshared))
-        return -1;
-    if (is_all && !fstatvfs(machine.scratch, &space))
+    if (is_all)
         shared_bytes = (space.f_blocks - space.f_bfree) * space.f_bsize;
+    else if (plan_children("upper", plan_unshared))
+        return -1;
     call->reply.arg = shared_bytes;
     return plan_children("shm", plan_entry);
 }

@@ -190,10 +190,12 @@ static int build(const char *disk, const int *layers, size_t layer_count)
     if (mount_overlay(disk, layers, layer_count) || mount_kernel_files() || root_switch("root") ||
         (!machine.refuses_scripts && kernel_files_hide_host()))
         return -1;
-    mkdir("/tmp", 01777);
-    mkdir("/root", 0700);
-    if (!machine.building)
-        mkdir(WORKDIR, 0755);
+    if (!layer_count) { /* Or else they have been made, and perhaps removed. */
+        mkdir("/tmp", 01777);
+        mkdir("/root", 0700);
+        if (!machine.building)
+            mkdir(WORKDIR, 0755);
+    }
     umask(022);
     /* A limit of 1 also keeps crashes from a host's core_pattern program; 0 would not. */
     setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});

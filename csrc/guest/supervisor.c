@@ -64,6 +64,7 @@ static void close_supervisors_descriptors(const struct episode *episode)
 static int boot_agent(struct episode *episode)
 {
     close_supervisors_descriptors(episode);
+    setsid(); /* A session has a scheduling group, whose priority /proc lets anyone lower. */
     machine.framebuffer = episode->framebuffer;
     machine.may_seal = episode->flags & WIRE_LAUNCH_MAY_SEAL;
     if ((machine.refuses_scripts = episode->network >= 0)) {

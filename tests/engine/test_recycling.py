@@ -50,6 +50,7 @@ def harm(pid):
         f"os.sched_setaffinity({pid}, [min(os.sched_getaffinity(0))])",
         f"put('/proc/{pid}/oom_score_adj', '777')",
         f"put('/proc/{pid}/coredump_filter', '0')",
+        f"put('/proc/{pid}/autogroup', '7')",
         f"os.chmod('/proc/{pid}/exe', 0o777) if 'bash' in os.readlink('/proc/{pid}/exe') else 0",
     )
 KINDS = {
@@ -100,7 +101,7 @@ cd /proc/sys; cat net/ipv4/ip_default_ttl net/core/somaxconn kernel/{shmmni,doma
     fs/mqueue/msg_max user/max_{inotify_watches,user_namespaces,pid_namespaces}
 for pid in 1 $$; do
     cd /proc/$pid; cat limits oom_score_adj coredump_filter; grep Cpus_allowed: status
-    cut -d' ' -f19 stat
+    cut -d' ' -f19 stat; cut -d' ' -f3 autogroup
 done
 cut -d' ' -f2-4 /proc/self/mounts | cut -d, -f1
 """
@@ -127,7 +128,8 @@ def test_a_policy_leaves_nothing_where_no_script_runs(env):
     for kind in KINDS:
         env.reset(options={"task": task[0]})
         assert env.step(f"python3 /opt/mess.py {kind}")[0] == "done\n"
-        assert kind == "mounts" or kind == "sysctls" or env.step(SURVEY)[0] != clean[1], kind
+        if kind not in ("mounts", "sysctls", "sockets"):  # refused, or collected at any moment
+            assert env.step(SURVEY)[0] != clean[1], kind
         assert play(env, task[1], SURVEY) == (clean, pid), kind
     env.reset(options={"task": task[1]})
     assert env.step(HOW_IT_RUNS)[0] == "zygote\n"

@@ -167,3 +167,33 @@ def open_inodes():
         with suppress(OSError):
             inodes.add(os.fstat(int(name)).st_ino)
     return inodes
+
+
+def test_by_default_a_full_disk_stays_full(make_envs):
+    task = Task("", prepare="head -c 60M /dev/zero >/var/log")
+    envs = make_envs(1, tasks=[task], mem_size_mib=128)
+    envs.reset()
+    assert "No space" in envs.step(["head -c 20M /dev/zero >more"])[0][0]
+
+
+@shares_all
+def test_layers_cost_their_parent_no_memory_and_stay_within_its_room(backend, closing):
+    box = closing(agentenv.Sandbox(backend=backend, copy_on_write=True, mem_size_mib=64))
+    box.run("rmdir /root")
+    for number in range(4):
+        assert box.run(f"rm -f /opt/*; head -c 20M /dev/zero >/opt/{number}").exit_code == 0
+        with box.fork()[0] as child:
+            own = child.run(f"ls /opt; test ! -e /root && {OWN_MEGABYTES}").output
+            assert own == f"{number}\n{20 if number else 0}\n"
+    with pytest.raises(agentenv.SnapshotError, match=r"40 MiB, .* room for 32 MiB"):
+        box.snapshot()
+
+
+def test_a_task_is_prepared_again_if_its_layer_dies(make_env):
+    env = make_env(tasks=[Task("", prepare=CHANGES)], warm_spares=False)
+    env.reset()
+    (layer,) = machine_of(env)._layers
+    layer._process.kill()
+    eventually(lambda: not layer.is_alive())
+    env.reset()
+    assert env.step("wc -c </opt/big")[0] == "3000000\n"

@@ -51,15 +51,16 @@ class NamespaceLauncher(Launcher):
 
     async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
         with host_errors("start a machine"):
-            helper = await self._live_helper()
-            supervisor = Supervisor(helper, self.cgroups, self.disks, self.next_cpus())
-            machine = NamespaceMachine(self, supervisor)
+            machine = NamespaceMachine(self, await self.new_supervisor())
             try:
                 await machine.assign(state, runs_scripts)
             except BaseException:
                 machine.close()
                 raise
         return machine
+
+    async def new_supervisor(self) -> Supervisor:
+        return Supervisor(await self._live_helper(), self.cgroups, self.disks, self.next_cpus())
 
     async def keep_layer(self, scratch: int, size: int) -> Layer:
         return await Layer.keep(await self._live_helper(), scratch, size)

@@ -20,7 +20,7 @@ class Layer:
     """A finished episode's scratch space. A process holds it for as long as this object lives."""
 
     def __init__(self, process: Process, channel: Channel, size: int) -> None:
-        self.size = size
+        self.size, self._process = size, process
         self._client, self._lock = GuestClient(channel, GuestState()), threading.Lock()
         weakref.finalize(self, _close, os.getpid(), process, channel)
 
@@ -36,6 +36,9 @@ class Layer:
         if job.error:
             raise error_of(job.error, job.message)
         return layer
+
+    def is_alive(self) -> bool:
+        return not self._process.has_exited()
 
     def mount(self, stack: ExitStack) -> int:
         """A mount for one machine, which `stack` closes."""

@@ -32,6 +32,7 @@ class _Launcher(Protocol):
     image: BinaryIO
     has_launched: bool
 
+    async def new_supervisor(self) -> Supervisor: ...
     async def keep_layer(self, scratch: int, size: int) -> Layer: ...
 
 
@@ -48,7 +49,7 @@ class NamespaceMachine(Machine):
         self._flags = 0
         self._state: State | None = None  # until its restore has been planned
         self._layers: tuple[Layer, ...] = ()
-        self._for_launch, self._resources = ExitStack(), ExitStack()
+        self._for_launch, self._for_proxy = ExitStack(), ExitStack()
 
     async def assign(self, state: State | None, runs_scripts: bool) -> None:
         """Choose how it will start."""
@@ -60,7 +61,6 @@ class NamespaceMachine(Machine):
             self._flags |= lib.WIRE_LAUNCH_MAY_SEAL
         if shape := self.spec.frame_shape:
             self.framebuffer = Framebuffer(shape, shared=True)
-            self._resources.callback(self.framebuffer.close)
         await self._plan_launch(state)
 
     async def _plan_launch(self, state: State | None) -> None:
@@ -94,8 +94,12 @@ class NamespaceMachine(Machine):
         self._launcher.has_launched = True
 
     def _listen(self) -> tuple[socket.socket, Dial]:
-        requests = self._resources.enter_context(self.channel.receive_socket(lib.WIRE_SOCKETS))
+        requests = self._for_proxy.enter_context(self.channel.receive_socket(lib.WIRE_SOCKETS))
         return self.channel.receive_socket(lib.WIRE_LISTEN), GuestPorts(requests).dial
+
+    def _close_proxy(self) -> None:
+        super()._close_proxy()
+        self._for_proxy.close()
 
     def recycle(self) -> Machine | None:
         supervisor = self._supervisor
@@ -152,8 +156,12 @@ class NamespaceMachine(Machine):
         return state
 
     async def _restart_from(self, state: State) -> None:
-        """Go on as one more clone."""
+        """Go on as one more clone, in a cgroup that the layer is not charged to."""
         self.channel.close()
+        await in_thread(self._supervisor.close)
+        with host_errors("start a machine"):
+            self._supervisor = await self._launcher.new_supervisor()
+        self._holds_files, self.counted_cpu_seconds = False, 0
         self.client.state = GuestState()
         await self._plan_launch(state)
         pipeline = self.pipeline()
@@ -177,5 +185,7 @@ class NamespaceMachine(Machine):
         if self._owns_supervisor:
             self._supervisor.close()
         self._for_launch.close()
-        self._resources.close()
+        if framebuffer := self.framebuffer:
+            self.framebuffer = None
+            framebuffer.close()
         self._state, self._layers = None, ()

@@ -81,9 +81,18 @@ class LayeredState(State):
     def shared_bytes(self) -> int:
         return sum(layer.size for layer in self.layers)
 
+    def is_intact(self) -> bool:
+        return all(layer.is_alive() for layer in self.layers)
+
     def standalone(self) -> State:
         if not self.layers:
             return self
+        size = self.shared_bytes + os.fstat(self.files["changes"].fileno()).st_size
+        if size > _room(self._spec):
+            raise SnapshotError(
+                f"The machine's own and shared files come to {size >> 20} MiB, with those since "
+                f"deleted or rewritten, and a snapshot has room for {_room(self._spec) >> 20} MiB"
+            )
         with ExitStack() as undo, _packing():
             files = {name: undo.enter_context(_reopen(self.files[name])) for name in _KEPT_FILES}
             files["changes"] = changes = undo.enter_context(memory_file("changes"))
@@ -93,6 +102,11 @@ class LayeredState(State):
                 shutil.copyfileobj(own, changes)
             undo.pop_all()
         return State(files, self.facts)
+
+
+def _room(spec: MachineSpec) -> int:
+    """For changed files in memory, as the guest agent sets it."""
+    return (spec.disk_mib or spec.mem_size_mib // 2) << 20
 
 
 def layers_of(state: State | None) -> tuple[Layer, ...]:
@@ -137,7 +151,7 @@ def capture(
                 )
             if sharing is Sharing.ALL_IF_ALONE and not is_alone:
                 sharing = Sharing.NONE
-            scratch, size = _pack(machine, files["changes"], sharing)
+            scratch, size = _pack(machine, files["changes"], sharing, layers)
             if scratch is not None:
                 frozen.pop_all()
         undo.pop_all()
@@ -147,7 +161,9 @@ def capture(
     return Captured(state, scratch, size)
 
 
-def _pack(machine: Machine, changes: BinaryIO, sharing: Sharing) -> tuple[int | None, int]:
+def _pack(
+    machine: Machine, changes: BinaryIO, sharing: Sharing, layers: tuple[Layer, ...]
+) -> tuple[int | None, int]:
     """Returns the mount that has the rest, if any, and its size."""
     client, size = machine.client, None
     with _packing():
@@ -156,6 +172,8 @@ def _pack(machine: Machine, changes: BinaryIO, sharing: Sharing) -> tuple[int | 
         if size is None and sharing in (Sharing.ALL, Sharing.UNNOTICED):
             size = client.split(unnoticed=True)
             size = size if size and size >= _WORTH_A_LAYER else None
+        if size and size + sum(layer.size for layer in layers) > _room(machine.spec):
+            size = None  # No quota holds layers, and they keep what was deleted since.
         for payload in client.pack(machine.spec.max_changed_bytes, is_split=size is not None):
             _append(changes, payload)
         return (None, 0) if size is None else (client.seal(), size)
