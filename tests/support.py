@@ -98,6 +98,12 @@ def machine_of(envs, env_id=0):
     return envs.unwrapped._engine._slots[env_id].episode.future.machine
 
 
+def kill_machine(envs, env_id):
+    """It waits, since a guest agent can still answer while its supervisor dies."""
+    (process := machine_of(envs, env_id).process).kill()
+    assert process.has_exited(AMPLE)
+
+
 def agent_pid(machine):
     """The process that answers the host. On `namespace`, the machine's own is its supervisor."""
     pid = machine.process.pid

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import agentenv
 from agentenv import _telemetry
 from agentenv.monitoring.alerts import METRICS
-from tests.support import eventually, free_port, machine_of, write_files
+from tests.support import eventually, free_port, kill_machine, write_files
 
 TASK = agentenv.Task("", name='a "task"\n', verify='test "$ANSWER" = yes', step_penalty=0.25)
 OPTIONS = {"backend": "namespace", "tasks": [TASK]}
@@ -37,7 +37,7 @@ def test_one_file_configures_the_env_its_metrics_and_its_logs(tmp_path, closing)
     envs = closing(agentenv.make_vec("Terminal-v0", 3, config=path, warm_spares=False, **OPTIONS))
     lease = closing(agentenv.Pool("Terminal-v0", 2, warm_spares=False, **OPTIONS)).acquire()
     envs.reset(seed=0)
-    machine_of(envs, 2).process.kill()
+    kill_machine(envs, 2)
     envs.step(["for i in {1..99999}; do :; done; submit yes", "submit no", "ls"])
     envs.step([None] * 3)
 

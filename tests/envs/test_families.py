@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 import agentenv
 from agentenv.cli import main
 from examples import own_family
-from tests.support import default_tasks, machine_of, solve, step_briefly
+from tests.support import default_tasks, kill_machine, solve, step_briefly
 
 FAMILIES = ["WebBrowser-v0", "RestAPI-v0", "DataAnalysis-v0"]
 
@@ -72,7 +72,7 @@ def test_a_batch_of_frames_is_a_view_of_the_framebuffers(make_family, backend):
     copied = envs.fork(0, [1], processes="drop")[0]["frame"]
     envs.step(["true", "false"])
     assert (copied[:, 0, 0].tobytes(), frames[:, 0, 0].tobytes()) == (b":", b"tf")
-    machine_of(envs, 1).process.kill()
+    kill_machine(envs, 1)
     observations, _, _, truncated, _ = envs.step([":", ":"])
     assert truncated.tolist() == [False, True]
     assert "machine failed" in observations["text"][1]

@@ -3,7 +3,7 @@
 import pytest
 
 import agentenv
-from tests.support import machine_of
+from tests.support import kill_machine
 
 # Its start is not a function of the seed, so only a fork can repeat it.
 UNREPEATABLE = agentenv.Task(
@@ -60,7 +60,7 @@ def test_a_fork_that_cannot_be_done_changes_nothing():
         envs.recv()
         assert envs.step(["echo $row"] * 2)[0] == ("0\n", "1\n")
 
-        machine_of(envs, 0).process.kill()
+        kill_machine(envs, 0)
         with pytest.raises(agentenv.MachineError):
             envs.fork(0, [1])
         assert envs.step(["echo $row"] * 2)[3].tolist() == [True, False]

@@ -9,7 +9,7 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 import agentenv
-from tests.support import AMPLE, EMULATED, machine_of
+from tests.support import AMPLE, EMULATED, kill_machine
 
 SIZE, MAX_STEPS = 3, 3
 TASK = agentenv.Task("Count.", setup="echo $AGENTENV_SEED >seed", verify="true")
@@ -128,8 +128,8 @@ class Model(stateful.RuleBasedStateMachine):
     @stateful.rule(id_=st.integers(0, SIZE - 1))
     def kill(self, id_):
         if self.is_playing(id_):
-            (process := machine_of(self.envs, id_).process).kill()
-            self.rows[id_].is_dead = process.has_exited(AMPLE)
+            kill_machine(self.envs, id_)
+            self.rows[id_].is_dead = True
 
     @stateful.rule()
     def close_and_start_again(self):

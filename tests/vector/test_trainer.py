@@ -16,7 +16,15 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import agentenv
 from agentenv._core import channel
-from tests.support import BRIEFLY, EMULATED, agent_pid, descendants, eventually, machine_of
+from tests.support import (
+    BRIEFLY,
+    EMULATED,
+    agent_pid,
+    descendants,
+    eventually,
+    kill_machine,
+    machine_of,
+)
 
 
 def test_recv_returns_what_is_ready_while_the_rest_runs(make_envs):
@@ -154,7 +162,7 @@ def test_a_killed_machine_truncates_its_row_and_the_slot_recovers(make_envs, mod
     envs = make_envs(2, autoreset_mode=mode)
     envs.reset()
     envs.send(["sleep 999", "echo calm"])
-    machine_of(envs, 0).process.kill()
+    kill_machine(envs, 0)
     _, rewards, terminated, truncated, info = envs.recv(min_count=2)
     row = info["env_id"].tolist().index(0)
     final = info.get("final_info", info)
