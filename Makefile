@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest
 QUICK := not slow and not heavy and not isolated
 IN_PARALLEL := -q --numprocesses auto --dist worksteal -m "not firecracker and $(QUICK)"
 AS_USER := $(IN_PARALLEL) -p no:cacheprovider
-TWO_AT_ONCE := $(MAKE) --jobs 2 --output-sync=line --no-print-directory
+AT_ONCE := $(MAKE) --output-sync=line --no-print-directory --jobs
 # On the emulated host, importing every test module and plug-in would take a minute.
 marked = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m "$(1)" \
 	$$($(PYTEST) --collect-only -qq -m "$(1)" | grep -o '^tests/[^:]*')
@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo demo-emulated dist quick test test-all test-heavy fuzz soak bench lint format clean
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
 .PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
-.PHONY: images test-installs test-portability $(IMAGES)
+.PHONY: images test-installs test-portability test-sanitized $(IMAGES)
 
 build: .venv/built
 
@@ -41,7 +41,7 @@ quick: .venv/dev
 
 test: .venv/dev
 	@echo "Testing both backends side by side. Each reports when it ends, in some minutes."
-	@$(TWO_AT_ONCE) test-namespace test-firecracker
+	@$(AT_ONCE) 2 test-namespace test-firecracker
 
 test-namespace: .venv/dev
 	$(PYTEST) tests -m "not firecracker and $(QUICK)"
@@ -50,8 +50,9 @@ test-firecracker: .venv/dev
 	tools/with-firecracker --split env $(call marked,firecracker and $(QUICK))
 
 test-all: .venv/dev
-	$(TWO_AT_ONCE) .venv/harbor .venv/trainers test-installs test-portability images
-	$(TWO_AT_ONCE) test-slow-rest test-slow-firecracker test-as-user
+	$(AT_ONCE) 2 .venv/harbor .venv/trainers test-installs test-portability images
+	@# Three, since the slow tests often wait.
+	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-as-user
 
 # Not while the extras are installed, which replaces files that a build uses.
 images: .venv/harbor .venv/trainers
@@ -69,6 +70,8 @@ test-portability:
 test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker"
 	tools/loopback-only $(PYTEST) tests -m isolated
+
+test-sanitized: .venv/dev
 	tools/sanitize
 
 test-slow-firecracker: .venv/dev

@@ -93,6 +93,7 @@ void shell_exec_zygote(void)
     int ends[2];
     describe(&command, path, false);
     if (is_bash(path) && !pipe2(ends, O_CLOEXEC) && dup2(ends[0], STDIN_FILENO) >= 0 &&
+        dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO) >= 0 &&
         dprintf(ends[1], "%s%s", bash_prologue, park) > 0 && setsid() > 0)
         execve(path, command.words, command.environment);
 }
