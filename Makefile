@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo demo-emulated dist quick test test-all test-heavy fuzz soak bench lint format clean
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
 .PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
-.PHONY: images test-installs test-portability test-sanitized $(IMAGES)
+.PHONY: images test-installs test-portability test-sanitized test-isolated $(IMAGES)
 
 build: .venv/built
 
@@ -52,7 +52,7 @@ test-firecracker: .venv/dev
 test-all: .venv/dev
 	$(AT_ONCE) 2 .venv/harbor .venv/trainers test-installs test-portability images
 	@# Three, since the slow tests often wait.
-	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-as-user
+	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user
 
 # Not while the extras are installed, which replaces files that a build uses.
 images: .venv/harbor .venv/trainers
@@ -68,7 +68,9 @@ test-portability:
 	tools/check-portability
 
 test-slow-rest: .venv/trainers
-	$(PYTEST) tests -m "slow and not firecracker"
+	$(PYTEST) tests -m "slow and not firecracker and not heavy"
+
+test-isolated: .venv/trainers
 	tools/loopback-only $(PYTEST) tests -m isolated
 
 test-sanitized: .venv/dev

@@ -42,7 +42,7 @@ def test_what_memory_cannot_hold_is_spilled_and_goes_with_the_last_env(make_env,
     assert not ours.exists()
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 def test_a_stuck_disk_holds_up_new_snapshots_and_nothing_else(make_envs, monkeypatch, gate):
     monkeypatch.setattr(snapshot_cache, "MEMORY_SHARE", 0)
     copy = snapshot_cache.copy_sparse

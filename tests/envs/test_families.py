@@ -45,7 +45,7 @@ class Echo(agentenv.Family):
 agentenv.register("Echo-v0", Echo)
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 def test_a_driver_keeps_its_state_until_it_is_lost(make_family, backend):
     env = make_family("Echo-v0", backend=backend, max_observation_bytes=512)
     assert env.reset(seed=4)[0]["text"] == "Seed 4start"
@@ -164,14 +164,9 @@ def test_check_env_passes(make_family, env_id, options):
 
 
 @pytest.mark.firecracker
+@pytest.mark.heavy
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "env_id",
-    [
-        pytest.param("RestAPI-v0", marks=pytest.mark.slow),
-        pytest.param("DataAnalysis-v0", marks=pytest.mark.heavy),
-    ],
-)
+@pytest.mark.parametrize("env_id", ["RestAPI-v0", "DataAnalysis-v0"])
 def test_an_episode_on_firecracker(make_family, env_id):
     env = make_family(env_id, backend="firecracker")
     assert solve(env, default_tasks(env)[0])[1:3] == (1, True)

@@ -17,10 +17,11 @@ DOCKERFILE = "FROM agentenv/minimal\nCOPY Dockerfile /\nRUN echo whole >/mark\n"
 
 
 @pytest.fixture
-def disk(tmp_path):
+def disk(tmp_path, backend):
     """A small one, for the cache and for temporary files."""
     (folder := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=600m", "small", folder], check=True)
+    size = "size=600m" if backend == "firecracker" else "size=100m"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", size, "small", folder], check=True)
     (folder / "tmp").mkdir()
     if installed_kernel().exists():
         (folder / "home").mkdir()

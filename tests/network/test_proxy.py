@@ -96,6 +96,7 @@ def test_a_policy_file_binds_every_task_of_a_pool(backend, site, tmp_path, closi
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_the_guests_own_servers_stay_its_own(backend, site, closing):
     (site.folder / "page").write_text("host\n")
     allowed = [f"{host}:{site.port}" for host in ("127.0.0.1", "localhost", "[::1]")]

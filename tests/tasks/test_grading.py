@@ -123,6 +123,7 @@ def test_a_callable_that_fails_is_an_error(play):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_dense_grading_pays_each_gain_and_leaves_no_trace(make_envs):
     task = Task(
         "",
@@ -163,6 +164,7 @@ def test_a_verifier_on_its_own_machine_gets_only_the_artifacts(play):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_a_reset_overtakes_a_grading(make_envs):
     task = Task("", verify="test -e slow && sleep 999", tests={"large": bytes(8 << 20)}, dense=True)
     envs = make_envs(1, tasks=[task], warm_spares=False)

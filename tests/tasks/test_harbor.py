@@ -50,6 +50,7 @@ def load(folder, changes=(), toml=""):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_its_verifier_finds_the_pid_that_its_solution_saved(play, tmp_path):
     changes = {
         "solution/solve.sh": "#!/bin/bash\nsleep 999 >/dev/null 2>&1 & echo $! >pid\n",

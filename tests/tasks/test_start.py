@@ -57,6 +57,7 @@ def test_a_preparation_runs_once_and_its_services_are_healthy(make_envs):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_services_are_beyond_the_policy_and_carry_on_in_a_fork(make_envs):
     task = Task("", services={"counter": COUNTER}, prepare="echo $SRANDOM >prepared")
     envs, other = (make_envs(size, tasks=[task], warm_spares=False) for size in (2, 1))
