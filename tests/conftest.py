@@ -15,7 +15,7 @@ from agentenv.backends.firecracker.host import find_firecracker, find_kernel, re
 from agentenv.backends.namespace.cgroups import find_parents
 from agentenv.backends.namespace.ids import choose_id_map
 from agentenv.backends.namespace.tree import remove_guest_files
-from tests.support import AMPLE, EMULATED, Site, descendants, has_only_loopback
+from tests.support import AMPLE, EMULATED, Site, descendants, eventually, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36
 TRAINERS_FILES = ("SB3-", "torchinductor_")
@@ -100,8 +100,10 @@ def nothing_is_left(request, monkeypatch, tmp_path_factory):
     if _holdings(temporary, request.node) != before:
         gc.collect()  # A snapshot holds its files for as long as anything refers to it.
         after = _holdings(temporary, request.node)
-        after["cgroups"] |= before["cgroups"]  # The test may have swept up after a killed run.
+        new = after.pop("cgroups") - before.pop("cgroups")
         assert after == before
+        # A suite that runs beside this one sweeps up those of the trainers that it has killed.
+        eventually(lambda: not any(path.exists() for path in new))
 
 
 @pytest.fixture(params=["namespace", pytest.param("firecracker", marks=pytest.mark.firecracker)])

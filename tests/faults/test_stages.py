@@ -17,11 +17,10 @@ DOCKERFILE = "FROM agentenv/minimal\nCOPY Dockerfile /\nRUN echo whole >/mark\n"
 
 
 @pytest.fixture
-def disk(tmp_path, backend):
+def disk(tmp_path):
     """A small one, for the cache and for temporary files."""
     (folder := tmp_path / "disk").mkdir()
-    size = "size=600m" if backend == "firecracker" else "size=100m"
-    subprocess.run(["mount", "-t", "tmpfs", "-o", size, "small", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=600m", "small", folder], check=True)
     (folder / "tmp").mkdir()
     if installed_kernel().exists():
         (folder / "home").mkdir()
