@@ -237,7 +237,7 @@ class Pipeline(GuestApi):
         op = lib.WIRE_DRIVE if self.state.driver else lib.WIRE_RUN
         fatal = lib.WIRE_FAILED | lib.WIRE_SHELL_LOST
         self._keep(key, Request(op, action.encode(), 0, limit, timeout, fatal, on_reply=check))
-        self.add(Request(lib.WIRE_CLOCK))
+        self.clear_clock()
 
     def read_text(self, key: str, path: str, what: str) -> None:
         """Of at most 1 MiB, or nothing if it is gone. `what` names the file in the error."""
@@ -272,6 +272,10 @@ class Pipeline(GuestApi):
     def read_clock(self, key: str) -> None:
         """The reply's `arg` is the milliseconds that actions have taken since the last reading."""
         self._keep(key, Request(lib.WIRE_CLOCK))
+
+    def clear_clock(self) -> None:
+        """After actions that were not the episode's own, so that no time penalty counts them."""
+        self.add(Request(lib.WIRE_CLOCK))
 
 
 class GuestClient(GuestApi):

@@ -126,6 +126,8 @@ class Provisioner:
     async def _set_up(self, machine: Machine, spec: LaunchSpec) -> Provisioned:
         with self._discarding_on_error(machine), host_errors("start a machine"):
             pipeline = machine.pipeline()
+            if spec.snapshot and machine.spec.keeps_processes:  # Its agent's clock is kept too.
+                pipeline.clear_clock()
             if spec.network.needs_proxy and not machine.proxy:
                 await machine.execute(pipeline)
                 await in_thread(machine.open_proxy, spec.network)

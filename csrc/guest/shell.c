@@ -290,13 +290,13 @@ enum shell_outcome shell_execute(const char *action, size_t length, int64_t dead
     if (shell.state != IDLE)
         return SHELL_NOT_IN_TIME;
     do {
+        int64_t start = now_ms(); /* before the shell wakes, since it may run first */
         if (delivery_send(action, length, is_policys, &shell.prompts))
             return SHELL_FAILED;
         shell.state = RUNNING;
         shell.prompts.arrived = false;
         if (!shell.prompts.in_loop)
             send_text(delivery_trigger);
-        int64_t start = now_ms();
         bool finished = await_prompt(deadline, is_policys);
         if (is_policys)
             clock_charge(start);

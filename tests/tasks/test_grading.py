@@ -86,6 +86,31 @@ def test_penalties_lower_the_reward_but_not_the_success(play):
     assert (info["success"], info["error"]) == (True, "")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["image", "snapshot", "fork", "fork sharing files"])
+def test_a_time_penalty_counts_only_the_episodes_actions(make_envs, backend, tmp_path, origin):
+    options = {"copy_on_write": True} if origin == "fork sharing files" else {}
+    if origin == "snapshot":
+        with agentenv.Sandbox(backend=backend) as box:
+            box.run("sleep 1")
+            box.snapshot().save(tmp_path / "saved")
+        options["snapshot_path"] = tmp_path / "saved"
+    task = Task("", verify="true", time_penalty=1)
+    envs = make_envs(2, tasks=[task], max_episode_steps=2, warm_spares=False, **options)
+    envs.reset()
+    refused, seconds = "\0", 0  # An action that is not run takes no time.
+    if "fork" in origin:
+        start = time.monotonic()
+        # On `namespace`, a clone's shell takes a while to read so many variables.
+        envs.step(["declare v{1..20000}=", refused])
+        seconds = time.monotonic() - start + 0.002  # The guest counts whole milliseconds.
+        envs.fork(0, [1])
+    else:
+        envs.step([refused] * 2)
+    first, second = envs.step([refused] * 2)[1]
+    assert 1 - seconds <= first == second <= 1
+
+
 def test_a_callable_grades_on_the_host(play):
     outcomes = []
 

@@ -125,6 +125,7 @@ def build_template(target: Path, vmm: Vmm, spec: MachineSpec, kernel: Path) -> N
             channel.require(lib.WIRE_START)
             # What this reads from the disk, every clone then finds in shared memory.
             channel.require(lib.WIRE_RUN, b"ls / >/dev/null; cat </dev/null")
+            channel.require(lib.WIRE_CLOCK)  # Or every time penalty would count that action.
         # The first diff of a booted VM is whole, with holes where memory was never used.
         diff = vmm.firecracker.takes_diffs_of(spec.mem_size_mib)
         for file in (files := [target / "vmstate", target / "memory"]):

@@ -214,6 +214,7 @@ def restore(pipeline: Pipeline, state: State) -> tuple[Service, ...]:
     if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):
         pipeline.start_shell(state.facts["read_only"], startup_files=False)
         pipeline.add(Request(lib.WIRE_RUN, _ABORT_TRAP.sub(b"", shell)))
+        pipeline.clear_clock()
     if state.facts["driver"]:
         pipeline.start_driver(state.facts["driver"])
     return tuple(Service(*each) for each in state.facts["services"])
