@@ -87,7 +87,15 @@ def test_penalties_lower_the_reward_but_not_the_success(play):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["image", "snapshot", "fork", "fork sharing files"])
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "image",
+        "snapshot",
+        "fork",
+        pytest.param("fork sharing files", marks=pytest.mark.heavy_when_emulated),
+    ],
+)
 def test_a_time_penalty_counts_only_the_episodes_actions(make_envs, backend, tmp_path, origin):
     options = {"copy_on_write": True} if origin == "fork sharing files" else {}
     if origin == "snapshot":

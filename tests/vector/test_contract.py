@@ -25,7 +25,14 @@ def test_check_env_passes(make_env, obs_type):
     check_env(make_env(obs_type=obs_type).unwrapped)
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(
+    "mode",
+    [
+        AutoresetMode.NEXT_STEP,
+        pytest.param(AutoresetMode.SAME_STEP, marks=pytest.mark.heavy_when_emulated),
+        pytest.param(AutoresetMode.DISABLED, marks=pytest.mark.heavy_when_emulated),
+    ],
+)
 @pytest.mark.parametrize(
     "obs_type",
     [
