@@ -3,6 +3,7 @@
 import http.server
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 EMULATED = "EMULATED_HOST" in os.environ
 
 # A limit for commands that never end. It leaves them the time to get going.
@@ -19,6 +22,11 @@ BRIEFLY = 3 if EMULATED else 0.5
 
 # A limit that no working command reaches.
 AMPLE = 120
+
+
+def program(name):
+    """Its path on this host. Without it, the test is skipped."""
+    return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
 def eventually(condition):

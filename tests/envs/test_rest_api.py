@@ -1,7 +1,6 @@
 import hashlib
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 import agentenv
 from agentenv.envs.common import quoted_in
 from agentenv.envs.rest_api import messages
+from tests.support import program
 
 
 def test_text_and_tables_give_the_same_request():
@@ -100,7 +100,7 @@ def test_a_third_partys_server_in_an_image_with_no_http_client(make_family):
         "Store the blob `hello` in the repository `notes`.",
         image="minimal",
         files={
-            "/usr/local/bin/registry": Path(shutil.which("docker-registry")),
+            "/usr/local/bin/registry": Path(program("docker-registry")),
             "/etc/registry.yml": json.dumps(settings),
         },
         env={"API_PORT": 5000, "OTEL_TRACES_EXPORTER": "none"},

@@ -4,6 +4,7 @@ import pytest
 
 from agentenv.images.sources import minimal_image
 from tests.images.layers import tar_of
+from tests.support import program
 
 
 @pytest.fixture
@@ -21,5 +22,5 @@ def layout(own_cache, tmp_path):
         *(["raw", "add-layer", *image, layer] for layer in (minimal_image().source, first, second)),
         ["config", *image, "--config.env=WORD=hello", "--config.workingdir=/opt"],
     ]:
-        subprocess.run(["umoci", *command], check=True)
+        subprocess.run([program("umoci"), *command], check=True)
     return path

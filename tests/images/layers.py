@@ -3,6 +3,7 @@ import subprocess
 import tarfile
 
 import agentenv
+from tests.support import program
 
 
 def tar_of(path, entries):
@@ -19,7 +20,7 @@ def tar_of(path, entries):
 
 
 def skopeo_copy(*arguments):
-    subprocess.run(["skopeo", "--insecure-policy", "copy", "-q", *arguments], check=True)
+    subprocess.run([program("skopeo"), "--insecure-policy", "copy", "-q", *arguments], check=True)
 
 
 def assert_is_the_layouts_image(name):

@@ -18,7 +18,7 @@ import agentenv
 from agentenv.images import oci
 from agentenv.images.registry import Reference, may_use_plain_http
 from tests.images.layers import assert_is_the_layouts_image, skopeo_copy
-from tests.support import Site, eventually
+from tests.support import Site, eventually, program
 
 LOGIN = "reader:sésame"
 INDEX = "application/vnd.oci.image.index.v1+json"
@@ -43,7 +43,7 @@ def serve(layout, tmp_path, monkeypatch):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         environment = {"PATH": os.environ["PATH"], "OTEL_TRACES_EXPORTER": "none"}
         process = running.enter_context(
-            subprocess.Popen(["docker-registry", "serve", path], env=environment, **quiet)
+            subprocess.Popen([program("docker-registry"), "serve", path], env=environment, **quiet)
         )
         running.callback(process.kill)
 
@@ -102,7 +102,9 @@ def test_an_open_registry_by_tag_digest_and_index(serve, layout):
 
 def test_a_registry_with_a_password(serve, tmp_path):
     subprocess.run(
-        ["htpasswd", "-Bbc", tmp_path / "users", *LOGIN.split(":")], check=True, capture_output=True
+        [program("htpasswd"), "-Bbc", tmp_path / "users", *LOGIN.split(":")],
+        check=True,
+        capture_output=True,
     )
     assert_needs_the_login(serve({"htpasswd": {"realm": "test", "path": str(tmp_path / "users")}}))
 
@@ -112,7 +114,7 @@ def test_a_registry_with_tokens(serve, tmp_path, closing):
 
     def openssl(*arguments, data=None):
         return subprocess.run(
-            ["openssl", *arguments], input=data, capture_output=True, check=True
+            [program("openssl"), *arguments], input=data, capture_output=True, check=True
         ).stdout
 
     def encode(part):
