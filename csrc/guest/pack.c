@@ -24,6 +24,11 @@ static struct step *steps;
 static size_t step_count, step_capacity, next_step;
 static off_t next_offset;
 
+/* A hash table of the steps that create files with several names. A slot has the step's number plus
+ * one, or else 0. At most half are taken. */
+static size_t *originals;
+static size_t original_count, slot_count;
+
 /* Of a split: the sources that are sent as records, and the size of those that stay. */
 static char *copied;
 static size_t copied_length;
@@ -50,15 +55,48 @@ static int plan(enum wire_record_kind kind, const char *source, const struct sta
     return 0;
 }
 
+/* The slot that has this inode, or the free one where it belongs. */
+static size_t *slot_of(const struct stat *status)
+{
+    /* Multiplying by 2^64 over the golden ratio spreads consecutive numbers over the high bits. */
+    uint64_t hash = ((uint64_t)status->st_ino + status->st_dev) * 0x9e3779b97f4a7c15;
+    for (size_t at = hash >> 32;; at++) {
+        size_t *slot = &originals[at % slot_count];
+        const struct stat *other = *slot ? &steps[*slot - 1].status : status;
+        if (other->st_ino == status->st_ino && other->st_dev == status->st_dev)
+            return slot;
+    }
+}
+
+static int grow_originals(void)
+{
+    size_t old_count = slot_count, new_count = MAX(2 * old_count, 64);
+    size_t *grown = calloc(new_count, sizeof *grown), *old = originals;
+    if (!grown)
+        return fail("list the hard links");
+    originals = grown;
+    slot_count = new_count;
+    for (size_t i = 0; i < old_count; i++)
+        if (old[i])
+            *slot_of(&steps[old[i] - 1].status) = old[i];
+    free(old);
+    return 0;
+}
+
 static int plan_file(const char *source, const struct stat *status)
 {
-    for (size_t i = 0; status->st_nlink > 1 && i < step_count; i++) {
-        if (steps[i].kind == WIRE_RECORD_CREATE && steps[i].status.st_ino == status->st_ino) {
+    if (status->st_nlink > 1) {
+        if (2 * original_count >= slot_count && grow_originals())
+            return -1;
+        size_t *slot = slot_of(status);
+        if (*slot) {
             if (plan(WIRE_RECORD_HARDLINK, source, status))
                 return -1;
-            steps[step_count - 1].original = i;
+            steps[step_count - 1].original = *slot - 1;
             return 0;
         }
+        *slot = step_count + 1; /* the step that comes next */
+        original_count++;
     }
     if (plan(WIRE_RECORD_CREATE, source, status) ||
         (S_ISREG(status->st_mode) && plan(WIRE_RECORD_DATA, source, status)))
@@ -120,6 +158,9 @@ static void forget_plan(void)
 {
     while (step_count)
         free(steps[--step_count].source);
+    free(originals);
+    originals = NULL;
+    original_count = slot_count = 0;
     next_step = 0;
     next_offset = 0;
 }
