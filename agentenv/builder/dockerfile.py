@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,8 +13,10 @@ MAX_INSTRUCTIONS = 2000
 
 _DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=\s*(\S.*)", re.IGNORECASE)
 _FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|'[^']*'|[^\s"'])*))?(?:\s+|$)""")
-_SHELL_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*+"|'[^']*+'|\\.|\S)++""")
-_HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([^<\s"']+)\2""")
+_QUOTED = r"""\\.|"(?:\\.|[^"\\])*+"|'[^']*+'"""
+_SHELL_WORD = re.compile(rf"(?:\d*+<<-?[ \t]*+)?(?:{_QUOTED}|\S)++")
+_PARENTHESIS = re.compile(rf"{_QUOTED}|[()]")
+_HEREDOC = re.compile(r"\d*<<(-?+)[ \t]*+([^<]+)")
 
 
 class Heredoc(NamedTuple):
@@ -77,7 +80,8 @@ def _is_code(line: str) -> bool:
 
 def _join_continued(line: str, remaining: Lines) -> str:
     pieces = []
-    while (trimmed := line.rstrip(" \t")).endswith("\\"):
+    # BuildKit looks only one character back, so three backslashes end a line as two do.
+    while (trimmed := line.rstrip(" \t")).endswith("\\") and not trimmed.endswith("\\\\"):
         pieces.append(trimmed[:-1])
         line = next((later for _, later in remaining if _is_code(later)), "")
     return "".join([*pieces, line])
@@ -92,23 +96,39 @@ def _read_instruction(number: int, line: str, remaining: Lines) -> Instruction:
     instruction = Instruction(number, name.upper(), tuple(flags), text[at:])
     if instruction.name not in ("RUN", "COPY", "ADD") or instruction.json_words is not None:
         return instruction
-    # `<< END` counts too, but not the shift in `$((1 << n))`.
-    closed_up = (
-        instruction.text
-        if "((" in instruction.text
-        else re.sub(r"(?<=\s<<)(-?)[ \t]+", r"\1", instruction.text)
-    )
-    markers = filter(None, map(_HEREDOC.fullmatch, _SHELL_WORD.findall(closed_up)))
+    words = _SHELL_WORD.finditer(_without_arithmetic(instruction.text))
+    markers = filter(None, (_HEREDOC.fullmatch(word[0]) for word in words))
     return instruction._replace(
         heredocs=tuple(_read_heredoc(m, number, remaining) for m in markers)
     )
 
 
+def _without_arithmetic(text: str) -> str:
+    """Leaves out each `((...))`, in which `<<` is a shift."""
+    opened: list[int] = []
+    spans: list[tuple[int, int]] = []
+    for token in _PARENTHESIS.finditer(text):
+        if token[0] == "(":
+            opened.append(token.start())
+        elif token[0] == ")" and opened:
+            start = opened.pop()
+            if opened[-1:] == [start - 1] and text.startswith("))", token.start()):
+                while spans and spans[-1][0] > start:
+                    spans.pop()
+                spans.append((start, token.end()))
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+
+
 def _read_heredoc(marker: re.Match[str], number: int, remaining: Lines) -> Heredoc:
-    strips_tabs, quote, name = marker.groups()
+    strips_tabs, word = marker.groups()
+    try:
+        name = "".join(shlex.split(word))
+    except ValueError:
+        raise ImageError(f"line {number}: {marker[0]!r:.40} has an open quote") from None
     body: list[str] = []
     for _, raw in remaining:
         if (line := raw.lstrip("\t") if strips_tabs else raw) == name:
-            return Heredoc(marker[0], name, "".join(body), expands=not quote)
+            return Heredoc(marker[0], name, "".join(body), expands=not re.search("[\"']", word))
         body.append(f"{line}\n")
     raise ImageError(f"line {number}: the here-document {name!r:.40} never ends")
