@@ -9,18 +9,17 @@ from typing import NamedTuple
 from agentenv import config
 from agentenv._filetree import FileTree
 from agentenv._text_files import TABLE_SUFFIXES, read_text
-from agentenv.builder import dockerfile, words
+from agentenv.builder import dockerfile, layers, words
 from agentenv.builder.context import read_context
 from agentenv.builder.dockerfile import Instruction
 from agentenv.builder.instructions import Interpreter, declare
 from agentenv.builder.options import BuildOptions
+from agentenv.builder.platforms import PLATFORM, PLATFORM_ARGUMENTS, is_native
 from agentenv.builder.recipes import Recipe, read_recipe
 from agentenv.builder.stage import Stage, blaming
 from agentenv.errors import ArgumentError, ImageError
 from agentenv.images import store
-from agentenv.images.archives import read_tar
 from agentenv.images.image import Image
-from agentenv.images.oci import ARCHITECTURE
 from agentenv.images.recipe import image_recipes
 from agentenv.images.sources import as_docker_means_it
 
@@ -28,16 +27,6 @@ FindImage = Callable[[str, BuildOptions], Image]  # for the images that a build 
 
 MAX_STAGES = 32
 MAX_NESTED_BUILDS = 4
-
-_PLATFORM = {
-    f"{side}{what}": value
-    for side in ("BUILD", "TARGET")
-    for what, value in {
-        "PLATFORM": f"linux/{ARCHITECTURE}",
-        "OS": "linux",
-        "ARCH": ARCHITECTURE,
-    }.items()
-}
 
 
 class _Part(NamedTuple):
@@ -59,7 +48,7 @@ class _Build:
     ) -> None:
         self.options = options
         self.place = place
-        self.global_arguments = dict(_PLATFORM)
+        self.global_arguments = dict(PLATFORM_ARGUMENTS)
         self._path = path
         self._recipe = recipe
         self._find_image = find_image
@@ -76,8 +65,8 @@ class _Build:
         expand = functools.partial(words.expand, variables=self.global_arguments)
         if instruction.name == "FROM":
             for flag, value in instruction.flags:
-                if flag != "platform" or not expand(value).startswith(f"linux/{ARCHITECTURE}"):
-                    raise ImageError(f"--{flag}={value:.40} cannot be had on linux/{ARCHITECTURE}")
+                if flag != "platform" or not is_native(expand(value)):
+                    raise ImageError(f"--{flag}={value:.40} cannot be had on {PLATFORM}")
             match [expand(word) for word in words.split(instruction.text)]:
                 case [base]:
                     self._parts.append(_Part(instruction, base, "", [], {}))
@@ -113,7 +102,7 @@ class _Build:
             for instruction in part.instructions:
                 with blaming(instruction):
                     interpreter.follow(instruction)
-            self._built[index], self._visible = stage.commit(), outer
+            self._built[index], self._visible = stage.build(), outer
         return self._built[index]
 
     def _index_of(self, name: str) -> int | None:
@@ -130,6 +119,7 @@ class _Build:
         options = dataclasses.replace(
             self.options,
             arguments={},
+            secrets={},
             target="",
             context=None,
             within=(*self.options.within, self._path),
@@ -140,7 +130,7 @@ class _Build:
             raise ImageError(str(error)) from error
 
     def files_of(self, source: str | None) -> FileTree:
-        return read_tar(self._image(source).source) if source else self._context
+        return layers.read_tree(self._image(source)) if source else self._context
 
     @functools.cached_property
     def _context(self) -> FileTree:

@@ -16,9 +16,11 @@ from agentenv.builder import words
 from agentenv.builder.context import find
 from agentenv.builder.dockerfile import Instruction
 from agentenv.builder.download import download
+from agentenv.builder.modes import read_chmod
+from agentenv.builder.mounts import read_mounts
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.stage import Stage
-from agentenv.builder.steps import SCRIPT_PATH, Copy, Run
+from agentenv.builder.steps import SCRIPT_PATH, Copy, Folder, Run
 from agentenv.errors import ImageError
 from agentenv.images.archives import plain_tar, read_tar, reading, spill
 
@@ -121,7 +123,7 @@ class Interpreter:
         self._set(env=env)
 
     def _make_folder(self, instruction: Instruction, path: str, owner: str | None) -> None:
-        self._stage.make_folder(Copy(str(instruction), [("", Node.directory())], path, owner))
+        self._stage.steps.append(Folder(str(instruction), path, owner))
 
     def _workdir(self, instruction: Instruction) -> None:
         path = self._absolute(self._expand(instruction.text)).rstrip("/") or "/"
@@ -161,16 +163,15 @@ class Interpreter:
         self._set(healthcheck=self._command(instruction._replace(text=rest)) if rest else ())
 
     def _run(self, instruction: Instruction) -> None:
-        for flag, value in instruction.flags:
-            # A cache only saves time, so the command runs as well without it.
-            if "type=cache" not in value.split(",") and (flag, value) != ("network", "default"):
-                raise ImageError(f"RUN --{flag}={value:.60} is not supported")
-            if target := re.search(
-                r"(?:^|,)(?:target|dst|destination)=([^,]+)", self._expand(value)
-            ):
-                self._make_folder(
-                    instruction, self._absolute(target[1]), self._stage.settings.user or None
-                )
+        flags = [(flag, self._expand(value)) for flag, value in instruction.flags]
+        if (network := dict(flags).get("network", "default")) not in ("default", "none"):
+            raise ImageError(
+                f"RUN --network={network:.40} is not supported: only none and default are"
+            )
+        texts = [value for flag, value in flags if flag == "mount"]
+        mounts, caches = read_mounts(texts, self._absolute, self._build.files_of)
+        for path in caches:
+            self._make_folder(instruction, path, self._stage.settings.user or None)
         command, script, documents = self._command(instruction), "", instruction.heredocs
         if documents and instruction.text == documents[0].marker:
             script = documents[0].body * documents[0].body.startswith("#!")
@@ -180,21 +181,21 @@ class Interpreter:
             command = self._in_shell(f"{instruction.text}\n{bodies}")
         settings = self._stage.settings
         profile = Profile(settings.workdir or "/", settings.user).with_variables(self._variables)
-        self._stage.run(Run(str(instruction), command, profile, script))
+        self._stage.steps.append(
+            Run(str(instruction), command, profile, script, tuple(mounts), network != "none")
+        )
 
     def _copy(self, instruction: Instruction) -> None:
         flags = {flag: self._expand(value) for flag, value in instruction.flags}
         *typed, target = instruction.json_words or words.split(instruction.text)
         if not typed:
             raise ImageError("expected a source and a target")
-        if not re.fullmatch(r"[0-7]{1,4}", mode := flags.get("chmod", "0")):
-            raise ImageError(f"--chmod={mode:.20} is not supported: give it in octal")
+        chmod = read_chmod(flags["chmod"]) if flags.get("chmod") else None
         sources = [found for word in typed for found in self._sources(instruction, word, flags)]
         target = self._absolute(self._expand(target))
         if len(sources) > 1:
             target = target.rstrip("/") + "/"
-        permissions = int(mode, 8) if "chmod" in flags else None
-        self._stage.copy(Copy(str(instruction), sources, target, flags.get("chown"), permissions))
+        self._stage.steps.append(Copy(str(instruction), sources, target, flags.get("chown"), chmod))
 
     def _sources(
         self, instruction: Instruction, word: str, flags: Mapping[str, str]

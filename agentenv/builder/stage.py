@@ -1,34 +1,21 @@
-"""One stage of a build: an image so far, and the steps that are still to be applied to it.
-
-Each commit stores a whole image, so steps are gathered: copies, then commands, then folders.
-"""
+"""One stage of a build: its base, its settings so far, and its steps, each cached on its own."""
 
 import dataclasses
-import os
-import re
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
 
-from agentenv._filetree import FileTree, Node
-from agentenv.backends.base import MachineSpec
+from agentenv._filetree import FileTree
+from agentenv.builder import gatherings, layers
 from agentenv.builder.options import BuildOptions
-from agentenv.builder.steps import Copy, Run
+from agentenv.builder.running import run
+from agentenv.builder.steps import Folder, Run, Step
 from agentenv.errors import ImageError, MachineError, TaskError
 from agentenv.images import store
-from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
-from agentenv.network.proxy import proxy_variables
-from agentenv.network.rules import Rules
-from agentenv.provisioning.launch_spec import LaunchSpec
-from agentenv.provisioning.provisioner import temporary_machine
-
-DISK_MIB = 32 << 10
-
-# A machine has file systems of its own there.
-_MOUNTED = re.compile(r"/(dev|proc|sys)(/|$)")
 
 
 class _StepError(ImageError):
@@ -39,7 +26,7 @@ class _StepError(ImageError):
 def blaming(where: object) -> Iterator[None]:
     try:
         yield
-    except _StepError:  # A step that was put off has failed.
+    except _StepError:  # A step of an earlier stage has failed.
         raise
     except (ImageError, MachineError, TaskError) as error:
         raise _StepError(f"{where}: {error}") from error
@@ -55,79 +42,44 @@ class Stage:
             if base
             else Settings()
         )
+        self.steps: list[Step] = []
         self._base = base
         self._options = options
-        self._before: list[Copy] = []
-        self._runs: list[Run] = []
-        self._after: list[Copy] = []
 
-    def copy(self, step: Copy) -> None:
-        if self._runs:  # so that a change of these files does not run those commands again
-            self.commit()
-        self._before.append(step)
+    def build(self) -> Image:
+        image = self._base
+        for gathering in gatherings.gather(self.steps):
+            image = gatherings.recall_or_make(
+                gatherings.key_of(image, gathering),
+                functools.partial(self._take_all, image, gathering),
+                refresh=self._options.refresh,
+            )
+        return dataclasses.replace(image or self._empty(), settings=self.settings)
 
-    def make_folder(self, step: Copy) -> None:
-        (self._after if self._runs else self._before).append(step)
+    def _take_all(self, image: Image | None, steps: Sequence[Step]) -> Image:
+        with tqdm(steps, disable=None, leave=False, unit="step") as bar:
+            for step in bar:
+                bar.set_description(step.where)
+                with blaming(step.where):
+                    image = self._take(image, step)
+        return image or self._empty()
 
-    def run(self, step: Run) -> None:
-        if self._after:
-            self.commit()
-        self._runs.append(step)
+    def _take(self, base: Image | None, step: Step) -> Image:
+        if isinstance(step, Run):
+            base = base or self._empty()
+            return self._cached(base, step.key, functools.partial(run, step, base, self._options))
+        if isinstance(step, Folder) and base and layers.read_tree(base).get(step.path):
+            return base
+        return self._cached(base, step.key, lambda tree, _: step.apply(tree))
 
-    def commit(self) -> Image:
-        if self._before or self._runs or not self._base:
-            steps = [
-                [step.key for step in each] for each in (self._before, self._runs, self._after)
-            ]
-            key = ("steps", self._base and self._base.digest, steps)
-            self._base = store.cached(key, self._apply, refresh=self._options.refresh)
-            self._before, self._runs, self._after = [], [], []
-        return dataclasses.replace(self._base, settings=self.settings)
+    def _empty(self) -> Image:
+        return self._cached(None, None, lambda *_: None)
 
-    def _apply(self) -> Image:
-        tree = read_tar(self._base.source) if self._base else FileTree()
-        base = self._base if tree.get("/bin/sh") or tree.get("/bin/bash") else None
-        changed = _copy_all(self._before, tree)
-        with store.staging_directory() as place:
-            if self._runs:
-                # With no shell in the base, it must be among the copied files.
-                copied = [entry for entry in tree.root.walk() if base and entry[0] in changed]
-                tree = self._run_all(base or store.add(tree, Settings()), copied, place / "changes")
-            _copy_all(self._after, tree)
-            return store.add(tree, Settings())
-
-    def _run_all(self, base: Image, copied: list[tuple[str, Node]], spool: Path) -> FileTree:
-        options, network = self._options, Rules(build=self._options.network)
-        spec = MachineSpec(
-            options.backend,
-            dataclasses.replace(base, settings=Settings(workdir="/")),
-            vcpus=min(len(os.sched_getaffinity(0)), 8),
-            mem_size_mib=options.mem_size_mib,
-            max_processes=4096,
-            disk_mib=DISK_MIB,
-            kernel_image=options.kernel_image,
-            jailer=options.jailer,
-            building=True,
+    def _cached(
+        self, base: Image | None, key: object, change: Callable[[FileTree, Path], None]
+    ) -> Image:
+        return store.cached(
+            ("step", base and base.digest, key),
+            lambda: layers.derive(base, change),
+            refresh=self._options.refresh,
         )
-        tree = read_tar(base.source)
-        launch = LaunchSpec(spec, network=network, needs_shell=False)
-        with blaming(self._runs[0].where), temporary_machine(launch) as machine:
-            client = machine.client
-            client.unpack(entry for entry in copied if not _MOUNTED.match(entry[0]))
-            with tqdm(self._runs, disable=None, leave=False, unit="step") as bar:
-                for step in bar:
-                    bar.set_description(step.where)
-                    with blaming(step.where):
-                        step.apply(client, proxy_variables(network, "build"))
-            client.start_shell(startup_files=False)
-            client.download(tree, spool, spec.max_changed_bytes)
-        tree.remove("/dev/shm")
-        return tree
-
-
-def _copy_all(steps: Sequence[Copy], tree: FileTree) -> set[str]:
-    changed: set[str] = set()
-    for step in steps:
-        with blaming(step.where):
-            changed |= step.apply(tree)
-    return changed

@@ -1,56 +1,53 @@
-"""The two kinds of step that change an image's files."""
+"""The kinds of step that change an image's files.
+
+A step's `key` finds its result in the cache by its repr. That must stay as it is for any step that
+an earlier release could take.
+"""
 
 import dataclasses
+import functools
 import posixpath
 import re
-import shlex
-import stat
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from agentenv._filetree import FileTree, Node
-from agentenv.backends.client import GuestClient
 from agentenv.backends.profile import Profile
+from agentenv.builder.modes import Chmod, changed_mode
+from agentenv.builder.mounts import Mount
 from agentenv.errors import ImageError
-from agentenv.network.proxy import looks_offline
-
-RUN_TIMEOUT = 3600
 
 # Outside the image, but within the command's reach.
 SCRIPT_PATH = "/dev/shm/heredoc"
 
-_OUTPUT_BYTES = 4096
 
-
-class Copy(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Copy:
     """Needs no machine. A source that is a folder stands for what it holds."""
 
     where: str  # in the Dockerfile
     sources: list[tuple[str, Node]]
     target: str
     owner: str | None  # None keeps the sources' owners
-    permissions: int | None = None
+    chmod: Chmod | None = None
 
-    @property
+    @functools.cached_property
     def key(self) -> object:
-        return [(name, node.digest()) for name, node in self.sources], self[2:]
+        digests = [(name, node.digest()) for name, node in self.sources]
+        return digests, (self.target, self.owner, self.chmod)
 
-    def apply(self, tree: FileTree) -> set[str]:
-        """Returns the paths that changed."""
+    def apply(self, tree: FileTree) -> None:
         ids = _look_up(tree, self.owner) if self.owner else None
         existing = tree.get(self.target)
         is_into = self.target.endswith("/") or bool(existing and existing.is_directory)
-        changed: set[str] = set()
         copies: dict[Node, Node] = {}  # so that hard links stay so
 
-        def put(path: str, source: Node, permissions: int | None) -> None:
+        def put(path: str, source: Node, chmod: Chmod | None) -> None:
             node = copies.setdefault(source, dataclasses.replace(source, children={}))
             node.uid, node.gid = ids or (node.uid, node.gid)
-            if permissions is not None and not node.is_symlink:
-                node.mode = stat.S_IFMT(node.mode) | permissions
+            if chmod is not None and not node.is_symlink:
+                node.mode = changed_mode(source.mode, chmod)
             path = tree.resolve(path, follow=node.is_directory or path == self.target)[0]
             tree.put(path, node)
-            changed.add(path)
 
         def make_folders(path: str) -> None:
             for folder in reversed([path, *map(str, PurePosixPath(path).parents)]):
@@ -65,8 +62,7 @@ class Copy(NamedTuple):
             )
             make_folders(top if source.is_directory else posixpath.dirname(top))
             for path, node in list(source.walk(top))[source.is_directory :]:
-                put(path, node, self.permissions)
-        return changed
+                put(path, node, self.chmod)
 
 
 def _look_up(tree: FileTree, owner: str) -> tuple[int, int]:
@@ -88,29 +84,41 @@ def _look_up(tree: FileTree, owner: str) -> tuple[int, int]:
     return uid, number(group, "/etc/group") if group else uid
 
 
-class Run(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """Made with its parents, if the image lacks it."""
+
+    where: str
+    path: str
+    owner: str | None
+
+    @property
+    def _copy(self) -> Copy:
+        return Copy(self.where, [("", Node.directory())], self.path, self.owner)
+
+    @property
+    def key(self) -> object:
+        return self._copy.key
+
+    def apply(self, tree: FileTree) -> None:
+        self._copy.apply(tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
     """A command that runs on a machine."""
 
     where: str
     words: tuple[str, ...]
     profile: Profile
     script: str = ""  # goes to SCRIPT_PATH first
+    mounts: tuple[Mount, ...] = ()
+    has_network: bool = True
 
-    @property
+    @functools.cached_property
     def key(self) -> object:
-        return self[1:]
+        flags = [mount.key for mount in self.mounts] + ([] if self.has_network else ["offline"])
+        return self.words, self.profile, self.script, *flags
 
-    def apply(self, client: GuestClient, proxy: dict[str, str]) -> None:
-        client.unpack([(SCRIPT_PATH, Node.file(self.script.encode(), 0o755))])
-        client.set_profile(self.profile.with_variables(proxy))
-        # It also ends whatever the last step left running.
-        client.start_shell(startup_files=False)
-        reply = client.run(f"(exec {shlex.join(self.words)})", RUN_TIMEOUT, _OUTPUT_BYTES)
-        if reply.timed_out:
-            raise ImageError(f"it took more than {RUN_TIMEOUT} s:\n{reply.text}".rstrip())
-        if reply.status:
-            hint = (
-                "\nIt seems to need the network: open its hosts for the build in allowed_domains."
-            )
-            output = reply.text.rstrip() + (hint if looks_offline(reply.text) else "")
-            raise ImageError(f"it exited with status {reply.status}:\n{output}")
+
+Step = Copy | Folder | Run

@@ -37,8 +37,9 @@ def test_run_steps_change_files_on_either_backend(backend, tmp_path):
         FROM agentenv/minimal
         COPY seed /opt/
         WORKDIR /work
-        RUN cat /opt/seed >a && ln a b && ln -s a c && rm /usr/bin/tac /opt/seed && rmdir /home
-        RUN echo {secrets.token_hex()} >>a; head -c 3M /dev/zero | tr '\\0' x >large; sleep 999 &
+        RUN cat /opt/seed >a && echo {secrets.token_hex()} >>a && ln a b && ln -s a c \\
+            && rm /usr/bin/tac /opt/seed && rmdir /home
+        RUN head -c 3M /dev/zero | tr '\\0' x >large; sleep 999 &
     """
     write_files(tmp_path, {"Dockerfile": dockerfile, "seed": "sown\n"})
     with agentenv.Sandbox(tmp_path, backend=backend, mem_size_mib=256) as box:
@@ -109,7 +110,7 @@ def test_here_documents(look):
         ONE
         # $WHO
         TWO
-        RUN <<END
+        RUN << END
         cd /app
         echo plain >>ONE
         END
@@ -117,7 +118,7 @@ def test_here_documents(look):
         #!/usr/bin/awk -f
         BEGIN { print "awk" >"/app/three" }
         END
-        RUN cat <<-END >/app/four && echo "<<NOT" $((1 << 2)) >>/app/four
+        RUN cat <<- END >/app/four && echo "<<NOT" $((1 << 2)) >>/app/four
         \tindented $WHO
         \tEND
         RUN --mount=type=cache,target=/cache cat >/cache/x << 'END'
@@ -197,7 +198,7 @@ def test_a_checkout_made_on_windows_builds_the_same(own_cache, tmp_path):
         ("RUN echo Could not resolve host; false", "open its hosts for the build"),
         ("ONBUILD RUN true", "ONBUILD is not supported"),
         ("COPPY a b", "did you mean COPY"),
-        ("RUN --mount=type=secret,id=a true", "--mount=type=secret.* is not supported"),
+        ("RUN --mount=type=ssh true", "--mount=type=ssh is not supported"),
         ("COPY --parents a b", "--parents is not supported"),
         ("ADD git@localhost:a.git /", "git repository is not supported"),
         ("COPY ../../../../etc/passwd /", "is not among the files"),
