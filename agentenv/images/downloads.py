@@ -1,18 +1,22 @@
 """Gets Firecracker and a stock guest kernel. Nothing here needs root."""
 
 import hashlib
-import http.client
 import re
 import tarfile
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from fnmatch import fnmatch
+from http import HTTPStatus
+from http.client import HTTPResponse
 from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
 from agentenv._storage import OwnedDirectory, build_once, cache_directory, publish, sync_to_disk
 from agentenv.errors import HostError, host_errors
+from agentenv.images import transfers
+from agentenv.images.connections import Client
 from agentenv.images.kernel_sources import convert, default_sources
 from agentenv.images.recipe import read_recipe
 
@@ -83,22 +87,41 @@ def fetch_members(url: str, sha256: str, members: list[str], target: Path) -> No
 
 
 def _download(url: str, target: Path) -> str:
-    digest = hashlib.sha256()
+    digest, client = hashlib.sha256(), Client()
+
+    def request(headers: Mapping[str, str]) -> HTTPResponse:
+        response = client.open(url, headers, {})
+        if response.status == HTTPStatus.OK:
+            bar.total = response.length
+        return response
+
     try:
-        with urllib.request.urlopen(url, timeout=30) as response, target.open("wb") as file:
-            size = int(response.headers.get("Content-Length", 0)) or None
-            with tqdm(
-                desc="Firecracker", total=size, unit="B", unit_scale=True, disable=None
-            ) as bar:
-                while (chunk := response.read(1 << 16)) and file.tell() < _MAX_ARCHIVE_BYTES:
-                    digest.update(chunk)
-                    bar.update(file.write(chunk))
-    except (OSError, http.client.HTTPException) as error:
+        with (
+            closing(
+                _read_file(url)
+                if url.startswith("file:")
+                else transfers.stream([request], _MAX_ARCHIVE_BYTES)
+            ) as chunks,
+            target.open("wb") as file,
+            tqdm(desc="Firecracker", unit="B", unit_scale=True, disable=None) as bar,
+        ):
+            for chunk in chunks:
+                digest.update(chunk)
+                bar.update(file.write(chunk))
+    except (OSError, transfers.GaveUpError) as error:
         raise HostError(
             f"Could not download {url}: {error}. Fetch it elsewhere and pass it to `agentenv setup "
             "--firecracker-archive`, or point AGENTENV_FIRECRACKER at a binary."
         ) from error
     return digest.hexdigest()
+
+
+def _read_file(url: str) -> Generator[bytes, None, None]:
+    with urllib.request.urlopen(url) as file:
+        for _ in range(_MAX_ARCHIVE_BYTES >> 20):
+            if not (chunk := file.read(1 << 20)):
+                return
+            yield chunk
 
 
 def install_kernel(sources: Sequence[Path] = ()) -> Path:
