@@ -3,13 +3,36 @@
 import base64
 import json
 import os
+import re
 import shutil
 import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from agentenv.errors import ImageError
+from agentenv.images.waiting import slices
 
 DOCKER_HUB = "docker.io"
+
+_HUB_KEY = f"https://index.{DOCKER_HUB}/v1/"  # where Docker files its login
+_TOKEN_USER = "<token>"  # a helper's way to say that the secret is an identity token
+
+
+@dataclass(frozen=True, repr=False)  # Tracebacks must not show it.
+class Login:
+    basic: str = ""  # the value of an Authorization header
+    identity_token: str = ""  # an OAuth2 refresh token
+    registry_token: str = ""  # a bearer token, ready for use
+
+    def __bool__(self) -> bool:
+        return bool(self.basic or self.identity_token or self.registry_token)
+
+
+def canonical_registry(authority: str) -> str:
+    name = authority.lower().removesuffix(":443").removesuffix(":80")
+    return DOCKER_HUB if name in (f"index.{DOCKER_HUB}", f"registry-1.{DOCKER_HUB}") else name
 
 
 def _files() -> list[Path]:
@@ -25,42 +48,79 @@ def _files() -> list[Path]:
 
 
 def _registry_of(key: str) -> str:
-    host = key.partition("://")[2].partition("/")[0] or key
-    return DOCKER_HUB if host == f"index.{DOCKER_HUB}" else host
+    # With no scheme, any other path is Podman's login for one namespace, and matches nothing.
+    host = key.partition("://")[2].partition("/")[0] or re.sub(r"/(v[12]/?)?$", "", key)
+    return canonical_registry(host)
 
 
-def _basic(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+def _basic(pair: bytes) -> str:
+    return "Basic " + base64.b64encode(pair).decode()
 
 
-def _ask_helper(name: str, server: str) -> str:
-    if not (program := shutil.which(f"docker-credential-{name}")):
-        return ""
-    said = subprocess.run([program, "get"], input=server.encode(), capture_output=True, check=False)
-    if said.returncode:  # It has no login for this server.
-        return ""
-    login = json.loads(said.stdout)
-    return _basic(login["Username"], login["Secret"])
+def _ask_helper(program: str, server: str) -> Login:
+    pipe = subprocess.PIPE
+    with subprocess.Popen([program, "get"], stdin=pipe, stdout=pipe, stderr=pipe) as helper:
+        try:
+            assert helper.stdin
+            helper.stdin.write(server.encode())  # `communicate` sends none after a time-out.
+            for seconds in slices():  # It may be asking the user for a passphrase.
+                with suppress(subprocess.TimeoutExpired):
+                    said = helper.communicate(timeout=seconds)[0]
+                    break
+        finally:
+            helper.kill()
+    if helper.returncode:  # It has no login for this server.
+        return Login()
+    login = json.loads(said)
+    user, secret = login.get("Username") or "", login["Secret"]
+    if user == _TOKEN_USER:
+        return Login(identity_token=secret)
+    return Login(_basic(f"{user}:{secret}".encode()) if secret else "")
 
 
-def _look_in(path: Path, registry: str) -> str:
-    table = json.loads(path.read_bytes())
-    logins = {k: v for k, v in table.get("auths", {}).items() if _registry_of(k) == registry}
-    for login in logins.values():
-        if login.get("auth"):
-            return f"Basic {login['auth']}"
-        if login.get("username"):
-            return _basic(login["username"], login["password"])
-    helper = table.get("credHelpers", {}).get(registry) or table.get("credsStore")
-    return _ask_helper(helper, next(iter(logins), registry)) if helper else ""
+def _read_entry(entry: Any) -> Login:
+    pair = b""
+    if entry.get("auth"):
+        pair = base64.b64decode(entry["auth"] + "==")
+    elif entry.get("username"):
+        pair = f"{entry['username']}:{entry.get('password') or ''}".encode()
+    identity_token = entry.get("identitytoken") or ""
+    if identity_token and not pair.partition(b":")[2]:  # Docker saves the user's name beside it.
+        pair = b""
+    return Login(_basic(pair) if pair else "", identity_token, entry.get("registrytoken") or "")
 
 
-def basic_authorization(registry: str) -> str:
-    """The value of an Authorization header, or nothing."""
+def _look_in(path: Path, registry: str) -> Login:
+    text = path.read_bytes()
+    table = json.loads(text) if text.decode("utf-8-sig", "replace").strip() else {}
+    usual_key = _HUB_KEY if registry == DOCKER_HUB else registry
+
+    def entries(section: str) -> dict[str, Any]:
+        found = table.get(section) or {}
+        keys = [key for key in found if _registry_of(key) == registry]
+        return {key: found[key] for key in sorted(keys, key=lambda key: key != usual_key)}
+
+    helpers, saved = entries("credHelpers"), entries("auths")
+    # An empty name in credHelpers exempts the registry from credsStore.
+    helper = next(iter(helpers.values()), table.get("credsStore"))
+    if helper and (program := shutil.which(f"docker-credential-{helper}")):
+        for server in dict.fromkeys([usual_key, *helpers, *saved, registry]):
+            if login := _ask_helper(program, server):
+                return login
+    return next(filter(None, map(_read_entry, saved.values())), Login())
+
+
+def find_login(authority: str) -> Login:
+    """The first that is saved for this host, or an empty one."""
     for path in _files():
         try:
-            if os.access(path, os.R_OK) and (found := _look_in(path, registry)):
+            if os.access(path, os.R_OK) and (
+                found := _look_in(path, canonical_registry(authority))
+            ):
                 return found
-        except (ValueError, LookupError, AttributeError) as error:
-            raise ImageError(f"Could not read the logins in {path}: {error!r}") from error
-    return ""
+        except (OSError, ValueError, LookupError, AttributeError, TypeError) as error:
+            # Not its repr, which for bad UTF-8 holds the whole file.
+            raise ImageError(
+                f"Could not read the logins in {path}: {type(error).__name__}: {error}"
+            ) from error
+    return Login()

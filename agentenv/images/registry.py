@@ -1,25 +1,35 @@
 """Pulls from a registry that follows the OCI distribution specification."""
 
-import http.client
-import json
-import os
+import hashlib
 import re
-import urllib.error
-import urllib.parse
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from http import HTTPStatus
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+from urllib.parse import urlencode
 
 from agentenv.errors import ImageError
-from agentenv.images import oci, store
-from agentenv.images.archives import MAX_BYTES, spill
-from agentenv.images.credentials import DOCKER_HUB, basic_authorization
+from agentenv.images import challenges, oci, store, transfers
+from agentenv.images.archives import spill
+from agentenv.images.connections import (
+    CertificateError,
+    Client,
+    NetworkError,
+    Origin,
+    TransferError,
+    UnreachableError,
+    read_json,
+)
+from agentenv.images.credentials import DOCKER_HUB
+from agentenv.images.endpoints import Endpoint, may_use_plain_http, mirrors_of, own_authority
 from agentenv.images.image import Image
-from agentenv.network.rules import parse_address
+from agentenv.images.waiting import slices
 
-_TIMEOUT = 60
+_MAX_CHALLENGES = 5
 _REFERENCE = re.compile(
     r"(?:(?P<registry>localhost|[\w.-]+\.[\w-]+|(?:[\w.-]+|\[[0-9a-f:]+\]):\d+)/)?"
     r"(?P<repository>[a-z0-9][a-z0-9._/-]{0,254})(?::(?P<tag>\w[\w.-]{0,127}))?"
@@ -56,131 +66,161 @@ class Reference(NamedTuple):
         return name.removeprefix("library/") + ("@" if ":" in self.version else ":") + self.version
 
 
-def may_use_plain_http(authority: str) -> bool:
-    """As in Docker: on loopback, and where the user says so."""
-    host = urllib.parse.urlsplit(f"//{authority}").hostname or ""
-    address = parse_address(host)
-    listed = os.environ.get("AGENTENV_INSECURE_REGISTRIES", "").replace(",", " ").split()
-    return host == "localhost" or bool(address and address.is_loopback) or authority in listed
+class _Repository:
+    """A repository at one endpoint, with the tokens that open it. Threads may share one."""
 
+    def __init__(self, endpoint: Endpoint, name: str, mirrored: str = "") -> None:
+        self._endpoint, self._name = endpoint, endpoint.namespace + name
+        # As containerd does, for a mirror of several registries.
+        self._query = f"?{urlencode({'ns': mirrored})}" if mirrored else ""
+        self._scheme = endpoint.scheme
+        self._client = Client()
+        self._authorizations: dict[Origin, str] = {}  # replaced whole, never changed
+        self._renewal = threading.Lock()
+        self._absence = ""  # why a mirror is out of reach
 
-class _Session:
-    def __init__(self, reference: Reference, place: Path) -> None:
-        self._reference = reference
-        self._place = place
-        self._host = (
-            "registry-1." if reference.registry == DOCKER_HUB else ""
-        ) + reference.registry
-        self._scheme = "https"
-        self._authorization = ""
+    def open(self, path: str, headers: Mapping[str, str]) -> HTTPResponse:
+        """Always starts at the endpoint, which signs a redirect anew."""
+        response = self._open_with_login(path, headers)
+        is_elsewhere = Origin.of(response.url).authority != self._endpoint.authority
+        if is_elsewhere and response.status in (400, 403):  # Perhaps the signature ran out.
+            response.close()
+            return self._open_with_login(path, headers)
+        return response
 
-    def _open(self, path: str) -> Any:
-        url = f"{self._scheme}://{self._host}/v2/{self._reference.repository}/{path}"
-        try:
-            return _get(url, self._authorization)
-        except urllib.error.URLError as error:
-            is_answer = isinstance(error, urllib.error.HTTPError)
-            if is_answer or self._scheme == "http" or not may_use_plain_http(self._host):
-                raise
-        self._scheme = "http"
-        return self._open(path)
-
-    @contextmanager
-    def _request(self, path: str) -> Iterator[Any]:
-        try:
+    def _open_with_login(self, path: str, headers: Mapping[str, str]) -> HTTPResponse:
+        answered: set[Origin] = set()
+        for _ in range(_MAX_CHALLENGES):
+            sent = self._authorizations
+            response = self._send(path, headers, sent)
+            origin = Origin.of(response.url)
+            if response.status != HTTPStatus.UNAUTHORIZED or origin in answered:
+                return response
+            response.close()
+            any(self._renewal.acquire(timeout=seconds) for seconds in slices())
             try:
-                response = self._open(path)
-            except urllib.error.HTTPError as error:
-                if error.code != http.HTTPStatus.UNAUTHORIZED:
-                    raise
-                error.close()
-                # Also when a token has expired in the middle of a pull.
-                self._authorization = self._answer(error.headers.get("WWW-Authenticate", ""))
-                response = self._open(path)
-            with response:
-                yield response
-        except urllib.error.HTTPError as error:
-            with error:
-                raise ImageError(self._explain(error, path)) from None
-        except (
-            urllib.error.URLError,
-            http.client.HTTPException,
-            TimeoutError,
-            ConnectionError,
-        ) as error:
-            raise ImageError(
-                f"Could not get {path} from {self._host}: {getattr(error, 'reason', repr(error))}. "
-                "Offline, map it to an image that you have: "
-                f"`agentenv image alias {self._reference} IMAGE`."
-            ) from error
+                # When a token expires in the middle of a pull, one thread renews it for all.
+                if self._authorizations.get(origin) == sent.get(origin):
+                    authorization = challenges.answer(self._client, response, self._name)
+                    self._authorizations = self._authorizations | {origin: authorization}
+                    answered.add(origin)
+            finally:
+                self._renewal.release()
+        return self._send(path, headers, self._authorizations)
 
-    def _explain(self, error: urllib.error.HTTPError, path: str) -> str:
-        said = error.reason
-        with suppress(ValueError, LookupError, TypeError):
-            said = json.loads(error.read(1 << 16))["errors"][0]["message"]
-        message = f"{self._host} answered {error.code} for {path}: {said!r:.200}"
-        if error.code in (401, 403):
-            message += ". If the image exists, log in with `docker login` or `skopeo login`."
-        return message
+    def _send(
+        self, path: str, headers: Mapping[str, str], authorizations: Mapping[Origin, str]
+    ) -> HTTPResponse:
+        def send(scheme: str) -> HTTPResponse:
+            base = f"{scheme}://{self._endpoint.authority}{self._endpoint.root}"
+            accept = {"Accept": ", ".join(_MANIFEST_TYPES)}
+            url = f"{base}/{self._name}/{path}{self._query}"
+            return self._client.open(url, {**accept, **headers}, authorizations)
 
-    def _answer(self, challenge: str) -> str:
-        basic = basic_authorization(self._reference.registry)
-        if not challenge.lower().startswith("bearer"):
-            return basic
-        fields = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
-        realm = urllib.parse.urlsplit(fields["realm"])
-        if realm.scheme != "https" and not (
-            realm.scheme == "http" and may_use_plain_http(realm.netloc)
-        ):
-            raise ImageError(
-                f"{self._host} wants a login at {fields['realm']!r}, which is not HTTPS"
-            )
-        scope = f"repository:{self._reference.repository}:pull"
-        query = urllib.parse.urlencode({"service": fields.get("service", ""), "scope": scope})
-        with _get(fields["realm"] + ("&" if realm.query else "?") + query, basic) as response:
-            grant = json.loads(response.read(oci.MAX_JSON_BYTES))
-        return f"Bearer {grant.get('token') or grant['access_token']}"
+        if self._absence:
+            raise UnreachableError(self._absence)
+        try:
+            response = send(self._scheme or "https")
+        except NetworkError as error:
+            if self._query and isinstance(error, UnreachableError):
+                self._absence = str(error)  # Or each layer would wait out the time-out again.
+            if self._scheme:
+                raise
+            return self._fall_back(partial(send, "http"), error)
+        self._scheme = self._scheme or "https"
+        return response
 
-    def _download(self, path: str, limit: int, label: str) -> tuple[Path, str | None]:
-        """Returns the file, and the digest that the registry claims for it."""
-        with self._request(path) as response:
-            file = spill(_chunks(response, limit), self._place, label, limit)[0]
-            return file, response.headers.get("Docker-Content-Digest")
+    def _fall_back(self, send: Callable[[], HTTPResponse], failure: NetworkError) -> HTTPResponse:
+        try:
+            response = send()
+        except NetworkError as error:
+            if isinstance(failure, CertificateError) or isinstance(error, UnreachableError):
+                raise failure from None
+            raise
+        if response.status == HTTPStatus.BAD_REQUEST:  # It does speak TLS, and says so.
+            response.close()
+            raise failure
+        self._scheme = "http"
+        return response
+
+
+class Session:
+    """Reads one image from its registry, or from that one's mirrors. Threads may share a session.
+
+    To be cancellable, a thread must run in a copy of the job's `contextvars` context.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        registry, name = reference.registry, reference.repository
+        authority = own_authority(registry)
+        try:
+            Origin.of(f"https://{authority}")
+        except ValueError as error:
+            raise ImageError(f"{reference} names no registry: {error}") from error
+        own = Endpoint("" if may_use_plain_http(authority) else "https", authority)
+        self._repositories = [_Repository(each, name, registry) for each in mirrors_of(registry)]
+        self._repositories.append(_Repository(own, name))
 
     def manifest(self) -> Any:
+        """The manifest or index that the reference names, checked against its digest."""
         version = self._reference.version
-        file, claimed = self._download(f"manifests/{version}", oci.MAX_JSON_BYTES, "Manifest")
-        if digest := version if ":" in version else claimed:
-            oci.check_blob(file, {"digest": digest})
-        return json.loads(file.read_bytes())
+        if is_pinned := ":" in version:
+            oci.split_digest(version)
 
-    def fetch(self, descriptor: oci.Descriptor) -> Path:
+        def read(response: HTTPResponse) -> Any:
+            manifest, data = read_json(response, oci.MAX_JSON_BYTES)
+            if digest := version if is_pinned else response.headers["Docker-Content-Digest"]:
+                algorithm, expected = oci.split_digest(digest)
+                if (actual := hashlib.new(algorithm, data).hexdigest()) != expected:
+                    raise TransferError(
+                        f"the manifest {digest} was altered: its content has the digest {actual}"
+                    )
+            return manifest
+
+        with self._sources(f"manifests/{version}") as sources:
+            return transfers.fetch(sources, read)
+
+    def chunks(self, descriptor: oci.Descriptor) -> Generator[bytes, None, None]:
+        """A blob's or a manifest's bytes, for the caller to check. Closing it frees the socket.
+
+        There may be fewer than the descriptor says, or one more, which is enough to fail a digest.
+        """
+        digest, size = descriptor["digest"], descriptor["size"]
+        oci.split_digest(digest)
+        if not isinstance(size, int) or size < 0:
+            raise ImageError(f"The blob {digest} has the size {size!r:.100}")
+        kind = "manifests" if descriptor.get("mediaType") in _MANIFEST_TYPES else "blobs"
+        with self._sources(f"{kind}/{digest}") as sources:
+            yield from transfers.stream(sources, size + 1, size)
+
+    @contextmanager
+    def _sources(self, path: str) -> Iterator[list[transfers.Source]]:
+        try:
+            yield [partial(each.open, path) for each in self._repositories]
+        except transfers.GaveUpError as error:
+            message = f"Could not get {path} of {self._reference}: {error}."
+            if any(each.status in (401, 403) for each in error.failures):
+                message += " If the image exists, log in with `docker login` or `skopeo login`."
+            if isinstance(error.failures[-1], NetworkError):
+                message += (
+                    " Offline, map it to an image that you have: "
+                    f"`agentenv image alias {self._reference} IMAGE`."
+                )
+            raise ImageError(message) from error.failures[-1]
+
+
+def pull(reference: Reference) -> Image:
+    session = Session(reference)
+
+    def fetch(descriptor: oci.Descriptor) -> Path:
         digest = descriptor["digest"]
         kept = store.folder("blobs") / oci.split_digest(digest)[1]
         with suppress(FileNotFoundError, ImageError):
             return oci.check_blob(kept, descriptor)
-        kind = "manifests" if descriptor.get("mediaType") in _MANIFEST_TYPES else "blobs"
-        limit = min(descriptor["size"], MAX_BYTES)
-        file = self._download(f"{kind}/{digest}", limit, f"Pulling {digest[7:19]}")[0]
+        with closing(session.chunks(descriptor)) as chunks:
+            file = spill(chunks, place, f"Pulling {digest[7:19]}", descriptor["size"])[0]
         return oci.check_blob(file, descriptor).replace(kept)
 
-
-def _get(url: str, authorization: str) -> Any:
-    request = urllib.request.Request(url, headers={"Accept": ", ".join(_MANIFEST_TYPES)})
-    if authorization:  # Blobs are often redirected to another company's storage.
-        request.add_unredirected_header("Authorization", authorization)
-    return urllib.request.urlopen(request, timeout=_TIMEOUT)
-
-
-def _chunks(response: Any, limit: int) -> Iterator[bytes]:
-    """Stops one byte past the limit, which is enough to fail the digest."""
-    left = limit + 1
-    while left and (chunk := response.read(min(left, 1 << 18))):
-        left -= len(chunk)
-        yield chunk
-
-
-def pull(reference: Reference) -> Image:
     with store.staging_directory() as place, oci.well_formed("The registry's answer"):
-        session = _Session(reference, place)
-        return oci.from_manifest(session.manifest(), session.fetch, place)
+        return oci.from_manifest(session.manifest(), fetch, place)

@@ -20,8 +20,10 @@ import zstandard
 import agentenv
 from agentenv.backends.firecracker.host import find_firecracker, inspect_firecracker
 from agentenv.images import downloads, kernel, kernel_sources
-from tests.support import write_files
+from tests.images import fronts
+from tests.support import free_port, write_files
 
+front, waits = fronts.front, fronts.waits
 ELF = b"\x7fELF" + bytes(range(256)) * 100
 
 
@@ -129,6 +131,19 @@ def test_a_release_is_installed_only_if_it_matches_its_hash(server, tmp_path):
     downloads.fetch_members(f"{url}/release.tgz", digest, ["firecracker"], target)
     program = target / "firecracker"
     assert (program.read_bytes(), program.stat().st_mode & 0o777) == (ELF, 0o755)
+
+
+def test_a_download_outlasts_faults_but_not_being_offline(front, waits, tmp_path):
+    with pytest.raises(agentenv.HostError, match=r"refused.*--firecracker-archive"):
+        downloads._download(f"http://127.0.0.1:{free_port()}/release.tgz", tmp_path / "file")
+    assert not waits
+    storage = front(fronts.says(503), fronts.serves(cut=90_000), fronts.resets)
+    server = front(usual=fronts.says(302, Location=storage.url))
+    assert downloads._download(server.url, tmp_path / "file") == (
+        hashlib.sha256(fronts.BLOB).hexdigest()
+    )
+    assert (tmp_path / "file").read_bytes() == fronts.BLOB
+    assert storage.sent("Range")[-1] == "bytes=90000-"
 
 
 BUILT_IN = b"kernel/drivers/virtio_mmio.ko\nvirtio_blk.ko\nsquashfs.ko\next4.ko\n"
