@@ -9,7 +9,8 @@ import dataclasses
 import hashlib
 import posixpath
 import stat
-from collections.abc import Iterator
+from collections import UserDict
+from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Extent(NamedTuple):
 
     start: int
     length: int
-    source: Path
+    source: Path | str
     offset: int
 
 
@@ -44,7 +45,7 @@ class Node:
     size: int = 0
     content: bytes | list[Extent] = b""  # Gaps between extents are holes.
     target: str = ""
-    children: dict[str, "Node"] = dataclasses.field(default_factory=dict)
+    children: MutableMapping[str, "Node"] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def file(cls, data: bytes, permissions: int = 0o644) -> "Node":
@@ -73,15 +74,15 @@ class Node:
             return
         position = 0
         for start, length, source, offset in self.content:
-            yield from _zeros(start - position)
-            with source.open("rb", buffering=0) as file:
+            yield from zeros(start - position)
+            with open(source, "rb", buffering=0) as file:
                 file.seek(offset)
                 for at in range(0, length, _CHUNK):
                     if len(chunk := file.read(wanted := min(_CHUNK, length - at))) < wanted:
                         raise ImageError(f"{source} is cut short, or changed while it was read")
                     yield chunk
             position = start + length
-        yield from _zeros(self.size - position)
+        yield from zeros(self.size - position)
 
     def read(self) -> bytes:
         return b"".join(self.chunks())
@@ -104,15 +105,32 @@ class Node:
         return digest.hexdigest()
 
 
-def _zeros(length: int) -> Iterator[bytes]:
+class LazyChildren(UserDict[str, Node]):
+    """A directory's entries, which are read when they are first needed."""
+
+    def __init__(self, read: Callable[[], dict[str, Node]]) -> None:
+        self._read = read
+
+    def __getattr__(self, name: str) -> dict[str, Node]:
+        if name != "data":
+            raise AttributeError(name)
+        self.data = self._read()
+        return self.data
+
+    @property
+    def was_read(self) -> bool:
+        return "data" in vars(self)
+
+
+def zeros(length: int) -> Iterator[bytes]:
     return (bytes(min(_CHUNK, length - at)) for at in range(0, length, _CHUNK))
 
 
 class FileTree:
     """Paths behave as after chroot: `..` and absolute symlinks stop at the root."""
 
-    def __init__(self) -> None:
-        self.root = Node.directory()
+    def __init__(self, root: Node | None = None) -> None:
+        self.root = root or Node.directory()
         self._added = 0
 
     def resolve(self, path: str, *, follow: bool = False) -> tuple[str, Node | None]:

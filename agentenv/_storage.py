@@ -188,16 +188,24 @@ def sync_to_disk(path: Path) -> None:
                 os.fsync(opened.fileno())
 
 
-def build_once(
-    target: Path, build: Callable[[Path], object], remove: Callable[[Path], None] = _remove_tree
-) -> Path:
+def sync_file_system(path: Path) -> None:
+    """Like `sync_to_disk`, for a whole tree, or one that we may not read."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(fd):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    finally:
+        os.close(fd)
+
+
+def build_once(target: Path, build: Callable[[Path], object]) -> Path:
     """Return `target`. If it is missing, `build` makes it under another name first."""
     if target.exists():
         return target
     with target.with_name(f".{target.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            with OwnedDirectory(target.parent, remove) as staging:
+            with OwnedDirectory(target.parent) as staging:
                 draft = staging.path / target.name
                 build(draft)
                 sync_to_disk(draft)

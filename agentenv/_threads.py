@@ -1,6 +1,7 @@
 """Ways between threads that a KeyboardInterrupt cannot leave locked."""
 
 import asyncio
+import contextvars
 import selectors
 import threading
 import time
@@ -52,6 +53,20 @@ class Future(Generic[_Result]):
         if self.error:
             raise self.error
         return cast(_Result, self._value)
+
+
+def in_daemon_thread(function: Callable[..., _Result], *arguments: object) -> Future[_Result]:
+    """With the caller's context variables. Unlike an executor's thread, it never delays an exit."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.finish(function(*arguments))
+        except BaseException as error:
+            future.finish(error=error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future
 
 
 class LoopThread:

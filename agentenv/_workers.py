@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from agentenv._threads import Future
+from agentenv.errors import UsageError
 
 _Result = TypeVar("_Result")
 
@@ -125,6 +126,11 @@ def is_awaited() -> bool:
 def is_cancelled() -> bool:
     """Whether this code runs within `in_thread`, for a job that no longer wants it."""
     return bool((call := _call.get()) and call.is_cancelled)
+
+
+def stop_if_cancelled() -> None:
+    if is_cancelled():
+        raise UsageError("The env that wanted this is closed")
 
 
 @contextmanager

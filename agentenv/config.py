@@ -101,14 +101,14 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
-def mebibytes(name: str, value: Any, least: int = 32) -> int:
+def mebibytes(name: str, value: Any, least: int = 32, most: int = 1 << 20) -> int:
     """A size such as 256, "256MiB" or "2G". Units are binary, and MiB where there is none."""
     if isinstance(value, str):
         if not (match := _SIZE.fullmatch(value.strip())):
             raise ArgumentError(f'{name} must be a size such as 256, "256MiB" or "2G": {value!r}')
         scale = 1024.0 ** ("KMGT".index((match[2] or "M").upper()) - 1)
         value = math.ceil(float(match[1]) * scale)
-    return whole_number(f"{name} in MiB", as_typed(value), least, 1 << 20)
+    return whole_number(f"{name} in MiB", as_typed(value), least, most)
 
 
 def as_typed(value: Any) -> Any:

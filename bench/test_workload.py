@@ -10,7 +10,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 import agentenv
-from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.userns.ids import choose_id_map
 from agentenv.backends.namespace.tree import unpacked
 from agentenv.config import VmConfig
 from agentenv.resolution.machines import resolve

@@ -59,6 +59,7 @@ enum wire_op {
     WIRE_KEEP =
         29, /* To the launcher, with a channel and that mount: starts the layer's process. */
     WIRE_MOUNT = 30, /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
+    WIRE_ATTACH = 31, /* To a VM with no root yet: its layers' NUL-ended devices, lowest first. */
 };
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };

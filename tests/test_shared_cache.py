@@ -8,7 +8,7 @@ import pytest
 import agentenv
 from agentenv import _mounts, _storage
 from agentenv._storage import OwnedDirectory, build_once
-from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.userns.ids import choose_id_map
 from agentenv.cli import main
 
 

@@ -9,6 +9,7 @@ import socket
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from agentenv._core import channel, lib
@@ -25,10 +26,15 @@ from agentenv.backends.client import (
     ServiceError,
 )
 from agentenv.backends.framebuffer import Framebuffer
-from agentenv.errors import host_errors
+from agentenv.errors import SnapshotError, host_errors
+from agentenv.images import store
+from agentenv.images.cache import Lease, leasing
 from agentenv.images.image import Image
 from agentenv.network.proxy import Dial, EgressProxy
 from agentenv.network.rules import Rules
+
+
+IMAGE_FILE = "image"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +81,10 @@ class MachineSpec:
 
 
 class State:
-    """A machine at one moment. It never changes, and depends on no path and no machine.
+    """A machine at one moment. It never changes, and depends on no machine.
 
-    `files` always has the machine's "image". The other files, and `facts`, are the backend's.
+    It needs the "layers" that its `facts` name, unless `files` has its whole image, as
+    `IMAGE_FILE`. The other files and facts are the backend's.
     """
 
     def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any]) -> None:
@@ -112,8 +119,9 @@ class Machine(abc.ABC):
 
     shares_memory = False  # Its guest agent can map a file that we send it.
 
-    def __init__(self, spec: MachineSpec) -> None:
+    def __init__(self, spec: MachineSpec, image: Image) -> None:
         self.spec = spec
+        self.image = image  # as its launcher has it
         self.process = Process()
         self.client = GuestClient(Channel(), GuestState())
         self.framebuffer: Framebuffer | None = None
@@ -264,7 +272,21 @@ class Launcher(abc.ABC):
 
     def __init__(self, spec: MachineSpec) -> None:
         self.spec = spec
+        self.image = spec.image
+        self.is_cache_full = False  # as it was once this launcher had its image
+        self._lease = Lease()
         self._turns = itertools.count()
+
+    def _hold_image(self, max_layers: int, until: ExitStack) -> None:
+        """Afterwards `image` may have other layers than the spec's: merged, or built anew."""
+        until.callback(store.release, self._lease)
+        with leasing(self._lease):
+            self.image = store.with_at_most(max_layers, store.hold(self.spec.image, self._lease))
+
+    def check_image(self, state: State | None) -> None:
+        needed = None if not state or IMAGE_FILE in state.files else state.facts.get("layers")
+        if needed and tuple(needed) != self.image.layers:
+            raise SnapshotError("The snapshot's image was evicted, and differs now that it is rebuilt")
 
     def next_cpus(self) -> list[int]:
         """Those of the host that the next machine is pinned to, if any."""

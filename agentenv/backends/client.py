@@ -14,7 +14,7 @@ from typing import NamedTuple
 from agentenv._core import lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._filetree import FileTree, Node
-from agentenv.backends import records
+from agentenv import _records
 from agentenv.backends.profile import Profile
 from agentenv.config import StrPath, whole_number
 from agentenv.errors import (
@@ -117,6 +117,10 @@ class GuestApi(abc.ABC):
         for request in requests:
             self.add(request)
 
+    def attach_image(self, devices: bytes) -> None:
+        """The first call to a VM that has no root yet."""
+        self.add(Request(lib.WIRE_ATTACH, devices))
+
     def set_profile(self, profile: Profile) -> None:
         """For what starts from now on."""
         if profile != self.state.profile:
@@ -180,7 +184,7 @@ class GuestApi(abc.ABC):
         def requests() -> Iterator[Request]:
             op = lib.WIRE_STAGE if for_verifier else lib.WIRE_UNPACK
             try:
-                for payload in records.encode(entries, gently=True):
+                for payload in _records.encode(entries, gently=True):
                     yield Request(op, payload, on_reply=_blame_task)
             except (OSError, ImageError) as error:
                 raise TaskError(f"Could not read its files: {error}") from error
@@ -195,7 +199,7 @@ class GuestApi(abc.ABC):
         self.upload(entries, for_verifier=for_verifier, may_block=False)
 
     def remove(self, path: str) -> None:
-        removal = records.record(lib.WIRE_RECORD_REMOVE, path, Node.directory())
+        removal = _records.record(lib.WIRE_RECORD_REMOVE, path, Node.directory())
         self.add(Request(lib.WIRE_UNPACK, removal))
 
 
@@ -310,7 +314,7 @@ class GuestClient(GuestApi):
 
     def unpack(self, entries: Entries) -> None:
         """Unlike `upload`, this needs the parents first, and gives directories their modes."""
-        for payload in records.encode(entries):
+        for payload in _records.encode(entries):
             self.channel.require(lib.WIRE_UNPACK, payload)
 
     def write_file(self, path: StrPath, content: bytes) -> None:
@@ -365,7 +369,7 @@ class GuestClient(GuestApi):
 
     def download(self, tree: FileTree, spool: Path, max_bytes: int, path: str = "") -> FileTree:
         """Add a path to `tree`, or all the machine's changes. The data goes to `spool`."""
-        records.apply(tree, self.pack(max_bytes, path), spool)
+        _records.apply(tree, self.pack(max_bytes, path), spool)
         return tree
 
     def freeze(self) -> tuple[list[str], bool]:

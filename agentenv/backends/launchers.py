@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
+from contextlib import suppress
 
 from agentenv._scheduler import in_thread
 from agentenv.backends.base import Launcher, MachineSpec
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
-from agentenv.backends.host_kernel import require_system_calls
+from agentenv._host_kernel import require_system_calls
 from agentenv.backends.namespace.launcher import NamespaceLauncher
+from agentenv.images import eviction
 
 _KINDS: dict[str, type[FirecrackerLauncher | NamespaceLauncher]] = {
     "firecracker": FirecrackerLauncher,
@@ -23,7 +25,9 @@ class _Entry:
 
     def start(self, spec: MachineSpec) -> None:
         require_system_calls()
-        self.launcher = _KINDS[spec.backend](spec)
+        self.launcher = launcher = _KINDS[spec.backend](spec)
+        with suppress(OSError):
+            launcher.is_cache_full = not eviction.trim()
 
 
 class Launchers:
@@ -34,7 +38,7 @@ class Launchers:
         self._closing: set[asyncio.Task[None]] = set()
 
     async def acquire(self, spec: MachineSpec) -> Launcher:
-        """The first call can mean unpacking an image, which holds up no other spec."""
+        """The first call can mean getting or unpacking an image, which holds up no other spec."""
         entry = self._entries.get(spec) or self._entries.setdefault(spec, _Entry())
         entry.users += 1
         try:

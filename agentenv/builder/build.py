@@ -9,7 +9,7 @@ from typing import NamedTuple
 from agentenv import config
 from agentenv._filetree import FileTree
 from agentenv._text_files import TABLE_SUFFIXES, read_text
-from agentenv.builder import dockerfile, layers, words
+from agentenv.builder import dockerfile, words
 from agentenv.builder.context import read_context
 from agentenv.builder.dockerfile import Instruction
 from agentenv.builder.instructions import Interpreter, declare
@@ -18,10 +18,12 @@ from agentenv.builder.platforms import PLATFORM, PLATFORM_ARGUMENTS, is_native
 from agentenv.builder.recipes import Recipe, read_recipe
 from agentenv.builder.stage import Stage, blaming
 from agentenv.errors import ArgumentError, ImageError
-from agentenv.images import store
+from agentenv.images import catalog, store
+from agentenv.images.draft import files_of
 from agentenv.images.image import Image
 from agentenv.images.recipe import image_recipes
 from agentenv.images.sources import as_docker_means_it
+from agentenv.images.staging import Staging
 
 FindImage = Callable[[str, BuildOptions], Image]  # for the images that a build starts from
 
@@ -87,7 +89,10 @@ class _Build:
             raise ImageError(
                 f"There is no stage {target!r}{config.suggest(target, filter(None, names))}"
             )
-        return self._stage(names.index(target) if target else len(names) - 1)
+        image = self._stage(names.index(target) if target else len(names) - 1)
+        for stage in self._built.values() if self.options.keeps else ():
+            catalog.keep(store.remember(("stage", stage.id), stage))
+        return image
 
     def _stage(self, index: int) -> Image:
         if index not in self._built:
@@ -130,7 +135,7 @@ class _Build:
             raise ImageError(str(error)) from error
 
     def files_of(self, source: str | None) -> FileTree:
-        return layers.read_tree(self._image(source)) if source else self._context
+        return files_of(self._image(source)) if source else self._context
 
     @functools.cached_property
     def _context(self) -> FileTree:
@@ -146,11 +151,11 @@ def build(path: Path, options: BuildOptions, find_image: FindImage) -> Image:
     label = f"{path}#{options.target}".removesuffix("#")
 
     def make(recipe: Recipe | None) -> Image:
-        with store.staging_directory() as place:
-            return _Build(path, recipe, options, place, find_image).result()
+        with Staging() as staging:
+            return _Build(path, recipe, options, staging.path, find_image).result()
 
     if path.suffix.lower() not in TABLE_SUFFIXES:
-        return store.remember(label, make(None), label=label)
+        return store.remember(label, make(None), label=label, origin=path)
     recipe = read_recipe(path)
     if path in image_recipes().values():
         label = path.stem
@@ -159,5 +164,6 @@ def build(path: Path, options: BuildOptions, find_image: FindImage) -> Image:
         lambda: recipe.finish(make(recipe)),
         stamp=(recipe, sorted(options.arguments.items())),
         label=label,
+        origin=None if label == path.stem else path,
         refresh=options.refresh,
     )

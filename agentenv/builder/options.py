@@ -27,6 +27,7 @@ class BuildOptions:
     target: str = ""
     context: Path | None = None
     refresh: bool = False  # pull and run again, whatever is cached
+    keeps: bool = False  # from eviction, since whoever uses it may be unable to build it
     within: tuple[Path, ...] = ()  # the builds that this one is part of
     secrets: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False)  # by id
 

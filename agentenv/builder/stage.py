@@ -9,13 +9,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 from agentenv._filetree import FileTree
-from agentenv.builder import gatherings, layers
+from agentenv.builder import gatherings
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.running import run
 from agentenv.builder.steps import Folder, Run, Step
 from agentenv.errors import ImageError, MachineError, TaskError
 from agentenv.images import store
+from agentenv.images.draft import Draft, files_of
 from agentenv.images.image import Image, Settings
+from agentenv.images.oci import MAX_LAYERS
 
 
 class _StepError(ImageError):
@@ -68,7 +70,7 @@ class Stage:
         if isinstance(step, Run):
             base = base or self._empty()
             return self._cached(base, step.key, functools.partial(run, step, base, self._options))
-        if isinstance(step, Folder) and base and layers.read_tree(base).get(step.path):
+        if isinstance(step, Folder) and base and files_of(base).get(step.path):
             return base
         return self._cached(base, step.key, lambda tree, _: step.apply(tree))
 
@@ -80,6 +82,15 @@ class Stage:
     ) -> Image:
         return store.cached(
             ("step", base and base.digest, key),
-            lambda: layers.derive(base, change),
+            lambda: _derive(base, change),
             refresh=self._options.refresh,
         )
+
+
+def _derive(base: Image | None, change: Callable[[FileTree, Path], None]) -> Image:
+    """`change` gets the base's files, and a folder for the data of those that it adds."""
+    if base and len(base.layers) >= MAX_LAYERS:
+        base = store.with_at_most(MAX_LAYERS // 2, base)
+    with Draft() as draft:
+        change(tree := draft.start_from(base), draft.staging.path)
+        return draft.commit(tree)

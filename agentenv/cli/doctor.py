@@ -18,10 +18,10 @@ from agentenv.backends.firecracker.host import (
     find_kernel,
     require_kvm,
 )
-from agentenv.backends.host_kernel import read_setting, require_system_calls
+from agentenv._host_kernel import read_setting, require_system_calls
 from agentenv.backends.namespace import cgroups
-from agentenv.backends.namespace.diagnosis import Host
-from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.userns.diagnosis import Host
+from agentenv.userns.ids import choose_id_map
 from agentenv.cli.flags import add_json_flag
 from agentenv.engine.local import DESCRIPTORS_PER_ENV
 from agentenv.errors import host_errors

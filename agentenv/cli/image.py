@@ -9,8 +9,8 @@ from typing import Any
 
 import agentenv
 from agentenv import config
-from agentenv.backends.namespace.ids import choose_id_map
-from agentenv.backends.namespace.tree import remove_guest_files
+from agentenv.userns.ids import choose_id_map
+from agentenv.userns.files import remove_guest_files
 from agentenv.builder.options import BuildOptions
 from agentenv.cli.flags import add_json_flag, add_network_flags, allowed_domains
 from agentenv.cli.terminal import printable

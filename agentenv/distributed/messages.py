@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import Info, StepResult
 from agentenv.errors import AgentEnvError
-from agentenv.images.image import Settings
+from agentenv.images.image import Image
 from agentenv.tasks.task import Task
 
 

@@ -2,19 +2,14 @@
 
 import fcntl
 import json
-import os
-from pathlib import Path
 
-from agentenv._storage import cache_directory, write_whole
+from agentenv._storage import write_whole
 from agentenv._text_files import read_table, read_text
 from agentenv.errors import ArgumentError
+from agentenv.images.catalog import aliases_file
 from agentenv.images.registry import Reference
 
 _MAX_HOPS = 16
-
-
-def aliases_file() -> Path:
-    return Path(os.environ.get("AGENTENV_ALIASES") or cache_directory() / "aliases.toml").absolute()
 
 
 def read_aliases() -> dict[str, str]:

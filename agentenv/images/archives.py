@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import hashlib
+import itertools
 import lzma
 import os
 import posixpath
@@ -10,19 +11,20 @@ import stat
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import zstandard
 
-from agentenv._filetree import MAX_DEPTH, Extent, FileTree, Node
+from agentenv._filetree import MAX_DEPTH, MAX_ENTRIES, Extent, FileTree, Node, zeros
 from agentenv.errors import ImageError
 from agentenv.images.progress import byte_bar
 
 MAX_BYTES = 64 << 30
 
+_CHUNK = 1 << 20
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _KINDS = {
     tarfile.DIRTYPE: stat.S_IFDIR,
@@ -31,7 +33,7 @@ _KINDS = {
     tarfile.REGTYPE: stat.S_IFREG,
 }
 _TYPES = {kind: tar_type for tar_type, kind in _KINDS.items()}
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(
         file, read_across_frames=True
@@ -39,7 +41,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     b"BZh": bz2.open,
 }
-_DAMAGE = (
+DAMAGE = (
     EOFError,
     gzip.BadGzipFile,
     lzma.LZMAError,
@@ -53,7 +55,7 @@ _DAMAGE = (
 def reading(what: object) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise ImageError(f"{what} is damaged, or no tar archive: {error}") from error
 
 
@@ -74,67 +76,169 @@ def spill(
     return Path(file.name), digest.hexdigest()
 
 
-def decompressed(path: Path) -> Iterator[bytes]:
-    """A file's bytes, whichever way it is compressed. Its name and media type may be wrong."""
-    with path.open("rb") as file:
-        start = file.peek(8)
-        opener = next((o for magic, o in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-        stream = opener(file) if opener else file
-        while chunk := stream.read(1 << 20):
+class _Stream:
+    """Chunks as a file that seeks only forward."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._buffer, self._position = iter(chunks), memoryview(b""), 0
+        self.last_read = b""
+
+    def peek(self, size: int) -> bytes:
+        while len(self._buffer) < size and (chunk := next(self._chunks, None)) is not None:
+            self._buffer = memoryview(bytes(self._buffer) + chunk if self._buffer else chunk)
+        return bytes(self._buffer[:size])
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= 16 * _CHUNK:
+            raise tarfile.ReadError("a header is larger than 16 MiB")
+        self.last_read = self.peek(size)
+        self._buffer = self._buffer[size:]
+        self._position += len(self.last_read)
+        return self.last_read
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> bool:
+        """Returns whether the stream reaches that far."""
+        while self._position < position and self.read(min(position - self._position, _CHUNK)):
+            continue
+        is_within, self._position = self._position == position, position
+        return is_within
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(_CHUNK):
             yield chunk
+
+
+def decompressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Whichever way they are compressed. A file's name and media type may be wrong."""
+    start = (stream := _Stream(chunks)).peek(8)
+    opener = next((o for magic, o in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+    plain = opener(stream) if opener else stream
+    while chunk := plain.read(_CHUNK):
+        yield chunk
 
 
 def plain_tar(path: Path, staging: Path) -> Path:
     with path.open("rb") as file:
         if not file.read(8).startswith(tuple(_DECOMPRESSORS)):
             return path
-    return spill(decompressed(path), staging, f"Unpacking {path.name}")[0]
+    return spill(decompressed(file_chunks(path)), staging, f"Unpacking {path.name}")[0]
 
 
-def add_tar(tree: FileTree, path: Path, *, is_layer: bool = False) -> None:
-    """Add an uncompressed archive, which must outlive the tree. Device nodes are left out."""
-    with tarfile.open(path, "r:") as archive:
-        entries = [(posixpath.normpath(f"/{e.name.lstrip('/')}"), e) for e in archive]
-        archive.fileobj.seek(archive.offset)
-        if any(archive.fileobj.read(tarfile.BLOCKSIZE)):  # tarfile takes a bad header for the end.
-            raise tarfile.ReadError(f"bad header at byte {archive.offset}")
-    if sum(entry.size for _, entry in entries) > MAX_BYTES:
-        raise ImageError(f"The archive holds more than {MAX_BYTES >> 30} GiB")
+class Member(NamedTuple):
+    """An archive's entry. With no node, it is a hard link to `link`, or else a device."""
+
+    path: str
+    node: Node | None
+    link: str | None = None
+
+
+KeepContent = Callable[[tarfile.TarInfo, Iterator[bytes]], list[Extent]]
+
+
+def read_members(chunks: Iterable[bytes], keep: KeepContent) -> list[Member]:
+    """Read an uncompressed archive in one pass. `keep` says where a file's content then lies."""
+    members: list[Member] = []
+    stream: Any = _Stream(chunks)
+    if not stream.peek(1):
+        return members
+    archive: Any = tarfile.TarFile(fileobj=stream)
+    size = 0
+    for entry in iter(archive.next, None) if archive.firstmember else ():
+        archive.members.clear()
+        if (size := size + entry.size) > MAX_BYTES or len(members) == MAX_ENTRIES:
+            raise ImageError(
+                f"The archive holds more than {MAX_BYTES >> 30} GiB, or {MAX_ENTRIES:,} files"
+            )
+        members.append(member := _member(entry))
+        if member.node and entry.isreg() and entry.size:
+            member.node.content = keep(entry, _content(stream, entry))
+        # The last file may lack its padding, but nothing more.
+        stored = sum(length for _, length in _extents(entry)) if entry.isreg() else 0
+        if not stream.seek(entry.offset_data + stored):
+            raise EOFError(f"it ends within {entry.name!r:.200}")
+        stream.seek(archive.offset)
+    if any(stream.last_read):  # tarfile takes a bad header for the end.
+        raise tarfile.ReadError(f"bad header at byte {archive.offset}")
+    return members
+
+
+def _member(entry: tarfile.TarInfo) -> Member:
+    path = posixpath.normpath(f"/{entry.name.lstrip('/')}")
+    if not entry.isreg() and entry.type not in _KINDS:
+        return Member(path, None, entry.linkname if entry.islnk() else None)
+    permissions = 0o777 if entry.issym() else entry.mode & 0o7777
+    node = Node(_KINDS.get(entry.type, stat.S_IFREG) | permissions, entry.uid, entry.gid)
+    node.mtime, node.target = int(entry.mtime), entry.linkname if entry.issym() else ""
+    node.size = entry.size if entry.isreg() else 0
+    return Member(path, node)
+
+
+def _extents(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """The start and length of each part of a file that is no hole."""
+    sparse: Any = entry.sparse
+    return [(start, length) for start, length in sparse or [(0, entry.size)] if length]
+
+
+def _content(stream: _Stream, entry: tarfile.TarInfo) -> Iterator[bytes]:
+    end = 0
+    for start, length in _extents(entry):
+        if not end <= start <= entry.size - length:
+            raise tarfile.ReadError(f"bad map of holes for {entry.name!r:.200}")
+        yield from zeros(start - end)
+        yield from (stream.read(min(_CHUNK, length - at)) for at in range(0, length, _CHUNK))
+        end = start + length
+    yield from zeros(entry.size - end)
+
+
+def add_members(tree: FileTree, members: list[Member], *, is_layer: bool = False) -> None:
+    """As an extraction would. Device nodes are left out."""
     if is_layer:  # Whiteouts hide only what lower layers hold, so they go first.
-        entries = [item for item in entries if not _apply_whiteout(tree, item[0])]
+        paths = {member.path for member in members}
+        members = [each for each in members if not _apply_whiteout(tree, each.path, paths)]
 
-    for name, entry in entries:
-        if entry.islnk():
-            if not (node := tree.get(entry.linkname, follow=False)) or node.is_directory:
-                raise ImageError(f"{name!r} is a hard link to {entry.linkname!r}, which is no file")
-            tree.put(name, node)
-        elif entry.isreg() or entry.type in _KINDS:
-            tree.put(name, _node_of(entry, path))
+    devices = set()
+    for path, node, link in members:
+        if link is not None and not (node := tree.get(link, follow=False)):
+            target = tree.resolve(link)[0]
+            is_device = target in devices or target.startswith("/dev/")
+        else:
+            is_device = not node
+        if is_device:
+            devices.add(tree.resolve(path)[0])
+            tree.remove(path)
+        elif node and (link is None or not node.is_directory):
+            tree.put(path, node)
+        else:
+            raise ImageError(f"{path!r} is a hard link to {link!r}, which is no file")
 
 
-def _apply_whiteout(tree: FileTree, path: str) -> bool:
+def _apply_whiteout(tree: FileTree, path: str, layers_paths: set[str]) -> bool:
     parent, name = posixpath.split(path)
-    if name.startswith(_WHITEOUT) and (directory := tree.get(parent)):
+    if not name.startswith(_WHITEOUT):
+        return False
+    # A symlink that this layer replaces leads nowhere.
+    above = layers_paths.intersection(map(str, PurePosixPath(path).parents))
+    is_replaced = any((n := tree.get(each, follow=False)) and n.is_symlink for each in above)
+    if not is_replaced and (directory := tree.get(parent)):
         if name == _OPAQUE:
             directory.children.clear()
         directory.children.pop(name.removeprefix(_WHITEOUT), None)
-    return name.startswith(_WHITEOUT)
-
-
-def _node_of(entry: tarfile.TarInfo, archive: Path) -> Node:
-    mode = _KINDS.get(entry.type, stat.S_IFREG) | entry.mode & 0o7777
-    node = Node(mode, entry.uid, entry.gid, int(entry.mtime), target=entry.linkname)
-    if entry.isreg():
-        node.size, node.content, offset = entry.size, [], entry.offset_data
-        sparse: Any = entry.sparse
-        for start, length in sparse or [(0, entry.size)]:
-            node.content += [Extent(start, length, archive, offset)] if length else []
-            offset += length
-    return node
+    return True
 
 
 def read_tar(path: Path) -> FileTree:
-    add_tar(tree := FileTree(), path)
+    """Of an uncompressed archive, which must outlive the tree."""
+
+    def in_place(entry: tarfile.TarInfo, _: Iterator[bytes]) -> list[Extent]:
+        offsets = itertools.accumulate((n for _, n in _extents(entry)), initial=entry.offset_data)
+        return [Extent(*part, path, at) for part, at in zip(_extents(entry), offsets, strict=False)]
+
+    add_members(tree := FileTree(), read_members(file_chunks(path), in_place))
     return tree
 
 

@@ -13,6 +13,7 @@ from agentenv.errors import HostError, ImageError
 from agentenv.images import store
 from agentenv.images.archives import read_tar
 from agentenv.images.image import Image, Settings
+from agentenv.images.staging import Staging
 
 _WORD = re.compile(r"[a-z0-9][a-z0-9+.-]*")
 
@@ -100,9 +101,9 @@ def bootstrap(suite: str, packages: Sequence[str] = (), *, refresh: bool = False
             raise ImageError(f"{word!r:.80} is no name of a suite or a package")
 
     def make() -> Image:
-        with store.staging_directory() as place:
-            _run(suite, packages, place / "root.tar")
-            tree = read_tar(place / "root.tar")
+        with Staging() as staging:
+            _run(suite, packages, archive := staging.path / "root.tar")
+            tree = read_tar(archive)
             # Both are copies of the host's. Each machine writes its own name.
             tree.remove("/etc/resolv.conf")
             tree.put("/etc/hostname", Node.file(b""))

@@ -6,6 +6,7 @@ import tarfile
 import urllib.request
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from contextlib import suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from http.client import HTTPResponse
@@ -17,6 +18,7 @@ from agentenv._storage import OwnedDirectory, build_once, cache_directory, publi
 from agentenv.errors import HostError, host_errors
 from agentenv.images import transfers
 from agentenv.images.connections import Client
+from agentenv.images.kernel import FEATURES_FILE, release_of
 from agentenv.images.kernel_sources import convert, default_sources
 from agentenv.images.recipe import read_recipe
 
@@ -132,6 +134,21 @@ def install_kernel(sources: Sequence[Path] = ()) -> Path:
             convert(sources, draft := work.path / "kernel", work.path)
             sync_to_disk(draft)
             publish(draft, folder)
+        elif installed_kernel().exists() and not (folder / FEATURES_FILE).exists():
+            with suppress(HostError):  # Offline, the old one still serves.
+                _renew_stock_kernel(work.path)
         else:
             build_once(folder, lambda to: convert(default_sources(work.path), to, work.path))
     return installed_kernel()
+
+
+def _renew_stock_kernel(work: Path) -> None:
+    """The first release installed fewer modules. A kernel of another flavour is the user's own."""
+
+    def flavour(kernel: Path) -> str:
+        return re.sub(r".*\d-", "", release_of(kernel))
+
+    convert(default_sources(work), draft := work / "kernel", work)
+    if flavour(draft / "vmlinux") == flavour(installed_kernel()):
+        sync_to_disk(draft)
+        publish(draft, installed_kernel().parent)

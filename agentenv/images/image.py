@@ -1,16 +1,14 @@
-"""An image is a tar archive that records owners. Each backend derives its own form from it."""
+"""An image is a list of layers, and the settings that it runs with."""
 
 import dataclasses
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from agentenv._storage import build_once, cache_directory, file_stamp, fingerprint
+from agentenv._storage import file_stamp, fingerprint
 from agentenv.errors import ArgumentError
-from agentenv.images import squashfs
-
-# The folder's name is the version of the cache's layout.
-CACHE = "images-1"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,24 +36,30 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Image:
-    """A root file system in the cache, with its settings."""
+    """Only a description: its layers stay in the cache for no longer than a `Lease` holds them."""
 
     digest: str  # of its files
-    source: Path = dataclasses.field(compare=False)
+    layers: tuple[str, ...] = ()  # their digests, from the lowest up
     settings: Settings = Settings()
-    is_disk: bool = False  # a user's own file system image, which only Firecracker can use
+    # In place of layers, a file system image, which only Firecracker can use.
+    disk: Path | None = dataclasses.field(default=None, compare=False)
+    # Gets it anew once it has been evicted. A build may then give other layers.
+    make_again: Callable[[], "Image"] | None = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
 
-    def derived(self, name: str) -> Path:
-        """Where a form of this image belongs in the cache."""
-        return cache_directory(CACHE, "files", self.digest) / name
+    @classmethod
+    def of(cls, layers: Iterable[str], settings: Settings) -> Self:
+        layers = tuple(layers)
+        return cls(hashlib.sha256(" ".join(layers).encode()).hexdigest(), layers, settings)
 
-    def disk(self) -> Path:
-        if self.is_disk:
-            return self.source
-        return build_once(self.derived("squashfs"), lambda to: squashfs.convert(self.source, to))
+    @property
+    def id(self) -> str:
+        description = {"files": self.digest, "settings": dataclasses.asdict(self.settings)}
+        return "sha256:" + hashlib.sha256(json.dumps(description).encode()).hexdigest()
 
 
 def disk_image(path: Path) -> Image:
     if not path.is_file():
         raise ArgumentError(f"rootfs {path} is not a file")
-    return Image(fingerprint(file_stamp(path), path.stat().st_mtime_ns), path, is_disk=True)
+    return Image(fingerprint(file_stamp(path), path.stat().st_mtime_ns), disk=path)

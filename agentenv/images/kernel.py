@@ -1,13 +1,16 @@
 """Turns a stock kernel into what Firecracker boots: an ELF image and an initramfs."""
 
+import functools
 import lzma
 import re
 import stat
 import struct
 import zlib
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from agentenv._storage import file_stamp
 from agentenv.errors import HostError
 from agentenv.images.recipe import read_recipe
 
@@ -15,6 +18,16 @@ _ELF = b"\x7fELF"
 _LZ4_LEGACY = b"\x02\x21\x4c\x18"
 _LZ4_BLOCK = 8 << 20
 _OLDEST = (5, 10)
+
+# Beside an installed kernel, so that no start need search it.
+FEATURES_FILE = "agentenv-features"
+
+# The module of each, and a text that is in the kernel itself only if that is built in.
+_FEATURES = {
+    "erofs": ("erofs", b"erofs_inode\0"),
+    "pmem": ("virtio_pmem", b"virtio-pmem\0"),
+    "balloon": ("virtio_balloon", b"virtio_balloon\0"),
+}
 
 
 def _lz4_blocks(data: bytes) -> Iterator[bytes]:
@@ -67,7 +80,7 @@ def _module_name(path: str | Path) -> str:
     return Path(path).name.split(".")[0].replace("-", "_")
 
 
-def read_modules(*folders: Path) -> dict[str, bytes]:
+def read_modules(*folders: Path, with_pmem: bool = True) -> dict[str, bytes]:
     """The recipe's modules under the folders, each after those that it depends on."""
     files = {_module_name(path): path for folder in folders for path in folder.rglob("*.ko*")}
     ordered: dict[str, bytes] = {}
@@ -82,7 +95,8 @@ def read_modules(*folders: Path) -> dict[str, bytes]:
         ordered[name] = module
 
     recipe = read_recipe("kernel")
-    for name in recipe["optional_modules"] + recipe["modules"]:
+    pmem = recipe["pmem_modules"] if with_pmem else []
+    for name in recipe["optional_modules"] + recipe["modules"] + pmem:
         add(name)
     return ordered
 
@@ -102,6 +116,28 @@ def modules_for(kernel: Path) -> Path:
     return (
         kernel.parent if kernel.with_name("modules.dep").exists() else kernel.with_name("modules")
     )
+
+
+def features_of(kernel: Path) -> frozenset[str]:
+    """Those of "erofs", "pmem" and "balloon" that it has, as modules or built in."""
+    with suppress(FileNotFoundError):
+        return frozenset(kernel.with_name(FEATURES_FILE).read_text().split())
+    return _features_of(file_stamp(kernel), modules_for(kernel))
+
+
+@functools.cache
+def _features_of(stamp: tuple[str, int, int], modules: Path) -> frozenset[str]:
+    names = {_module_name(path) for path in modules.rglob("*.ko*")}
+    found = {feature for feature, (module, _) in _FEATURES.items() if module in names}
+    if len(found) < len(_FEATURES):
+        code = read_vmlinux(Path(stamp[0]))
+        found |= {feature for feature, (_, text) in _FEATURES.items() if text in code}
+    return frozenset(found)
+
+
+def release_of(kernel: Path) -> str:
+    banner = re.search(rb"Linux version (\d\S+)", read_vmlinux(kernel))
+    return banner[1].decode(errors="replace") if banner else ""
 
 
 def write_initramfs(target: Path, agent: Path, modules: dict[str, bytes]) -> None:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from agentenv._storage import OwnedDirectory
 from agentenv.errors import HostError, ImageError
 from agentenv.images.archives import plain_tar, read_tar, reading
-from agentenv.images.kernel import missing_modules, modules_for, read_modules, read_vmlinux
+from agentenv.images.kernel import FEATURES_FILE, features_of, missing_modules, modules_for, read_modules, read_vmlinux
 from agentenv.images.recipe import read_recipe
 
 _KERNEL_PACKAGE = re.compile(r"^ *Depends: (linux-(?:image|modules|binary)-\d\S+)$", re.MULTILINE)
@@ -72,6 +72,7 @@ def convert(sources: Sequence[Path], target: Path, work: Path) -> None:
         )
     for name, module in modules.items():
         (target / "modules" / f"{name}.ko").write_bytes(module)
+    (target / FEATURES_FILE).write_text(" ".join(sorted(features_of(target / "vmlinux"))))
 
 
 def _unpack(package: Path, folder: Path) -> Path:

@@ -1,30 +1,44 @@
 """Turns OCI and Docker images into ours, wherever their blobs come from."""
 
+import collections
+import dataclasses
 import hashlib
 import json
 import platform
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 from agentenv._filetree import FileTree, Node
+from agentenv._threads import Future, in_daemon_thread
 from agentenv.errors import ImageError
 from agentenv.images import store
-from agentenv.images.archives import add_tar, decompressed, reading, spill
+from agentenv.images.archives import DAMAGE, Member, add_members, decompressed, reading
+from agentenv.images.draft import Draft
 from agentenv.images.image import Image, Settings
+from agentenv.images.progress import byte_bar
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 MAX_JSON_BYTES = 8 << 20
 MAX_LAYERS = 256
+LAYERS_AT_ONCE = 3  # of one image
 
 Descriptor = Mapping[str, Any]
-Fetch = Callable[[Descriptor], Path]  # gives a blob, checked against its digest
+Fetch = Callable[[Descriptor], Generator[bytes, None, None]]  # gives a blob, unchecked
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 _MAX_INDEX_DEPTH = 4
 _NAME_KEY = "org.opencontainers.image.ref.name"
+
+
+class _Blob(NamedTuple):
+    """A layer's archive, of which nothing is fetched until it is read."""
+
+    chunks: Generator[bytes, None, None]
+    size: int | None
 
 
 def split_digest(digest: str) -> tuple[str, str]:
@@ -35,15 +49,19 @@ def split_digest(digest: str) -> tuple[str, str]:
     return algorithm, value
 
 
-def check_blob(path: Path, descriptor: Descriptor) -> Path:
-    digest, size = descriptor["digest"], path.stat().st_size
+def checked(chunks: Iterable[bytes], descriptor: Descriptor) -> Iterator[bytes]:
+    """The same chunks, and then an error if they are not the blob's."""
+    digest, size = descriptor["digest"], 0
     algorithm, expected = split_digest(digest)
+    hashed = hashlib.new(algorithm)
+    for chunk in chunks:
+        hashed.update(chunk)
+        size += len(chunk)
+        yield chunk
     if size < descriptor.get("size", size):
         raise ImageError(f"The blob {digest} is cut short: {size} bytes of {descriptor['size']}")
-    with path.open("rb") as file:
-        if (actual := hashlib.file_digest(file, algorithm).hexdigest()) != expected:
-            raise ImageError(f"The blob {digest} was altered: its content has the digest {actual}")
-    return path
+    if (actual := hashed.hexdigest()) != expected:
+        raise ImageError(f"The blob {digest} was altered: its content has the digest {actual}")
 
 
 @contextmanager
@@ -55,10 +73,12 @@ def well_formed(what: object) -> Iterator[None]:
         raise ImageError(f"{what} is malformed: {type(error).__name__}: {error}") from error
 
 
-def _load(path: Path) -> Any:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ImageError(f"A manifest or configuration is larger than {MAX_JSON_BYTES >> 20} MiB")
-    return json.loads(path.read_bytes())
+def _load(chunks: Iterable[bytes]) -> Any:
+    data = bytearray()
+    for chunk in chunks:
+        if len(data := data + chunk) > MAX_JSON_BYTES:
+            raise ImageError(f"A manifest or configuration is over {MAX_JSON_BYTES >> 20} MiB")
+    return json.loads(data)
 
 
 def choose_manifest(manifests: Sequence[Descriptor]) -> Descriptor:
@@ -73,38 +93,84 @@ def choose_manifest(manifests: Sequence[Descriptor]) -> Descriptor:
     raise ImageError(f"This host needs linux/{ARCHITECTURE}, and the image offers {offered}")
 
 
-def from_manifest(manifest: Any, fetch: Fetch, place: Path) -> Image:
+def from_manifest(manifest: Any, fetch: Fetch) -> Image:
     """`manifest` may be an index."""
+
+    def read(descriptor: Descriptor) -> Generator[bytes, None, None]:
+        with closing(fetch(descriptor)) as chunks:
+            yield from checked(chunks, descriptor)
+
     for _ in range(_MAX_INDEX_DEPTH):
         if "manifests" in manifest:
-            manifest = _load(fetch(choose_manifest(manifest["manifests"])))
+            manifest = _load(read(choose_manifest(manifest["manifests"])))
     if manifest.get("schemaVersion") == 1:
         raise ImageError("The image has Docker's obsolete schema 1")
-    configuration = _load(fetch(manifest["config"]))
-    return _flatten(configuration, len(manifest["layers"]), map(fetch, manifest["layers"]), place)
+    blobs = [_Blob(read(descriptor), descriptor.get("size")) for descriptor in manifest["layers"]]
+    return _assemble(_load(read(manifest["config"])), blobs)
 
 
-def _flatten(configuration: Any, count: int, layers: Iterator[Path], place: Path) -> Image:
+def _assemble(configuration: Any, blobs: Sequence[_Blob]) -> Image:
+    """Each stack of layers from the lowest up is cached as a step, so only the rest is read."""
     built_for = (
         f"{configuration.get('os') or 'linux'}/{configuration.get('architecture') or ARCHITECTURE}"
     )
     if built_for != f"linux/{ARCHITECTURE}":
         raise ImageError(f"This host needs linux/{ARCHITECTURE}, and the image is for {built_for}")
     diff_ids = configuration["rootfs"]["diff_ids"] or []
-    if not len(diff_ids) == count <= MAX_LAYERS:
+    if not len(diff_ids) == len(blobs) <= MAX_LAYERS:
         raise ImageError(
-            f"The image has {count} layers and {len(diff_ids)} digests; {MAX_LAYERS} at most"
+            f"The image has {len(blobs)} layers and {len(diff_ids)} digests; {MAX_LAYERS} at most"
         )
+    settings, is_given_up = _settings(configuration.get("config") or {}), threading.Event()
+    stacks: list[Future[Image]] = []
 
-    tree = FileTree()
-    for number, (layer, diff_id) in enumerate(zip(layers, diff_ids, strict=True), start=1):
-        with reading(f"Layer {number}"):
-            plain, sha256 = spill(decompressed(layer), place, f"Unpacking layer {number}/{count}")
-            if diff_id != f"sha256:{sha256}":
-                check_blob(plain, {"digest": diff_id})
-            if plain.stat().st_size:
-                add_tar(tree, plain, is_layer=True)
-    return store.add(tree, _settings(configuration.get("config") or {}))
+    def add_layer(number: int) -> Image:
+        with Draft() as draft:
+            members = _read_layer(draft, blobs[number], diff_ids[number], number, is_given_up)
+            base = stacks[number - 1].result() if number else None
+            add_members(tree := draft.start_from(base), members, is_layer=True)
+            return draft.commit(tree)
+
+    try:
+        for number in range(len(blobs)):
+            if number >= LAYERS_AT_ONCE:
+                stacks[number - LAYERS_AT_ONCE].result()
+            key = ("layers", diff_ids[: number + 1])
+            stacks.append(in_daemon_thread(store.cached, key, partial(add_layer, number)))
+        images = [stack.result() for stack in stacks]
+    finally:
+        is_given_up.set()
+        for stack in stacks:
+            stack.wait()
+    return dataclasses.replace(images[-1] if images else store.empty(), settings=settings)
+
+
+def _read_layer(
+    draft: Draft, blob: _Blob, diff_id: str, number: int, is_given_up: threading.Event
+) -> list[Member]:
+    def watched() -> Iterator[bytes]:
+        with byte_bar(f"Layer {number + 1}", blob.size) as bar, closing(blob.chunks):
+            for chunk in blob.chunks:
+                if is_given_up.is_set():
+                    raise ImageError("Another layer has failed")
+                bar.update(len(chunk))
+                yield chunk
+
+    with closing(watched()) as stored, reading(f"Layer {number + 1}"):
+        plain = checked(decompressed(stored), {"digest": diff_id})
+        try:
+            members = draft.read_archive(plain)
+            _drain(plain)
+        except DAMAGE:
+            _drain(stored)  # A wrong digest says more.
+            raise
+        _drain(stored)
+    return members
+
+
+def _drain(chunks: Iterator[bytes]) -> None:
+    """They are checked at their end."""
+    collections.deque(chunks, maxlen=0)
 
 
 def _settings(table: Any) -> Settings:
@@ -130,25 +196,23 @@ def is_packaged(root: Node) -> bool:
     return "oci-layout" in names or ("manifest.json" in names and not names & {"bin", "usr"})
 
 
-def from_package(files: FileTree, tag: str, place: Path) -> Image:
-    def extract(name: str) -> Path:
+def from_package(files: FileTree, tag: str) -> Image:
+    def read(name: str) -> Generator[bytes, None, None]:
         if not (node := files.get(name)) or not node.is_file:
             raise ImageError(f"The image lacks its file {name!r:.100}")
-        return spill(node.chunks(), place, "Reading the image")[0]
+        yield from node.chunks()
 
-    def fetch(descriptor: Descriptor) -> Path:
-        return check_blob(
-            extract("/".join(["blobs", *split_digest(descriptor["digest"])])), descriptor
-        )
+    def fetch(descriptor: Descriptor) -> Generator[bytes, None, None]:
+        return read("/".join(["blobs", *split_digest(descriptor["digest"])]))
 
     if files.get("manifest.json"):
-        saved = _load(extract("manifest.json"))
+        saved = _load(read("manifest.json"))
         image = _choose_tag([(each.get("RepoTags") or [""], each) for each in saved], tag)[0]
-        layers = image["Layers"]
-        return _flatten(_load(extract(image["Config"])), len(layers), map(extract, layers), place)
-    index = _load(extract("index.json"))["manifests"]
+        blobs = [_Blob(read(name), None) for name in image["Layers"]]
+        return _assemble(_load(read(image["Config"])), blobs)
+    index = _load(read("index.json"))["manifests"]
     tagged = [([(each.get("annotations") or {}).get(_NAME_KEY, "")], each) for each in index]
-    return from_manifest({"manifests": _choose_tag(tagged, tag)}, fetch, place)
+    return from_manifest({"manifests": _choose_tag(tagged, tag)}, fetch)
 
 
 def _choose_tag(images: list[tuple[list[str], Any]], tag: str) -> list[Any]:

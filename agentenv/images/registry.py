@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
 
 from agentenv.errors import ImageError
-from agentenv.images import challenges, oci, store, transfers
-from agentenv.images.archives import spill
+from agentenv.images import challenges, oci, transfers
 from agentenv.images.connections import (
     CertificateError,
     Client,
@@ -208,19 +207,3 @@ class Session:
                     f"`agentenv image alias {self._reference} IMAGE`."
                 )
             raise ImageError(message) from error.failures[-1]
-
-
-def pull(reference: Reference) -> Image:
-    session = Session(reference)
-
-    def fetch(descriptor: oci.Descriptor) -> Path:
-        digest = descriptor["digest"]
-        kept = store.folder("blobs") / oci.split_digest(digest)[1]
-        with suppress(FileNotFoundError, ImageError):
-            return oci.check_blob(kept, descriptor)
-        with closing(session.chunks(descriptor)) as chunks:
-            file = spill(chunks, place, f"Pulling {digest[7:19]}", descriptor["size"])[0]
-        return oci.check_blob(file, descriptor).replace(kept)
-
-    with store.staging_directory() as place, oci.well_formed("The registry's answer"):
-        return oci.from_manifest(session.manifest(), fetch, place)

@@ -1,4 +1,4 @@
-"""Images that come from this host: `minimal`, a folder or an archive."""
+"""Images that need no build: `minimal`, a registry's, a folder or an archive."""
 
 import os
 from pathlib import Path
@@ -11,6 +11,8 @@ from agentenv.images import minimal, oci, store
 from agentenv.images.archives import plain_tar, read_host_path, read_tar, reading
 from agentenv.images.image import Image, Settings
 from agentenv.images.recipe import image_recipes
+from agentenv.images.registry import Reference, Session
+from agentenv.images.staging import Staging
 
 
 def as_docker_means_it(name: str) -> str:
@@ -27,6 +29,15 @@ def minimal_image() -> Image:
     return store.cached("minimal", make, stamp=minimal.host_fingerprint(), label="minimal")
 
 
+def pull(reference: Reference, *, refresh: bool) -> Image:
+    def make() -> Image:
+        with oci.well_formed("The registry's answer"):
+            session = Session(reference)
+            return oci.from_manifest(session.manifest(), session.chunks)
+
+    return store.cached(tuple(reference), make, label=str(reference), refresh=refresh)
+
+
 def import_path(path: Path, tag: str, *, refresh: bool) -> Image:
     """A root file system or a packaged image, of which `tag` picks one."""
     # A folder of ours was not unpacked by root, so its owners mean nothing.
@@ -35,18 +46,14 @@ def import_path(path: Path, tag: str, *, refresh: bool) -> Image:
     stamp = fingerprint([(name, *_stamp(os.lstat(name))) for name in files], _stamp(path.stat()))
 
     def make() -> Image:
-        with store.staging_directory() as place, reading(path), oci.well_formed(path):
-            tree = FileTree()
-            if root.is_directory:
-                tree.root = root
-            else:
-                tree = read_tar(plain_tar(path, place))
+        with Staging() as staging, reading(path), oci.well_formed(path):
+            tree = FileTree(root) if root.is_directory else read_tar(plain_tar(path, staging.path))
             if oci.is_packaged(tree.root):
-                return oci.from_package(tree, tag, place)
+                return oci.from_package(tree, tag)
             return store.add(tree, Settings())
 
     label = f"{path}#{tag}".removesuffix("#")
-    return store.cached(label, make, stamp=stamp, label=label, refresh=refresh)
+    return store.cached(label, make, stamp=stamp, label=label, origin=path, refresh=refresh)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Writes a tar archive as an uncompressed SquashFS 4.0 image.
+"""Writes a tree as an uncompressed SquashFS 4.0 image, for a guest kernel that lacks EROFS.
 
 SquashFS is the one read-only file system in Debian's, Ubuntu's and Firecracker's kernels alike.
 Writing it here needs no tool on the host and no privilege to keep owners. Without compression,
@@ -8,12 +8,13 @@ every table's position is plain arithmetic and the guest spends nothing on readi
 import dataclasses
 import itertools
 import os
-import shutil
+import stat
 import struct
-import tarfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import BinaryIO
+
+from agentenv._filetree import FileTree, Node
 
 _BLOCK_LOG = 17
 _BLOCK = 1 << _BLOCK_LOG
@@ -26,11 +27,12 @@ _SUPERBLOCK = struct.Struct("<4s4I6H8Q")
 # An inode's kind in a directory listing. The large forms of the first two are 7 higher.
 _DIRECTORY, _FILE, _SYMLINK, _FIFO = 1, 2, 3, 6
 _LARGE = 7
+_KINDS = {stat.S_IFDIR: _DIRECTORY, stat.S_IFREG: _FILE, stat.S_IFLNK: _SYMLINK, stat.S_IFIFO: _FIFO}
 
 
 @dataclasses.dataclass(eq=False)
 class _Node:
-    entry: tarfile.TarInfo
+    entry: Node
     kind: int
     data_start: int = 0
     links: int = 1
@@ -39,42 +41,16 @@ class _Node:
     position: int = -1  # in the inode table, once written
 
 
-def _implied_directory() -> _Node:
-    entry = tarfile.TarInfo()
-    entry.mode = 0o755
-    return _Node(entry, _DIRECTORY)
-
-
-def _lookup(root: _Node, parts: tuple[str, ...]) -> _Node:
-    for part in parts:
-        root = root.children.setdefault(os.fsencode(part), _implied_directory())
-    return root
-
-
-def _parts(name: str) -> tuple[str, ...]:
-    return PurePosixPath(os.path.normpath("/" + name)).parts[1:]
-
-
-def _copy_files(archive: tarfile.TarFile, image: BinaryIO) -> _Node:
-    """Write the files' contents, and return the tree. Device nodes are left out."""
-    root = _implied_directory()
-    for entry in archive:
-        parts = _parts(entry.name)
-        if entry.isdir():
-            _lookup(root, parts).entry = entry
-            continue
-        if entry.islnk():
-            node = _lookup(root, _parts(entry.linkname))
-            node.links += 1
-        elif entry.issym() or entry.isfifo():
-            node = _Node(entry, _SYMLINK if entry.issym() else _FIFO)
-        elif content := archive.extractfile(entry):
-            node = _Node(entry, _FILE, image.tell())
-            shutil.copyfileobj(content, image)
-        else:
-            continue
-        _lookup(root, parts[:-1]).children[os.fsencode(parts[-1])] = node
-    return root
+def _copy_files(entry: Node, image: BinaryIO, copied: dict[Node, _Node]) -> _Node:
+    """Write the files' contents, and return the tree."""
+    if node := copied.get(entry):
+        node.links += 1
+        return node
+    copied[entry] = node = _Node(entry, _KINDS[stat.S_IFMT(entry.mode)], image.tell())
+    image.writelines(entry.chunks())
+    for name, child in sorted(entry.children.items()):
+        node.children[os.fsencode(name)] = _copy_files(child, image, copied)
+    return node
 
 
 def _locate(position: int) -> tuple[int, int]:
@@ -115,16 +91,17 @@ class _Tables:
             fields = (node.data_start, entry.size, 0, node.links, _NONE_32, 0, _NONE_32, *sizes)
             body = struct.pack(f"<3Q{4 + len(sizes)}I", *fields)
         elif kind == _SYMLINK:
-            target = os.fsencode(entry.linkname)
+            target = os.fsencode(entry.target)
             body = struct.pack("<2I", node.links, len(target)) + target
         else:
             body = struct.pack("<I", node.links)
 
         kind += _LARGE if kind in (_DIRECTORY, _FILE) else 0
         owner, group = (self.ids.setdefault(id_, len(self.ids)) for id_ in (entry.uid, entry.gid))
-        mtime = min(max(int(entry.mtime), 0), _NONE_32)
+        mtime = min(max(entry.mtime, 0), _NONE_32)
+        permissions = stat.S_IMODE(entry.mode)
         node.position = len(self.inodes)
-        self.inodes += struct.pack("<4H2I", kind, entry.mode, owner, group, mtime, node.number)
+        self.inodes += struct.pack("<4H2I", kind, permissions, owner, group, mtime, node.number)
         self.inodes += body
 
     def _add_listing(self, directory: _Node) -> int:
@@ -151,10 +128,10 @@ def _write_table(image: BinaryIO, table: bytes | bytearray) -> list[int]:
     return starts
 
 
-def convert(source: Path, target: Path) -> None:
-    with tarfile.open(source) as archive, target.open("wb") as image:
+def write(tree: FileTree, target: Path) -> None:
+    with target.open("wb") as image:
         image.seek(_SUPERBLOCK.size)
-        root = _copy_files(archive, image)
+        root = _copy_files(tree.root, image, {})
         tables = _Tables(root)
         inodes = _write_table(image, tables.inodes)[0]
         listings = _write_table(image, tables.listings)[0]

@@ -1,133 +1,161 @@
-"""The content-addressed cache of images.
+"""Finds images in the cache, or in another that it can copy from, and makes those that it lacks.
 
-files/DIGEST/    image.tar, and the forms that backends derive from it
-images/ID.json   settings, and the digest of the files
-sources/KEY.json which image a reference, a path or a build step last gave
-blobs/DIGEST     layers as a registry sent them
+Every function but `hold` and `release` works within `leasing`, whose lease then holds the result.
 """
 
 import contextvars
 import dataclasses
-import fcntl
 import functools
-import hashlib
-import json
 import logging
 import os
-import shutil
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from agentenv._filetree import FileTree, Node
-from agentenv._mounts import mount_of
-from agentenv._storage import OwnedDirectory, cache_directory, fingerprint, write_whole
-from agentenv._workers import is_cancelled
-from agentenv.errors import ImageError, UsageError
-from agentenv.images.archives import spill, tar_chunks
-from agentenv.images.image import CACHE, Image, Settings
+from agentenv._filetree import FileTree
+from agentenv._storage import fingerprint
+from agentenv._workers import stop_if_cancelled
+from agentenv.errors import AgentEnvError, ImageError, host_errors
+from agentenv.images import catalog, eviction, layer
+from agentenv.images.archives import add_members, file_chunks, reading
+from agentenv.images.cache import Lease, current_lease, exclusive, layer_folder, leasing
+from agentenv.images.catalog import Catalog, Source
+from agentenv.images.draft import Draft
+from agentenv.images.image import Image, Settings
 
 MAX_AT_ONCE = 4  # pulls and builds, in one process
+
+# A build step's layers are often an image's own, so this many at the top are never merged.
+_UNMERGED_LAYERS = 2
+
+# Images that a trainer has sent to this process, by their ids. It sends them again if need be.
+received: dict[str, Image] = {}
 
 _has_turn = contextvars.ContextVar("has_turn", default=False)
 logger = logging.getLogger("agentenv.images")
 
-_HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
+
+def _holds(lease: Lease, image: Image) -> bool:
+    is_known = bool(image.layers or image.disk)  # or else it has yet to be converted
+    return is_known and all(lease.hold(layer_folder(digest)) for digest in image.layers)
 
 
-class Listing(NamedTuple):
-    """One line of `agentenv image list`."""
-
-    id: str
-    source: str
-    size: int
-
-
-def folder(name: str) -> Path:
-    return cache_directory(CACHE, name)
-
-
-@contextmanager
-def staging_directory() -> Iterator[Path]:
-    """A place for what is not yet whole. While there is one, nothing is pruned."""
-    with _locked(folder("files"), fcntl.LOCK_SH), OwnedDirectory(folder("files")) as directory:
-        yield directory.path
+def hold(image: Image, lease: Lease) -> Image:
+    """The image, or what stands for it if it had to be made again."""
+    if _holds(lease, image):
+        return image
+    if not image.make_again:
+        raise ImageError(f"The image {image.id[:19]} has been removed from the cache")
+    # With a lease of its own, as its build steps need not be held for long.
+    with host_errors("get the image again"), closing(Lease()) as own, leasing(own):
+        return hold(dataclasses.replace(image.make_again(), settings=image.settings), lease)
 
 
-@contextmanager
-def _locked(directory: Path, how: int) -> Iterator[None]:
-    fd = os.open(directory, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, how)
-        yield
-    finally:
-        os.close(fd)
-
-
-def hold(image: Image, until: ExitStack) -> None:
-    """Keep an image from being pruned."""
-    until.enter_context(_locked(image.derived(""), fcntl.LOCK_SH))
-
-
-def _description(image: Image) -> str:
-    return json.dumps({"files": image.digest, "settings": dataclasses.asdict(image.settings)})
-
-
-def id_of(image: Image) -> str:
-    return "sha256:" + hashlib.sha256(_description(image).encode()).hexdigest()
-
-
-def archive_of(digest: str) -> Path:
-    return cache_directory(CACHE, "files", digest) / "image.tar"
+def release(lease: Lease) -> None:
+    """Close it, and evict what only that kept over the limit."""
+    lease.close()
+    with suppress(OSError, AgentEnvError):  # The next who needs the cache is told.
+        eviction.trim()
 
 
 def add(tree: FileTree, settings: Settings) -> Image:
-    # Docker supplies this file when a container starts, so images lack it.
-    hosts, etc = tree.get("/etc/hosts"), tree.get("/etc")
-    if etc and etc.is_directory and not (hosts and hosts.size):
-        tree.put("/etc/hosts", Node.file(_HOSTS))
-    with staging_directory() as place:
-        draft, digest = spill(tar_chunks(tree), place, "Storing the image")
-        image = Image(digest, archive_of(digest), settings)
-        if not image.source.exists():
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.rename(image.source)
+    """An image of one layer."""
+    with Draft() as draft:
+        return draft.commit(tree, settings)
+
+
+def empty() -> Image:
+    return add(FileTree(), Settings())
+
+
+def import_archive(archive: Path, sha256: str) -> Image:
+    """The files of an image as the first release stored it."""
+    with exclusive(fingerprint(key := ("archive", sha256))):
+        if image := recall(key):
+            return image
+        with Draft() as draft, reading(archive):
+            members = draft.read_archive(file_chunks(archive))
+            add_members(tree := draft.start_from(None), members)
+            return remember(key, draft.commit(tree))
+
+
+def receive_layer(digest: str, chunks: Iterable[bytes]) -> None:
+    """`chunks` are read, and checked, only if the cache lacks it."""
+    with exclusive(digest):
+        if not current_lease().hold(layer_folder(digest)):
+            layer.receive(digest, chunks)
+
+
+def _copy_from(other: Catalog, image: Image) -> Image:
+    """It keeps its id."""
+    for digest in image.layers:
+        receive_layer(digest, layer.whole_file(other.root / "layers" / digest))
+    if not image.layers:
+        converted = import_archive(other.archive_of(image), image.digest)
+        image = dataclasses.replace(image, layers=converted.layers)
+    with eviction.usage():
+        catalog.write_image(image)
     return image
 
 
-def with_id(image_id: str) -> Image | None:
-    """The image whose id starts like this, if there is just one."""
-    found = list(folder("images").glob(image_id.removeprefix("sha256:") + "*.json"))
-    if len(found) != 1 or not (description := _read(found[0])):
-        return None
-    source = folder("files") / description["files"] / "image.tar"
-    image = Image(description["files"], source, Settings.from_json(description["settings"]))
-    return image if source.exists() else None
+def _own(image_id: str) -> Image | None:
+    image = catalog.own().image(image_id)
+    return image if image and _holds(current_lease(), image) else None
 
 
-def _read(path: Path) -> Any:
-    with suppress(FileNotFoundError, ValueError):
-        return json.loads(path.read_bytes())
+def _find(image_id: str, others: list[Catalog]) -> Image | None:
+    if image := _own(image_id):
+        return image
+    theirs = ((other, other.image(image_id)) for other in others)
+    return next((_copy_from(other, image) for other, image in theirs if image), None)
 
 
-def _note_of(key: object) -> Path:
-    return folder("sources") / f"{fingerprint(key)}.json"
+def with_id(image_id: str, *, is_tagged: bool) -> Image | None:
+    """The image whose id starts like this, if there is just one. An id cannot make it again, so
+    unless a tag or another cache keeps it, it is from now on never evicted."""
+    if (image := received.get(image_id)) and _holds(current_lease(), image):
+        return image
+    if image := _find(image_id, [catalog.first_releases(), *catalog.shared()]):
+        if any(other.image(image_id) for other in catalog.shared()):
+            return image
+        catalog.keep_tags() if is_tagged else catalog.keep(image)
+    return image
 
 
 def recall(key: object, stamp: object = None) -> Image | None:
-    note = _read(_note_of(key))
-    return with_id(note["id"]) if note and note["stamp"] == fingerprint(stamp) else None
+    """The image that `key` last gave, unless its stamp has changed."""
+    own, first = catalog.own(), catalog.first_releases()
+    for where in (own, first, *catalog.shared()):
+        if not (source := where.source(key)) or source.stamp != fingerprint(stamp):
+            continue
+        if image := _find(source.id, [where]):
+            if where == first and source.label:  # That release promised to keep it.
+                catalog.keep(image)
+            if where != own:
+                _record(key, image, source._replace(origin=None))
+            return image
+    return None
 
 
-def remember(key: object, image: Image, *, stamp: object = None, label: str = "") -> Image:
-    """With no label, the image is only a step on the way to another."""
-    write_whole(folder("images") / f"{id_of(image)[7:]}.json", _description(image))
-    note = {"id": id_of(image), "stamp": fingerprint(stamp), "label": label}
-    write_whole(_note_of(key), json.dumps(note))
+def remember(
+    key: object, image: Image, *, stamp: object = None, label: str = "", origin: Path | None = None
+) -> Image:
+    """With no `label`, it is only a step. Once its `origin` changes, it cannot be made again."""
+    stamped = (str(origin), origin.stat().st_mtime_ns) if origin else None
+    _record(key, image, Source(image.id, fingerprint(stamp), label, stamped))
     return image
+
+
+def _record(key: object, image: Image, source: Source) -> None:
+    if catalog.own().source(key) == source and catalog.own().image(image.id) == image:
+        return
+    with eviction.usage():
+        catalog.write_image(image)
+        catalog.write_source(key, source)
+    first = catalog.first_releases()
+    if (replaced := first.source(key)) and replaced.id != image.id and source.label:
+        first.source_file(key).unlink(missing_ok=True)  # or an eviction would bring that back
 
 
 @contextmanager
@@ -137,8 +165,7 @@ def _in_turn() -> Iterator[None]:
         yield
         return
     with _turns(os.getpid()):
-        if is_cancelled():
-            raise UsageError("The env that wanted this image is closed")
+        stop_if_cancelled()
         token = _has_turn.set(True)
         try:
             yield
@@ -157,55 +184,43 @@ def cached(
     *,
     stamp: object = None,
     label: str = "",
+    origin: Path | None = None,
     refresh: bool = False,
 ) -> Image:
-    """The image that `key` last gave, unless its stamp has changed. One process makes it."""
+    """What `recall` gives. If that is nothing, one process makes it."""
     if not refresh and (image := recall(key, stamp)):
         return image
-    with _in_turn(), staging_directory(), _note_of(key).with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _in_turn(), exclusive(fingerprint(key)):
         if not refresh and (image := recall(key, stamp)):
             return image
         if label not in ("", "minimal"):
             logger.info("Getting the image %r into the cache. This can take minutes.", label)
-        return remember(key, make(), stamp=stamp, label=label)
+        return remember(key, make(), stamp=stamp, label=label, origin=origin)
 
 
-def listings() -> list[Listing]:
-    notes = filter(None, map(_read, folder("sources").glob("*.json")))
-    found = [(note, with_id(note["id"])) for note in notes if note["label"]]
-    rows = {
-        Listing(n["id"], n["label"], image.source.stat().st_size) for n, image in found if image
-    }
-    return sorted(rows, key=lambda row: row.source)
+def with_at_most(count: int, image: Image) -> Image:
+    """The same files in no more layers. The smallest neighbours are merged, which images of one
+    base then share."""
+    if len(image.layers) <= count:
+        return image
+    runs = [(layer.size_of(digest), [digest]) for digest in image.layers]
+    while len(runs) > count:
+        pairs = range(len(runs) - _UNMERGED_LAYERS - 1)
+        at = min(pairs, key=lambda at: runs[at][0] + runs[at + 1][0])
+        runs[at : at + 2] = [(runs[at][0] + runs[at + 1][0], runs[at][1] + runs[at + 1][1])]
+
+    below: list[str] = []
+    layers = []
+    for _, run in runs:
+        layers.append(_merged(tuple(below), tuple(run)) if len(run) > 1 else run[0])
+        below += run
+    return dataclasses.replace(image, layers=tuple(layers))
 
 
-def prune(keep: Collection[str], remove_tree: Callable[[Path], None]) -> list[str]:
-    """Delete all but the images with these ids and those in use. Returns the deleted digests."""
-    if (mount := mount_of(folder("files"))).may_be_shared:
-        raise ImageError(
-            f"The cache is on {mount.kind}, where we cannot tell which images other hosts are "
-            f"using. Once no job runs, delete {folder('files').parent} instead."
-        )
-    removed = []
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_locked(folder("files"), fcntl.LOCK_EX | fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise ImageError("An image is being built: prune once that has ended") from None
-        kept = {image.digest for image in map(with_id, keep) if image}
-        bin_ = stack.enter_context(OwnedDirectory(folder("files"), remove_tree)).path
-        for files in folder("files").iterdir():
-            if files.name not in kept and not files.name.startswith(OwnedDirectory.PREFIX):
-                with suppress(BlockingIOError), _locked(files, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    files.rename(bin_ / files.name)  # at once, so that no half of it is ever used
-                    removed.append(files.name)
-
-        shutil.rmtree(folder("blobs"))
-        for path in folder("images").glob("*.json"):
-            if not with_id(path.stem):
-                path.unlink()
-        for path in folder("sources").glob("*.*"):
-            if not ((note := _read(path)) and with_id(note["id"])):
-                path.unlink()
-    return removed
+def _merged(below: tuple[str, ...], run: tuple[str, ...]) -> str:
+    """It takes no turn, since the image counts as ready."""
+    with exclusive(fingerprint(key := ("merged", below, run))):
+        if not (image := recall(key)):
+            with Draft() as draft:
+                image = remember(key, Image.of([draft.merge(below, run)], Settings()))
+    return image.layers[0]

@@ -27,6 +27,10 @@ class IdleMachines:
         machines = self._expiries.get(spec)
         return machines.popitem()[0] if machines else None
 
+    def expire(self, spec: MachineSpec) -> None:
+        for machine in self._expiries.pop(spec, ()):
+            self._destroy(machine)
+
     def clear(self) -> None:
         """Forget them all."""
         self._expiries.clear()

@@ -75,7 +75,11 @@ class Provisioner:
             launcher = await self._launchers.acquire(spec)
             if self._kept.get(spec):
                 self._launchers.release(spec)
-            for evicted, _ in self._kept.put(spec, launcher):
+            self._kept.pop(spec)
+            # Their images cannot be evicted for as long as they, or their idle machines, stay.
+            dropped = self._kept.clear() if launcher.is_cache_full else []
+            for evicted, _ in dropped + self._kept.put(spec, launcher):
+                self._idle.expire(evicted)
                 self._launchers.release(evicted)
         return launcher
 
@@ -99,7 +103,8 @@ class Provisioner:
         state = spec.snapshot
         if spec.prepare:
             snapshots, clean = self.jobs.scheduler.service(SnapshotCache), spec.clean
-            state = (await snapshots.get(clean, lambda: self._prepare(clean), self.jobs)).state
+            key = clean, (await self.launcher_for(spec.machine)).image  # if it was built anew
+            state = (await snapshots.get(key, lambda: self._prepare(clean), self.jobs)).state
         if machine := self._idle.take(spec.machine):
             try:
                 machine_metrics.add(machine)

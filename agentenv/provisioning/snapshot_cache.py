@@ -18,7 +18,7 @@ from agentenv._lru import LruCache
 from agentenv._scheduler import JobGroup, in_thread
 from agentenv._single_flight import SingleFlight
 from agentenv._storage import OwnedDirectory, cache_directory, copy_sparse, file_stamp, path_of
-from agentenv.backends.base import State
+from agentenv.backends.base import IMAGE_FILE, State
 from agentenv.backends.usage import available_memory
 from agentenv.errors import SnapshotError
 
@@ -39,14 +39,14 @@ class StartState(NamedTuple):
     @property
     def size(self) -> int:
         files = self.state.files.items() if self.state else ()
-        blocks = sum(os.fstat(file.fileno()).st_blocks for name, file in files if name != "image")
+        blocks = sum(os.fstat(file.fileno()).st_blocks for name, file in files if name != IMAGE_FILE)
         return 512 * blocks + len(self.frame) + (self.state.shared_bytes if self.state else 0)
 
 
 class _Spilled(NamedTuple):
     folder: Path
     size: int
-    image: tuple[str, int, int]  # It stays in the image cache, so it is known by its stamp.
+    image: tuple[str, int, int] | None  # A whole disk stays where it is, known by its stamp.
     facts: Mapping[str, Any]
     outputs: Mapping[str, Reply]
 
@@ -56,18 +56,20 @@ class _Spilled(NamedTuple):
         folder.mkdir()
         (folder / "frame").write_bytes(start.frame)
         state = start.state.standalone()
-        for name in state.files.keys() - {"image"}:
+        for name in state.files.keys() - {IMAGE_FILE}:
             with (folder / name).open("wb", buffering=0) as copy:
                 copy_sparse(state.files[name], copy)
-        image = file_stamp(path_of(start.state.files["image"]).readlink())
+        disk = start.state.files.get(IMAGE_FILE)
+        image = file_stamp(path_of(disk).readlink()) if disk else None
         return cls(folder, start.size, image, start.state.facts, start.outputs)
 
     def read(self) -> StartState | None:
         """Nothing, if its files or its image have gone."""
         with suppress(FileNotFoundError), ExitStack() as undo:
             paths = {path.name: path for path in self.folder.iterdir()}
-            paths["image"] = Path(self.image[0])
-            if file_stamp(paths["image"]) == self.image:
+            if self.image:
+                paths[IMAGE_FILE] = Path(self.image[0])
+            if not self.image or file_stamp(paths[IMAGE_FILE]) == self.image:
                 frame = paths.pop("frame", self.folder / "frame").read_bytes()
                 files = {name: undo.enter_context(path.open("rb")) for name, path in paths.items()}
                 undo.pop_all()

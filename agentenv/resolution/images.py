@@ -1,6 +1,7 @@
 """Turns what a user calls an image into one in the cache."""
 
 import dataclasses
+import functools
 import os
 import re
 from pathlib import Path
@@ -12,10 +13,11 @@ from agentenv.errors import ArgumentError, ImageError, host_errors
 from agentenv.images import store
 from agentenv.images.aliases import follow_aliases
 from agentenv.images.bootstrap import bootstrap
+from agentenv.images.cache import leasing
 from agentenv.images.image import Image
 from agentenv.images.recipe import image_recipes
-from agentenv.images.registry import Reference, pull
-from agentenv.images.sources import import_path, minimal_image
+from agentenv.images.registry import Reference
+from agentenv.images.sources import import_path, minimal_image, pull
 
 DOCKERFILE_NAMES = ("Dockerfile", "Containerfile")
 
@@ -26,13 +28,17 @@ def find_image(name: str, options: BuildOptions) -> Image:
     """This pulls or builds it, if the cache lacks it. Raises `ImageError`."""
     source = follow_aliases(name)
     try:
-        with host_errors(f"get the image {name}"):
-            return _find(source, options)
+        with host_errors(f"get the image {name}"), leasing():
+            image = _find(source, options, is_alias=source != name)
     except ImageError as error:
         raise ImageError(f"Image {name}: {error}") from error.__cause__
+    if config.is_image_path(name) and source == name:  # The current directory may change.
+        name = os.path.abspath(os.path.expanduser(name))
+    again = functools.partial(find_image, name, dataclasses.replace(options, refresh=False))
+    return dataclasses.replace(image, make_again=again)
 
 
-def _find(source: str, options: BuildOptions) -> Image:
+def _find(source: str, options: BuildOptions, *, is_alias: bool) -> Image:
     recipe = source.removeprefix("agentenv/")
     if recipe == "minimal":
         return minimal_image()
@@ -43,15 +49,13 @@ def _find(source: str, options: BuildOptions) -> Image:
     if source.partition(":")[0] == "debootstrap":
         return bootstrap(source.partition(":")[2], refresh=options.refresh)
     if _ID.fullmatch(source):
-        if image := store.with_id(source):
+        if image := store.with_id(source, is_tagged=is_alias):
             return image
         raise ImageError(f"the cache holds no image with the id {source}")
     if not (reference := Reference.parse(source)):
         raise ArgumentError(f"The image {source!r:.100} is neither a reference nor a path")
     try:
-        return store.cached(
-            tuple(reference), lambda: pull(reference), label=str(reference), refresh=options.refresh
-        )
+        return pull(reference, refresh=options.refresh)
     except ImageError as error:
         raise ImageError(f"{error}{_hint(source)}") from error.__cause__
 

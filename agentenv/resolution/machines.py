@@ -6,7 +6,7 @@ import warnings
 from agentenv._storage import build_once, cache_directory
 from agentenv.backends.base import MachineSpec
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
-from agentenv.backends.firecracker.template import template_key
+from agentenv.backends.firecracker.template import machine_key
 from agentenv.backends.namespace.quotas import unenforced_quotas
 from agentenv.builder.options import BuildOptions
 from agentenv.config import BACKENDS, VmConfig, one_of
@@ -89,7 +89,7 @@ def firecracker_error(*, retry: bool = False) -> str | None:
         require_kvm()
         spec = resolve(VmConfig(backend="firecracker"))
         with host_errors("try Firecracker"):
-            key = template_key(spec, find_firecracker(), find_kernel(None))
+            key = machine_key(spec, find_firecracker(), find_kernel(None))
             note = cache_directory("verdicts") / key
             if retry:
                 note.unlink(missing_ok=True)

@@ -18,7 +18,7 @@ from agentenv.network.rules import Domains, Rules
 from agentenv.provisioning.future import MachineFuture
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import Provisioner
-from agentenv.sandbox.snapshot import Snapshot, contents_of
+from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 from agentenv.sandbox.source import find_source
 
 Processes = Literal["keep", "drop"]
@@ -172,7 +172,7 @@ class Sandbox:
         """
         state = self._machine.capture(drop_processes=drops_processes(processes))
         with host_errors("take a snapshot"):
-            return Snapshot(self._spec.machine, state.standalone())
+            return snapshot_of(self._machine, state.standalone())
 
     def fork(self, count: int = 1, *, processes: Processes = "keep") -> list[Self]:
         """Make independent copies from one snapshot. Their `reset` returns to this moment."""
@@ -180,7 +180,7 @@ class Sandbox:
         machine, drops = self._machine, drops_processes(processes)
         job = self._future.use(lambda _: machine.capture_for_forks(drops))
         try:
-            snapshot = Snapshot(self._spec.machine, job.result())
+            snapshot = snapshot_of(machine, job.result())
         finally:  # After an interrupt too, since the job has the channel until it ends.
             job.wait()
         spec = LaunchSpec(*contents_of(snapshot), self._spec.network)

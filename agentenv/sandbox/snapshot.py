@@ -5,24 +5,31 @@ import hashlib
 import json
 import os
 import platform
+import re
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from agentenv._storage import OwnedDirectory, copy_sparse, path_of, publish, sha256_of, sync_to_disk
-from agentenv.backends.base import MachineSpec, State
+from agentenv.backends.base import IMAGE_FILE, Machine, MachineSpec, State
 from agentenv.config import StrPath, VmConfig, as_path
 from agentenv.errors import SnapshotError, host_errors
+from agentenv.images import store
+from agentenv.images.archives import file_chunks
+from agentenv.images.cache import Lease, layer_folder
+from agentenv.images.erofs import DIGEST_LENGTH
 from agentenv.images.image import Image, Settings
+from agentenv.images.layer import whole_file
 
-FORMAT = 1
+FORMAT = 2  # In 1, the image is always one file: a tar archive, or Firecracker's disk.
 
 _MANIFEST = "snapshot.json"
 _MAX_MANIFEST_BYTES = 1 << 20
 _SETTINGS = ("backend", "vcpus", "mem_size_mib", "disk_mib", "max_processes", "frame_shape")
 _DISK = "scratch"
-_FILES = {"firecracker": {"image", "memory", "vmstate"}, "namespace": {"image", "changes", "shell"}}
+_FILES = {"firecracker": {"memory", "vmstate"}, "namespace": {"changes", "shell"}}
+_LAYER = re.compile(f"layer-([0-9a-f]{{{DIGEST_LENGTH}}})")
 
 
 class Snapshot:
@@ -33,9 +40,13 @@ class Snapshot:
     """
 
     def __init__(self, spec: MachineSpec, state: State) -> None:
-        image = dataclasses.replace(spec.image, source=path_of(state.files["image"]))
-        self._spec = dataclasses.replace(spec, image=image)
-        self._state = state
+        if disk := state.files.get(IMAGE_FILE):
+            image = Image(spec.image.digest, (), spec.image.settings, path_of(disk))
+            spec = dataclasses.replace(spec, image=image)
+        self._spec, self._state = spec, state
+        self._lease = Lease()
+        for digest in spec.image.layers:
+            self._lease.hold(layer_folder(digest))
 
     @property
     def backend(self) -> str:
@@ -61,11 +72,16 @@ class Snapshot:
         for name, file in self._state.files.items():
             with (folder / name).open("wb", buffering=0) as copy:
                 copy_sparse(file, copy)
+        image = store.hold(self._spec.image, self._lease)
+        for digest in set(image.layers):
+            with (folder / f"layer-{digest}").open("wb") as saved:
+                saved.writelines(whole_file(layer_folder(digest)))
         content = {
             **{name: getattr(self._spec, name) for name in _SETTINGS},
             "image": dataclasses.asdict(self._spec.image.settings),
+            "layers": image.layers,
             "facts": self._state.facts,
-            "files": {name: sha256_of(folder / name) for name in self._state.files},
+            "files": {path.name: sha256_of(path) for path in sorted(folder.iterdir())},
         }
         manifest = {"format": FORMAT, "sha256": _digest(content), "content": content}
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
@@ -78,7 +94,11 @@ class Snapshot:
         try:
             with ExitStack() as undo:
                 content = _read_manifest(folder / _MANIFEST)
+                layers = [f"layer-{digest}" for digest in content.get("layers", ())]
+                if not all(map(_LAYER.fullmatch, layers)):
+                    raise ValueError("it names a layer by no digest")
                 names = _FILES[content["backend"]] | (content["files"].keys() & {_DISK})
+                names |= set(layers or [IMAGE_FILE])
                 files = {name: undo.enter_context((folder / name).open("rb")) for name in names}
                 for name, file in files.items():
                     if sha256_of(path_of(file)) != content["files"][name]:
@@ -103,14 +123,37 @@ class Snapshot:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        image = Image(
-            content["files"]["image"],
-            Path(),
-            image_settings,
-            is_disk=config.backend == "firecracker",
-        )
+        image = _image_in(files, content, image_settings)
         settings = {name: getattr(config, name) for name in _SETTINGS}
         return cls(MachineSpec(image=image, **settings), State(files, content["facts"]))
+
+
+def _image_in(files: dict[str, BinaryIO], content: Any, settings: Settings) -> Image:
+    """It takes its own out of `files`, and enters the cache when a machine first needs it."""
+    if layers := content.get("layers"):
+        saved = State({digest: files.pop(f"layer-{digest}") for digest in set(layers)}, {})
+        image = Image.of(layers, settings)
+
+        def import_layers() -> Image:
+            for digest, file in saved.files.items():
+                store.receive_layer(digest, file_chunks(path_of(file)))
+            return image
+
+        return dataclasses.replace(image, make_again=import_layers)
+
+    digest = content["files"][IMAGE_FILE]
+    if content["backend"] == "firecracker":
+        return Image(digest, (), settings)
+    saved = State({IMAGE_FILE: files.pop(IMAGE_FILE)}, {})
+    return Image(
+        digest,
+        settings=settings,
+        make_again=lambda: store.import_archive(path_of(saved.files[IMAGE_FILE]), digest),
+    )
+
+
+def snapshot_of(machine: Machine, state: State) -> Snapshot:
+    return Snapshot(dataclasses.replace(machine.spec, image=machine.image), state)
 
 
 def contents_of(snapshot: Snapshot) -> tuple[MachineSpec, State]:
@@ -124,8 +167,8 @@ def _digest(content: Any) -> str:
 def _read_manifest(path: Path) -> Any:
     with path.open("rb") as file:
         manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
-    if manifest["format"] != FORMAT:
-        raise ValueError(f"it has format {manifest['format']}, and this release reads {FORMAT}")
+    if manifest["format"] not in range(1, FORMAT + 1):
+        raise ValueError(f"it has format {manifest['format']}, and this release reads 1 to {FORMAT}")
     if manifest["sha256"] != _digest(manifest["content"]):
         raise ValueError(f"its {_MANIFEST} was altered")
     return manifest["content"]
@@ -134,5 +177,5 @@ def _read_manifest(path: Path) -> Any:
 def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
-    names = set(os.listdir(path))
-    return not names or (_MANIFEST in names and names <= {_MANIFEST, _DISK}.union(*_FILES.values()))
+    names, known = set(os.listdir(path)), {_MANIFEST, _DISK, IMAGE_FILE}.union(*_FILES.values())
+    return not names or (_MANIFEST in names and all(map(_LAYER.fullmatch, names - known)))

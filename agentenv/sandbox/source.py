@@ -9,7 +9,7 @@ from agentenv.network.rules import Rules
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import temporary_machine
 from agentenv.resolution.machines import resolve
-from agentenv.sandbox.snapshot import Snapshot, contents_of
+from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 
 
 def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = None) -> LaunchSpec:
@@ -42,4 +42,4 @@ def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = No
 
 def _snapshot_clean_machine(spec: MachineSpec) -> Snapshot:
     with temporary_machine(LaunchSpec(spec)) as machine:
-        return Snapshot(spec, machine.capture(drop_processes=False))
+        return snapshot_of(machine, machine.capture(drop_processes=False))

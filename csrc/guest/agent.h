@@ -41,6 +41,9 @@ enum {
 /* A reply leaves at most this long after its request's time-out. The host waits twice as long. */
 enum { REPLY_SLACK_MS = 10000 };
 
+/* A layer can take four: its files and its whiteouts, and those of its donor. */
+enum { MAX_IMAGE_FOLDERS = 128 };
+
 /* What the boot code found or made. A descriptor is -1 where there is none. */
 extern struct machine {
     bool owns_kernel;
@@ -51,6 +54,10 @@ extern struct machine {
     unsigned disk_mib; /* 0 keeps the changes in memory */
     const char *disks; /* the host's folder for namespace machines' changes */
     bool building;     /* the changes will become an image */
+    const char *trees[MAX_IMAGE_FOLDERS]; /* the host's folders with a namespace machine's image */
+    size_t tree_count;
+    unsigned image_folders; /* how many image.c has made */
+    unsigned pmem_layers;   /* how many of a VM's pmem devices hold layers */
     bool lacks_cgroup;
     bool refuses_scripts; /* They would have power over later episodes. */
     bool may_seal;
@@ -130,6 +137,10 @@ int relay_start(void);
 void relay_open(void);
 int relay_hand_over(struct call *call);
 int relay_offer_sockets(struct call *call);
+
+/* image.c */
+int image_attach_trees(int base, const char *const *trees, size_t count);
+int image_attach_devices(const char *paths, size_t length);
 
 /* root.c */
 int root_stage(int host_cpus);

@@ -1,6 +1,7 @@
 /* PID 1 of a Firecracker VM: from the initramfs to listening on vsock. */
 #include <fcntl.h>
 #include <glob.h>
+#include <poll.h>
 #include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -15,6 +16,7 @@
 #include "vsock.h"
 
 enum { VERIFIER_RESERVE = 24 << 20, SOFT_DESCRIPTORS = 4096, HARD_DESCRIPTORS = 524288 };
+enum { PMEM_TIMEOUT_MS = 30000 };
 
 /* A word that a file of the kernel's must hold, and the options that put it there. */
 static const char *const needs[][3] = {
@@ -66,15 +68,20 @@ static int check_kernel(void)
     return 0;
 }
 
-static int mount_image(void)
+/* The kernel adds them in the background, and a template must not leave that to its clones. */
+static int await_pmem_devices(void)
 {
-    static const char *const types[] = {"squashfs", "ext4", "erofs"};
-    mkdir("image", 0755);
-    for (size_t i = 0; i < COUNT(types); i++)
-        if (!mount("/dev/vda", "image", types[i], MS_RDONLY | MS_SILENT, NULL))
-            return 0;
-    errno = 0;
-    return fail("the root image is no squashfs, ext4 or erofs that this kernel can mount");
+    int64_t deadline = now_ms() + PMEM_TIMEOUT_MS;
+    for (unsigned number = 0; number < machine.pmem_layers; number++) {
+        char path[32];
+        snprintf(path, sizeof path, "/dev/pmem%u", number);
+        while (access(path, F_OK)) {
+            if (now_ms() > deadline)
+                return fail("find %s, for which the guest kernel needs CONFIG_VIRTIO_PMEM", path);
+            usleep(1000);
+        }
+    }
+    return 0;
 }
 
 /* The kernel exempts real root from RLIMIT_NPROC, so here the policy's limits are a cgroup. */
@@ -131,7 +138,38 @@ static int leave_root_pid_namespace(void)
         waitpid(agent, NULL, 0);
         _exit(1);
     }
-    return umount2("/proc", MNT_DETACH) ? fail("unmount /proc") : kernel_files_mount_proc("/proc");
+    return 0;
+}
+
+static int enter_image(const struct call *call)
+{
+    if (image_attach_devices(call->payload, call->request.length) ||
+        root_enter(machine.disk_mib ? "/dev/vda" : NULL, NULL, 0))
+        return -1;
+    host_name_publish();
+    return 0;
+}
+
+/* Answers the host until it has said which devices hold the image, and returns that connection.
+ * A template for any image is a snapshot of this wait. As in server.c, the newest connection wins. */
+static int await_image(int listener)
+{
+    struct connection host = {.fd = -1};
+    for (;;) {
+        struct pollfd ready[] = {{listener, POLLIN, 0}, {host.fd, POLLIN, 0}};
+        struct call call;
+        poll(ready, COUNT(ready), -1);
+        if (ready[0].revents || (ready[1].revents && connection_receive(&host, &call))) {
+            close_and_clear(&host.fd);
+            host = (struct connection){.fd = vsock_accept_host(listener), .reads_exactly = true};
+        } else if (ready[1].revents) {
+            bool attaches = call.request.op == WIRE_ATTACH;
+            int result = attaches ? enter_image(&call) : identity_renew(&call);
+            connection_reply(&host, &call, result);
+            if (attaches && !result)
+                return host.fd;
+        }
+    }
 }
 
 int vm_main(void)
@@ -139,17 +177,15 @@ int vm_main(void)
     machine.owns_kernel = true;
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){SOFT_DESCRIPTORS, HARD_DESCRIPTORS});
     if (mount_new("proc", "/proc") || load_modules() || check_kernel() ||
-        mount_new("devtmpfs", "/dev"))
+        mount_new("devtmpfs", "/dev") || await_pmem_devices())
         return -1;
     if (mkdir("/stage", 0755) || chdir("/stage"))
         return fail("create the staging directory");
-    if (mount_image() || create_policy_cgroup() || root_stage(-1) || open_framebuffer())
-        return -1;
-    if (root_enter(machine.disk_mib ? "/dev/vdb" : NULL, NULL, 0) || loopback_raise() ||
+    if (create_policy_cgroup() || root_stage(-1) || open_framebuffer() || loopback_raise() ||
         relay_start() || leave_root_pid_namespace())
         return -1;
     int listener = vsock_listen(WIRE_VSOCK_PORT);
     if (listener < 0 || seccomp_install())
         return -1;
-    return serve(-1, listener);
+    return serve(await_image(listener), listener);
 }

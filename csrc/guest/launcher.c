@@ -2,7 +2,8 @@
  * machines of an image share, and forks a machine's supervisor on request.
  *
  * Forking here and not in the trainer copies neither its page tables nor the host's mounts, and
- * the ids are mapped once. The host starts it in the image's directory. */
+ * the ids are mapped once. The host starts it in the folder of all layers, whose parents a user
+ * namespace may be unable to enter. */
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -44,16 +45,17 @@ static int enter_user_namespace(struct call *call)
 static int stage(void)
 {
     scoped_fd int host_cpus = open("/sys/devices/system", O_PATH | O_CLOEXEC);
+    scoped_fd int layers = open(".", O_PATH | O_CLOEXEC);
     if (mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) ||
         mount("stage", STAGE, "tmpfs", 0, "mode=755"))
         return fail("mount in a user namespace");
     /* Zygotes stay in these, and run the image's code. */
     if (unshare(CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS) || sethostname("agentenv", 8))
         return fail("create namespaces");
-    if (mkdir(STAGE "/image", 0755) || mount(".", STAGE "/image", NULL, MS_BIND, NULL) ||
-        remount_read_only(STAGE "/image") || mkdir(STAGE "/proc", 0755) ||
-        mount("/proc", STAGE "/proc", NULL, MS_BIND | MS_REC, NULL) || chdir(STAGE))
-        return fail("stage the image");
+    if (chdir(STAGE) || mkdir("proc", 0755) || mount("/proc", "proc", NULL, MS_BIND | MS_REC, NULL))
+        return fail("stage /proc");
+    if (image_attach_trees(layers, machine.trees, machine.tree_count))
+        return -1;
     if (machine.disks &&
         (mkdir("disks", 0755) || mount(machine.disks, "disks", NULL, MS_BIND, NULL)))
         return fail("stage the disks");

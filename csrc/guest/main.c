@@ -15,6 +15,11 @@ static bool read_settings(char **arguments)
             machine.disks = *arguments + strlen("disks=");
             continue;
         }
+        if (!strncmp(*arguments, "tree=", strlen("tree=")) &&
+            machine.tree_count < COUNT(machine.trees)) {
+            machine.trees[machine.tree_count++] = *arguments + strlen("tree=");
+            continue;
+        }
         if (sscanf(*arguments, "%31[a-z_]=%llu", name, &value) != 2)
             return false;
         if (!strcmp(name, "vcpus"))
@@ -27,6 +32,8 @@ static bool read_settings(char **arguments)
             machine.disk_mib = (unsigned)value;
         else if (!strcmp(name, "building"))
             machine.building = value;
+        else if (!strcmp(name, "pmem_layers"))
+            machine.pmem_layers = (unsigned)value;
         else if (!strcmp(name, "framebuffer_bytes"))
             machine.framebuffer_bytes = value;
         else if (!strcmp(name, "framebuffer_address"))

@@ -1,6 +1,6 @@
 /* Builds the file tree that a machine lives in. Both backends start in a staging directory:
  *
- *   image/    the read-only root image
+ *   image/    the read-only layers of the root image, from image.c
  *   dev/      devices and our tools, read-only, made once
  *   sys/      what becomes /sys, likewise
  *   layers/   on the namespace backend, earlier machines' changes that lie over the image
@@ -113,12 +113,15 @@ static int attach_layers(const int *layers, size_t count, char *list)
             return fail("mount a layer");
         list += sprintf(list, "%s/upper:", layer_folder(count));
     }
+    for (unsigned number = machine.image_folders; number--;)
+        list += sprintf(list, "image/%u%s", number, number ? ":" : "");
     return 0;
 }
 
 static int mount_overlay(const char *disk, const int *layers, size_t layer_count)
 {
-    char lower[WIRE_MAX_LAYERS * sizeof "layers/99/upper:"] = "";
+    char lower[WIRE_MAX_LAYERS * sizeof "layers/99/upper:" +
+               MAX_IMAGE_FOLDERS * sizeof "image/999:"] = "";
     if (attach_layers(layers, layer_count, lower))
         return -1;
     if (mount_scratch(disk))
@@ -135,7 +138,7 @@ static int mount_overlay(const char *disk, const int *layers, size_t layer_count
     const char *vm_options = machine.building ? "redirect_dir=off" : "redirect_dir=on";
     char options[sizeof lower + 96];
     snprintf(options, sizeof options,
-             "lowerdir=%simage,upperdir=scratch/upper,workdir=scratch/work,%s", lower,
+             "lowerdir=%s,upperdir=scratch/upper,workdir=scratch/work,%s", lower,
              machine.owns_kernel ? vm_options : "userxattr");
     return mount("root", "root", "overlay", 0, options) ? fail("mount the overlay") : 0;
 }

@@ -13,7 +13,7 @@ import agentenv
 from agentenv._mounts import parse_mounts
 from agentenv.backends.firecracker.host import creates_vms_slowly
 from agentenv.backends.namespace import cgroups
-from agentenv.backends.namespace.diagnosis import Host, apparmor_command
+from agentenv.userns.diagnosis import Host, apparmor_command
 from tests.support import AMPLE, run_python, write_files
 
 START = """

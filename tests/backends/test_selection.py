@@ -2,7 +2,7 @@ import pytest
 
 import agentenv
 from agentenv.backends.firecracker.host import check_version
-from agentenv.backends.namespace.ids import granted_range
+from agentenv.userns.ids import granted_range
 from agentenv.images.downloads import installed_kernel
 from agentenv.resolution import machines as selection
 

@@ -17,7 +17,7 @@ if __name__ == "__main__":
 
 from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
-from agentenv.backends import records
+from agentenv import _records
 from agentenv.builder import dockerfile, words
 from agentenv.envs.rest_api.messages import read_response
 from agentenv.errors import ImageError, MachineError
@@ -71,7 +71,7 @@ def proxy_requests(data):
 def guest_records(data):
     tree = FileTree()
     with tempfile.NamedTemporaryFile() as spool, suppress(MachineError, ImageError):
-        records.apply(tree, [data], Path(spool.name))
+        _records.apply(tree, [data], Path(spool.name))
         for path, node in tree.root.walk():
             assert not {"..", "."} & set(path.split("/"))
             assert node.size > 1 << 16 or not node.is_file or len(node.read()) == node.size
@@ -92,7 +92,7 @@ def _some_records():
         ("/a/l", link),
         ("/a/l/x", Node.file(b"")),
     ]
-    return b"".join(records.encode(entries)) + records.record(lib.WIRE_RECORD_REMOVE, "/h", file)
+    return b"".join(_records.encode(entries)) + _records.record(lib.WIRE_RECORD_REMOVE, "/h", file)
 
 
 # Where each fuzzer starts. Whatever one finds is added here.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentenv.backends.namespace import helper
+from agentenv.userns import helper
 
 
 @pytest.fixture(autouse=True)

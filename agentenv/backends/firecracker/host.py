@@ -12,14 +12,14 @@ from pathlib import Path
 
 from agentenv._mounts import Mount
 from agentenv._storage import file_stamp, fingerprint, sha256_of
-from agentenv.backends.host_kernel import linux_version
+from agentenv._host_kernel import linux_version
 from agentenv.errors import HostError
 from agentenv.images.downloads import installed_firecracker, installed_kernel
 
 _OLDEST = (1, 12, 0)
 _BROKEN = (1, 16, 0)
 _FIRST_WITH_TRACK_DIRTY_PAGES = (1, 13, 0)
-_FIRST_WITH_PMEM = (1, 14, 0)
+_FIRST_WITH_PMEM = _FIRST_WITH_FREE_PAGE_REPORTING = (1, 14, 0)
 _FIRST_WITH_LARGE_DIFFS = (1, 14, 2)
 
 
@@ -54,6 +54,10 @@ class Firecracker:
     def takes_diffs_of(self, mem_size_mib: int) -> bool:
         """Older releases corrupt a diff of memory above 3 GiB."""
         return mem_size_mib <= 3072 or self.version >= _FIRST_WITH_LARGE_DIFFS
+
+    @property
+    def reports_free_pages(self) -> bool:
+        return self.version >= _FIRST_WITH_FREE_PAGE_REPORTING
 
     @property
     def shares_memory(self) -> bool:

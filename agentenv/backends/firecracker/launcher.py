@@ -1,42 +1,44 @@
 """Restores Firecracker machines. A process loads one snapshot, so each machine gets a new one."""
 
 import asyncio
+import dataclasses
 import itertools
 import os
 import tempfile
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from agentenv._scheduler import in_thread
-from agentenv._storage import OwnedDirectory, build_once, cache_directory
-from agentenv.backends.base import Launcher, Machine, MachineSpec, State
-from agentenv.backends.firecracker import template
+from agentenv._storage import OwnedDirectory, cache_directory
+from agentenv.backends.base import IMAGE_FILE, Launcher, Machine, MachineSpec, State
+from agentenv.backends.firecracker.devices import MAX_DRIVES, Device
 from agentenv.backends.firecracker.directories import Jail, LinkCache, VmmDirectory
 from agentenv.backends.firecracker.host import (
     find_firecracker,
-    find_kernel,
     require_kvm,
     snapshot_requirements,
 )
 from agentenv.backends.firecracker.machine import FirecrackerMachine
+from agentenv.backends.firecracker.templates import Templates
 from agentenv.backends.firecracker.vmm import Vmm
-from agentenv.backends.profile import Profile
 from agentenv.backends.usage import process_tree
 from agentenv.errors import HostError, SnapshotError, host_errors
-from agentenv.images import store
+from agentenv.images.cache import leasing
+from agentenv.images.layer import disk_of
 
 
 class FirecrackerLauncher(Launcher):
-    """Holds the template of one spec, and a Firecracker process that was started ahead."""
+    """Holds the templates of one spec, and a Firecracker process that was started ahead."""
 
     def __init__(self, spec: MachineSpec) -> None:
         super().__init__(spec)
         require_kvm()
         self._names = map(str, itertools.count())
         self._standby: list[Vmm] = []
-        self._template: State | None = None
-        self._template_lock = threading.Lock()
+        self._templates: Templates | None = None
+        self._disks: dict[tuple[Device, ...], dict[str, Path]] = {}
+        self._lock = threading.Lock()
         with host_errors("start the firecracker backend"), ExitStack() as undo:
             self._firecracker = find_firecracker()
             self._requirements = snapshot_requirements(self._firecracker)
@@ -46,7 +48,9 @@ class FirecrackerLauncher(Launcher):
             parent = cache_directory("jails") if spec.jailer else Path(tempfile.gettempdir())
             self._home = undo.enter_context(OwnedDirectory(parent))
             self._links = LinkCache(self._home.path / "links")
-            store.hold(spec.image, undo)
+            self._blank = self._home.path / "blank"  # for drives that have no layer
+            self._blank.write_bytes(bytes(512))
+            self._hold_image(MAX_DRIVES, undo)
             self._resources = undo.pop_all()
 
     def start_vmm(self, *, no_huge_pages: bool = False) -> Vmm:
@@ -81,26 +85,23 @@ class FirecrackerLauncher(Launcher):
                 await in_thread(lambda: self._standby.append(self._vmm_for_restore()))
 
     def clean_state(self) -> State:
-        with self._template_lock:
-            self._template = self._template or self._open_template()
-            return self._template
+        with self._lock:
+            if not self._templates:
+                spec = dataclasses.replace(self.spec, image=self.image)
+                self._templates = Templates(spec, self._firecracker, self._lease, self.start_vmm)
+        return self._templates.clean_state()
 
-    def _open_template(self) -> State:
-        kernel = find_kernel(self.spec.kernel_image)
-        shared_framebuffer = template.shares_framebuffer(self.spec, self._firecracker)
-
-        def build(target: Path) -> None:
-            with closing(self.start_vmm()) as vmm:
-                template.build_template(target, vmm, self.spec, kernel)
-
-        key = template.template_key(self.spec, self._firecracker, kernel)
-        folder = build_once(self.spec.image.derived(f"template-{key}"), build)
-        paths = {"image": self.spec.image.disk()} | {path.name: path for path in folder.iterdir()}
-        with ExitStack() as undo:
-            files = {name: undo.enter_context(path.open("rb")) for name, path in paths.items()}
-            undo.pop_all()
-        facts = {"requires": self._requirements, "shared_window": shared_framebuffer}
-        return State(files, {**facts, "profile": Profile.of(self.spec.image.settings)})
+    def _disks_for(self, state: State) -> dict[str, Path]:
+        """The file behind each device that serves a layer, or could."""
+        if IMAGE_FILE in state.files:
+            return {}
+        self.check_image(state)
+        devices = tuple(itertools.starmap(Device, state.facts["devices"]))
+        if devices not in self._disks:
+            with leasing(self._lease):
+                disks = zip(devices, map(disk_of, self.image.layers), strict=True)
+                self._disks[devices] = {each.name: each.provide(disk) for each, disk in disks}
+        return dict.fromkeys(state.facts.get("idle_drives", ()), self._blank) | self._disks[devices]
 
     async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
         made: list[Machine] = []
@@ -122,10 +123,12 @@ class FirecrackerLauncher(Launcher):
                     )
             if self.spec.jailer and state.facts["shared_window"]:
                 raise SnapshotError("The snapshot shares its framebuffer, which no jail can")
-            return FirecrackerMachine(self.spec, self._start_pinned_vmm, state)
+            return FirecrackerMachine(self, self._start_pinned_vmm, state, self._disks_for(state))
 
     def close(self) -> None:
-        self._template = None
+        if self._templates:
+            self._templates.close()
+        self._templates = None
         while self._standby:
             self._standby.pop().close()
         self._resources.close()

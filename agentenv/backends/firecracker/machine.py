@@ -1,10 +1,12 @@
 """One microVM. It moves to a new Firecracker process when it is paused and resumed."""
 
+import itertools
 import os
 import platform
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import BinaryIO
 
 from agentenv._core import lib
@@ -12,8 +14,9 @@ from agentenv._core.channel import Channel
 from agentenv._core.jobs import GuestJob
 from agentenv._scheduler import in_thread
 from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
-from agentenv.backends.base import Machine, MachineSpec, State
-from agentenv.backends.client import GuestState
+from agentenv.backends.base import IMAGE_FILE, Launcher, Machine, State
+from agentenv.backends.client import GuestState, Pipeline
+from agentenv.backends.firecracker.devices import Device, guest_paths
 from agentenv.backends.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
 from agentenv.backends.framebuffer import Framebuffer
@@ -25,13 +28,22 @@ from agentenv.network.proxy import Dial
 class FirecrackerMachine(Machine):
     """A microVM, restored from a snapshot. Making one can block."""
 
-    def __init__(self, spec: MachineSpec, start_vmm: Callable[[], Vmm], state: State) -> None:
-        super().__init__(spec)
-        self._start_vmm = start_vmm
+    def __init__(
+        self,
+        launcher: Launcher,
+        start_vmm: Callable[[], Vmm],
+        state: State,
+        disks: Mapping[str, Path],
+    ) -> None:
+        super().__init__(spec := launcher.spec, launcher.image)
+        self._start_vmm, self._disks = start_vmm, disks
+        self._awaits_image = state.facts.get("awaits_image", False)
         self._state = state  # Its process maps this one, so holding it keeps the file from reuse.
         self._base: DiffBase | None = None  # once that process has taken a snapshot
         self._running = ExitStack()
-        self.client.state = GuestState(Profile.from_json(state.facts["profile"]), has_shell=True)
+        if not self._awaits_image:
+            profile = Profile.from_json(state.facts["profile"])
+            self.client.state = GuestState(profile, state.facts.get("has_shell", True))
         if spec.frame_shape:
             self.framebuffer = Framebuffer(spec.frame_shape, shared=state.facts["shared_window"])
         try:
@@ -45,7 +57,9 @@ class FirecrackerMachine(Machine):
         with ExitStack() as undo:
             self._vmm = undo.enter_context(closing(self._start_vmm()))
             self.process = self._vmm.process
-            self._vmm.directory.provide(DISK, path_of(files["image"]))
+            own = {DISK: path_of(files[IMAGE_FILE])} if IMAGE_FILE in files else {}
+            for name, disk in (own or self._disks).items():
+                self._vmm.directory.provide(name, disk)
             if SCRATCH in files:
                 self._scratch = undo.enter_context(self._vmm.directory.new_disk(SCRATCH))
                 copy_sparse(files[SCRATCH], self._scratch)
@@ -57,6 +71,15 @@ class FirecrackerMachine(Machine):
             undo.callback(self._drop_base)
             undo.callback(lambda: self.channel.close())
             self._running = undo.pop_all()
+
+    def pipeline(self) -> Pipeline:
+        pipeline = super().pipeline()
+        if self._awaits_image:
+            devices = list(itertools.starmap(Device, self._state.facts["devices"]))
+            pipeline.attach_image(guest_paths(devices, has_scratch=SCRATCH in self._state.files))
+            pipeline.set_profile(Profile.of(self.spec.image.settings))
+        self._awaits_image = False
+        return pipeline
 
     def _adopt(self, job: GuestJob) -> None:
         self.client.channel = Channel(job.machine[2])
@@ -86,7 +109,8 @@ class FirecrackerMachine(Machine):
             new_file = nameless_file if on_disk else memory_file
             files = {"vmstate": undo.enter_context(new_file("vmstate"))}
             files["memory"] = self._open_memory(undo, on_disk=on_disk)
-            files["image"] = undo.enter_context(path_of(self._state.files["image"]).open("rb"))
+            if image := self._state.files.get(IMAGE_FILE):
+                files[IMAGE_FILE] = undo.enter_context(path_of(image).open("rb"))
 
             self.channel.close()  # A snapshot resets vsock, in the original too.
             try:
@@ -96,7 +120,12 @@ class FirecrackerMachine(Machine):
                 if SCRATCH in self._state.files:
                     files[SCRATCH] = undo.enter_context(nameless_file(SCRATCH))
                     copy_sparse(self._scratch, files[SCRATCH])
-                facts = {"profile": self.client.state.profile, "host_kernel": platform.release()}
+                facts = {
+                    "profile": self.client.state.profile,
+                    "has_shell": self.client.state.has_shell,
+                    "awaits_image": False,
+                    "host_kernel": platform.release(),
+                }
                 state = State(files, {**self._state.facts, **facts})
                 self._drop_base()
                 if self._can_diff and not on_disk:

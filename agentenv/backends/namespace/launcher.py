@@ -1,23 +1,20 @@
 """Forks namespace machines from a helper that has prepared their image."""
 
 import asyncio
-import dataclasses
 from contextlib import ExitStack, closing
-from typing import BinaryIO
 
 from agentenv._scheduler import in_thread
-from agentenv._storage import path_of
 from agentenv.backends.base import Launcher, Machine, MachineSpec, State
 from agentenv.backends.namespace.cgroups import Cgroups
 from agentenv.backends.namespace.disks import Disks, uses_folder
-from agentenv.backends.namespace.helper import Helper
-from agentenv.backends.namespace.ids import choose_id_map
+from agentenv.userns.helper import Helper
+from agentenv.userns.ids import choose_id_map
 from agentenv.backends.namespace.layers import Layer
 from agentenv.backends.namespace.machine import NamespaceMachine
 from agentenv.backends.namespace.supervisor import Supervisor
-from agentenv.backends.namespace.tree import unpacked
+from agentenv.backends.namespace.tree import MAX_LAYERS, trees_of
 from agentenv.errors import host_errors
-from agentenv.images import store
+from agentenv.images.cache import folder, leasing
 
 
 class NamespaceLauncher(Launcher):
@@ -28,16 +25,16 @@ class NamespaceLauncher(Launcher):
         self.has_launched = False  # From then on, a failure is not the host's refusal.
         self._replacing = asyncio.Lock()
         with host_errors("start the namespace backend"), ExitStack() as undo:
-            self.image: BinaryIO = undo.enter_context(spec.image.source.open("rb"))
-            store.hold(spec.image, undo)
+            self._hold_image(MAX_LAYERS, undo)
             self._ids = choose_id_map()
             self.disks = (
                 undo.enter_context(closing(Disks(self._ids))) if uses_folder(spec) else None
             )
             self.cgroups = Cgroups(spec)
             undo.callback(self.cgroups.close)
-            image = dataclasses.replace(spec.image, source=path_of(self.image))
-            self._tree = undo.enter_context(unpacked(image, self._ids))
+            with leasing(self._lease):
+                self._trees = trees_of(self.image.layers, self._ids)
+            self._layers = folder("layers")
             self._helpers = undo.enter_context(ExitStack())
             self._helper = self._start_helper()
             self._resources = undo.pop_all()
@@ -46,7 +43,9 @@ class NamespaceLauncher(Launcher):
         settings = self.spec.agent_settings()
         if self.disks:
             settings.append(f"disks={self.disks.path}")
-        helper = Helper(["launcher", *settings], self._tree, self._ids)
+        for tree in self._trees:
+            settings.append(f"tree={str(tree).removeprefix(f'{self._layers}/')}")
+        helper = Helper(["launcher", *settings], self._layers, self._ids)
         return self._helpers.enter_context(closing(helper))
 
     async def allot(self, state: State | None, runs_scripts: bool) -> Machine:

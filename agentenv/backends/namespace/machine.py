@@ -3,7 +3,7 @@
 import os
 import socket
 from contextlib import ExitStack, nullcontext
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from agentenv._core import lib
 from agentenv._core.channel import Channel
@@ -14,13 +14,14 @@ from agentenv._scheduler import in_thread
 from agentenv.backends.base import Machine, MachineSpec, State
 from agentenv.backends.client import GuestState, Pipeline
 from agentenv.backends.framebuffer import Framebuffer
-from agentenv.backends.namespace.diagnosis import host_refusals
+from agentenv.userns.diagnosis import host_refusals
 from agentenv.backends.namespace.layers import Layer
 from agentenv.backends.namespace.ports import GuestPorts
 from agentenv.backends.namespace.state import Captured, Sharing, capture, layers_of, restore
 from agentenv.backends.namespace.supervisor import Supervisor
 from agentenv.backends.profile import Profile
 from agentenv.errors import host_errors
+from agentenv.images.image import Image
 from agentenv.network.proxy import Dial
 
 # In its supervisor's user namespace, an episode's limit also counts that and the zygote.
@@ -29,9 +30,10 @@ _FEW_PROCESSES = 128
 
 class _Launcher(Protocol):
     spec: MachineSpec
-    image: BinaryIO
+    image: Image
     has_launched: bool
 
+    def check_image(self, state: State | None) -> None: ...
     async def new_supervisor(self) -> Supervisor: ...
     async def keep_layer(self, scratch: int, size: int) -> Layer: ...
 
@@ -42,7 +44,7 @@ class NamespaceMachine(Machine):
     shares_memory = True
 
     def __init__(self, launcher: _Launcher, supervisor: Supervisor) -> None:
-        super().__init__(launcher.spec)
+        super().__init__(launcher.spec, launcher.image)
         self._launcher, self._supervisor = launcher, supervisor
         self._owns_supervisor, self._holds_files = True, not supervisor.is_reusable
         self.process = supervisor.process
@@ -53,6 +55,7 @@ class NamespaceMachine(Machine):
 
     async def assign(self, state: State | None, runs_scripts: bool) -> None:
         """Choose how it will start."""
+        self._launcher.check_image(state)
         has_services = bool(state and state.facts["services"])
         runs_scripts = runs_scripts or has_services or self.spec.max_processes < _FEW_PROCESSES
         may_seal = runs_scripts if self.spec.copy_on_write is None else self.spec.copy_on_write
@@ -114,7 +117,7 @@ class NamespaceMachine(Machine):
 
     def capture(self, drop_processes: bool) -> State:
         with host_errors("take a snapshot"):
-            return capture(self, self._launcher.image, self._layers, drop_processes).state
+            return capture(self, self._layers, drop_processes).state
 
     async def _capture_sharing(self, drop_processes: bool, sharing: Sharing) -> tuple[State, bool]:
         """Also whether its files have become a layer. Then its episode must never run again."""
@@ -122,7 +125,7 @@ class NamespaceMachine(Machine):
             sharing = Sharing.NONE
 
         def capture_here() -> Captured:
-            captured = capture(self, self._launcher.image, self._layers, drop_processes, sharing)
+            captured = capture(self, self._layers, drop_processes, sharing)
             if captured.scratch is not None:  # Here, as a cancellation would lose the result.
                 self._for_launch.callback(os.close, captured.scratch)
             return captured

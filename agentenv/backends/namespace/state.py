@@ -22,7 +22,6 @@ from agentenv.backends.profile import Profile
 from agentenv.errors import MachineError, SnapshotError
 
 _LENGTH = struct.Struct("<I")
-_KEPT_FILES = ("image", "shell")
 
 # A layer costs a process and a new machine. Each file counts as a page at least.
 _WORTH_A_LAYER = 1 << 20
@@ -94,7 +93,7 @@ class LayeredState(State):
                 f"deleted or rewritten, and a snapshot has room for {_room(self._spec) >> 20} MiB"
             )
         with ExitStack() as undo, _packing():
-            files = {name: undo.enter_context(_reopen(self.files[name])) for name in _KEPT_FILES}
+            files = {"shell": undo.enter_context(_reopen(self.files["shell"]))}
             files["changes"] = changes = undo.enter_context(memory_file("changes"))
             for layer in self.layers:
                 layer.pack(self._spec.max_changed_bytes, functools.partial(_append, changes))
@@ -123,7 +122,6 @@ class Captured(NamedTuple):
 
 def capture(
     machine: Machine,
-    image: BinaryIO,
     layers: tuple[Layer, ...],
     drop_processes: bool,
     sharing: Sharing = Sharing.NONE,
@@ -139,7 +137,6 @@ def capture(
     with ExitStack() as undo:
         new_file = nameless_file if outgrows_memory(machine.spec) else memory_file
         files = {name: undo.enter_context(new_file(name)) for name in ("changes", "shell")}
-        files["image"] = undo.enter_context(_reopen(image))
         files["shell"].write(shell)
         with ExitStack() as frozen:
             frozen.callback(client.thaw)
@@ -155,8 +152,9 @@ def capture(
             if scratch is not None:
                 frozen.pop_all()
         undo.pop_all()
-    facts = ("read_only", "profile", "services", "driver")
-    state = LayeredState(files, {name: getattr(client.state, name) for name in facts}, machine.spec)
+    kept = ("read_only", "profile", "services", "driver")
+    facts = {name: getattr(client.state, name) for name in kept}
+    state = LayeredState(files, {**facts, "layers": machine.image.layers}, machine.spec)
     state.layers = layers
     return Captured(state, scratch, size)
 

@@ -13,6 +13,7 @@ from agentenv.errors import MachineError
 _RECORD = struct.Struct("=6Iq")
 _NOBODY = 65534  # stands in for ids that a guest does not have
 _MAX_TIME = (1 << 63) // 10**9 - 1
+_KEPT_KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
 
 
 def record(kind: int, path: str, node: Node, number: int = 0, data: bytes = b"") -> bytes:
@@ -83,7 +84,9 @@ def _add_data(tree: FileTree, path: str, extent: Extent) -> None:
 
 def _change(tree: FileTree, path: str, fields: list[int], number: int, target: str) -> None:
     kind, mode, uid, gid = fields
-    if kind == lib.WIRE_RECORD_REMOVE:
+    if kind == lib.WIRE_RECORD_REMOVE or (
+        kind == lib.WIRE_RECORD_CREATE and stat.S_IFMT(mode) not in _KEPT_KINDS
+    ):
         tree.remove(path)
     elif kind == lib.WIRE_RECORD_CREATE and stat.S_ISREG(mode):
         tree.put(path, Node(mode, uid, gid, size=max(number, 0), content=[]))

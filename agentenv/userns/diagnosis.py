@@ -15,7 +15,7 @@ from typing import Literal, Self
 from agentenv._core import GUEST_AGENT
 from agentenv._core.results import StepFailedError
 from agentenv._mounts import Mount, read_mounts
-from agentenv.backends.host_kernel import linux_version, read_setting
+from agentenv._host_kernel import linux_version, read_setting
 from agentenv.errors import HostError
 
 Place = Literal["host", "docker", "podman", "kubernetes", "slurm"]

@@ -9,8 +9,8 @@ from pathlib import Path
 from agentenv._core import GUEST_AGENT, lib
 from agentenv._core.channel import Channel
 from agentenv._core.process import Process
-from agentenv.backends.namespace.diagnosis import host_refusals
-from agentenv.backends.namespace.ids import IdMap
+from agentenv.userns.diagnosis import host_refusals
+from agentenv.userns.ids import IdMap
 
 # Guests inherit this limit.
 _MAX_DESCRIPTORS = 4096
