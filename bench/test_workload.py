@@ -10,10 +10,10 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 import agentenv
-from agentenv.userns.ids import choose_id_map
 from agentenv.backends.namespace.tree import unpacked
 from agentenv.config import VmConfig
 from agentenv.resolution.machines import resolve
+from agentenv.userns.ids import choose_id_map
 from bench import inputs
 from bench.baselines.repository import RepositoryEnv
 from bench.support import settle

@@ -58,7 +58,7 @@ enum wire_op {
     WIRE_SEAL = 28,  /* After those records. The reply carries the scratch space's mount. */
     WIRE_KEEP =
         29, /* To the launcher, with a channel and that mount: starts the layer's process. */
-    WIRE_MOUNT = 30, /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
+    WIRE_MOUNT = 30,  /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
     WIRE_ATTACH = 31, /* To a VM with no root yet: its layers' NUL-ended devices, lowest first. */
 };
 

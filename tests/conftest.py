@@ -13,8 +13,8 @@ import pytest
 import agentenv
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.backends.namespace.cgroups import find_parents
-from agentenv.userns.ids import choose_id_map
 from agentenv.userns.files import remove_guest_files
+from agentenv.userns.ids import choose_id_map
 from tests.support import AMPLE, EMULATED, Site, descendants, eventually, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36

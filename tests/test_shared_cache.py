@@ -8,8 +8,8 @@ import pytest
 import agentenv
 from agentenv import _mounts, _storage
 from agentenv._storage import OwnedDirectory, build_once
-from agentenv.userns.ids import choose_id_map
 from agentenv.cli import main
+from agentenv.userns.ids import choose_id_map
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import math
 import socket
 import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from agentenv._core import channel, lib
@@ -32,7 +32,6 @@ from agentenv.images.cache import Lease, leasing
 from agentenv.images.image import Image
 from agentenv.network.proxy import Dial, EgressProxy
 from agentenv.network.rules import Rules
-
 
 IMAGE_FILE = "image"
 
@@ -286,7 +285,9 @@ class Launcher(abc.ABC):
     def check_image(self, state: State | None) -> None:
         needed = None if not state or IMAGE_FILE in state.files else state.facts.get("layers")
         if needed and tuple(needed) != self.image.layers:
-            raise SnapshotError("The snapshot's image was evicted, and differs now that it is rebuilt")
+            raise SnapshotError(
+                "The snapshot's image was evicted, and differs now that it is rebuilt"
+            )
 
     def next_cpus(self) -> list[int]:
         """Those of the host that the next machine is pinned to, if any."""

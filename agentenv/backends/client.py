@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from agentenv import _records
 from agentenv._core import lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._filetree import FileTree, Node
-from agentenv import _records
 from agentenv.backends.profile import Profile
 from agentenv.config import StrPath, whole_number
 from agentenv.errors import (

@@ -4,10 +4,10 @@ import asyncio
 import dataclasses
 from contextlib import suppress
 
+from agentenv._host_kernel import require_system_calls
 from agentenv._scheduler import in_thread
 from agentenv.backends.base import Launcher, MachineSpec
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
-from agentenv._host_kernel import require_system_calls
 from agentenv.backends.namespace.launcher import NamespaceLauncher
 from agentenv.images import eviction
 

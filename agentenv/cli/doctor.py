@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import agentenv
+from agentenv._host_kernel import read_setting, require_system_calls
 from agentenv._mounts import mount_of
 from agentenv._storage import cache_directory
 from agentenv.backends.firecracker.host import (
@@ -18,14 +19,15 @@ from agentenv.backends.firecracker.host import (
     find_kernel,
     require_kvm,
 )
-from agentenv._host_kernel import read_setting, require_system_calls
 from agentenv.backends.namespace import cgroups
-from agentenv.userns.diagnosis import Host
-from agentenv.userns.ids import choose_id_map
 from agentenv.cli.flags import add_json_flag
 from agentenv.engine.local import DESCRIPTORS_PER_ENV
 from agentenv.errors import host_errors
+from agentenv.images import inventory
+from agentenv.images.kernel import features_of
 from agentenv.resolution.machines import firecracker_error
+from agentenv.userns.diagnosis import Host
+from agentenv.userns.ids import choose_id_map
 
 _ENOUGH_ENVS = 256
 
@@ -70,13 +72,16 @@ def _kernel(host: Host) -> Finding:
 def _cache() -> Finding:
     try:
         with host_errors("open the cache"):
-            folder = cache_directory()
+            folder, (used, limit) = cache_directory(), inventory.fullness()
+    except agentenv.ArgumentError as error:
+        return Finding("cache", "broken", str(error))
     except agentenv.HostError as error:
         return Finding("cache", "broken", str(error), "Point AGENTENV_HOME at a folder of yours.")
     if not (mount := mount_of(folder)).may_be_shared:
-        return Finding("cache", "ok", str(folder))
+        sizes = f"{used / 2**30:,.1f} GiB of images, with a limit of {limit / 2**30:,.1f} GiB"
+        return Finding("cache", "ok", f"{folder} holds {sizes}.")
     detail = (
-        f"{folder} is on {mount.kind}. Hosts can share it, but `image prune` is refused, and "
+        f"{folder} is on {mount.kind}. Hosts can share it, but no image is evicted or pruned, and "
         "with 65,536 user ids, `namespace` unpacks each image into TMPDIR on every run."
     )
     return Finding("cache", "limited", detail, "Point AGENTENV_HOME at a local disk.")
@@ -96,6 +101,13 @@ def _kvm_remedy(host: Host) -> str:
     return "Turn on virtualisation in the firmware, or nested virtualisation for a cloud VM."
 
 
+def _guest_kernel() -> Finding:
+    if "erofs" in features_of(kernel := find_kernel(None)):
+        return Finding("guest kernel", "ok", str(kernel))
+    detail = f"{kernel} has no EROFS, so each image is stored whole, and boots once."
+    return Finding("guest kernel", "limited", detail, "Run `agentenv setup`.")
+
+
 def _firecracker(host: Host) -> Iterator[Finding]:
     try:
         require_kvm()
@@ -106,7 +118,7 @@ def _firecracker(host: Host) -> Iterator[Finding]:
     try:
         firecracker = find_firecracker()
         yield Finding("Firecracker", "ok", f"{firecracker.release} at {firecracker.path}")
-        yield Finding("guest kernel", "ok", str(find_kernel(None)))
+        yield _guest_kernel()
     except agentenv.HostError as error:
         yield Finding("firecracker backend", "broken", str(error))
         return

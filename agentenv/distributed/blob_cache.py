@@ -1,4 +1,4 @@
-"""Where a node keeps the images and tasks that it is sent."""
+"""Where a node keeps the tasks and files that it is sent."""
 
 import dataclasses
 import os
@@ -8,30 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from agentenv._lru import LruCache
-from agentenv._storage import OwnedDirectory, cache_directory, sha256_of, sync_to_disk
+from agentenv._storage import OwnedDirectory, cache_directory, sha256_of
 from agentenv.distributed.blob_sender import KEPT_EXPLICIT_TASKS
 from agentenv.distributed.messages import BlobRef, PackedTask
 from agentenv.errors import ImageError
-from agentenv.images import store
 from agentenv.images.archives import read_tar
-from agentenv.images.image import Image
 from agentenv.tasks.loading import TaskSet
 from agentenv.tasks.task import Task
 
 
 class BlobCache:
-    """Images go to the cache, and outlast the env. Tasks' files go when it does."""
+    """Its files go when the env does."""
 
     def __init__(self) -> None:
         self._folder = OwnedDirectory(cache_directory("parcels"))
         self.close = self._folder.close
-        self._places: dict[BlobRef, Any] = {}  # a path, or an image's name
+        self._places: dict[BlobRef, Path] = {}
         self._explicit: LruCache[int, Task] = LruCache(KEPT_EXPLICIT_TASKS)
 
     def lacks(self, blob: BlobRef) -> bool:
         self._archive(blob).unlink(missing_ok=True)  # of a delivery that was cut short
-        if blob.settings:
-            return not store.archive_of(blob.digest).exists()
         return blob not in self._places
 
     def _archive(self, blob: BlobRef) -> Path:
@@ -43,29 +39,21 @@ class BlobCache:
 
     def unpack(self, blob: BlobRef) -> None:
         archive = self._archive(blob)
-        if (is_new := archive.exists()) and sha256_of(archive) != blob.digest:
+        if sha256_of(archive) != blob.digest:
             raise ImageError("An archive changed on its way to a node")
-        if blob.settings:
-            image = Image(blob.digest, store.archive_of(blob.digest), blob.settings)
-            if is_new:
-                sync_to_disk(archive)
-                archive.rename(image.source)
-            self._places[blob] = name = store.id_of(image)
-            store.remember(name, image)
-        elif is_new:
-            self._places[blob] = place = self._folder.path / blob.digest
-            for path, node in read_tar(archive).root.children["content"].walk(str(place)):
-                if node.is_directory:
-                    os.mkdir(path)
-                elif node.is_symlink:
-                    os.symlink(node.target, path)
-                    continue
-                else:
-                    with open(path, "xb") as file:
-                        file.writelines(node.chunks())
-                os.chmod(path, stat.S_IMODE(node.mode) | (0o700 if node.is_directory else 0))
-                os.utime(path, (node.mtime, node.mtime))
-            archive.unlink()
+        self._places[blob] = place = self._folder.path / blob.digest
+        for path, node in read_tar(archive).root.children["content"].walk(str(place)):
+            if node.is_directory:
+                os.mkdir(path)
+            elif node.is_symlink:
+                os.symlink(node.target, path)
+                continue
+            else:
+                with open(path, "xb") as file:
+                    file.writelines(node.chunks())
+            os.chmod(path, stat.S_IMODE(node.mode) | (0o700 if node.is_directory else 0))
+            os.utime(path, (node.mtime, node.mtime))
+        archive.unlink()
 
     def resolve(self, value: Any) -> Any:
         """With each blob replaced by its place on this node."""

@@ -1,11 +1,11 @@
-"""Sends images and tasks to nodes, each once, when an episode is about to need them."""
+"""Sends tasks, with their files and images, to nodes when an episode is about to need them."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -15,6 +15,7 @@ from agentenv._scheduler import JobGroup, in_thread
 from agentenv._single_flight import SingleFlight
 from agentenv._storage import OwnedDirectory, cache_directory
 from agentenv.config import VmConfig
+from agentenv.distributed.image_transfer import ImageSender
 from agentenv.distributed.messages import BlobRef, PackedTask
 from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.engine.episode import EpisodeRequest
@@ -22,6 +23,7 @@ from agentenv.engine.options import EnvOptions
 from agentenv.engine.seeds import task_index
 from agentenv.errors import AgentEnvError, TaskError
 from agentenv.images.archives import read_host_path, spill, tar_chunks
+from agentenv.images.image import Image
 from agentenv.network.rules import Rules
 from agentenv.resolution.machines import image_for
 from agentenv.tasks.loading import name_at
@@ -32,6 +34,11 @@ KEPT_EXPLICIT_TASKS = 1024
 _CHUNK_BYTES = 16 << 20
 
 
+class _Packed(NamedTuple):
+    task: PackedTask
+    images: frozenset[Image] = frozenset()
+
+
 class BlobSender:
     """Its coroutines are jobs of the scheduler, and its plain methods block."""
 
@@ -40,51 +47,76 @@ class BlobSender:
         self._spool = OwnedDirectory(cache_directory("parcels"))
         self.close = self._spool.close
         self._archives: dict[str, Path] = {}  # by digest
-        self._blobs: dict[Hashable, BlobRef] = {}  # by what they were made from
-        self._packing: SingleFlight[BlobRef] = SingleFlight()
+        self._blobs: dict[Path, BlobRef] = {}
+        self._machine: list[BlobRef | Image] = []
+        self._images: dict[Hashable, Image] = {}  # by what they were made from
+        self._listed: dict[int, frozenset[Image]] = {}  # by the task's index
+        self._image_senders: dict[NodeClient, ImageSender] = {}
+        self._packing: SingleFlight[Any] = SingleFlight()
         self._sending: SingleFlight[None] = SingleFlight(keeps_failures=False)
         # By the task's id, and with the task, so that no other can get that id.
-        self._explicit: LruCache[int, tuple[int, PackedTask, Task]] = LruCache(KEPT_EXPLICIT_TASKS)
+        self._explicit: LruCache[int, tuple[int, _Packed, Task]] = LruCache(KEPT_EXPLICIT_TASKS)
         self._numbers = itertools.count()
 
-    def machine_blobs(self) -> dict[str, BlobRef]:
-        """For the env's own options."""
+    def pack_machine(self) -> dict[str, BlobRef | str]:
+        """What stands for the env's own image, disk or snapshot among a node's options."""
         vm = self._options.vm
         paths = {"rootfs": vm.rootfs, "snapshot_path": vm.snapshot_path}
-        blobs = {name: self._pack_path(path) for name, path in paths.items() if path}
-        return blobs or {"image": self._pack_image(vm, self._options.security_policy.network)}
+        if blobs := {name: self._pack_path(path) for name, path in paths.items() if path}:
+            self._machine += blobs.values()
+            return {**blobs}
+        self._machine.append(image := self._find_image(vm, self._options.security_policy.network))
+        return {"image": image.id}
 
-    def send_blob(self, client: NodeClient, blob: BlobRef) -> None:
+    def send_machine(self, client: NodeClient) -> None:
+        """The node keeps it for as long as the env lasts."""
+        for part in self._machine:
+            if isinstance(part, Image):
+                self.images_on(client).send(part)
+            else:
+                self._send_blob(client, part)
+
+    def images_on(self, client: NodeClient) -> ImageSender:
+        return self._image_senders.setdefault(client, ImageSender(client))
+
+    def forget(self, client: NodeClient) -> None:
+        self._image_senders.pop(client, None)
+
+    def _send_blob(self, client: NodeClient, blob: BlobRef) -> None:
         if blob in client.has:
             return
         if client.ask("lacks", blob):
             with self._archives[blob.digest].open("rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):
                     client.ask("receive", blob, chunk)
-        client.ask("unpack", blob)
+            client.ask("unpack", blob)
         client.has.add(blob)
 
     async def send_task(
-        self, client: NodeClient, request: EpisodeRequest, jobs: JobGroup
+        self, client: NodeClient, request: EpisodeRequest, user: Hashable, jobs: JobGroup
     ) -> tuple[int, PackedTask] | None:
-        """Bring the node all that the request needs. An explicit task is returned, to go along."""
+        """Bring the node all that the request needs, with images that replace the `user`'s last.
+        An explicit task is returned, to go along."""
         if task := request.task:
             if not (known := self._explicit.get(id(task))):
                 packed = await self._pack(lambda: task, jobs)
                 known = self._explicit.get(id(task)) or (next(self._numbers), packed, task)
                 self._explicit.put(id(task), known)
-            await self._send_blobs(client, known[1], jobs)
-            return known[:2]
-        if (index := task_index(request.seed, len(self._options.tasks))) not in client.has:
-            await self._sending.run(
-                (client, index), lambda: self._send_listed(client, index, jobs), jobs
-            )
-        return None
+            await self._send_blobs(client, known[1].task, jobs)
+            explicit, images = (known[0], known[1].task), known[1].images
+        else:
+            if (index := task_index(request.seed, len(self._options.tasks))) not in client.has:
+                await self._sending.run(
+                    (client, index), lambda: self._send_listed(client, index, jobs), jobs
+                )
+            explicit, images = None, self._listed.get(index, frozenset())
+        await self.images_on(client).provide(user, images, jobs)
+        return explicit
 
     async def _send_listed(self, client: NodeClient, index: int, jobs: JobGroup) -> None:
         tasks = self._options.tasks
         try:
-            packed = await self._pack(lambda: tasks[index], jobs)
+            packed, self._listed[index] = await self._pack(lambda: tasks[index], jobs)
             await self._send_blobs(client, packed, jobs)
         except NodeLostError:
             raise
@@ -96,26 +128,31 @@ class BlobSender:
 
     async def _send_blobs(self, client: NodeClient, packed: PackedTask, jobs: JobGroup) -> None:
         for blob in set(_blobs_in(packed.fields)) - client.has:
-            send = functools.partial(in_thread, self.send_blob, client, blob, may_abandon=True)
+            send = functools.partial(in_thread, self._send_blob, client, blob, may_abandon=True)
             await self._sending.run((client, blob), send, jobs)
 
-    async def _pack(self, load: Callable[[], Task], jobs: JobGroup) -> PackedTask:
-        async def blob(key: Hashable, pack: Callable[..., BlobRef], *arguments: Any) -> BlobRef:
+    async def _pack(self, load: Callable[[], Task], jobs: JobGroup) -> _Packed:
+        async def once(key: Hashable, pack: Callable[..., Any], *arguments: Any) -> Any:
             job = functools.partial(in_thread, pack, *arguments, may_abandon=True)
-            return self._blobs.get(key) or await self._packing.run(key, job, jobs)
+            return await self._packing.run(key, job, jobs)
 
         options, task = self._options, await in_thread(self._adapt, load, may_abandon=True)
-        network = options.security_policy.network_for(task)
+        network, images = options.security_policy.network_for(task), set()
         fields: dict[str, Any] = {"files": dict(task.files), "tests": dict(task.tests)}
         for files in fields.values():
             for name, source in files.items():
                 if isinstance(source, Path):
-                    files[name] = await blob(source, self._pack_path, source)
-        for name, image in (("image", task.image), ("verify_image", task.verify_image)):
-            if image:
-                vm = options.vm_for(task, image)
-                fields[name] = await blob((vm.image, network.build), self._pack_image, vm, network)
-        return PackedTask(dataclasses.replace(task, files={}, tests={}, solution=""), fields)
+                    files[name] = self._blobs.get(source) or await once(
+                        source, self._pack_path, source
+                    )
+        for name, source in (("image", task.image), ("verify_image", task.verify_image)):
+            if source:
+                key = (vm := options.vm_for(task, source)).image, network.build
+                image = self._images.get(key) or await once(key, self._find_image, vm, network)
+                images.add(image)
+                fields[name] = image.id
+        bare = dataclasses.replace(task, files={}, tests={}, solution="")
+        return _Packed(PackedTask(bare, fields), frozenset(images))
 
     def _adapt(self, load: Callable[[], Task]) -> Task:
         self._options.check_task(original := load())
@@ -128,12 +165,8 @@ class BlobSender:
             ) from error
         return task
 
-    def _pack_image(self, vm: VmConfig, network: Rules) -> BlobRef:
-        image = image_for(vm, network.build)
-        self._archives[image.digest] = image.source
-        return self._blobs.setdefault(
-            (vm.image, network.build), BlobRef(image.digest, image.settings)
-        )
+    def _find_image(self, vm: VmConfig, network: Rules) -> Image:
+        return self._images.setdefault((vm.image, network.build), image_for(vm, network.build))
 
     def _pack_path(self, path: Path) -> BlobRef:
         if path not in self._blobs:

@@ -84,12 +84,12 @@ class Cluster:
         self._usages: dict[NodeClient, _telemetry.Usage] = {}
         self.sender = BlobSender(env)
         try:
-            self._machine = self.sender.machine_blobs()
+            machine = self.sender.pack_machine()
             vm = dataclasses.replace(
                 env.vm, backend=env.vm.backend or os.environ.get("AGENTENV_BACKEND")
             )
             bare = dataclasses.replace(env, vm=vm, tasks=())
-            self._opening = size, bare, len(env.tasks), self._machine, quotas
+            self._opening = size, bare, len(env.tasks), machine, quotas
             _connect(options.address)
             self.await_a_node()
             deadline = time.monotonic() + _LATECOMER_SECONDS
@@ -111,6 +111,7 @@ class Cluster:
         for node, client in list(self.clients.items()):
             if client.lost:
                 del self.clients[node]
+                self.sender.forget(client)
                 _telemetry.log(logging.WARNING, "node_lost", node=node, error=str(client.lost))
                 ray.kill(client.actor)
                 self._next_look = 0
@@ -184,8 +185,7 @@ class Cluster:
         known = (each for each in ray.nodes() if each["NodeID"] == node)
         client.node_id, client.cpus = node, next(known)["Resources"].get("CPU", 1)
         try:
-            for blob in self._machine.values():
-                self.sender.send_blob(client, blob)
+            self.sender.send_machine(client)
             backend = client.ask("open", *self._opening)
         except NodeLostError:
             raise

@@ -24,6 +24,9 @@ from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import AgentEnvError, MachineError, host_errors
 
+# An env's episode uses images under its id, and its next episode under this and its id.
+_NEXT = "next"
+
 
 class _Arrival(NamedTuple):
     """A report, or why there is none, and the episode and the step that it is of."""
@@ -73,6 +76,9 @@ class RayExecutor:
 
     def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
         self._post(self._router.prefetch, env_id, request)
+
+    def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
+        self._post(self._router.prefetch, env_id, request, False)
 
     def drop(self, env_id: int) -> None:
         self._epochs[env_id] += 1
@@ -189,7 +195,7 @@ class _Router:
         while isinstance(outcome, NodeLostError):  # No one has seen it, so it starts elsewhere.
             try:
                 node = await self._place(env_id, request)
-                explicit = await self._cluster.sender.send_task(node, request, self.jobs)
+                explicit = await self._cluster.sender.send_task(node, request, env_id, self.jobs)
             except NodeLostError:
                 continue
             except Exception as error:
@@ -205,11 +211,12 @@ class _Router:
         self.arrivals[env_id] = _Arrival(epoch, 0, outcome)
         self.table.post(env_id)
 
-    def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
+    def prefetch(self, env_id: int, request: EpisodeRequest | None, warms: bool = True) -> None:
         async def send(node: NodeClient) -> None:
             if request:
-                await self._cluster.sender.send_task(node, request, self.jobs)
-            node.send(env_id, Prefetch(request))
+                await self._cluster.sender.send_task(node, request, (_NEXT, env_id), self.jobs)
+            if warms:
+                node.send(env_id, Prefetch(request))
 
         if home := self.homes.get(env_id):
             self._preparing[env_id] = self.jobs.spawn(functools.partial(send, home))
@@ -237,6 +244,8 @@ class _Router:
         if (old := self.homes.get(env_id)) and old is not node:
             old.env_ids.remove(env_id)
             old.send(env_id, Vacate(has_moved=True))
+            for user in (env_id, (_NEXT, env_id)):
+                self._cluster.sender.images_on(old).set_needs(user)
         self.homes[env_id] = node
         node.env_ids.add(env_id)
         node.awaits_all = lambda: self.table.awaits_all
@@ -245,7 +254,7 @@ class _Router:
         self, source: int, drop_processes: bool, epochs: Mapping[int, int]
     ) -> list[StepReport]:
         """The targets move to the source's node."""
-        node = self.homes[source]
+        images = self._cluster.sender.images_on(node := self.homes[source])
         try:
             reports = await node.fork(source, list(epochs), drop_processes)
         except NodeLostError as error:
@@ -254,6 +263,7 @@ class _Router:
             if self._epochs[env_id] <= epoch:
                 self._forget(env_id)
                 self._move(env_id, node)
+                images.set_needs(env_id, images.needs_of(source))
                 self._epochs[env_id] = epoch
             elif self.homes.get(env_id) is not node:  # It has been reset since.
                 node.send(env_id, Vacate(has_moved=True))

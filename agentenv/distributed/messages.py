@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import Info, StepResult
 from agentenv.errors import AgentEnvError
-from agentenv.images.image import Image
 from agentenv.tasks.task import Task
 
 
 class BlobRef(NamedTuple):
-    """An image, or else a file or folder of the trainer's host, known by its archive's hash."""
+    """A file or folder of the trainer's host, known by its archive's hash."""
 
     digest: str
-    settings: Settings | None = None
 
 
 class PackedTask(NamedTuple):
-    """`task` lacks the `fields` that named things on the trainer's host. They hold blob refs."""
+    """`task` lacks the `fields` that named things on the trainer's host. They hold blob refs,
+    and the ids of images."""
 
     task: Task
     fields: Mapping[str, Any]

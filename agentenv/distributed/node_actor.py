@@ -13,6 +13,7 @@ import ray
 from agentenv._telemetry import Usage
 from agentenv.backends.usage import machine_metrics
 from agentenv.distributed.blob_cache import BlobCache, ReceivedTasks
+from agentenv.distributed.image_transfer import ImageReceiver
 from agentenv.distributed.messages import (
     BlobRef,
     Command,
@@ -26,6 +27,7 @@ from agentenv.distributed.messages import (
 from agentenv.engine.engine import Engine
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import host_errors
+from agentenv.images.image import Image
 
 # For a trainer that needs them all, results are gathered for at most this long.
 _GATHER_SECONDS = 0.2
@@ -36,6 +38,7 @@ class NodeActor:
 
     def __init__(self) -> None:
         self._engine: Engine
+        self._images = ImageReceiver()
         self._turn = threading.Condition()
         self._due = self._newest = 0  # numbers of calls
 
@@ -59,6 +62,17 @@ class NodeActor:
         with host_errors("take in a file"):
             self._blobs.unpack(blob)
 
+    def hold_image(self, number: int, image_id: str, image: Image) -> list[str]:
+        with host_errors("open the node's cache"):
+            return self._images.hold(number, image_id, image)
+
+    def receive_layer(self, number: int, digest: str, chunks: list[bytes]) -> None:
+        with host_errors("take in a layer"):
+            self._images.receive(number, digest, chunks)
+
+    def release_image(self, number: int) -> None:
+        self._images.release(number)
+
     def add_task(self, index: int, packed: PackedTask) -> None:
         self._tasks.put(index, self._blobs.task_of(packed), packed.error)
 
@@ -67,7 +81,7 @@ class NodeActor:
         size: int,
         options: EnvOptions,
         task_count: int,
-        machine: Mapping[str, BlobRef],
+        machine: Mapping[str, BlobRef | str],
         quotas: Sequence[Mapping[str, int]],
     ) -> str:
         self._tasks = ReceivedTasks(task_count)
@@ -77,7 +91,7 @@ class NodeActor:
         options = dataclasses.replace(
             options, family=family, vm=vm, tasks=self._tasks, warm_spares=False, surprises={}
         )
-        self._engine = Engine(size, options)
+        self._engine = Engine(size, options, warm=False)
 
         alike = collections.defaultdict(list)
         for env_id, limits in enumerate(quotas):
@@ -166,4 +180,5 @@ class NodeActor:
     def close(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.close()
+        self._images.close()
         self._blobs.close()

@@ -68,6 +68,7 @@ class Engine:
         self.table, self.buffer = self._executor.table, self._executor.buffer
         self.backend, self.close = self._executor.backend, self._executor.close
         self._metrics = EnvMetrics(options.family)
+        self._fetches_ahead = warm and len(options.tasks) > 1
         self._started: set[int] = set()  # whose start the trainer has not got yet
         self._passing_groups = itertools.count()  # ids of those made by one reset
         if group_size:
@@ -263,8 +264,12 @@ class Engine:
         self.table.deliver(env_ids)
 
     def prefetch(self, env_id: int) -> None:
-        if self.options.warm_spares and (slot := self._slots[env_id]).prefetches:
+        if not (slot := self._slots[env_id]).prefetches:
+            return
+        if self.options.warm_spares:
             self._executor.prefetch(env_id, slot.upcoming())
+        elif self._fetches_ahead and (upcoming := slot.upcoming()):
+            self._executor.fetch_images(env_id, upcoming)
 
     def _handle_events(self) -> None:
         events = self.table.events

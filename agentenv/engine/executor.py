@@ -29,6 +29,9 @@ class Executor(Protocol):
     def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
         """Get ahead with the env's next episode, or with any, if that is unknown."""
 
+    def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
+        """Like `prefetch`, but start no machine."""
+
     def drop(self, env_id: int) -> None:
         """End the env's episode, with whatever it has under way."""
 

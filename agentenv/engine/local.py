@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from agentenv._core import Batch, SlotState, channel
 from agentenv._core.channel import Reply
+from agentenv._core.jobs import Priority
 from agentenv._core.results import describe_fault, milliseconds
+from agentenv._scheduler import PRIORITY
 from agentenv._threads import Future
 from agentenv.backends.base import Machine
 from agentenv.engine.episode import Episode, EpisodeRequest, EpisodeSpec, EpisodeStats
@@ -138,6 +140,19 @@ class LocalExecutor:
             spare.future = self._provisioner.future(spec.launch.clean)
         slot.spare = spare
         spare.future.prefetch()
+
+    def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
+        resolver, provisioner = self._resolvers[env_id], self._provisioner
+
+        async def fetch() -> None:
+            PRIORITY.set(Priority(is_urgent=False))
+            await provisioner.launcher_for(
+                (await resolver.resolve(request, provisioner.jobs)).launch.machine
+            )
+
+        # Where tasks have no images, reading the next one early would be wasted work.
+        if (request.task or self.spec_of(env_id).task).image:
+            provisioner.jobs.submit(fetch)  # If that fails, the episode's start says why.
 
     def drop_spare(self, env_id: int) -> None:
         if (slot := self._slots[env_id]).spare:

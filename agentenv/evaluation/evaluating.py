@@ -5,7 +5,7 @@ import inspect
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from agentenv import config
 from agentenv._storage import OwnedDirectory
+from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import StepResult
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
@@ -26,6 +27,7 @@ from agentenv.vector.single import MachineEnv, check_seed, engine_of
 
 Policy = Callable[[Any], Any] | str
 Moves = Generator[Any, Any, None]
+Jobs = collections.deque[tuple[int, int, int]]  # each a task's index, a seed and an attempt
 
 MAX_EPISODES = 10_000_000
 
@@ -144,6 +146,7 @@ def evaluate(
 
         def work(env: MachineEnv) -> None:
             while job := _take(jobs):
+                _fetch_ahead(env, jobs, workers)
                 _play(policy, env, writer, *job)
                 bar.update()
 
@@ -165,7 +168,15 @@ def _name_of(policy: Policy) -> str:
     return policy if isinstance(policy, str) else f"{named.__module__}:{named.__qualname__}"
 
 
-def _take(jobs: collections.deque[tuple[int, int, int]]) -> tuple[int, int, int] | None:
+def _fetch_ahead(env: MachineEnv, jobs: Jobs, workers: int) -> None:
+    """The image of the job that is due once each worker has finished one."""
+    engine = engine_of(env)
+    with suppress(IndexError, TaskError):
+        index, seed, _ = jobs[workers - 1]
+        engine.local.fetch_images(0, EpisodeRequest(seed, engine.options.tasks[index]))
+
+
+def _take(jobs: Jobs) -> tuple[int, int, int] | None:
     try:
         return jobs.popleft()
     except IndexError:

@@ -6,7 +6,7 @@ import json
 from agentenv._storage import write_whole
 from agentenv._text_files import read_table, read_text
 from agentenv.errors import ArgumentError
-from agentenv.images.catalog import aliases_file
+from agentenv.images.catalog import aliases_file, keep_tags
 from agentenv.images.registry import Reference
 
 _MAX_HOPS = 16
@@ -51,3 +51,4 @@ def set_alias(name: str, target: str | None) -> None:
         elif not old:
             raise ArgumentError(f"There is no alias {name!r}")
         write_whole(path, "".join(f"{line}\n" for line in lines))
+    keep_tags()

@@ -1,7 +1,7 @@
 """The image cache's folders, and the locks by which processes share them.
 
 layers/DIGEST/     an entry: a layer, and the forms that backends have made of it
-derived/NAME/      an entry: a template or a disk. A name that starts with a digest goes with that layer.
+derived/NAME/      an entry: a template or a disk. DIGEST-… goes with that layer.
 images/ID.json     an image's layers and settings
 sources/KEY.json   which image a reference, a path or a build step last gave
 kept/              what must never be evicted

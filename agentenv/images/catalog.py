@@ -59,8 +59,8 @@ class Catalog:
             return None
         layers, settings = tuple(record.get("layers", ())), Settings.from_json(record["settings"])
         image = Image(record["files"], layers, settings)
-        files = [f"{self.root}/layers/{digest}" for digest in layers] or [self.archive_of(image)]
-        return image if all(map(os.path.exists, files)) else None
+        files = [f"{self.root}/layers/{digest}" for digest in layers]
+        return image if all(map(os.path.exists, files or [str(self.archive_of(image))])) else None
 
     def source(self, key: object) -> Source | None:
         return _source_in(self.source_file(key))

@@ -5,8 +5,7 @@ import re
 import tarfile
 import urllib.request
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from contextlib import suppress
+from contextlib import closing, suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from http.client import HTTPResponse

@@ -81,7 +81,7 @@ def entries() -> list[Entry]:
 
 
 class Usage:
-    """The running total. Whoever has it open is alone in changing it, the entries or the records."""
+    """The running total. Only whoever has it open may change it, the entries or the records."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd

@@ -59,11 +59,17 @@ def listings() -> list[Listing]:
     return rows
 
 
+def fullness() -> tuple[int, int]:
+    """The bytes that the cache holds, and the most that it may."""
+    used = sum(entry.size for entry in eviction.entries())
+    return used, eviction.limit(used)
+
+
 def _require_locks() -> None:
     if eviction.may_be_shared():
         raise ImageError(
-            f"The cache is on {mount_of(cache_directory()).kind}, where we cannot tell which images "
-            f"other hosts are using. Once no job runs, delete {cache_directory(CACHE)} instead."
+            f"The cache is on {mount_of(cache_directory()).kind}, where we cannot tell which "
+            f"images other hosts are using. When no job runs, delete {cache_directory(CACHE)}."
         )
 
 

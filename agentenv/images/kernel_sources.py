@@ -13,7 +13,14 @@ from tqdm import tqdm
 from agentenv._storage import OwnedDirectory
 from agentenv.errors import HostError, ImageError
 from agentenv.images.archives import plain_tar, read_tar, reading
-from agentenv.images.kernel import FEATURES_FILE, features_of, missing_modules, modules_for, read_modules, read_vmlinux
+from agentenv.images.kernel import (
+    FEATURES_FILE,
+    features_of,
+    missing_modules,
+    modules_for,
+    read_modules,
+    read_vmlinux,
+)
 from agentenv.images.recipe import read_recipe
 
 _KERNEL_PACKAGE = re.compile(r"^ *Depends: (linux-(?:image|modules|binary)-\d\S+)$", re.MULTILINE)

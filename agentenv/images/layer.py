@@ -1,8 +1,8 @@
 """A stored layer: an EROFS file that holds the difference from the layers below it.
 
 Firecracker reads that file as it is, by its second name `disk`. The namespace backend needs a tree
-of folders. So that nothing is stored twice, the file is then made thin: it loses the content that we
-can read from that tree, and names the tree in its first bytes, which EROFS leaves free.
+of folders. So that nothing is stored twice, the file is then made thin: it loses the content that
+we can read from that tree, and names the tree in its first bytes, which EROFS leaves free.
 """
 
 import functools
@@ -153,24 +153,37 @@ def size_of(digest: str) -> int:
         return erofs.Reader(file).size
 
 
-def _write_checked(target: Path, digest: str, chunks: Iterable[bytes], staging: Staging) -> None:
-    with target.open("w+b") as file:
-        for chunk in chunks:
-            erofs.write_sparsely(file, chunk, staging.charge)
-        file.truncate()
-        reader = erofs.Reader(file)
-        if reader.digest() != digest:
-            raise ImageError(f"The layer {digest} was altered")
-        file.truncate(reader.size)
-    target.chmod(0o644)  # or a jail would get a copy
+def _append(file: BinaryIO, chunks: Iterable[bytes], staging: Staging) -> None:
+    for chunk in chunks:
+        erofs.write_sparsely(file, chunk, staging.charge)
 
 
-def receive(digest: str, chunks: Iterable[bytes]) -> None:
-    """Store a layer that comes from elsewhere, after checking it. The current lease holds it."""
-    with Staging() as staging:
-        (draft := staging.path / "draft").mkdir()
-        _write_checked(draft / FILE, digest, chunks, staging)
-        staging.publish(draft, layer_folder(digest))
+def _check(file: BinaryIO, digest: str) -> None:
+    file.truncate()
+    reader = erofs.Reader(file)
+    if reader.digest() != digest:
+        raise ImageError(f"The layer {digest} was altered")
+    file.truncate(reader.size)
+    os.fchmod(file.fileno(), 0o644)  # or a jail would get a copy
+
+
+class IncomingLayer:
+    """The whole file of a layer that comes from another cache, in as many parts as need be."""
+
+    def __init__(self, digest: str) -> None:
+        with ExitStack() as undo:
+            self._digest, self._staging = digest, undo.enter_context(Staging())
+            (self._staging.path / "draft").mkdir()
+            self._file = undo.enter_context((self._staging.path / "draft" / FILE).open("w+b"))
+            self.close = undo.pop_all().close
+
+    def append(self, chunks: Iterable[bytes]) -> None:
+        _append(self._file, chunks, self._staging)
+
+    def store(self) -> None:
+        """After checking it. The current lease then holds it."""
+        _check(self._file, self._digest)
+        self._staging.publish(self._staging.path / "draft", layer_folder(self._digest))
 
 
 def disk_of(digest: str) -> Path:
@@ -181,6 +194,8 @@ def disk_of(digest: str) -> Path:
         with closing(Layer(folder)) as layer:
             if layer.is_thin:
                 draft.unlink()
-                _write_checked(draft, digest, layer.chunks(), staging)
+                with draft.open("w+b") as file:
+                    _append(file, layer.chunks(), staging)
+                    _check(file, digest)
 
     return make_once((folder := layer_folder(digest)) / DISK, make)

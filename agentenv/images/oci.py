@@ -148,7 +148,7 @@ def _assemble(configuration: Any, blobs: Sequence[_Blob]) -> Image:
 def _read_layer(
     draft: Draft, blob: _Blob, diff_id: str, number: int, is_given_up: threading.Event
 ) -> list[Member]:
-    def watched() -> Iterator[bytes]:
+    def watched() -> Generator[bytes, None, None]:
         with byte_bar(f"Layer {number + 1}", blob.size) as bar, closing(blob.chunks):
             for chunk in blob.chunks:
                 if is_given_up.is_set():

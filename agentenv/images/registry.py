@@ -4,11 +4,10 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
 from http.client import HTTPResponse
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
 
@@ -25,7 +24,6 @@ from agentenv.images.connections import (
 )
 from agentenv.images.credentials import DOCKER_HUB
 from agentenv.images.endpoints import Endpoint, may_use_plain_http, mirrors_of, own_authority
-from agentenv.images.image import Image
 from agentenv.images.waiting import slices
 
 _MAX_CHALLENGES = 5

@@ -27,7 +27,12 @@ _SUPERBLOCK = struct.Struct("<4s4I6H8Q")
 # An inode's kind in a directory listing. The large forms of the first two are 7 higher.
 _DIRECTORY, _FILE, _SYMLINK, _FIFO = 1, 2, 3, 6
 _LARGE = 7
-_KINDS = {stat.S_IFDIR: _DIRECTORY, stat.S_IFREG: _FILE, stat.S_IFLNK: _SYMLINK, stat.S_IFIFO: _FIFO}
+_KINDS = {
+    stat.S_IFDIR: _DIRECTORY,
+    stat.S_IFREG: _FILE,
+    stat.S_IFLNK: _SYMLINK,
+    stat.S_IFIFO: _FIFO,
+}
 
 
 @dataclasses.dataclass(eq=False)

@@ -84,7 +84,9 @@ def receive_layer(digest: str, chunks: Iterable[bytes]) -> None:
     """`chunks` are read, and checked, only if the cache lacks it."""
     with exclusive(digest):
         if not current_lease().hold(layer_folder(digest)):
-            layer.receive(digest, chunks)
+            with closing(layer.IncomingLayer(digest)) as incoming:
+                incoming.append(chunks)
+                incoming.store()
 
 
 def _copy_from(other: Catalog, image: Image) -> Image:

@@ -39,7 +39,9 @@ class StartState(NamedTuple):
     @property
     def size(self) -> int:
         files = self.state.files.items() if self.state else ()
-        blocks = sum(os.fstat(file.fileno()).st_blocks for name, file in files if name != IMAGE_FILE)
+        blocks = sum(
+            os.fstat(file.fileno()).st_blocks for name, file in files if name != IMAGE_FILE
+        )
         return 512 * blocks + len(self.frame) + (self.state.shared_bytes if self.state else 0)
 
 

@@ -10,7 +10,7 @@ from agentenv import config
 from agentenv.builder.build import build
 from agentenv.builder.options import BuildOptions
 from agentenv.errors import ArgumentError, ImageError, host_errors
-from agentenv.images import store
+from agentenv.images import inventory, store
 from agentenv.images.aliases import follow_aliases
 from agentenv.images.bootstrap import bootstrap
 from agentenv.images.cache import leasing
@@ -60,6 +60,25 @@ def _find(source: str, options: BuildOptions, *, is_alias: bool) -> Image:
         raise ImageError(f"{error}{_hint(source)}") from error.__cause__
 
 
+def cached_ids(name: str) -> set[str]:
+    """Those of the listed images that it names. Unlike `find_image`, this fetches nothing."""
+    source, rows = follow_aliases(name), inventory.listings()
+    labels = {source, source.removeprefix("agentenv/")}
+    if config.is_image_path(source):
+        path, tag = _locate(source)
+        labels = {f"{path}#{tag}".removesuffix("#")}
+    elif source not in ("minimal", *image_recipes()):
+        labels.add(str(Reference.parse(source) or source))
+    if _ID.fullmatch(source):
+        if len(ids := {row.id for row in rows if row.id.startswith(source)}) > 1:
+            raise ImageError(f"{len(ids)} images have an id that starts with {source}")
+    else:
+        ids = {row.id for row in rows if row.source in labels}
+    if not ids:
+        raise ImageError(f"The cache holds no image {name}: see `agentenv image list`")
+    return ids
+
+
 def _hint(source: str) -> str:
     if os.path.exists(source):
         return f" For the file or folder of that name, write ./{source}."
@@ -67,16 +86,19 @@ def _hint(source: str) -> str:
     return f" Did you mean {nearest!r}?" if nearest else ""
 
 
-def _from_path(source: str, options: BuildOptions) -> Image:
+def _locate(source: str) -> tuple[Path, str]:
+    """The file or folder, and what follows a `#`."""
     path, tag = Path(os.path.expanduser(source)).absolute(), ""
     if not path.exists() and "#" in source:
-        path, tag = (
-            Path(os.path.expanduser(source.rpartition("#")[0])).absolute(),
-            source.rpartition("#")[2],
-        )
+        before, _, tag = source.rpartition("#")
+        path = Path(os.path.expanduser(before)).absolute()
+    return next((path / name for name in DOCKERFILE_NAMES if (path / name).is_file()), path), tag
+
+
+def _from_path(source: str, options: BuildOptions) -> Image:
+    path, tag = _locate(source)
     if not path.exists():
         raise ImageError(f"{path} does not exist")
-    path = next((path / name for name in DOCKERFILE_NAMES if (path / name).is_file()), path)
     if path.is_file() and re.search(r"(?i)(docker|container)file|\.(toml|ya?ml)$", path.name):
         return build(path, dataclasses.replace(options, target=tag or options.target), find_image)
     return import_path(path, tag, refresh=options.refresh)

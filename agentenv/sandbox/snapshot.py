@@ -168,7 +168,9 @@ def _read_manifest(path: Path) -> Any:
     with path.open("rb") as file:
         manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
     if manifest["format"] not in range(1, FORMAT + 1):
-        raise ValueError(f"it has format {manifest['format']}, and this release reads 1 to {FORMAT}")
+        raise ValueError(
+            f"it has format {manifest['format']}, and this release reads 1 to {FORMAT}"
+        )
     if manifest["sha256"] != _digest(manifest["content"]):
         raise ValueError(f"its {_MANIFEST} was altered")
     return manifest["content"]

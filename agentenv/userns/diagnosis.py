@@ -14,8 +14,8 @@ from typing import Literal, Self
 
 from agentenv._core import GUEST_AGENT
 from agentenv._core.results import StepFailedError
-from agentenv._mounts import Mount, read_mounts
 from agentenv._host_kernel import linux_version, read_setting
+from agentenv._mounts import Mount, read_mounts
 from agentenv.errors import HostError
 
 Place = Literal["host", "docker", "podman", "kubernetes", "slurm"]

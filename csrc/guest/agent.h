@@ -51,9 +51,9 @@ extern struct machine {
     unsigned vcpus;
     unsigned max_processes;
     unsigned memory_mib;
-    unsigned disk_mib; /* 0 keeps the changes in memory */
-    const char *disks; /* the host's folder for namespace machines' changes */
-    bool building;     /* the changes will become an image */
+    unsigned disk_mib;                    /* 0 keeps the changes in memory */
+    const char *disks;                    /* the host's folder for namespace machines' changes */
+    bool building;                        /* the changes will become an image */
     const char *trees[MAX_IMAGE_FOLDERS]; /* the host's folders with a namespace machine's image */
     size_t tree_count;
     unsigned image_folders; /* how many image.c has made */

@@ -151,7 +151,8 @@ static int enter_image(const struct call *call)
 }
 
 /* Answers the host until it has said which devices hold the image, and returns that connection.
- * A template for any image is a snapshot of this wait. As in server.c, the newest connection wins. */
+ * A template for any image is a snapshot of this wait. As in server.c, the newest connection wins.
+ */
 static int await_image(int listener)
 {
     struct connection host = {.fd = -1};

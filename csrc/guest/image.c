@@ -46,7 +46,8 @@ static int add_tree(int base, const char *path)
     char files[48];
     snprintf(files, sizeof files, "/proc/self/fd/%d/files", tree);
     const char *folder = add_folder();
-    return !folder || mount(files, folder, NULL, MS_BIND, NULL) || remount_read_only(folder) ? -1 : 0;
+    return !folder || mount(files, folder, NULL, MS_BIND, NULL) || remount_read_only(folder) ? -1
+                                                                                             : 0;
 }
 
 /* From folders of the host, as namespace/tree.py lays them out. Paths start at `base`. */

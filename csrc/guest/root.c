@@ -137,9 +137,8 @@ static int mount_overlay(const char *disk, const int *layers, size_t layer_count
     /* A redirect lets an image's directory be renamed, but pack.c cannot follow one. */
     const char *vm_options = machine.building ? "redirect_dir=off" : "redirect_dir=on";
     char options[sizeof lower + 96];
-    snprintf(options, sizeof options,
-             "lowerdir=%s,upperdir=scratch/upper,workdir=scratch/work,%s", lower,
-             machine.owns_kernel ? vm_options : "userxattr");
+    snprintf(options, sizeof options, "lowerdir=%s,upperdir=scratch/upper,workdir=scratch/work,%s",
+             lower, machine.owns_kernel ? vm_options : "userxattr");
     return mount("root", "root", "overlay", 0, options) ? fail("mount the overlay") : 0;
 }
 

@@ -15,8 +15,8 @@ import agentenv
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.config import JAIL_USER, VmConfig
 from agentenv.images.downloads import installed_kernel
-from agentenv.images.sources import minimal_image
 from agentenv.resolution.machines import resolve
+from tests.images.layers import minimal_tar
 from tests.support import descendants, eventually, machine_of, reap_orphans, start_python
 
 pytestmark = pytest.mark.firecracker
@@ -147,7 +147,7 @@ def test_a_refused_request_is_named_and_the_api_goes_on():
 def test_a_users_own_kernel_and_rootfs_with_nothing_but_sh(tmp_path):
     tree = tmp_path / "tree"
     tree.mkdir()
-    subprocess.run(["tar", "-xf", minimal_image().source, "-C", tree], check=True)
+    subprocess.run(["tar", "-xf", minimal_tar(tmp_path / "root.tar"), "-C", tree], check=True)
     for name in ("bash", "sh"):
         (tree / "usr/bin" / name).unlink()
     shutil.copy("/bin/dash", tree / "usr/bin/sh")

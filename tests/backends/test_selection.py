@@ -2,9 +2,9 @@ import pytest
 
 import agentenv
 from agentenv.backends.firecracker.host import check_version
-from agentenv.userns.ids import granted_range
 from agentenv.images.downloads import installed_kernel
 from agentenv.resolution import machines as selection
+from agentenv.userns.ids import granted_range
 
 
 @pytest.fixture

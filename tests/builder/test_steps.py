@@ -1,15 +1,16 @@
 """What a build's steps are given, and when they are taken from the cache."""
 
 import secrets
-from pathlib import Path
 
 import pytest
 
 import agentenv
 from agentenv._storage import fingerprint
-from agentenv.builder import layers
+from agentenv.builder import stage
 from agentenv.builder.options import BuildOptions
 from agentenv.images import store
+from agentenv.images.cache import leasing
+from agentenv.images.draft import files_of
 from agentenv.images.image import Image
 from agentenv.network.rules import Allowlist
 from agentenv.resolution.images import find_image
@@ -47,15 +48,16 @@ def build(tmp_path):
         write_files(tmp_path, {"Dockerfile": dockerfile, **dict(files)})
         return find_image(str(tmp_path), BuildOptions(backend, **options))
 
-    return build
+    with leasing():
+        yield build
 
 
 def text_of(image, path):
-    return layers.read_tree(image).get(path).read().decode()
+    return files_of(image).get(path).read().decode()
 
 
 def names_in(image, path):
-    return sorted(layers.read_tree(image).get(path).children)
+    return sorted(files_of(image).get(path).children)
 
 
 @pytest.mark.heavy_when_emulated
@@ -90,7 +92,7 @@ def test_mounts_hide_the_images_files_and_leave_nothing(build, backend, many_ids
         "covered/a scratch/* new/er/all/old new/er/all/src /run/secrets/* open open",
         *["755", "440:7:8" if many_ids else "440:0:0"],
     ]
-    assert [path for path, _ in layers.read_tree(image).get("/w").walk("")][1:] == [
+    assert [path for path, _ in files_of(image).get("/w").walk("")][1:] == [
         *["covered", "covered/old", "file", "kept", "log"],
         *["scratch", "scratch/old", "shared", "shared/mine"],
     ]
@@ -130,7 +132,7 @@ def test_a_secret_is_nowhere_in_the_cache_and_is_needed_once(build, own_cache):
     value = secrets.token_hex(16).encode()
     image = build(dockerfile, secrets={"a": value})
     assert text_of(image, "/out") == "64 32 400\n"
-    assert not layers.read_tree(image).get("/run/secrets")
+    assert not files_of(image).get("/run/secrets")
     files = [path for path in own_cache.rglob("*") if path.is_file() and not path.is_symlink()]
     assert [path for path in files if value in path.read_bytes()] == []
     assert build(dockerfile) == image
@@ -143,8 +145,8 @@ def test_only_the_steps_from_a_change_onwards_run_again(build, own_cache, monkey
         RUN --network=none --mount=source=in,target=/in cat /in >>/out; echo "[$http_proxy]" >>/out
         WORKDIR /etc
     """
-    derived, derive = [], layers.derive
-    monkeypatch.setattr(layers, "derive", lambda *given: derived.append(1) or derive(*given))
+    derived, derive = [], stage._derive
+    monkeypatch.setattr(stage, "_derive", lambda *given: derived.append(1) or derive(*given))
 
     def outcome(files):
         derived.clear()
@@ -158,7 +160,7 @@ def test_only_the_steps_from_a_change_onwards_run_again(build, own_cache, monkey
 
 def test_the_first_releases_results_are_found(build, own_cache, monkeypatch):
     def recall(key):
-        return Image(FIRST_RELEASES_KEYS[fingerprint(key)], Path())
+        return Image(FIRST_RELEASES_KEYS[fingerprint(key)])
 
     monkeypatch.setattr(store, "recall", recall)
     monkeypatch.setattr(store, "remember", lambda _key, image, **_: image)

@@ -97,11 +97,11 @@ def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
         assert envs.step(["submit $(cat /mark data/*)"] * 4)[1].tolist() == [1] * 4
     assert {count for key, count in sent.items() if key[1] in ("unpack", "add_task")} == {1}
     for node in set(envs.nodes):
-        assert len(list(nodes.caches[node].glob("images-1/files/*/image.tar"))) == 2
+        assert len(list(nodes.caches[node].glob("images-2/layers/*"))) == 2
 
     sent.clear()
     make_remote(4, tasks=folder).reset()
-    assert not any(method == "receive" and blob.settings for _, method, blob in sent)
+    assert not any(method == "receive_layer" for _, method, _ in sent)
     with pytest.raises(agentenv.TaskError, match="oh no"):
         envs.reset(options={"task": agentenv.Task("", setup="echo oh no; false")})
 

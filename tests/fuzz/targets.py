@@ -15,9 +15,9 @@ if __name__ == "__main__":
 
     atheris.instrument_imports(include=["agentenv", "h11"]).__enter__()
 
+from agentenv import _records
 from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
-from agentenv import _records
 from agentenv.builder import dockerfile, words
 from agentenv.envs.rest_api.messages import read_response
 from agentenv.errors import ImageError, MachineError

@@ -1,69 +1,24 @@
 """Pulls from Debian's docker-registry, on loopback."""
 
 import base64
-import hashlib
 import http.server
 import json
 import os
-import socket
 import subprocess
 import time
 import urllib.parse
 import urllib.request
-from contextlib import ExitStack
 
 import pytest
 
 import agentenv
 from agentenv.images import oci
 from agentenv.images.registry import Reference, may_use_plain_http
-from tests.images.layers import assert_is_the_layouts_image, skopeo_copy
-from tests.support import Site, eventually, program
+from tests.images.layers import assert_is_sound, assert_is_the_layouts_image
+from tests.images.registries import LOGIN
+from tests.support import Site, program
 
-LOGIN = "reader:sésame"
 INDEX = "application/vnd.oci.image.index.v1+json"
-
-
-@pytest.fixture
-def serve(layout, tmp_path, monkeypatch):
-    """Starts a registry that holds the layout's image as test/app:v1, and gives its address."""
-    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "logins.json"))
-
-    def serve(auth=None):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        settings = {
-            "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": str(tmp_path / "storage")}},
-            "http": {"addr": f"127.0.0.1:{port}"},
-        }
-        (path := tmp_path / "registry.yml").write_text(
-            json.dumps(settings | ({"auth": auth} if auth else {}))
-        )
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        environment = {"PATH": os.environ["PATH"], "OTEL_TRACES_EXPORTER": "none"}
-        process = running.enter_context(
-            subprocess.Popen([program("docker-registry"), "serve", path], env=environment, **quiet)
-        )
-        running.callback(process.kill)
-
-        def listens():
-            assert process.poll() is None
-            with socket.socket() as client:
-                return not client.connect_ex(("127.0.0.1", port))
-
-        eventually(listens)
-        login = [f"--dest-creds={LOGIN}"] * bool(auth)
-        skopeo_copy(
-            "--dest-tls-verify=false",
-            *login,
-            f"oci:{layout}:v1",
-            f"docker://127.0.0.1:{port}/test/app:v1",
-        )
-        return f"127.0.0.1:{port}"
-
-    with ExitStack() as running:
-        yield serve
 
 
 def log_in(registry, login):
@@ -180,9 +135,7 @@ def test_a_damaged_layer_is_named_and_leaves_the_cache_sound(
     layer.write_bytes(damage(whole))
     with pytest.raises(agentenv.ImageError, match=f"{layer.parent.name}.* {complaint}"):
         agentenv.Sandbox(name)
-    for blob in own_cache.glob("images-1/blobs/*"):
-        assert hashlib.sha256(blob.read_bytes()).hexdigest() == blob.name
-    assert not list(own_cache.glob("**/agentenv-tmp-*"))
+    assert_is_sound(own_cache)
     layer.write_bytes(whole)
     assert_is_the_layouts_image(name)
 

@@ -1,8 +1,7 @@
-"""Images from files, and the cache that they go in."""
+"""Images from files."""
 
 import gzip
 import io
-import json
 import shutil
 import subprocess
 import tarfile
@@ -13,20 +12,10 @@ import agentenv
 from agentenv.cli import main
 from agentenv.images import bootstrap, minimal, oci
 from agentenv.images.archives import read_tar, tar_chunks
-from agentenv.images.sources import minimal_image
-from tests.images.layers import assert_is_the_layouts_image, skopeo_copy, tar_of
+from tests.images.layers import assert_is_the_layouts_image, minimal_tar, skopeo_copy, tar_of
 from tests.support import start_python
 
 pytestmark = pytest.mark.usefixtures("own_cache")
-
-
-@pytest.fixture
-def image_command(capsys):
-    def run(*words):
-        assert main(["image", *map(str, words), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def test_an_oci_layout_keeps_its_settings_and_applies_its_whiteouts(layout):
@@ -52,7 +41,7 @@ def test_an_archive_of_an_image(layout, tmp_path, target):
 
 def test_a_tarball_and_a_folder_are_roots(tmp_path):
     tarball, folder = tmp_path / "root.tar.gz", tmp_path / "root"
-    tarball.write_bytes(gzip.compress(minimal_image().source.read_bytes(), 1))
+    tarball.write_bytes(gzip.compress(minimal_tar(tarball).read_bytes(), 1))
     folder.mkdir()
     subprocess.run(["tar", "-xf", tarball, "-C", folder], check=True)
     for source, word in [(tarball, ""), (folder, "one"), (folder, "two")]:
@@ -79,7 +68,7 @@ def test_no_entry_leaves_its_root(tmp_path):
         "disk": (tarfile.BLKTYPE, ""),
     }
     tar_of(tmp_path / "entries.tar", entries)
-    shutil.copy(minimal_image().source, archive)
+    minimal_tar(archive)
     subprocess.run(["tar", "-Af", archive, tmp_path / "entries.tar"], check=True)
     with agentenv.Sandbox(archive) as box:
         assert (
@@ -120,19 +109,6 @@ def test_an_alias_serves_every_spelling_of_a_reference(layout, image_command, ca
     assert "leads back to itself" in capsys.readouterr().err
     image_command("alias", "one")
     assert image_command("list")["aliases"] == {"localhost:1/ubuntu": str(layout)}
-
-
-def test_pruning_spares_what_is_tagged_or_in_use(layout, image_command, own_cache):
-    tagged = image_command("build", layout, "--tag", "mine")["id"]
-    with agentenv.Sandbox("minimal") as box:
-        assert image_command("prune", "--all") == {"removed": 0}
-        assert box.run("ls /opt").exit_code == 0
-    assert image_command("prune") == {"removed": 0}
-    assert image_command("prune", "--all") == {"removed": 1}
-    assert [image["id"] for image in image_command("list")["images"]] == [tagged]
-    assert len(list(own_cache.glob("images-1/files/*"))) == 1
-    shutil.rmtree(layout)
-    assert_is_the_layouts_image("mine")
 
 
 def test_two_processes_that_import_one_image_both_get_it_whole(layout):

@@ -1,4 +1,4 @@
-"""Our SquashFS writer, read back by squashfs-tools. Every Firecracker test mounts its work too."""
+"""Our SquashFS writer, read back by squashfs-tools."""
 
 import io
 import os
@@ -9,6 +9,7 @@ import tarfile
 import pytest
 
 from agentenv.images import squashfs
+from agentenv.images.archives import read_tar
 
 
 def add(archive, name, content=b"", **fields):
@@ -34,7 +35,7 @@ def test_an_archive_comes_back_whole(tmp_path):
         add(archive, "many/hard", type=tarfile.LNKTYPE, linkname="a/more")
         add(archive, "pipe", type=tarfile.FIFOTYPE)
     image, out = tmp_path / "image", tmp_path / "out"
-    squashfs.convert(tmp_path / "in.tar", image)
+    squashfs.write(read_tar(tmp_path / "in.tar"), image)
 
     listing = subprocess.check_output(["unsquashfs", "-lln", image], text=True).splitlines()
     owned = next(line.split() for line in listing if line.endswith("/owned"))

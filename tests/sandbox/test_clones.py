@@ -8,10 +8,11 @@ import time
 import pytest
 
 import agentenv
-from agentenv._storage import memory_file, sha256_of
+from agentenv._storage import memory_file
 from agentenv.backends.base import State
 from agentenv.backends.firecracker.diff_base import DiffBase
-from agentenv.images.sources import minimal_image
+from agentenv.images.cache import layer_folder
+from tests.images.layers import digest_of
 from tests.support import AMPLE, descendants, eventually, is_running
 
 CHANGES = r"""
@@ -65,8 +66,6 @@ def test_clones_differ_in_randomness_and_know_the_time(box, closing):
 
 @pytest.mark.slow_when_emulated
 def test_siblings_each_read_their_own_and_the_image_is_unchanged(backend, closing):
-    image = minimal_image()
-    before = sha256_of(image.source), sha256_of(image.disk())
     siblings = [closing(agentenv.Sandbox(backend=backend)) for _ in range(2)]
     for number, sibling in enumerate(siblings):
         sibling.run(f"echo {number} >/etc/hosts; sync")
@@ -75,7 +74,8 @@ def test_siblings_each_read_their_own_and_the_image_is_unchanged(backend, closin
     assert [sibling.run("cat /etc/hosts").output for sibling in siblings] == ["0\n", "1\n"]
     siblings[0].reset()
     assert "localhost" in siblings[0].run("cat /etc/hosts").output
-    assert (sha256_of(image.source), sha256_of(image.disk())) == before
+    (digest,) = siblings[0]._machine.image.layers
+    assert digest_of(layer_folder(digest)) == digest
 
 
 def test_processes_are_carried_or_refused(box, closing):

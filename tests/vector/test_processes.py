@@ -103,7 +103,7 @@ def test_a_full_disk_is_named_and_nothing_half_written_is_loaded(backend, new_ca
             subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", path], check=True)
 
         mount("size=4k", "/dev/shm")
-        images, saved = "{new_cache}/images-1", "{tmp_path}/disk"
+        images, saved = "{new_cache}/images-2", "{tmp_path}/disk"
         for folder in (images, saved):
             os.mkdir(folder)
             mount("size=1m", folder)

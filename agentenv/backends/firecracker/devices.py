@@ -28,7 +28,7 @@ class Device(NamedTuple):
     pmem_bytes: int = 0  # 0 for a drive
 
     def provide(self, disk: Path) -> Path:
-        """Firecracker maps a file as it is, but lets the guest reach as far as the snapshot says."""
+        """Firecracker maps a file as it is, but lets the guest reach as far as a snapshot says."""
         if self.pmem_bytes and disk.stat().st_size < self.pmem_bytes:
             os.truncate(disk, self.pmem_bytes)
         if self.pmem_bytes and disk.stat().st_size != self.pmem_bytes:
@@ -49,7 +49,7 @@ def choose_devices(sizes: Sequence[int], pmem_memory_mib: int) -> list[Device]:
     pmem: dict[int, Device] = {}
     for at in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         padded = 1 << (sizes[at] - 1).bit_length()
-        if _LEAST_PMEM_BYTES <= sizes[at] and padded <= room and len(pmem) < _MAX_PMEM_DEVICES:
+        if sizes[at] >= _LEAST_PMEM_BYTES and padded <= room and len(pmem) < _MAX_PMEM_DEVICES:
             pmem[at], room = Device(f"pmem{len(pmem)}", padded), room - padded
     drives = map(drive, range(len(sizes)))
     return [pmem.get(at) or next(drives) for at in range(len(sizes))]

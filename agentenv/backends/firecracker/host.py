@@ -10,9 +10,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentenv._host_kernel import linux_version
 from agentenv._mounts import Mount
 from agentenv._storage import file_stamp, fingerprint, sha256_of
-from agentenv._host_kernel import linux_version
 from agentenv.errors import HostError
 from agentenv.images.downloads import installed_firecracker, installed_kernel
 

@@ -20,8 +20,13 @@ from agentenv.backends.firecracker.vmm import FRAMEBUFFER, SCRATCH, VSOCK, ApiRe
 from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
 from agentenv.errors import HostError
-from agentenv.images.kernel import features_of, modules_for, read_modules, read_vmlinux
-from agentenv.images.kernel import write_initramfs
+from agentenv.images.kernel import (
+    features_of,
+    modules_for,
+    read_modules,
+    read_vmlinux,
+    write_initramfs,
+)
 
 _BOOT_TIMEOUT = 120
 

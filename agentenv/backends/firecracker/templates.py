@@ -40,7 +40,7 @@ PROMOTION_STARTS = 32
 
 
 class Templates:
-    """Those of one spec, whose image `lease` holds. Any thread may use it, and each call can block."""
+    """Those of one spec, whose image `lease` holds. Any thread may call it, and can be blocked."""
 
     def __init__(
         self,

@@ -6,8 +6,8 @@ import itertools
 from agentenv._mounts import mount_of
 from agentenv._storage import OwnedDirectory, cache_directory
 from agentenv.backends.base import MachineSpec
-from agentenv.userns.ids import IdMap
 from agentenv.userns.files import remove_guest_files
+from agentenv.userns.ids import IdMap
 
 
 def outgrows_memory(spec: MachineSpec) -> bool:

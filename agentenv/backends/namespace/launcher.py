@@ -7,14 +7,14 @@ from agentenv._scheduler import in_thread
 from agentenv.backends.base import Launcher, Machine, MachineSpec, State
 from agentenv.backends.namespace.cgroups import Cgroups
 from agentenv.backends.namespace.disks import Disks, uses_folder
-from agentenv.userns.helper import Helper
-from agentenv.userns.ids import choose_id_map
 from agentenv.backends.namespace.layers import Layer
 from agentenv.backends.namespace.machine import NamespaceMachine
 from agentenv.backends.namespace.supervisor import Supervisor
 from agentenv.backends.namespace.tree import MAX_LAYERS, trees_of
 from agentenv.errors import host_errors
 from agentenv.images.cache import folder, leasing
+from agentenv.userns.helper import Helper
+from agentenv.userns.ids import choose_id_map
 
 
 class NamespaceLauncher(Launcher):

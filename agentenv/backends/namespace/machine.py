@@ -14,7 +14,6 @@ from agentenv._scheduler import in_thread
 from agentenv.backends.base import Machine, MachineSpec, State
 from agentenv.backends.client import GuestState, Pipeline
 from agentenv.backends.framebuffer import Framebuffer
-from agentenv.userns.diagnosis import host_refusals
 from agentenv.backends.namespace.layers import Layer
 from agentenv.backends.namespace.ports import GuestPorts
 from agentenv.backends.namespace.state import Captured, Sharing, capture, layers_of, restore
@@ -23,6 +22,7 @@ from agentenv.backends.profile import Profile
 from agentenv.errors import host_errors
 from agentenv.images.image import Image
 from agentenv.network.proxy import Dial
+from agentenv.userns.diagnosis import host_refusals
 
 # In its supervisor's user namespace, an episode's limit also counts that and the zygote.
 _FEW_PROCESSES = 128

@@ -1,0 +1,98 @@
+"""Gets many images into the cache at once: those that are named, and those of tasks."""
+
+import os
+import queue
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from agentenv import config
+from agentenv._text_files import TABLE_SUFFIXES, read_table
+from agentenv._threads import in_daemon_thread
+from agentenv.builder.recipes import Recipe
+from agentenv.engine.security_policy import SecurityPolicy
+from agentenv.errors import AgentEnvError, TaskError
+from agentenv.images import catalog, store
+from agentenv.network.rules import Allowlist
+from agentenv.resolution.images import DOCKERFILE_NAMES
+from agentenv.resolution.machines import image_for
+from agentenv.tasks.loading import load_tasks, name_at
+from agentenv.tasks.task import Task
+
+_IN_IMAGE_FOLDERS = {*DOCKERFILE_NAMES, "oci-layout", "manifest.json", "bin", "usr"}
+
+
+class Pulled(NamedTuple):
+    """Each by the name of an image, or of a task that could not be read."""
+
+    ids: dict[str, str]
+    failed: dict[str, str]
+    evicted: list[str]  # by later ones of the same pull
+
+
+class _Wanted(NamedTuple):
+    vm: config.VmConfig
+    network: Allowlist | None
+
+
+def _names_tasks(source: str) -> bool:
+    if os.path.isfile(source):
+        is_table = Path(source).suffix.lower() in TABLE_SUFFIXES
+        return is_table and not read_table(Path(source)).keys() <= set(Recipe._fields)
+    if not os.path.isdir(source):
+        return False
+    names = set(os.listdir(source))
+    if names & _IN_IMAGE_FOLDERS:
+        return any(f"task{suffix}" in names for suffix in TABLE_SUFFIXES)
+    with suppress(TaskError):
+        return bool(load_tasks(source))
+    return False
+
+
+def _read_tasks(paths: Iterable[str], failed: dict[str, str]) -> Iterable[Task]:
+    for tasks in map(load_tasks, paths):
+        for index in range(len(tasks)):
+            try:
+                yield tasks[index]
+            except TaskError as error:
+                failed[name_at(tasks, index)] = str(error)
+
+
+def pull_all(
+    sources: Sequence[str], task_paths: Sequence[str], backend: str, policy: SecurityPolicy
+) -> Pulled:
+    """One that fails does not stop the others."""
+    ids: dict[str, str] = {}
+    failed: dict[str, str] = {}
+    task_paths = [*task_paths, *filter(_names_tasks, sources)]
+    wanted = {
+        name: _Wanted(config.VmConfig(backend=backend, image=name), policy.network.build)
+        for name in sources
+        if name not in task_paths
+    }
+    for task in _read_tasks(task_paths, failed):
+        for name in map(str, filter(None, (task.image, task.verify_image))):
+            vm = config.VmConfig.take_from({**task.limits, "backend": backend, "image": name})
+            wanted.setdefault(name, _Wanted(vm, policy.network_for(task).build))
+
+    pending: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    for each in [*wanted, *[None] * store.MAX_AT_ONCE]:
+        pending.put(each)
+
+    def work() -> None:
+        while name := pending.get():
+            try:
+                ids[name] = image_for(*wanted[name]).id
+            except AgentEnvError as error:
+                failed[name] = str(error)
+            bar.update()
+
+    with tqdm(total=len(wanted), disable=None, leave=False, unit="image") as bar:
+        for worker in [in_daemon_thread(work) for _ in range(store.MAX_AT_ONCE)]:
+            worker.result()
+    in_order = {name: ids[name] for name in wanted if name in ids}
+    evicted = [name for name in in_order if not catalog.own().image(ids[name])]
+    return Pulled(in_order, failed, evicted)
