@@ -90,14 +90,14 @@ def run_python(code, **options):
     return output
 
 
-def reap_orphans():
+def reap_orphans(besides=()):
     """Those of a killed trainer come to us, and must die by themselves."""
 
     def all_gone():
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-        return not descendants()
+        return set(descendants()) <= set(besides)
 
     eventually(all_gone)
 

@@ -109,6 +109,18 @@ def current_lease() -> Lease:
 
 
 @contextmanager
+def inspecting(entry: Path) -> Iterator[bool]:
+    """Keeps an entry as a lease does, but counts as no use. Gives whether the cache has it."""
+    with ExitStack() as stack:
+        is_there = False
+        with suppress(FileNotFoundError):
+            stack.callback(os.close, fd := os.open(entry, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(fd, fcntl.LOCK_SH)
+            is_there = is_at(fd, entry)
+        yield is_there
+
+
+@contextmanager
 def exclusive(name: str) -> Iterator[None]:
     """So that one thread of one process makes a thing, while the others wait for it."""
     path = folder("locks") / name

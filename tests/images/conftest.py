@@ -1,32 +1,36 @@
+import itertools
 import json
-import subprocess
 
 import pytest
 
 from agentenv.cli import main
-from tests.images.layers import minimal_tar, skopeo_copy, tar_of
-from tests.images.registries import LOGIN, running_registry
-from tests.support import program
+from tests.images.layers import minimal_tar, skopeo_copy, tar_of, write_layout
+from tests.images.registries import LOGIN, Repository, running_registry
 
 
 @pytest.fixture
 def layout(own_cache, tmp_path):
     """An OCI layout that umoci made: `minimal`, a layer of files, and a layer that deletes some."""
-    path = tmp_path / "layout"
-    image = ["--image", f"{path}:v1"]
     base = minimal_tar(tmp_path / "0.tar")
     first = tar_of(tmp_path / "1.tar", {"opt/gone": "x", "opt/old/a": "x", "opt/kept": "kept\n"})
     second = tar_of(
         tmp_path / "2.tar", {"opt/.wh.gone": "", "opt/old/b": "x", "opt/old/.wh..wh..opq": ""}
     )
-    for command in [
-        ["init", "--layout", path],
-        ["new", *image],
-        *(["raw", "add-layer", *image, layer] for layer in (base, first, second)),
-        ["config", *image, "--config.env=WORD=hello", "--config.workingdir=/opt"],
-    ]:
-        subprocess.run([program("umoci"), *command], check=True)
-    return path
+    settings = "--config.env=WORD=hello", "--config.workingdir=/opt"
+    return write_layout(tmp_path / "layout", [base, first, second], *settings)
+
+
+@pytest.fixture
+def push(tmp_path, closing):
+    """Gives a registry's name for `minimal` with one more layer for each table of files."""
+    repository = Repository(closing(running_registry(tmp_path)))
+    base, tags = repository.add_layer(minimal_tar(tmp_path / "base.tar")), itertools.count()
+
+    def push(*layers, **fields):
+        archives = (tar_of(tmp_path / "layer.tar", files, **fields) for files in layers)
+        return repository.add_image(next(tags), [base, *map(repository.add_layer, archives)])
+
+    return push
 
 
 @pytest.fixture

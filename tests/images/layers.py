@@ -11,16 +11,40 @@ from agentenv.images.staging import Staging
 from tests.support import program
 
 
-def tar_of(path, entries):
-    """A value is a file's text, or a pair of a tar type and a link's target."""
+def entry_of(name, value, **fields):
+    """`value` is a file's content, or a pair of a tar type and a link's target."""
+    entry, data = tarfile.TarInfo(name), b""
+    if isinstance(value, tuple):
+        entry.type, entry.linkname = value
+        entry.mode = 0o755
+    else:
+        entry.size = len(data := value.encode() if isinstance(value, str) else value)
+    for field, setting in fields.items():
+        setattr(entry, field, setting)
+    return entry, io.BytesIO(data)
+
+
+def write_tar(path, entries):
     with tarfile.open(path, "w") as archive:
-        for name, value in entries.items():
-            entry, data = tarfile.TarInfo(name), b""
-            if isinstance(value, str):
-                entry.size = len(data := value.encode())
-            else:
-                entry.type, entry.linkname = value
-            archive.addfile(entry, io.BytesIO(data))
+        for entry in entries:
+            archive.addfile(*entry)
+    return path
+
+
+def tar_of(path, values, **fields):
+    return write_tar(path, (entry_of(name, value, **fields) for name, value in values.items()))
+
+
+def write_layout(path, layers, *settings):
+    """By umoci. Its one image has the tag v1."""
+    image = ["--image", f"{path}:v1"]
+    for command in [
+        ["init", "--layout", path],
+        ["new", *image],
+        *(["raw", "add-layer", *image, layer] for layer in layers),
+        ["config", *image, *settings],
+    ]:
+        subprocess.run([program("umoci"), *command], check=True)
     return path
 
 

@@ -1,12 +1,16 @@
 """Debian's docker-registry, on loopback."""
 
+import gzip
+import hashlib
 import json
 import os
 import socket
 import subprocess
+import urllib.request
 from contextlib import contextmanager
 
-from tests.support import eventually, program
+from agentenv.images.oci import ARCHITECTURE
+from tests.support import eventually, free_port, program
 
 LOGIN = "reader:sésame"
 
@@ -14,8 +18,7 @@ LOGIN = "reader:sésame"
 @contextmanager
 def running_registry(folder, auth=None):
     """Gives its address. Its blobs are in `folder`/storage."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(folder / "storage")}},
@@ -39,3 +42,45 @@ def running_registry(folder, auth=None):
             yield f"127.0.0.1:{port}"
         finally:
             process.kill()
+
+
+def _describe(data, kind):
+    digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+    return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": len(data)}
+
+
+class Repository:
+    """Pushes images of given layers, much more quickly than a program for each would."""
+
+    def __init__(self, address):
+        self.name, self._url = f"{address}/test/images", f"http://{address}/v2/test/images"
+
+    def _ask(self, method, url, data=None, kind="application/octet-stream"):
+        request = urllib.request.Request(url, data, {"Content-Type": kind}, method=method)
+        with urllib.request.urlopen(request) as response:
+            return response.headers
+
+    def _upload(self, data, kind):
+        blob = _describe(data, kind)
+        upload = self._ask("POST", f"{self._url}/blobs/uploads/")["Location"]
+        self._ask("PUT", f"{upload}&digest={blob['digest']}", data)
+        return blob
+
+    def add_layer(self, archive):
+        plain = archive.read_bytes()
+        blob = self._upload(gzip.compress(plain, 1), "layer.v1.tar+gzip")
+        return blob, _describe(plain, "")["digest"]
+
+    def add_image(self, tag, layers):
+        """Of what `add_layer` gave. Returns its reference."""
+        root = {"type": "layers", "diff_ids": [diff_id for _, diff_id in layers]}
+        config = {"os": "linux", "architecture": ARCHITECTURE, "rootfs": root}
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "config": self._upload(json.dumps(config).encode(), "config.v1+json"),
+            "layers": [blob for blob, _ in layers],
+        }
+        data = json.dumps(manifest).encode()
+        self._ask("PUT", f"{self._url}/manifests/{tag}", data, manifest["mediaType"])
+        return f"{self.name}:{tag}"

@@ -29,6 +29,7 @@ from tests.images.fronts import (
     says,
     serves,
 )
+from tests.images.registries import running_registry
 from tests.support import AMPLE, eventually, free_port, program
 
 front, waits = fronts.front, fronts.waits
@@ -37,16 +38,7 @@ MIRRORS = "AGENTENV_REGISTRY_MIRRORS"
 
 
 def test_a_real_registry_behind_a_front_that_cuts_every_answer(front, closing, tmp_path):
-    port = free_port()
-    settings = {
-        "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": str(tmp_path / "storage")}},
-        "http": {"addr": f"127.0.0.1:{port}"},
-    }
-    (path := tmp_path / "registry.yml").write_text(json.dumps(settings))
-    command = [program("docker-registry"), "serve", path]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = closing(subprocess.Popen(command, env={"OTEL_TRACES_EXPORTER": "none"}, **quiet))
+    port = int(closing(running_registry(tmp_path)).partition(":")[2])
 
     def ask(method, path, data=None, headers=()):
         connection = http.client.HTTPConnection("127.0.0.1", port)
@@ -54,32 +46,27 @@ def test_a_real_registry_behind_a_front_that_cuts_every_answer(front, closing, t
             connection.request(method, path, data, dict(headers))
             response = connection.getresponse()
             return response.status, response.read(), response.headers
-        except ConnectionRefusedError:
-            return None
         finally:
             connection.close()
 
-    try:
-        upload = eventually(lambda: ask("POST", "/v2/test/app/blobs/uploads/"))[2]["Location"]
-        ask("PUT", f"{upload}&digest={describe(BLOB)['digest']}", BLOB)
-        kind = "application/vnd.oci.image.manifest.v1+json"
-        config = describe(BLOB) | {"mediaType": "application/vnd.oci.image.config.v1+json"}
-        manifest = json.dumps(MANIFEST | {"mediaType": kind, "config": config}).encode()
-        ask("PUT", "/v2/test/app/manifests/v1", manifest, {"Content-Type": kind})
+    upload = ask("POST", "/v2/test/app/blobs/uploads/")[2]["Location"]
+    ask("PUT", f"{upload}&digest={describe(BLOB)['digest']}", BLOB)
+    kind = "application/vnd.oci.image.manifest.v1+json"
+    config = describe(BLOB) | {"mediaType": "application/vnd.oci.image.config.v1+json"}
+    manifest = json.dumps(MANIFEST | {"mediaType": kind, "config": config}).encode()
+    ask("PUT", "/v2/test/app/manifests/v1", manifest, {"Content-Type": kind})
 
-        def relay(request, cut=30_000):
-            request.reply(*ask("GET", request.path, None, request.headers), cut)
+    def relay(request, cut=30_000):
+        request.reply(*ask("GET", request.path, None, request.headers), cut)
 
-        server = front(says(503), lambda request: relay(request, 20), usual=relay)
-        session = server.session()
-        assert session.manifest() == json.loads(manifest)
-        assert read(session) == BLOB
-        assert server.sent("Range")[3:] == [None, "bytes=30000-", "bytes=60000-", "bytes=90000-"]
-        server.script.append(lambda request: relay(request, 20))
-        assert b"".join(session.chunks(describe(manifest) | {"mediaType": kind})) == manifest
-        assert b"".join(session.chunks(describe(BLOB) | {"size": 200_000})) == BLOB
-    finally:
-        process.kill()
+    server = front(says(503), lambda request: relay(request, 20), usual=relay)
+    session = server.session()
+    assert session.manifest() == json.loads(manifest)
+    assert read(session) == BLOB
+    assert server.sent("Range")[3:] == [None, "bytes=30000-", "bytes=60000-", "bytes=90000-"]
+    server.script.append(lambda request: relay(request, 20))
+    assert b"".join(session.chunks(describe(manifest) | {"mediaType": kind})) == manifest
+    assert b"".join(session.chunks(describe(BLOB) | {"size": 200_000})) == BLOB
 
 
 def test_what_may_pass_is_tried_again_with_longer_waits(front, waits):

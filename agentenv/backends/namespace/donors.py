@@ -16,7 +16,7 @@ from typing import NamedTuple
 from agentenv._filetree import Node
 from agentenv._storage import fingerprint
 from agentenv.images import overlay
-from agentenv.images.cache import current_lease, folder, layer_folder
+from agentenv.images.cache import current_lease, folder, inspecting, layer_folder
 from agentenv.images.layer import Layer, open_layers
 
 # A layer is known by this many of its largest files.
@@ -63,11 +63,12 @@ def find(layer: Layer, below: Sequence[str], tree_name: str, until: ExitStack) -
         with suppress(FileNotFoundError):
             votes[os.readlink(folder("similar") / key)] += size
     for digest, _ in votes.most_common(2):
-        entry = layer_folder(digest)
-        if digest not in below and current_lease().hold(entry) and (entry / tree_name).exists():
-            *lower, donor = open_layers([*below, digest], until)
-            if difference := _difference(layer, donor, lower):
-                return Borrowing(digest, difference)
+        with inspecting(entry := layer_folder(digest)) as is_there:
+            if is_there and digest not in below and (entry / tree_name).exists():
+                *lower, donor = open_layers([*below, digest], until)
+                if difference := _difference(layer, donor, lower):
+                    current_lease().hold(entry)
+                    return Borrowing(digest, difference)
     return None
 
 

@@ -1,0 +1,77 @@
+"""What images have in common is stored once, and no guest can tell."""
+
+import os
+import random
+import subprocess
+
+import pytest
+
+import agentenv
+from agentenv.images import inventory
+from tests.images.layers import assert_is_sound
+from tests.support import AMPLE, write_files
+
+MIB = 1 << 20
+BULK = {f"repo/{number}": random.Random(number).randbytes(MIB) for number in range(4)}
+
+
+def play(image, command="true", **options):
+    with agentenv.Sandbox(image, **options) as box:
+        return box.run(command, AMPLE).output
+
+
+def disk_use(folder):
+    listed = subprocess.run(["du", "-sB1", folder], capture_output=True, check=False)
+    return int(listed.stdout.split()[0])
+
+
+def test_a_layer_is_stored_once_and_counted_as_the_disk_does(own_cache, push):
+    play(push())
+    before = disk_use(own_cache), inventory.fullness()[0]
+    assert [play(push(BULK, {"own": word}), "cat /own") for word in "ab"] == ["a", "b"]
+    for earlier, now in zip(before, (disk_use(own_cache), inventory.fullness()[0]), strict=True):
+        assert 4 * MIB < now - earlier < 4.5 * MIB
+    assert_is_sound(own_cache)
+
+
+def test_a_build_step_stores_only_its_change(own_cache, tmp_path):
+    start = "FROM agentenv/minimal\nCOPY repo /repo\n"
+    play(write_files(tmp_path, {"Dockerfile": start, **BULK}))
+    before = inventory.fullness()[0]
+    write_files(tmp_path, {"Dockerfile": f"{start}RUN rm /repo/0; echo new >/repo/1"})
+    assert play(tmp_path, "cat /repo/1; echo /repo/*") == "new\n/repo/1 /repo/2 /repo/3\n"
+    assert inventory.fullness()[0] - before < MIB / 8
+
+
+def test_equal_files_of_two_layers_are_stored_once_and_the_others_stay_apart(
+    own_cache, push, image_command
+):
+    look = "cd /repo; echo *; cat source; stat -c %h 0; cksum <0"
+    first, second = (push(BULK | {"repo/source": name, f"repo/{name}": ""}) for name in "ab")
+    seen, before = play(first, look), disk_use(own_cache)
+    assert seen.startswith("0 1 2 3 a source\na1\n")
+    assert play(second, look) == seen.replace("a", "b")
+    assert disk_use(own_cache) - before < MIB / 4
+
+    image_command("remove", first)
+    image_command("prune")
+    assert play(second, look) == seen.replace("a", "b")
+    assert_is_sound(own_cache)
+
+
+def test_a_file_with_another_time_is_not_shared(own_cache, push):
+    """Python would trust a `.pyc` that is stale."""
+    times = [play(push(BULK, mtime=time), "stat -c %Y /repo/0") for time in (100, 200)]
+    assert times == ["100\n", "200\n"]
+
+
+@pytest.mark.firecracker
+@pytest.mark.slow
+def test_no_device_of_a_guest_holds_a_byte_of_another_image(push):
+    """Both start from one template. The second's layer is the smaller, on the same drive."""
+    words = [os.urandom(8).hex() for _ in range(2)]
+    images = [push({"fix": word * size}) for word, size in zip(words, (9999, 1), strict=True)]
+    search = f"for disk in /dev/vd? /dev/pmem?; do head -c 1M $disk; done 2>&- | grep -aoE '{'|'.join(words)}' | uniq"
+    for image, word in zip(images, words, strict=True):
+        with agentenv.Sandbox(image, backend="firecracker") as box:
+            assert box.run(search, AMPLE, trusted=True).output == f"{word}\n"
