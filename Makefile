@@ -98,6 +98,8 @@ fuzz: .venv/dev
 soak: .venv/dev
 	$(BIN)/python -m bench.soak namespace 100000
 	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
+	$(MAKE) image-python
+	tools/loopback-only $(BIN)/python -m bench.many_images namespace 1000
 
 bench:
 	$(MAKE) measure-namespace

@@ -4,6 +4,7 @@ from contextlib import suppress
 import pytest
 
 import agentenv
+from agentenv.backends.firecracker import templates
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from bench import targets
 from bench.results import ROUNDS, parse_name
@@ -20,6 +21,17 @@ def round_number(request):
 @pytest.fixture(params=["namespace", pytest.param("firecracker", marks=pytest.mark.firecracker)])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def promoted(monkeypatch):
+    """Firecracker is measured as in a long run, where an image has a template of its own."""
+    monkeypatch.setattr(templates, "PROMOTION_STARTS", 0)
+
+
+@pytest.fixture
+def not_promoted(promoted, monkeypatch):
+    monkeypatch.undo()
 
 
 @pytest.hookimpl(trylast=True)

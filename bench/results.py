@@ -42,6 +42,7 @@ class Comparison(NamedTuple):
             (row.at_least is not None and value < row.at_least)
             or (row.at_most is not None and value > row.at_most)
             or (row.at_most_mib is not None and value > row.at_most_mib * MIB)
+            or (row.at_most_seconds is not None and value > row.at_most_seconds)
         )
 
 

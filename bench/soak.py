@@ -7,7 +7,6 @@ import collections
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ import agentenv
 from agentenv._storage import cache_directory
 from agentenv.backends.usage import available_memory, machine_metrics
 from agentenv.provisioning.idle import IDLE_SECONDS
+from bench.support import disk_use
 
 KILL_EVERY = 50  # episodes, on average
 TIMEOUT = 300
@@ -40,14 +40,12 @@ litter=1; touch {{.,/tmp,/dev/shm}}/litter; sleep 999 &
 
 def usage(temporary: str) -> dict[str, float]:
     me = psutil.Process()
-    # In another process: walking a large cache would swell the memory that is measured.
-    du = subprocess.run(["du", "-sck", cache_directory(), temporary], capture_output=True)
     return {
         "trainer MiB": me.memory_info().rss / 2**20,
         "host free MiB": available_memory() / 2**20,
         "descriptors": me.num_fds(),
         "processes": len(me.children(recursive=True)),
-        "disk MiB": int(du.stdout.split()[-2]) / 1024,
+        "disk MiB": disk_use(cache_directory(), temporary) / 2**20,
     }
 
 

@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
 import os
+import secrets
+import subprocess
 import time
 from contextlib import ExitStack, closing
 
@@ -27,6 +29,20 @@ def repetitions():
 
 def builtin_task(name):
     return next(task for task in agentenv.builtin_tasks() if task.name == name)
+
+
+def new_image(folder, base, step="COPY word /"):
+    """The context of an image that no cache has. It differs from `base` by the file /word."""
+    (context := folder / (word := secrets.token_hex(8))).mkdir()
+    (context / "word").write_text(word)
+    (context / "Dockerfile").write_text(f"FROM {base}\n{step.format(word=word)}")
+    return context
+
+
+def disk_use(*folders):
+    """In another process: walking a large cache would swell the memory that is measured."""
+    listed = subprocess.run(["du", "-scB1", *folders], capture_output=True, check=False)
+    return int(listed.stdout.split()[-2])
 
 
 def vector_env(system, size, **options):

@@ -49,6 +49,8 @@ def _verdict(comparison: Comparison) -> str:
         target = f"at most {row.at_most:g}x"
     elif row.at_most_mib is not None:
         target = f"at most {row.at_most_mib:g} MiB{' more' if row.baseline else ''}"
+    elif row.at_most_seconds is not None:
+        target = f"at most {row.at_most_seconds:g} s"
     else:
         return ""
     if comparison.value is None:

@@ -22,11 +22,12 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
     at_most_mib: float | None = None
+    at_most_seconds: float | None = None
     in_readme: bool = False
 
     @property
     def has_target(self) -> bool:
-        return (self.at_least, self.at_most, self.at_most_mib) != (None, None, None)
+        return {self.at_least, self.at_most, self.at_most_mib, self.at_most_seconds} != {None}
 
 
 Tables = dict[str, list[Row]]

@@ -18,7 +18,7 @@ import pytest
 import agentenv
 from agentenv._storage import path_of
 from agentenv.backends.firecracker.directories import VmmDirectory
-from bench.support import EMULATED, PLAIN, think
+from bench.support import EMULATED, PLAIN, new_image, think
 
 pytestmark = pytest.mark.firecracker
 
@@ -115,18 +115,27 @@ def test_counts_of_a_reset_with_no_spare(benchmark, monkeypatch):
         benchmark.extra_info["counts"] = means(samples) | {"Round trips": round_trips.count}
 
 
-def test_counts_of_a_pytest_run(benchmark):
+def count_a_pytest_run(benchmark, image):
     samples = []
 
     def run_in_a_clone():
-        with agentenv.Sandbox("python", backend="firecracker") as clone:
+        with agentenv.Sandbox(image, backend="firecracker") as clone:
             clone.write("test_one.py", "def test_one():\n    assert 1 + 1 == 2\n")
             assert "1 passed" in clone.run("python3 -m pytest -q", 300).output
             samples.append(costs_of(clone._machine.process.pid))
 
-    with agentenv.Sandbox("python", backend="firecracker"):  # It boots the template.
+    with agentenv.Sandbox(image, backend="firecracker"):  # It boots the template.
         benchmark.pedantic(run_in_a_clone, rounds=1 if EMULATED else 5)
-    benchmark.extra_info["counts"] = means(samples)
+    benchmark.extra_info["counts"] = counts = means(samples)
+    benchmark.extra_info["private_bytes"] = counts["Private memory, MiB"] * MIB
+
+
+def test_counts_of_a_pytest_run(benchmark):
+    count_a_pytest_run(benchmark, "python")
+
+
+def test_counts_of_a_pytest_run_in_a_new_image(benchmark, not_promoted, tmp_path):
+    count_a_pytest_run(benchmark, new_image(tmp_path, "agentenv/python"))
 
 
 def starting_pages(box):

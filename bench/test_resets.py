@@ -10,9 +10,12 @@ import agentenv
 from agentenv._core import lib
 from agentenv._storage import path_of
 from agentenv.backends.firecracker import template
+from agentenv.backends.firecracker.devices import drive, guest_paths
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel
 from agentenv.backends.firecracker.launcher import FirecrackerLauncher
 from agentenv.config import VmConfig
+from agentenv.images.cache import leasing
+from agentenv.images.layer import disk_of
 from agentenv.resolution.machines import resolve
 from bench.baselines.bubblewrap import BubblewrapEnv
 from bench.baselines.plain_firecracker import PlainMachine
@@ -117,10 +120,11 @@ def launcher():
 @pytest.mark.firecracker
 def test_reset_of_the_plain_client(benchmark, launcher):
     state = launcher.clean_state()
-    paths = [path_of(state.files[name]) for name in ("vmstate", "memory", "image")]
+    paths = [path_of(state.files[name]) for name in ("vmstate", "memory")]
+    arguments = find_firecracker().path, *paths, launcher._disks_for(state)
 
     def start(stack):
-        machine = stack.enter_context(closing(PlainMachine(find_firecracker().path, *paths)))
+        machine = stack.enter_context(closing(PlainMachine(*arguments)))
         assert machine.run("echo x") == "x\n"
 
     time_starts(benchmark, start, repetitions())
@@ -129,10 +133,13 @@ def test_reset_of_the_plain_client(benchmark, launcher):
 @pytest.mark.firecracker
 def test_cold_boot(benchmark, launcher, tmp_path):
     template.write_boot_files(find_kernel(None), tmp_path)
+    with leasing(launcher._lease):
+        disks = {drive(at): disk_of(digest) for at, digest in enumerate(launcher.image.layers)}
 
     def start(stack):
         vmm = stack.enter_context(closing(launcher.start_vmm()))
-        channel = stack.enter_context(closing(template.boot(vmm, launcher.spec, tmp_path, None)))
+        channel = stack.enter_context(closing(template.boot(vmm, launcher.spec, disks, tmp_path)))
+        channel.require(lib.WIRE_ATTACH, guest_paths(list(disks), has_scratch=False))
         channel.require(lib.WIRE_START)
         assert channel.require(lib.WIRE_RUN, b"echo x").text == "x\n"
 

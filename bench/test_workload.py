@@ -10,8 +10,11 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 import agentenv
-from agentenv.backends.namespace.tree import unpacked
+from agentenv.backends.namespace.tree import trees_of
 from agentenv.config import VmConfig
+from agentenv.images import store
+from agentenv.images.cache import leasing
+from agentenv.images.draft import files_of
 from agentenv.resolution.machines import resolve
 from agentenv.userns.ids import choose_id_map
 from bench import inputs
@@ -69,8 +72,12 @@ def our_envs(repository):
 @contextmanager
 def bubblewrap_envs(repository):
     image = resolve(VmConfig(image="python", backend="namespace")).image
-    with unpacked(image, choose_id_map()) as tree:
-        makers = [functools.partial(RepositoryEnv, tree, repository, GRADING)] * GROUP_SIZE
+    with leasing() as lease:
+        flat = store.add(files_of(store.hold(image, lease)), image.settings)
+        (tree,) = trees_of(flat.layers, choose_id_map())
+        makers = [
+            functools.partial(RepositoryEnv, tree / "files", repository, GRADING)
+        ] * GROUP_SIZE
         with closing(
             AsyncVectorEnv(makers, shared_memory=False, autoreset_mode="Disabled")
         ) as envs:

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 _REQUEST, _REPLY = struct.Struct("=4I2Q"), struct.Struct("=3IiQ")
@@ -27,10 +28,13 @@ def _connect(path: Path) -> socket.socket:
 
 
 class PlainMachine:
-    def __init__(self, firecracker: Path, vmstate: Path, memory: Path, disk: Path) -> None:
+    def __init__(
+        self, firecracker: Path, vmstate: Path, memory: Path, disks: Mapping[str, Path]
+    ) -> None:
         self._directory = tempfile.TemporaryDirectory()
         home = Path(self._directory.name)
-        (home / "disk").symlink_to(disk)
+        for name, disk in disks.items():
+            (home / name).symlink_to(disk)
         self.process = subprocess.Popen(
             [firecracker, "--api-sock", "api", "--level", "Error"],
             cwd=home,

@@ -1,6 +1,7 @@
 """What a release has stored opens whole. Never change a sample: add one for a new version."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -8,17 +9,20 @@ import pytest
 
 import agentenv
 from agentenv._core import ffi, lib
-from agentenv._storage import path_of
-from agentenv.backends.base import State
+from agentenv._storage import sha256_of
 from agentenv.builder.options import BuildOptions
 from agentenv.cli import main
 from agentenv.evaluation.trajectories import read_rows
-from agentenv.images import store
-from agentenv.images.archives import read_tar
+from agentenv.images import inventory, store
+from agentenv.images.cache import leasing
+from agentenv.images.draft import files_of
+from agentenv.images.image import Image
 from agentenv.images.sources import minimal_image
 from agentenv.resolution.images import find_image
+from agentenv.sandbox.snapshot import _digest
+from tests.images.layers import assert_is_sound, minimal_tar
 
-V1 = Path(__file__).with_name("v1")
+V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
 
 
 @pytest.fixture(autouse=True)
@@ -47,27 +51,80 @@ def test_a_recording_with_frames(tmp_path):
     assert (tmp_path / "report.html").read_text().count("data:image/png") == 3
 
 
-def test_a_snapshot():
-    """To keep the sample small its image is a stand-in, so this host's takes its place."""
-    saved, image = agentenv.Snapshot.load(V1 / "snapshot"), minimal_image()
-    paths = {name: path_of(file) for name, file in saved._state.files.items()} | {
-        "image": image.source
-    }
-    state = State({name: path.open("rb") for name, path in paths.items()}, saved._state.facts)
-    snapshot = agentenv.Snapshot(dataclasses.replace(saved._spec, image=image), state)
+def assert_is_the_samples_machine(snapshot):
     with agentenv.Sandbox(snapshot=snapshot) as box:
         assert box.run("echo $PWD $kept; greet; cat link; stat -c %a file").output == (
             "/app/é yes\nhello\ndata\n640\n"
         )
 
 
-def test_the_image_cache_and_its_aliases(own_cache, monkeypatch):
+def test_a_snapshot_of_version_1(tmp_path, own_cache):
+    """To keep the sample small its image is a stand-in, so this host's takes its place."""
+    assert agentenv.Snapshot.load(V1 / "snapshot").backend == "namespace"
+    folder = shutil.copytree(V1 / "snapshot", tmp_path / "snapshot")
+    manifest = json.loads((folder / "snapshot.json").read_text())
+    manifest["content"]["files"]["image"] = sha256_of(minimal_tar(folder / "image"))
+    manifest["sha256"] = _digest(manifest["content"])
+    (folder / "snapshot.json").write_text(json.dumps(manifest))
+    assert_is_the_samples_machine(agentenv.Snapshot.load(folder))
+
+    agentenv.Snapshot.load(folder).save(folder)
+    assert_is_the_samples_machine(agentenv.Snapshot.load(folder))
+
+
+def test_a_snapshot_of_version_2(own_cache):
+    """To keep the sample small its layers have no programs, so this host's lie under them."""
+    saved = agentenv.Snapshot.load(V2 / "snapshot")
+    with leasing() as lease:
+        image = store.hold(saved._spec.image, lease)
+        assert_are_the_samples_files(image)
+        image = Image.of(minimal_image().layers + image.layers, image.settings)
+        saved._state.facts["layers"] = image.layers
+        snapshot = agentenv.Snapshot(dataclasses.replace(saved._spec, image=image), saved._state)
+    assert_is_the_samples_machine(snapshot)
+
+
+def open_sample():
+    image = find_image("sample", BuildOptions("namespace"))
+    assert [(row.id, row.source) for row in inventory.listings()] == [
+        (image.id, "registry.invalid/sample:1")
+    ]
+    assert (image.settings.variables, image.settings.workdir) == ({"A": "b"}, "/work")
+    assert files_of(image).get("/note").read() == b"kept"
+    return image
+
+
+def assert_are_the_samples_files(image):
+    files = files_of(image)
+    assert sorted(files.get("/work").children) == ["hard", "new", "soft"]
+    assert files.get("/work/hard") is files.get("/note")
+    assert (files.get("/work/soft").read(), files.get("/work/new").uid) == (b"new", 7)
+
+
+@pytest.mark.parametrize("first", [[], ["image", "prune"]], ids=["on use", "by pruning"])
+def test_an_image_cache_of_version_1_is_migrated(own_cache, monkeypatch, first):
     shutil.copytree(V1 / "cache", own_cache)
     monkeypatch.delenv("AGENTENV_ALIASES")
-    image = find_image("sample", BuildOptions("namespace"))
-    assert [listing.source for listing in store.listings()] == ["registry.invalid/sample:1"]
-    assert (image.settings.variables, image.settings.workdir) == ({"A": "b"}, "/work")
-    assert read_tar(image.source).get("/note").read() == b"kept"
+    assert not (first and main(first))
+    with leasing():
+        image = open_sample()
+    assert (V1 / "cache/images-1/images" / f"{image.id.removeprefix('sha256:')}.json").exists()
+    assert (own_cache / "images-1").exists() == (not first)
+
+    assert main(["image", "prune"]) == 0
+    assert not (own_cache / "images-1").exists()
+    with leasing():
+        assert open_sample() == image
+
+
+def test_an_image_cache_of_version_2(own_cache, monkeypatch):
+    """Its lower layer is thin."""
+    shutil.copytree(V2 / "cache", own_cache)
+    monkeypatch.delenv("AGENTENV_ALIASES")
+    with leasing():
+        assert_are_the_samples_files(image := open_sample())
+        assert find_image("registry.invalid/sample:1", BuildOptions("namespace")) == image
+    assert_is_sound(own_cache)
 
 
 def test_the_protocol_that_a_saved_guest_agent_speaks():

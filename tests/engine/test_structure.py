@@ -24,9 +24,10 @@ def test_a_step_crosses_four_python_files():
     assert ours == {"env.py", "engine.py", "observation_buffer.py", "info_buffer.py"}
 
 
-def test_only_the_core_and_the_backends_know_op_codes():
+def test_only_the_guest_agents_clients_know_op_codes():
     knowing = (path for path in PACKAGE.rglob("*.py") if re.search("WIRE_", path.read_text()))
-    assert {path.relative_to(PACKAGE).parts[0] for path in knowing} == {"_core", "backends"}
+    clients = {"_core", "backends", "userns", "_records.py"}
+    assert {path.relative_to(PACKAGE).parts[0] for path in knowing} == clients
 
 
 def test_a_start_is_one_job_of_the_c_core(make_env, monkeypatch):

@@ -71,7 +71,7 @@ def test_no_device_of_a_guest_holds_a_byte_of_another_image(push):
     """Both start from one template. The second's layer is the smaller, on the same drive."""
     words = [os.urandom(8).hex() for _ in range(2)]
     images = [push({"fix": word * size}) for word, size in zip(words, (9999, 1), strict=True)]
-    search = f"for disk in /dev/vd? /dev/pmem?; do head -c 1M $disk; done 2>&- | grep -aoE '{'|'.join(words)}' | uniq"
+    search = f"head -c 1M /dev/vd? 2>&- | grep -aoE '{'|'.join(words)}' | uniq"
     for image, word in zip(images, words, strict=True):
         with agentenv.Sandbox(image, backend="firecracker") as box:
             assert box.run(search, AMPLE, trusted=True).output == f"{word}\n"

@@ -1,0 +1,78 @@
+"""What one more image costs, when it differs from its base by a small file."""
+
+import os
+
+import pytest
+
+import agentenv
+from agentenv._storage import cache_directory
+from agentenv.builder.options import BuildOptions
+from agentenv.images.aliases import set_alias
+from agentenv.resolution.images import find_image
+from bench.support import EMULATED, disk_use, new_image, think
+
+pytestmark = pytest.mark.usefixtures("not_promoted")
+
+# Ten times the bytes, and ten times the files.
+TENFOLD = (
+    "FROM agentenv/python\nRUN for n in $(seq 9); do mkdir /$n; cp -a /usr /var /etc /$n; done"
+)
+
+
+def play(context, **options):
+    with agentenv.Sandbox(context, **options) as box:
+        assert box.run("cat /word", 60).output.strip() == context.name
+
+
+def cpu_seconds():
+    """With that of the machines, which have all ended."""
+    return sum(os.times()[:4])
+
+
+def measure_more_images(benchmark, folder, base, backend, count):
+    def add_one():
+        play(new_image(folder, base, "RUN echo {word} >/word"), backend=backend)
+
+    add_one()  # The base is unpacked, or the common templates boot.
+    disk, cpu = disk_use(cache_directory()), cpu_seconds()
+    benchmark.pedantic(add_one, rounds=count)
+    benchmark.extra_info["cpu"] = (cpu_seconds() - cpu) / count
+    benchmark.extra_info["disk"] = (disk_use(cache_directory()) - disk) / count
+
+
+@pytest.mark.parametrize("base", ["python", "tenfold"])
+def test_one_more_image(benchmark, base, tmp_path, monkeypatch):
+    (dockerfile := tmp_path / "Dockerfile").write_text(TENFOLD)
+    monkeypatch.setenv("AGENTENV_ALIASES", str(tmp_path / "aliases.toml"))
+    source = str(dockerfile) if base == "tenfold" else base
+    set_alias("base", find_image(source, BuildOptions("namespace")).id)
+    measure_more_images(benchmark, tmp_path, "base", "namespace", 20)
+
+
+@pytest.mark.firecracker
+def test_one_more_image_on_firecracker(benchmark, tmp_path):
+    measure_more_images(
+        benchmark, tmp_path, "agentenv/python", "firecracker", 2 if EMULATED else 20
+    )
+
+
+@pytest.mark.firecracker
+def test_first_start_of_a_new_image(benchmark, tmp_path):
+    """To the first reply. It is built off the clock. The machine has the baseline's size."""
+    boxes = []
+
+    def build():
+        while boxes:
+            boxes.pop().close()
+        find_image(
+            str(context := new_image(tmp_path, "agentenv/minimal")), BuildOptions("namespace")
+        )
+        think("firecracker")
+        return [context], {}
+
+    def start(context):
+        boxes.append(box := agentenv.Sandbox(context, backend="firecracker", mem_size_mib=256))
+        assert box.run("cat /word", 60).output == context.name
+
+    benchmark.pedantic(start, setup=build, rounds=3 if EMULATED else 34, warmup_rounds=1)
+    boxes.pop().close()

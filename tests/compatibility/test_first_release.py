@@ -1,0 +1,53 @@
+"""What the first release's own code stores opens here. `python -m bench.inputs` builds that."""
+
+import os
+
+import pytest
+
+import agentenv
+from agentenv.cli import main
+from agentenv.images import inventory
+from agentenv.images.aliases import set_alias
+from agentenv.images.downloads import installed_kernel
+from bench.inputs import FIRST_RELEASE
+from tests.images.layers import minimal_tar
+from tests.support import run_python, write_files
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not FIRST_RELEASE.exists(), reason="needs `python -m bench.inputs`"),
+]
+
+
+def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
+    kernel = installed_kernel().parent
+    (home := request.getfixturevalue("own_cache")).mkdir()
+    (home / "kernel").symlink_to(kernel)
+    dockerfile = "FROM base\nRUN echo $RANDOM$RANDOM >/built"
+    context = str(write_files(tmp_path / "context", {"Dockerfile": dockerfile}))
+    code = f"""
+        import logging, agentenv.cli
+        assert agentenv.__file__.startswith({str(FIRST_RELEASE)!r})
+        logging.disable()
+        agentenv.cli.main(["image", "build", {context!r}, "-t", "mine", "--backend", {backend!r}])
+        with agentenv.Sandbox("mine", backend={backend!r}) as box:
+            print(box.run("kept=yes; cat /built | tee copy").output)
+            box.snapshot().save({str(tmp_path / "saved")!r})
+    """
+    set_alias("base", str(minimal_tar(tmp_path / "base.tar")))
+    output = run_python(code, cwd=FIRST_RELEASE)
+    image_id, built = output.split()
+
+    def assert_all_opens():
+        assert image_id in [row.id for row in inventory.listings()]
+        for name in ("mine", image_id, context):
+            with agentenv.Sandbox(name, backend=backend) as box:
+                assert box.run("cat /built").output == f"{built}\n"
+        saved = agentenv.Snapshot.load(tmp_path / "saved")
+        with agentenv.Sandbox(snapshot=saved) as box, box.fork()[0] as child:
+            assert child.run("echo $kept $(cat /built copy)").output == f"yes {built} {built}\n"
+
+    assert_all_opens()
+    assert main(["image", "prune"]) == 0
+    assert "images-1" not in os.listdir(home)
+    assert_all_opens()
