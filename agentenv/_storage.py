@@ -26,6 +26,8 @@ def cache_directory(*parts: str) -> Path:
     """A folder of the cache. It is private, since images hold set-id programs."""
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     home = Path(os.environ.get("AGENTENV_HOME") or Path(caches, "agentenv")).absolute()
+    if (folder := home.joinpath(*parts)).is_dir():
+        return folder
     home.mkdir(parents=True, exist_ok=True)
     for part in parts:
         home /= part

@@ -1,3 +1,4 @@
+import secrets
 import shutil
 from contextlib import suppress
 
@@ -6,6 +7,7 @@ import pytest
 import agentenv
 from agentenv.backends.firecracker import templates
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
+from agentenv.images import inventory
 from bench import targets
 from bench.results import ROUNDS, parse_name
 from bench.support import EMULATED
@@ -32,6 +34,22 @@ def promoted(monkeypatch):
 @pytest.fixture
 def not_promoted(promoted, monkeypatch):
     monkeypatch.undo()
+
+
+@pytest.fixture
+def new_image(tmp_path):
+    """Gives the context of an image that no cache has. It differs from `base` by the file /word."""
+
+    def new_image(base, step="COPY word /"):
+        (context := tmp_path / (word := secrets.token_hex(8))).mkdir()
+        (context / "word").write_text(word)
+        (context / "Dockerfile").write_text(f"FROM {base}\n{step.format(word=word)}")
+        return context
+
+    yield new_image
+    for row in inventory.listings():
+        if row.source.startswith(str(tmp_path)):
+            inventory.remove(row.id)
 
 
 @pytest.hookimpl(trylast=True)

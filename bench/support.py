@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import os
-import secrets
 import subprocess
 import time
 from contextlib import ExitStack, closing
@@ -29,14 +28,6 @@ def repetitions():
 
 def builtin_task(name):
     return next(task for task in agentenv.builtin_tasks() if task.name == name)
-
-
-def new_image(folder, base, step="COPY word /"):
-    """The context of an image that no cache has. It differs from `base` by the file /word."""
-    (context := folder / (word := secrets.token_hex(8))).mkdir()
-    (context / "word").write_text(word)
-    (context / "Dockerfile").write_text(f"FROM {base}\n{step.format(word=word)}")
-    return context
 
 
 def disk_use(*folders):

@@ -18,7 +18,7 @@ import pytest
 import agentenv
 from agentenv._storage import path_of
 from agentenv.backends.firecracker.directories import VmmDirectory
-from bench.support import EMULATED, PLAIN, new_image, think
+from bench.support import EMULATED, PLAIN, think
 
 pytestmark = pytest.mark.firecracker
 
@@ -134,8 +134,8 @@ def test_counts_of_a_pytest_run(benchmark):
     count_a_pytest_run(benchmark, "python")
 
 
-def test_counts_of_a_pytest_run_in_a_new_image(benchmark, not_promoted, tmp_path):
-    count_a_pytest_run(benchmark, new_image(tmp_path, "agentenv/python"))
+def test_counts_of_a_pytest_run_in_a_new_image(benchmark, not_promoted, new_image):
+    count_a_pytest_run(benchmark, new_image("agentenv/python"))
 
 
 def starting_pages(box):

@@ -1,6 +1,7 @@
 """What one more image costs, when it differs from its base by a small file."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,14 +10,11 @@ from agentenv._storage import cache_directory
 from agentenv.builder.options import BuildOptions
 from agentenv.images.aliases import set_alias
 from agentenv.resolution.images import find_image
-from bench.support import EMULATED, disk_use, new_image, think
+from bench.support import EMULATED, disk_use, think
 
 pytestmark = pytest.mark.usefixtures("not_promoted")
 
-# Ten times the bytes, and ten times the files.
-TENFOLD = (
-    "FROM agentenv/python\nRUN for n in $(seq 9); do mkdir /$n; cp -a /usr /var /etc /$n; done"
-)
+TENFOLD = str(Path(__file__).with_name("tenfold.Dockerfile"))
 
 
 def play(context, **options):
@@ -29,9 +27,9 @@ def cpu_seconds():
     return sum(os.times()[:4])
 
 
-def measure_more_images(benchmark, folder, base, backend, count):
+def measure_more_images(benchmark, new_image, base, backend, count):
     def add_one():
-        play(new_image(folder, base, "RUN echo {word} >/word"), backend=backend)
+        play(new_image(base, "RUN echo {word} >/word"), backend=backend)
 
     add_one()  # The base is unpacked, or the common templates boot.
     disk, cpu = disk_use(cache_directory()), cpu_seconds()
@@ -41,32 +39,29 @@ def measure_more_images(benchmark, folder, base, backend, count):
 
 
 @pytest.mark.parametrize("base", ["python", "tenfold"])
-def test_one_more_image(benchmark, base, tmp_path, monkeypatch):
-    (dockerfile := tmp_path / "Dockerfile").write_text(TENFOLD)
+def test_one_more_image(benchmark, base, new_image, tmp_path, monkeypatch):
     monkeypatch.setenv("AGENTENV_ALIASES", str(tmp_path / "aliases.toml"))
-    source = str(dockerfile) if base == "tenfold" else base
+    source = TENFOLD if base == "tenfold" else base
     set_alias("base", find_image(source, BuildOptions("namespace")).id)
-    measure_more_images(benchmark, tmp_path, "base", "namespace", 20)
+    measure_more_images(benchmark, new_image, "base", "namespace", 20)
 
 
 @pytest.mark.firecracker
-def test_one_more_image_on_firecracker(benchmark, tmp_path):
+def test_one_more_image_on_firecracker(benchmark, new_image):
     measure_more_images(
-        benchmark, tmp_path, "agentenv/python", "firecracker", 2 if EMULATED else 20
+        benchmark, new_image, "agentenv/python", "firecracker", 2 if EMULATED else 20
     )
 
 
 @pytest.mark.firecracker
-def test_first_start_of_a_new_image(benchmark, tmp_path):
+def test_first_start_of_a_new_image(benchmark, new_image):
     """To the first reply. It is built off the clock. The machine has the baseline's size."""
     boxes = []
 
     def build():
         while boxes:
             boxes.pop().close()
-        find_image(
-            str(context := new_image(tmp_path, "agentenv/minimal")), BuildOptions("namespace")
-        )
+        find_image(str(context := new_image("agentenv/minimal")), BuildOptions("namespace"))
         think("firecracker")
         return [context], {}
 

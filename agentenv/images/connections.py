@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextvars
 import email.utils
+import functools
 import http.client
 import io
 import json
@@ -133,6 +134,12 @@ class _SecureConnection(_Connection, http.client.HTTPSConnection):
     pass
 
 
+@functools.cache
+def _tls(_: ssl.DefaultVerifyPaths) -> ssl.SSLContext:
+    """Reading the system's certificates takes longer than most requests."""
+    return ssl.create_default_context()
+
+
 class _Handler(urllib.request.AbstractHTTPHandler):
     http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
 
@@ -140,7 +147,9 @@ class _Handler(urllib.request.AbstractHTTPHandler):
         return self.do_open(_Connection, request)
 
     def https_open(self, request: urllib.request.Request) -> HTTPResponse:
-        return self.do_open(_SecureConnection, request)
+        return self.do_open(
+            _SecureConnection, request, context=_tls(ssl.get_default_verify_paths())
+        )
 
 
 class Client:

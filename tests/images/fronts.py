@@ -115,8 +115,6 @@ def front(tmp_path, closing, monkeypatch, waits):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.delenv("AGENTENV_REGISTRY_MIRRORS", raising=False)
     monkeypatch.delenv("AGENTENV_INSECURE_REGISTRIES", raising=False)
-    # Each try of TLS would otherwise spend most of a test's time on the system's certificates.
-    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     return lambda *script, usual=registry, tls=None: closing(Front(tmp_path, script, usual, tls))
 
 

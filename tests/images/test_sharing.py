@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -67,11 +68,16 @@ def test_a_file_with_another_time_is_not_shared(own_cache, push):
 
 @pytest.mark.firecracker
 @pytest.mark.slow
-def test_no_device_of_a_guest_holds_a_byte_of_another_image(push):
-    """Both start from one template. The second's layer is the smaller, on the same drive."""
+def test_no_file_that_firecracker_holds_has_a_byte_of_another_image(tmp_path):
+    """Both start from one template, with their own layer behind the same drive."""
     words = [os.urandom(8).hex() for _ in range(2)]
-    images = [push({"fix": word * size}) for word, size in zip(words, (9999, 1), strict=True)]
-    search = f"head -c 1M /dev/vd? 2>&- | grep -aoE '{'|'.join(words)}' | uniq"
-    for image, word in zip(images, words, strict=True):
-        with agentenv.Sandbox(image, backend="firecracker") as box:
-            assert box.run(search, AMPLE, trusted=True).output == f"{word}\n"
+    for word in words:
+        files = {"Dockerfile": "FROM agentenv/minimal\nCOPY fix /", "fix": word}
+        image = write_files(tmp_path / word, files)
+        with agentenv.Sandbox(image, backend="firecracker", mem_size_mib=256) as box:
+            assert box.run("cat /fix", AMPLE).output == word
+            process = Path(f"/proc/{box._machine.process.pid}")
+            held = filter(Path.is_file, [*process.glob("fd/*"), *process.glob("map_files/*")])
+            files = {path.stat().st_ino: path for path in held}.values()
+            search = ["grep", "-haoF", *(f"-e{each}" for each in words), *files]
+            assert set(subprocess.check_output(search, text=True).split()) == {word}

@@ -92,7 +92,7 @@ class RandomStack:
                 yield self._addition(path)
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 @pytest.mark.parametrize(
     ("seed", "depth"),
     [(0, 11), *(pytest.param(n, (3, 7, 40)[n % 3], marks=pytest.mark.heavy) for n in range(1, 10))],

@@ -84,8 +84,8 @@ def _limits(spec: MachineSpec, controller: str) -> Iterator[tuple[str, object]]:
 def _remove(folder: Path) -> None:
     """A dying process can linger for a moment."""
     with suppress(OSError):
-        for child in filter(Path.is_dir, folder.iterdir()):
-            _remove(child)
+        for child in filter(os.DirEntry.is_dir, list(os.scandir(folder))):
+            _remove(Path(child))
     for _ in range(100):
         with suppress(OSError):
             folder.rmdir()
