@@ -60,6 +60,15 @@ def test_equal_files_of_two_layers_are_stored_once_and_the_others_stay_apart(
     assert_is_sound(own_cache)
 
 
+def test_not_even_a_set_up_reaches_the_rest_of_a_donor(own_cache, push):
+    play(push(BULK | {"repo/fix": "", "fix/fix": ""}))
+    starts = "/ /proc/[0-9]*/{root,cwd,fd/*}"
+    search = f"ls -d /fix /repo/fix; find -H {starts} -name proc -prune -o -name fix -print"
+    with agentenv.Sandbox(push(BULK)) as box:
+        assert list(own_cache.glob("images-2/layers/*/*/donor"))
+        assert box.run(f"({search}) 2>&-", AMPLE, trusted=True).output == ""
+
+
 def test_a_file_with_another_time_is_not_shared(own_cache, push):
     """Python would trust a `.pyc` that is stale."""
     times = [play(push(BULK, mtime=time), "stat -c %Y /repo/0") for time in (100, 200)]
