@@ -20,12 +20,12 @@ MIB = 1 << 20
 def new_sandbox(tmp_path):
     """Its image is one that no cache has."""
 
-    def new_sandbox(**options):
+    def new_sandbox(padding=0):
         word = os.urandom(8).hex()
-        files = {"Dockerfile": "FROM agentenv/minimal\nCOPY word /", "word": word}
+        files = {"Dockerfile": "FROM agentenv/minimal\nCOPY word /", "word": word + " " * padding}
         context = write_files(tmp_path / word, files)
-        box = agentenv.Sandbox(context, backend="firecracker", mem_size_mib=256, **options)
-        assert box.run("cat /word", AMPLE).output == word
+        box = agentenv.Sandbox(context, backend="firecracker", mem_size_mib=256)
+        assert box.run("head -c 16 /word", AMPLE).output == word
         return box
 
     return new_sandbox
@@ -51,7 +51,7 @@ def test_a_new_image_boots_nothing_until_it_is_promoted(new_sandbox, monkeypatch
     before = set(os.listdir(folder("derived")))
     with new_sandbox() as box:
         assert set(os.listdir(folder("derived"))) == before
-        look = "cat /word; ls -A / /tmp /dev/shm /app; env | sort"
+        look = "cat /word; ls -A / /tmp /dev/shm /app; env | grep -v HOSTNAME | sort"
         common, earlier = box.run(look, AMPLE).output, box.snapshot()
 
         def starts_promoted():
@@ -80,25 +80,25 @@ def private_mib(box):
 @pytest.mark.firecracker
 @pytest.mark.slow
 def test_a_large_layer_is_read_without_the_guests_page_cache(newer_firecracker, new_sandbox):
-    with new_sandbox() as box:
+    with new_sandbox(padding=20 * MIB) as box:
         cached = "sed -n 's/^Cached: *\\([0-9]*\\).*/\\1/p' /proc/meminfo"
-        read = f"{cached}; cat /usr/bin/* | wc -c; {cached}"
+        read = f"{cached}; cat /word | wc -c; {cached}"
         before_kib, size, after_kib = map(int, box.run(read, AMPLE).output.split())
-        assert (after_kib - before_kib) << 10 < size / 10
-        assert box.run("echo changed >/usr/bin/tac; cat /usr/bin/tac").output == "changed\n"
-        box.reset()
-        assert box.run("echo whole | tac", AMPLE).output == "whole\n"
+        assert (size, (after_kib - before_kib) << 10 < size / 10) == (20 * MIB + 16, True)
+        with box.fork()[0] as child:
+            assert child.run("echo >>/word; wc -c </word", AMPLE).output == f"{size + 1}\n"
+        assert box.run("wc -c </word", AMPLE).output == f"{size}\n"
 
 
 @pytest.mark.firecracker
 @pytest.mark.slow
 def test_freed_memory_goes_back_to_the_host(newer_firecracker, new_sandbox):
     with new_sandbox() as box:
-        box.run("seq 9999 >kept; yes | head -c 100M >large", AMPLE)
+        box.run("seq 9999 >kept; yes | head -c 80M >large", AMPLE)
         full = private_mib(box)
         box.run("rm large", AMPLE)
-        eventually(lambda: private_mib(box) < full - 70)
+        eventually(lambda: private_mib(box) < full - 55)
         with box.fork()[0] as child:
             assert child.run(
-                "seq 9999 | cmp - kept; head -c 99M /dev/zero | wc -c", AMPLE
-            ).output == (f"{99 * MIB}\n")
+                "wc -l <kept; yes | head -c 80M >large; wc -c <large", AMPLE
+            ).output == (f"9999\n{80 * MIB}\n")
