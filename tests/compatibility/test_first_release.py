@@ -15,6 +15,7 @@ from tests.support import run_python, write_files
 
 pytestmark = [
     pytest.mark.heavy,
+    pytest.mark.timeout(1200),
     pytest.mark.skipif(not FIRST_RELEASE.exists(), reason="needs `python -m bench.inputs`"),
 ]
 

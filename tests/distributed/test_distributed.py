@@ -102,6 +102,11 @@ def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
     sent.clear()
     make_remote(4, tasks=folder).reset()
     assert not any(method == "receive_layer" for _, method, _ in sent)
+    write_files(folder, {"good/image/Dockerfile": "FROM agentenv/minimal\nRUN echo other >/mark"})
+    (others := make_remote(4, tasks=folder)).reset()
+    assert others.step(["cat /mark"] * 4)[0] == ("other\n",) * 4
+    # Each node gets the one new layer: a part, and its end.
+    assert [count for key, count in sent.items() if key[1] == "receive_layer"] == [2, 2]
     with pytest.raises(agentenv.TaskError, match="oh no"):
         envs.reset(options={"task": agentenv.Task("", setup="echo oh no; false")})
 
