@@ -30,9 +30,9 @@ def builtin_task(name):
     return next(task for task in agentenv.builtin_tasks() if task.name == name)
 
 
-def disk_use(*folders):
+def disk_use(*arguments):
     """In another process: walking a large cache would swell the memory that is measured."""
-    listed = subprocess.run(["du", "-scB1", *folders], capture_output=True, check=False)
+    listed = subprocess.run(["du", "-scB1", *arguments], capture_output=True, check=False)
     return int(listed.stdout.split()[-2])
 
 

@@ -8,13 +8,20 @@ import pytest
 import agentenv
 from agentenv._storage import cache_directory
 from agentenv.builder.options import BuildOptions
+from agentenv.images import inventory
 from agentenv.images.aliases import set_alias
 from agentenv.resolution.images import find_image
 from bench.support import EMULATED, disk_use, think
 
 pytestmark = pytest.mark.usefixtures("not_promoted")
 
-TENFOLD = str(Path(__file__).with_name("tenfold.Dockerfile"))
+TENFOLD = Path(__file__).with_name("tenfold.Dockerfile")
+
+
+@pytest.fixture(scope="session")
+def tenfold():
+    yield (image_id := find_image(str(TENFOLD), BuildOptions("namespace")).id)
+    inventory.remove(image_id)
 
 
 def play(context, **options):
@@ -31,18 +38,21 @@ def measure_more_images(benchmark, new_image, base, backend, count):
     def add_one():
         play(new_image(base, "RUN echo {word} >/word"), backend=backend)
 
+    # Only `namespace` makes trees, and walking them under emulation would take minutes.
+    cache = [cache_directory(), *["--exclude=tree-*"] * (backend == "firecracker")]
     add_one()  # The base is unpacked, or the common templates boot.
-    disk, cpu = disk_use(cache_directory()), cpu_seconds()
+    disk, cpu = disk_use(*cache), cpu_seconds()
     benchmark.pedantic(add_one, rounds=count)
     benchmark.extra_info["cpu"] = (cpu_seconds() - cpu) / count
-    benchmark.extra_info["disk"] = (disk_use(cache_directory()) - disk) / count
+    benchmark.extra_info["disk"] = (disk_use(*cache) - disk) / count
 
 
 @pytest.mark.parametrize("base", ["python", "tenfold"])
-def test_one_more_image(benchmark, base, new_image, tmp_path, monkeypatch):
+def test_one_more_image(benchmark, base, tenfold, new_image, tmp_path, monkeypatch):
     monkeypatch.setenv("AGENTENV_ALIASES", str(tmp_path / "aliases.toml"))
-    source = TENFOLD if base == "tenfold" else base
-    set_alias("base", find_image(source, BuildOptions("namespace")).id)
+    set_alias(
+        "base", tenfold if base == "tenfold" else find_image(base, BuildOptions("namespace")).id
+    )
     measure_more_images(benchmark, new_image, "base", "namespace", 20)
 
 
