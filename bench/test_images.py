@@ -77,7 +77,7 @@ def test_first_start_of_a_new_image(benchmark, new_image):
 
     def start(context):
         boxes.append(box := agentenv.Sandbox(context, backend="firecracker", mem_size_mib=256))
-        assert box.run("cat /word", 60).output == context.name
+        assert box.run("read word </word; echo $word", 60).output == f"{context.name}\n"
 
     benchmark.pedantic(start, setup=build, rounds=3 if EMULATED else 34, warmup_rounds=1)
     boxes.pop().close()
