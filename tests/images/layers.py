@@ -1,14 +1,18 @@
 import io
+import random
 import subprocess
 import tarfile
 import tempfile
 
 import agentenv
-from agentenv.images import erofs, minimal
+from agentenv.images import erofs, inventory, minimal
 from agentenv.images.archives import tar_chunks
 from agentenv.images.layer import whole_file
 from agentenv.images.staging import Staging
 from tests.support import program
+
+MIB = 1 << 20
+SIZE = 8 * MIB  # of `files_named`
 
 
 def entry_of(name, value, **fields):
@@ -77,3 +81,16 @@ def assert_is_sound(home):
     for folder in home.glob("images-2/layers/*"):
         assert digest_of(folder) == folder.name
     assert not list(home.glob("images-2/staging/*"))
+
+
+def name_in(image):
+    with agentenv.Sandbox(image) as box:
+        return box.run("cat /name").output
+
+
+def files_named(name):
+    return {"name": name, "data": random.Random(name).randbytes(SIZE)}
+
+
+def listed():
+    return {row.source for row in inventory.listings()}
