@@ -78,10 +78,12 @@ def _holdings(temporary, test):
     for name in os.listdir("/proc/self/fd"):
         with suppress(FileNotFoundError):
             descriptors.append(os.readlink(f"/proc/self/fd/{name}"))
+    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
     return {
         "processes": descendants(),
         "descriptors": sorted(d for d in descriptors if not d.endswith(".ttf")),  # matplotlib's
-        "mounts": Path("/proc/self/mountinfo").read_text(),
+        # Those in the folders of a suite that runs beside this one are not ours.
+        "mounts": [m for m in mounts if "/pytest-of-" not in m or f"{temporary.parent}/" in m],
         "temporary files": [n for n in os.listdir(temporary) if not n.startswith(TRAINERS_FILES)],
         # Firecracker makes none, and the other backend's tests may be running beside it.
         "cgroups": set(() if test.get_closest_marker("firecracker") else _ownerless_cgroups()),
