@@ -5,6 +5,7 @@ measured, which also corrects the total. So a kill can leave it too high, but ne
 """
 
 import collections
+import errno
 import fcntl
 import functools
 import logging
@@ -75,8 +76,11 @@ def entries() -> list[Entry]:
     """The oldest first."""
     found = []
     for path in [*folder("layers").iterdir(), *folder("derived").iterdir()]:
-        with suppress(FileNotFoundError):
+        try:
             found.append(Entry.measure(path))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # It has just gone.
+                raise
     return sorted(found, key=lambda entry: entry.used_ns)
 
 
