@@ -76,7 +76,7 @@ def test_a_file_with_another_time_is_not_shared(own_cache, push):
 
 
 @pytest.mark.firecracker
-@pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_no_file_that_firecracker_holds_has_a_byte_of_another_image(tmp_path):
     """Both start from one template, with their own layer behind the same drive."""
     words = [os.urandom(8).hex() for _ in range(2)]
