@@ -20,7 +20,7 @@ def quantity(cost: float | None, unit: Unit) -> str:
     if unit == "rate":
         return f"{number(1 / cost)}/s"
     if unit == "bytes":
-        return f"{cost / MIB:,.1f} MiB"
+        return f"{cost / 1024:.0f} KiB" if 0 < cost < MIB / 10 else f"{cost / MIB:,.1f} MiB"
     scale, name = (1, "s") if cost >= 1 else (1e3, "ms") if cost >= 1e-4 else (1e6, "µs")
     return f"{number(cost * scale)} {name}"
 
