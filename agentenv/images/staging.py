@@ -21,7 +21,7 @@ class Staging:
     """A temporary folder whose bytes count against the cache's limit."""
 
     def __init__(self) -> None:
-        self._charged = self._uncharged = 0
+        self._charged = self._uncharged = self._next_eviction = 0
         eviction.trim()  # A full disk would have no room for the folder.
         with ExitStack() as undo:
             directory = OwnedDirectory(folder("staging"), remove_guest_files)
@@ -38,7 +38,9 @@ class Staging:
             with eviction.usage() as cache:
                 cache.total += self._uncharged
                 self._state(self._charged + self._uncharged)
-                cache.keep_within_limit()
+                # Each try measures the whole cache, so after one that fails they get rarer.
+                if self._charged >= self._next_eviction and not cache.keep_within_limit():
+                    self._next_eviction = 2 * self._charged
 
     def _state(self, charged: int) -> None:
         self._charged, self._uncharged = charged, 0

@@ -8,6 +8,7 @@ import pytest
 
 import agentenv
 from agentenv.images import eviction, inventory
+from agentenv.images.staging import Staging
 from tests.images.layers import (
     MIB,
     SIZE,
@@ -75,6 +76,18 @@ def test_a_snapshot_keeps_its_image(push, monkeypatch):
     gc.collect()
     eviction.trim()
     assert not listed()
+
+
+def test_a_cache_that_cannot_shrink_is_not_measured_for_each_mebibyte(monkeypatch):
+    monkeypatch.setenv("AGENTENV_CACHE_LIMIT", "1M")
+    with Staging() as staging:
+        staging.charge(MIB)
+        scans, entries = [], eviction.entries
+        monkeypatch.setattr(eviction, "entries", lambda: scans.append(1) or entries())
+        for _ in range(255):
+            staging.charge(MIB)
+        with eviction.usage() as cache:
+            assert (cache.total, len(scans)) == (256 * MIB, 8)
 
 
 def test_an_env_plays_more_images_than_fit(push, make_room_for, make_family):
