@@ -157,14 +157,17 @@ class FileTree:
     def get(self, path: str, *, follow: bool = True) -> Node | None:
         return self.resolve(path, follow=follow)[1]
 
-    def put(self, path: str, node: Node) -> None:
-        """Add a node, and any missing parents. A directory keeps what was in it."""
+    def put(self, path: str, node: Node) -> str:
+        """Add a node, and any missing parents. A directory keeps what was in it.
+
+        Returns the resolved path.
+        """
         path, existing = self.resolve(path)
         self._check_limits(path)
         if existing and existing.is_directory and node.is_directory:
             existing.mode, existing.mtime = node.mode, node.mtime
             existing.uid, existing.gid = node.uid, node.gid
-            return
+            return path
         if path == "/":
             raise ImageError("Only a directory can be the root")
         *parents, name = _parts(path)
@@ -176,6 +179,7 @@ class FileTree:
             if not (directory := directory.children[parent]).is_directory:
                 raise ImageError(f"{path!r:.200} lies below {parent!r}, which is not a directory")
         directory.children[name] = node
+        return path
 
     def remove(self, path: str) -> None:
         parent, name = posixpath.split(self.resolve(path)[0])

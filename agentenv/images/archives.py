@@ -13,7 +13,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import zstandard
@@ -197,12 +197,12 @@ def _content(stream: _Stream, entry: tarfile.TarInfo) -> Iterator[bytes]:
 
 def add_members(tree: FileTree, members: list[Member], *, is_layer: bool = False) -> None:
     """As an extraction would. Device nodes are left out."""
-    if is_layer:  # Whiteouts hide only what lower layers hold, so they go first.
-        paths = {member.path for member in members}
-        members = [each for each in members if not _apply_whiteout(tree, each.path, paths)]
-
     devices = set()
+    added: set[str] = set()  # With their parents. A whiteout hides only what lower layers hold.
     for path, node, link in members:
+        if is_layer and posixpath.basename(path).startswith(_WHITEOUT):
+            _apply_whiteout(tree, path, added)
+            continue
         if link is not None and not (node := tree.get(link, follow=False)):
             target = tree.resolve(link)[0]
             is_device = target in devices or target.startswith("/dev/")
@@ -212,23 +212,27 @@ def add_members(tree: FileTree, members: list[Member], *, is_layer: bool = False
             devices.add(tree.resolve(path)[0])
             tree.remove(path)
         elif node and (link is None or not node.is_directory):
-            tree.put(path, node)
+            path = tree.put(path, node)
+            while path not in added:
+                added.add(path)
+                path = posixpath.dirname(path)
         else:
             raise ImageError(f"{path!r} is a hard link to {link!r}, which is no file")
 
 
-def _apply_whiteout(tree: FileTree, path: str, layers_paths: set[str]) -> bool:
-    parent, name = posixpath.split(path)
-    if not name.startswith(_WHITEOUT):
-        return False
-    # A symlink that this layer replaces leads nowhere.
-    above = layers_paths.intersection(map(str, PurePosixPath(path).parents))
-    is_replaced = any((n := tree.get(each, follow=False)) and n.is_symlink for each in above)
-    if not is_replaced and (directory := tree.get(parent)):
-        if name == _OPAQUE:
-            directory.children.clear()
-        directory.children.pop(name.removeprefix(_WHITEOUT), None)
-    return True
+def _apply_whiteout(tree: FileTree, whiteout: str, added: set[str]) -> None:
+    def hide(parent: str, directory: Node, names: Iterable[str]) -> None:
+        for name in list(names):
+            if (path := posixpath.join(parent, name)) not in added:
+                directory.children.pop(name, None)
+            elif child := directory.children.get(name):
+                hide(path, child, child.children)
+
+    parent, name = posixpath.split(whiteout)
+    parent, directory = tree.resolve(parent, follow=True)
+    if directory:
+        names = directory.children if name == _OPAQUE else [name.removeprefix(_WHITEOUT)]
+        hide(parent, directory, names)
 
 
 def read_tar(path: Path) -> FileTree:

@@ -108,8 +108,16 @@ def changes(tree: FileTree, layers: Sequence[LayerFiles]) -> Node | None:
         return change
     for node, layer in relinked.items():
         for name in layer.names[node]:
-            tree.resolve(name)  # Its directory now counts as read, and is compared.
+            _read_directories(tree.root, name)
     return difference(tree.root, below, lambda new, old: new is old and new not in relinked)
+
+
+def _read_directories(directory: Node, path: str) -> None:
+    """Those on the way to `path`, so that they are compared. No symlink is followed."""
+    for name in path.strip("/").split("/"):
+        if not (child := directory.children.get(name)):
+            return
+        directory = child
 
 
 def _hidden(change: Node, below: Node) -> Iterator[Node]:

@@ -61,6 +61,10 @@ class RandomStack:
         add_members(self.tree, members, is_layer=True)
         return entry, data
 
+    def _whiteout(self, path):
+        folder, name = os.path.split(path)
+        return self._entry(f"{folder}/.wh.{'.wh..opq' if self.dice.random() < 0.2 else name}", "")
+
     def _addition(self, path):
         dice, kind = self.dice, self.dice.randrange(10)
         files = [name[1:] for name, node in self.tree.root.walk() if node.is_file]
@@ -79,17 +83,15 @@ class RandomStack:
         return self._entry(path, text, dice.choice([0o644, 0o600, 0o4755]))
 
     def next_layer(self):
-        """Whiteouts come first, as the specification advises."""
         if not self.tree.get(self.root):
             yield self._entry(self.root, FOLDER)
-        for path in [self._path() for _ in range(self.dice.randrange(4))]:
-            folder, name = os.path.split(path)
-            if self._is_in_a_folder(path):
-                name = ".wh..opq" if self.dice.random() < 0.2 else name
-                yield self._entry(f"{folder}/.wh.{name}", "")
-        for path in [self._path() for _ in range(self.dice.randrange(16))]:
-            if self._is_in_a_folder(path):
-                yield self._addition(path)
+        kinds = [self._whiteout] * self.dice.randrange(4)
+        kinds += [self._addition] * self.dice.randrange(16)
+        if self.dice.random() < 0.5:  # The specification only advises that whiteouts come first.
+            self.dice.shuffle(kinds)
+        for entry_at in kinds:
+            if self._is_in_a_folder(path := self._path()):
+                yield entry_at(path)
 
 
 @pytest.mark.heavy_when_emulated
@@ -128,6 +130,24 @@ def test_an_opaque_folder_that_replaces_a_symlink_does_not_follow_it(own_cache, 
     below = {"o/usr/kept": "", "o/lib": (tarfile.SYMTYPE, "usr")}
     above = {"o/lib": FOLDER, "o/lib/.wh..wh..opq": "", "o/lib/new": ""}
     assert output_of(push(below, above), "echo /o/*/*") == "/o/lib/new /o/usr/kept\n"
+
+
+def test_a_whiteout_follows_a_symlink_that_is_replaced_only_later(own_cache, push):
+    below = {"o/usr/gone": "", "o/usr/kept": "", "o/lib": (tarfile.SYMTYPE, "usr")}
+    above = {"o/lib/.wh.gone": "", "o/lib": ""}
+    assert output_of(push(below, above), "echo /o/*/*") == "/o/usr/kept\n"
+
+
+def test_a_whiteout_follows_a_symlink_of_its_own_layer(own_cache, push):
+    below = {"o/a/file": "", "o/b/file": "", "o/lib": (tarfile.SYMTYPE, "a")}
+    above = {"o/lib": (tarfile.SYMTYPE, "b"), "o/lib/.wh.file": ""}
+    assert output_of(push(below, above), "echo /o/*/*") == "/o/a/file\n"
+
+
+def test_a_linked_files_folder_may_become_a_loop_of_symlinks(own_cache, push):
+    below = {"o/file": "", "o/folder/link": (tarfile.LNKTYPE, "o/file")}
+    above = {"o/folder": (tarfile.SYMTYPE, "folder")}
+    assert output_of(push(below, above), "stat -c %h /o/file") == "1\n"
 
 
 def test_a_hard_link_to_a_device_is_left_out_with_it(own_cache, push):
