@@ -1,6 +1,7 @@
 /* One static binary with several roles, chosen by its name or its first argument. */
 #include <stdio.h>
 #include <string.h>
+#include <termios.h>
 
 #include "agent.h"
 
@@ -74,5 +75,7 @@ int main(int argc, char **argv)
     if (status >= 0)
         return status;
     fprintf(stderr, "%s: %s\n", basename(argv[0]), failure());
+    if (machine.owns_kernel) /* Init's end is a panic, which drops what the console has queued. */
+        tcdrain(STDERR_FILENO);
     return 1;
 }
