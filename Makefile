@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo demo-emulated dist quick test test-all test-heavy fuzz soak bench lint format clean
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
 .PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
-.PHONY: images test-installs test-portability test-sanitized test-isolated $(IMAGES)
+.PHONY: images test-installs test-portability test-sanitized test-isolated test-old-kernel $(IMAGES)
 
 build: .venv/built
 
@@ -52,7 +52,8 @@ test-firecracker: .venv/dev
 test-all: .venv/dev
 	$(AT_ONCE) 2 .venv/harbor .venv/trainers test-installs test-portability images
 	@# Three, since the slow tests often wait.
-	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user
+	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user \
+		test-old-kernel
 
 # Not while the extras are installed, which replaces files that a build uses.
 images: .venv/harbor .venv/trainers
@@ -78,7 +79,9 @@ test-sanitized: .venv/dev
 
 test-slow-firecracker: .venv/dev
 	tools/with-firecracker env $(call marked,firecracker and slow and not heavy)
-	@# The emulated host has an older kernel than most, and cgroup v2.
+
+# The emulated host has an older kernel than most, and cgroup v2.
+test-old-kernel: .venv/dev
 	tools/with-firecracker $(PYTEST) tests/sandbox/test_like_docker.py -m "not firecracker and $(QUICK)"
 
 test-as-user: .venv/dev

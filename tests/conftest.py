@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import agentenv
+from agentenv.backends.firecracker import templates
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.backends.namespace.cgroups import find_parents
 from agentenv.userns.files import remove_guest_files
@@ -61,6 +62,15 @@ def pytest_runtest_makereport():
     if report.skipped and strict and not any(each in str(report.longrepr) for each in EXCUSES):
         report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def promoted_default_image(request):
+    """An emulated start from the common template takes seconds. Other images and sizes use it."""
+    if EMULATED and any(test.get_closest_marker("firecracker") for test in request.session.items):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(templates, "PROMOTION_STARTS", 0)
+            agentenv.Sandbox(backend="firecracker").close()
 
 
 def _ownerless_cgroups():

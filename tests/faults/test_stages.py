@@ -17,10 +17,11 @@ DOCKERFILE = "FROM agentenv/minimal\nCOPY Dockerfile /\nRUN echo whole >/mark\n"
 
 
 @pytest.fixture
-def disk(tmp_path):
+def disk(tmp_path, backend):
     """A small one, for the cache and for temporary files."""
     (folder := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=600m", "small", folder], check=True)
+    size = "600m" if backend == "firecracker" else "100m"  # Filling it takes most of the time.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "small", folder], check=True)
     (folder / "tmp").mkdir()
     if installed_kernel().exists():
         (folder / "home").mkdir()

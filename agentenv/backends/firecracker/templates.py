@@ -35,7 +35,7 @@ from agentenv.images.draft import files_of
 from agentenv.images.kernel import features_of
 from agentenv.images.staging import Staging, make_once
 
-# By then the slower starts have cost as much as a boot. The count outlasts a process.
+# A template costs a boot and disk, which a group or two does not repay. Counted across processes.
 PROMOTION_STARTS = 32
 
 
