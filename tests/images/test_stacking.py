@@ -150,6 +150,13 @@ def test_a_linked_files_folder_may_become_a_loop_of_symlinks(own_cache, push):
     assert output_of(push(below, above), "stat -c %h /o/file") == "1\n"
 
 
+@pytest.mark.parametrize(("size", "links"), [(1 << 20, 1), ((1 << 20) + 1, 2)])
+def test_only_a_small_file_is_copied_to_correct_its_count_of_links(own_cache, push, size, links):
+    below = {"o/file": "x" * size, "o/link": (tarfile.LNKTYPE, "o/file")}
+    image = push(below, {"o/.wh.link": ""})
+    assert output_of(image, "stat -c '%n %h %s' /o/*") == f"/o/file {links} {size}\n"
+
+
 def test_a_hard_link_to_a_device_is_left_out_with_it(own_cache, push):
     files = {"o/tty": (tarfile.CHRTYPE, ""), "o/link": (tarfile.LNKTYPE, "o/tty"), "o/file": ""}
     assert output_of(push(files), "echo /o/*") == "/o/file\n"
