@@ -2,9 +2,7 @@
 
 import asyncio
 import functools
-import json
 import warnings
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +10,7 @@ from agentenv.aio.waiting import off_loop
 from agentenv.engine.spaces import AnyText
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentTypeError, MachineError, TaskError
+from agentenv.integrations.rows import seed_of
 
 _OVER = "The episode is over."
 
@@ -30,10 +29,8 @@ class Rollout:
 
     def reset(self, **row: Any) -> str:
         """A row's `seed` and `task` are used. A group shares its row, and so its problem."""
-        if (seed := row.get("seed")) is None:
-            seed = zlib.crc32(json.dumps(row, sort_keys=True, default=lambda _: None).encode()) >> 1
         try:
-            instruction, _ = self._env.reset(seed=seed, options={"task": row.get("task")})
+            instruction, _ = self._env.reset(seed=seed_of(row), options={"task": row.get("task")})
         except (MachineError, TaskError) as error:
             warnings.warn(f"A rollout did not start. {error}", RuntimeWarning, stacklevel=2)
             self._reward = None
