@@ -19,6 +19,7 @@ from agentenv.errors import (
     ImageError,
     MachineError,
     PoolTimeoutError,
+    ProcessTimeoutError,
     SnapshotError,
     TaskError,
     UsageError,
@@ -27,6 +28,9 @@ from agentenv.evaluation.evaluating import evaluate
 from agentenv.evaluation.recording import record
 from agentenv.monitoring.monitor import monitor
 from agentenv.pool.pool import Pool
+from agentenv.sandbox.commands import ExecResult
+from agentenv.sandbox.files import FileInfo
+from agentenv.sandbox.process import Process
 from agentenv.sandbox.sandbox import Result, Sandbox
 from agentenv.sandbox.snapshot import Snapshot
 from agentenv.tasks.catalog import builtin_tasks
@@ -42,7 +46,9 @@ __all__ = [
     "AnyText",
     "ArgumentError",
     "ArgumentTypeError",
+    "ExecResult",
     "Family",
+    "FileInfo",
     "GuestFileError",
     "HostError",
     "ImageError",
@@ -51,6 +57,8 @@ __all__ = [
     "Outcome",
     "Pool",
     "PoolTimeoutError",
+    "Process",
+    "ProcessTimeoutError",
     "Result",
     "Sandbox",
     "Snapshot",

@@ -7,6 +7,8 @@ in an archive can lead out of its root.
 import codecs
 import dataclasses
 import hashlib
+import itertools
+import os
 import posixpath
 import stat
 from collections import UserDict
@@ -129,9 +131,9 @@ def zeros(length: int) -> Iterator[bytes]:
 class FileTree:
     """Paths behave as after chroot: `..` and absolute symlinks stop at the root."""
 
-    def __init__(self, root: Node | None = None) -> None:
+    def __init__(self, root: Node | None = None, max_entries: int = 0) -> None:
         self.root = root or Node.directory()
-        self._added = 0
+        self._added, self._max_entries = 0, max_entries or MAX_ENTRIES
 
     def resolve(self, path: str, *, follow: bool = False) -> tuple[str, Node | None]:
         """The path with no symlink on the way, and what is there."""
@@ -188,8 +190,8 @@ class FileTree:
 
     def _check_limits(self, path: str) -> None:
         self._added += 1
-        if self._added > MAX_ENTRIES:
-            raise ImageError(f"There are more than {MAX_ENTRIES:,} files")
+        if self._added > self._max_entries:
+            raise ImageError(f"There are more than {self._max_entries:,} files")
         data = path.encode(errors="surrogateescape")
         names = data.split(b"/")
         too_long = len(data) > MAX_PATH_BYTES or max(map(len, names)) > MAX_NAME_BYTES
@@ -202,6 +204,17 @@ class FileTree:
 
 def _parts(path: str) -> list[str]:
     return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def stays_inside(target: str, depth: int) -> bool:
+    """Whether a symlink that lies below `depth` folders of a tree leads to a path in that tree.
+
+    It may climb only at first: later, `..` could follow another link.
+    """
+    names = target.split("/")
+    descent = list(itertools.dropwhile("..".__eq__, names))
+    is_valid = names[0] and "\0" not in target and len(os.fsencode(target)) <= MAX_PATH_BYTES
+    return bool(is_valid) and len(names) - len(descent) <= depth and ".." not in descent
 
 
 def mend_script(path: str, node: Node) -> bool:

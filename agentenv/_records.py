@@ -57,19 +57,24 @@ def apply(tree: FileTree, payloads: Iterable[bytes], spool: Path) -> None:
     """Replay a guest's records. Their data goes to `spool`, which must outlive the tree."""
     with spool.open("ab") as file:
         for payload in payloads:
-            base, at = file.tell(), 0
+            replay(tree, payload, spool, file.tell())
             file.write(payload)
-            while at < len(payload):
-                header = payload[at : at + _RECORD.size].ljust(_RECORD.size, b"\0")
-                *fields, path_length, length, number = _RECORD.unpack(header)
-                start = at + _RECORD.size + path_length
-                if (at := start + length) > len(payload):
-                    raise MachineError("the guest sent a record that is cut short")
-                path = os.fsdecode(payload[start - path_length : start])
-                if fields[0] == lib.WIRE_RECORD_DATA:
-                    _add_data(tree, path, Extent(number, length, spool, base + start))
-                else:
-                    _change(tree, path, fields, number, os.fsdecode(payload[start:at]))
+
+
+def replay(tree: FileTree, payload: bytes, file: Path, offset: int) -> None:
+    """One payload, which lies at that offset of the file."""
+    at = 0
+    while at < len(payload):
+        header = payload[at : at + _RECORD.size].ljust(_RECORD.size, b"\0")
+        *fields, path_length, length, number = _RECORD.unpack(header)
+        start = at + _RECORD.size + path_length
+        if (at := start + length) > len(payload):
+            raise MachineError("the guest sent a record that is cut short")
+        path = os.fsdecode(payload[start - path_length : start])
+        if fields[0] == lib.WIRE_RECORD_DATA:
+            _add_data(tree, path, Extent(number, length, file, offset + start))
+        else:
+            _change(tree, path, fields, number, os.fsdecode(payload[start:at]))
 
 
 def _add_data(tree: FileTree, path: str, extent: Extent) -> None:

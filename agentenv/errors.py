@@ -2,6 +2,7 @@
 
 import errno
 import resource
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,7 +33,7 @@ class MachineError(AgentEnvError):
 
 
 class GuestFileError(AgentEnvError, OSError):
-    """A file in the guest could not be read or written. `errno` is the guest's.
+    """A file in the guest could not be read, written or run. `errno` is the guest's.
 
     As with `OSError` itself, the errno also makes it a `FileNotFoundError`, and so on.
     """
@@ -66,6 +67,10 @@ class SnapshotError(AgentEnvError):
 
 class PoolTimeoutError(AgentEnvError, TimeoutError):
     """No env of the pool came free in time."""
+
+
+class ProcessTimeoutError(AgentEnvError, subprocess.TimeoutExpired, TimeoutError):
+    """A process had not ended when `wait` gave up. It runs on."""
 
 
 def lacks_extra(extra: str, error: ImportError) -> HostError:

@@ -12,6 +12,7 @@ enum {
     WIRE_VSOCK_PORT = 52,
     WIRE_PROXY_PORT = 61080, /* on the guest's loopback, above the ephemeral ports, and on vsock */
     WIRE_DIAL_PORT = 53,     /* on vsock: takes "ADDRESS PORT\n" of the guest's, and answers "\n" */
+    WIRE_STREAM_PORT = 54,   /* on vsock: takes stream connections */
     WIRE_MAX_ACTION = 2097152,
     WIRE_MAX_PAYLOAD = 2101248, /* above WIRE_MAX_ACTION, so the guest can refuse an action */
     WIRE_MAX_OUTPUT = 67108864,
@@ -21,6 +22,9 @@ enum {
     WIRE_MAX_PROFILE = 131072,
     WIRE_MAX_VARIABLES = 1000,
     WIRE_CHUNK = 1048576, /* files and archives move in pieces of this size */
+    WIRE_MAX_HANDLES = 512,
+    WIRE_MAX_STREAM_CONNECTIONS = 860, /* Firecracker has 1,023, and the proxy can take 128. */
+    WIRE_STREAM_CHUNK = 262144,
 };
 
 enum wire_op {
@@ -35,7 +39,7 @@ enum wire_op {
     WIRE_PACK = 9,   /* The next wire_records of a path, or of all changes; arg 0 rewinds. */
     WIRE_UNPACK = 10, /* wire_records */
     WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones, and as its
-                         arg with their number, services included. */
+                         arg with their number, services and handles included. */
     WIRE_THAW = 12,
     WIRE_FRAME = 13, /* Replies with the framebuffer's first bytes, where the host cannot map it. */
     WIRE_QUERY = 14, /* Like WIRE_RUN, but leaves no trace in the shell's status or output. */
@@ -60,6 +64,17 @@ enum wire_op {
         29, /* To the launcher, with a channel and that mount: starts the layer's process. */
     WIRE_MOUNT = 30,  /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
     WIRE_ATTACH = 31, /* To a VM with no root yet: its layers' NUL-ended devices, lowest first. */
+
+    /* The rest come on stream connections, which are served side by side. Their arg is a handle:
+     * a number that the host chooses for a process or a TCP connection. A snapshot cuts every
+     * connection, so each of these may be repeated on another, and then has no further effect. */
+    WIRE_SPAWN = 32,    /* wire_spawn. Replies with the pid as its status. */
+    WIRE_CONNECT = 33,  /* wire_connect */
+    WIRE_EXCHANGE = 34, /* wire_exchange, then input. Replies with the output of one stream. */
+    WIRE_SIGNAL = 35,   /* wire_signal */
+    WIRE_RESIZE = 36,   /* wire_size */
+    WIRE_RELEASE = 37,  /* Forgets the handle. Its process runs on, and its output is dropped. */
+    WIRE_END = 38,      /* Likewise, but first kills a running process and all that it started. */
 };
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };
@@ -79,11 +94,18 @@ enum wire_flag {
     WIRE_HAS_REWARD = 32,
     WIRE_MORE = 64,      /* Ask again for the rest. */
     WIRE_BAD_PATH = 128, /* With WIRE_FAILED: a path of the request is to blame. */
+    /* The rest answer a WIRE_EXCHANGE. */
+    WIRE_EXITED = 256,    /* The status is the process's. */
+    WIRE_IS_STDERR = 512, /* Otherwise the payload is of stdout. */
+    WIRE_INPUT_BROKEN = 1024,
+    WIRE_STDOUT_ENDED = 2048,
+    WIRE_STDERR_ENDED = 4096,
 };
 
 /* To the launcher, a WIRE_LAUNCH brings a new supervisor's channel and its cgroups, and the reply's
- * status is its pid. To a supervisor it brings a new guest agent's channel, its framebuffer and its
- * layers from the lowest up, and has no reply. A payload is the profile for a new zygote. */
+ * status is its pid. To a supervisor it brings a new guest agent's channel, the socket that passes
+ * it stream connections, its framebuffer and its layers from the lowest up, and has no reply. A
+ * payload is the profile for a new zygote. */
 enum wire_launch {
     WIRE_LAUNCH_WINDOW = 1,     /* There is a framebuffer. */
     WIRE_LAUNCH_CGROUP2 = 2,    /* one directory; without it, cgroup v1 `tasks` files */
@@ -95,7 +117,7 @@ enum wire_launch {
 enum {
     WIRE_MAX_LAYERS = 14,
     WIRE_MAX_DESCRIPTORS = 8, /* to the launcher */
-    WIRE_MAX_PASSED = 16,     /* descriptors with any one request */
+    WIRE_MAX_PASSED = 17,     /* descriptors with any one request */
 };
 
 struct wire_request {
@@ -120,6 +142,47 @@ struct wire_hello {
     uint8_t entropy[32];
     uint32_t identity;
     uint32_t shell_seed;
+};
+
+struct wire_size {
+    uint16_t rows, columns;
+};
+
+enum wire_spawn_flag {
+    WIRE_SPAWN_IN_SHELL = 1,     /* Its one word is a command for the shell. */
+    WIRE_SPAWN_NO_INPUT = 2,     /* Its stdin is /dev/null. */
+    WIRE_SPAWN_ENDS_AT_EXIT = 4, /* So does its output, even if a background job holds it open. */
+};
+
+/* Followed by NUL-ended strings: the directory, the user, each NAME=VALUE, and each word. */
+struct wire_spawn {
+    uint32_t flags;
+    uint32_t timeout_ms; /* or 0 */
+    uint32_t variable_count;
+    struct wire_size terminal; /* With no rows, it has pipes. */
+};
+
+/* To a port of the guest's loopback. What the server sends is the handle's stdout. */
+struct wire_connect {
+    uint16_t port;
+    uint16_t is_ipv6;
+};
+
+/* Each is also a bit's number in a wire_exchange. */
+enum wire_stream { WIRE_STDIN, WIRE_STDOUT, WIRE_STDERR, WIRE_EXIT };
+
+/* It is answered when there is output, when the input has been taken, when all else that is wanted
+ * has ended, or else at the request's time-out. The reply's arg is the offset that stdin has
+ * reached. Output is kept until an offset is past it, so a reply that is lost loses nothing. */
+struct wire_exchange {
+    uint32_t wanted;
+    uint32_t closed; /* stdin only after this input */
+    uint64_t offsets[3];
+};
+
+struct wire_signal {
+    uint32_t number; /* SIGKILL also goes to all that the process started. */
+    uint32_t serial; /* differs from the last signal's */
 };
 
 enum wire_record_kind {

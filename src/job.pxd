@@ -12,7 +12,7 @@ cdef extern from "host/job.h" nogil:
         WIRE_MAX_LAYERS
 
     struct launched:
-        int pid, pidfd, channel, supervisor
+        int pid, pidfd, channel, supervisor, streams
         char message[4096]
 
     struct namespace_launch:

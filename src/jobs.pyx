@@ -100,7 +100,7 @@ cdef class GuestJob:
         self.launch, self.priority, self.payloads, self.outputs = launch, priority, [], []
         self.job.owner, self.job.is_urgent = <void *>self, &priority.is_urgent
         self.job.machine.channel = channel
-        self.job.machine.pidfd = self.job.machine.supervisor = -1
+        self.job.machine.pidfd = self.job.machine.supervisor = self.job.machine.streams = -1
         self.job.grace_ms = grace_ms
         if launch is not None:
             self.job.launch, self.job.launch_arguments = launch.function, launch.arguments
@@ -169,6 +169,11 @@ cdef class GuestJob:
     def supervisor(self):
         """Likewise the channel to a new supervisor, or -1."""
         return self.job.machine.supervisor
+
+    @property
+    def streams(self):
+        """Likewise the socket that passes stream connections to its guest agent, or -1."""
+        return self.job.machine.streams
 
 
 cdef class Runner:

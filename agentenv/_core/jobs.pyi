@@ -44,6 +44,7 @@ class GuestJob:
     launch_seconds: float
     machine: tuple[int, int, int]
     supervisor: int
+    streams: int
 
     def __init__(
         self,

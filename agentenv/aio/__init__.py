@@ -4,6 +4,7 @@ The event loop itself waits on the C core's descriptors, so a step in flight tak
 """
 
 from agentenv.aio.pool import Env, Pool
+from agentenv.aio.process import Process
 from agentenv.aio.sandbox import Sandbox
 
-__all__ = ["Env", "Pool", "Sandbox"]
+__all__ = ["Env", "Pool", "Process", "Sandbox"]

@@ -10,6 +10,7 @@ import gymnasium
 from agentenv import config
 from agentenv._core.results import milliseconds
 from agentenv._threads import Future
+from agentenv.aio.base import EpisodeSandbox
 from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_done, until_ready
 from agentenv.engine.engine import Checkpoint, Engine
 from agentenv.engine.info_buffer import Info
@@ -69,10 +70,21 @@ class Env(Opening):
         self._env = env = self._lender.hand_over(self._lease)
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
+    @property
+    def _leased(self) -> Lease:
+        if not self._lease:
+            raise UsageError("The env is not leased yet: await it, or use `async with`")
+        return self._lease
+
+    @property
+    def sandbox(self) -> EpisodeSandbox:
+        """The current episode's machine, with exactly its policy's powers."""
+        self._leased.check_running()
+        return EpisodeSandbox(self._leased.engine.sandbox(0))
+
     @asynccontextmanager
     async def _in_use(self, *, survives_cancellation: bool = False) -> AsyncIterator[Engine]:
-        if not (lease := self._lease):
-            raise UsageError("The env is not leased yet: await it, or use `async with`")
+        lease = self._leased
         async with self._turn:
             while not lease.lock.acquire(blocking=False):  # The pool is pausing it.
                 await asyncio.sleep(0.01)

@@ -8,18 +8,21 @@ from typing import Any, Self, TypeVar
 
 from agentenv._core import channel as core
 from agentenv._core.channel import Channel
+from agentenv.aio.base import BaseSandbox
 from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_ready
 from agentenv.backends.base import Machine
 from agentenv.config import StrPath
 from agentenv.errors import MachineError, UsageError
 from agentenv.sandbox import sandbox
+from agentenv.sandbox.commands import Data, User
+from agentenv.sandbox.files import DEFAULT_MAX_BYTES
 from agentenv.sandbox.snapshot import Snapshot
 
 _Result = TypeVar("_Result")
 
 
-class Sandbox(Opening):
-    """It takes the options of `agentenv.Sandbox`. Calls that overlap take their turns."""
+class Sandbox(BaseSandbox, Opening):
+    """It takes the options of `agentenv.Sandbox`. Its own calls take turns, if they overlap."""
 
     def __init__(self, image: StrPath | None = None, **options: Any) -> None:
         self._options = {"image": image, **options}
@@ -67,11 +70,18 @@ class Sandbox(Opening):
                 raise
             return sandbox.result_of(channel.finish(0))
 
-    async def write(self, path: StrPath, data: bytes | bytearray | memoryview | str) -> None:
-        await self._call(self._opened.write, path, data)
+    async def write(self, path: StrPath, data: Data, *, user: User = None) -> None:
+        if user is None:
+            await self._call(self._opened.write, path, data)
+        else:
+            await super().write(path, data, user=user)
 
-    async def read(self, path: StrPath, *, max_bytes: int = 1 << 30) -> bytes:
-        return await self._call(self._opened.read, path, max_bytes=max_bytes)
+    async def read(
+        self, path: StrPath, *, max_bytes: int = DEFAULT_MAX_BYTES, user: User = None
+    ) -> bytes:
+        if user is None:
+            return await self._call(self._opened.read, path, max_bytes=max_bytes)
+        return await super().read(path, max_bytes=max_bytes, user=user)
 
     async def snapshot(self, *, processes: sandbox.Processes = "keep") -> Snapshot:
         return await self._call(self._opened.snapshot, processes=processes)

@@ -4,12 +4,14 @@ import abc
 import asyncio
 import functools
 import os
+import select
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from agentenv._threads import Future
+from agentenv.backends.waiting import on_event_loop
 
 _Result = TypeVar("_Result")
 
@@ -57,16 +59,10 @@ async def until_done(future: Future[Any]) -> None:
 
 async def until_ready(fd: int, *, to_write: bool = False) -> bool:
     """Whether the descriptor got ready within one poll interval."""
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
     fd = os.dup(fd)  # Its owner may close the original meanwhile, and the number be used again.
-    (loop.add_writer if to_write else loop.add_reader)(fd, ready.set)
     try:
-        async with asyncio.timeout(POLL_SECONDS):
-            return await ready.wait()
-    except TimeoutError:
-        return ready.is_set()
+        return await on_event_loop(fd, select.POLLOUT if to_write else select.POLLIN, POLL_SECONDS)
     finally:
-        (loop.remove_writer if to_write else loop.remove_reader)(fd)
         os.close(fd)
 
 

@@ -26,6 +26,7 @@ from agentenv.backends.client import (
     ServiceError,
 )
 from agentenv.backends.framebuffer import Framebuffer
+from agentenv.backends.streams import Streams
 from agentenv.errors import SnapshotError, host_errors
 from agentenv.images import store
 from agentenv.images.cache import Lease, leasing
@@ -136,6 +137,10 @@ class Machine(abc.ABC):
     def channel(self) -> Channel:
         return self.client.channel
 
+    @property
+    def streams(self) -> Streams:
+        return self.client.streams
+
     def pipeline(self) -> Pipeline:
         """For `execute`. It begins with whatever the machine's start still needs."""
         return Pipeline(self.client.state)
@@ -215,6 +220,7 @@ class Machine(abc.ABC):
 
     async def destroy(self) -> None:
         """The C core waits for its exit, which needs neither a thread nor the GIL."""
+        self.streams.close()
         if self.process.pidfd >= 0:
             descriptors = self.process.detach(), self.channel.detach()
             await run_guest_job(GuestJob.ending(*descriptors, milliseconds(EXIT_TIMEOUT)))

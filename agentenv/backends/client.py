@@ -16,10 +16,10 @@ from agentenv._core import lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._filetree import FileTree, Node
 from agentenv.backends.profile import Profile
+from agentenv.backends.streams import Streams
 from agentenv.config import StrPath, whole_number
 from agentenv.errors import (
     ArgumentError,
-    ArgumentTypeError,
     GuestFileError,
     ImageError,
     MachineError,
@@ -31,7 +31,6 @@ Entries = Iterable[tuple[str, Node]]
 logger = logging.getLogger("agentenv.images")
 
 _OUTPUT_BYTES = 4096  # of a script
-_MAX_PATH_BYTES = 4095
 _ANY_FLAG = (1 << 32) - 1
 
 
@@ -283,10 +282,11 @@ class Pipeline(GuestApi):
 
 
 class GuestClient(GuestApi):
-    """Blocking calls to one guest, from one thread at a time."""
+    """Blocking calls to one guest, from one thread at a time. Any thread may use its `streams`."""
 
     def __init__(self, channel: Channel, state: GuestState) -> None:
         self.channel = channel
+        self.streams = Streams()
         self.state = state
 
     def add(self, request: Request) -> None:
@@ -317,7 +317,7 @@ class GuestClient(GuestApi):
         for payload in _records.encode(entries):
             self.channel.require(lib.WIRE_UNPACK, payload)
 
-    def write_file(self, path: StrPath, content: bytes) -> None:
+    def write_file(self, path: StrPath, content: bytes | memoryview) -> None:
         name = self._absolute(path)
         for offset in range(0, len(content) or 1, lib.WIRE_CHUNK):
             piece = content[offset : offset + lib.WIRE_CHUNK]
@@ -336,14 +336,7 @@ class GuestClient(GuestApi):
                 return bytes(content)
 
     def _absolute(self, path: StrPath) -> bytes:
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentTypeError(f"path must be a str, not {type(path).__name__}")
-        name = os.fsencode(os.path.join(self.state.profile.directory, path))
-        if b"\0" in name or len(name) > _MAX_PATH_BYTES:
-            raise ArgumentError(
-                f"A path has no NUL and at most {_MAX_PATH_BYTES} bytes: {path!r:.80}"
-            )
-        return name
+        return os.fsencode(self.state.profile.resolve(path))
 
     def pack(self, max_bytes: int, path: str = "", *, is_split: bool = False) -> Iterator[bytes]:
         """The records of a path, or of all the machine's changes, or of those left by `split`."""
@@ -375,8 +368,16 @@ class GuestClient(GuestApi):
     def freeze(self) -> tuple[list[str], bool]:
         """Stop every process. Returns the names of those that are neither ours nor services, and
         whether all are ours."""
-        reply = self.channel.require(lib.WIRE_FREEZE)
+        self.streams.suspend()
+        try:
+            reply = self.channel.require(lib.WIRE_FREEZE)
+        except BaseException:
+            self.streams.resume()
+            raise
         return reply.text.splitlines(), not reply.arg
 
     def thaw(self) -> None:
-        self.channel.require(lib.WIRE_THAW)
+        try:
+            self.channel.require(lib.WIRE_THAW)
+        finally:
+            self.streams.resume()

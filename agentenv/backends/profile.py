@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from agentenv._core import lib
-from agentenv.errors import TaskError
+from agentenv._filetree import MAX_PATH_BYTES
+from agentenv.config import StrPath
+from agentenv.errors import ArgumentError, ArgumentTypeError, TaskError
 from agentenv.images.image import Settings
 
 _TOOLS = "/dev/agentenv"
@@ -29,6 +31,17 @@ class Profile(NamedTuple):
 
     def with_variables(self, variables: Mapping[str, str]) -> Self:
         return self._replace(variables=tuple({**dict(self.variables), **variables}.items()))
+
+    def resolve(self, path: StrPath) -> str:
+        """A user's path in the guest, made absolute."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"path must be a str, not {type(path).__name__}")
+        name = os.path.join(self.directory, path)
+        if "\0" in name or len(os.fsencode(name)) > MAX_PATH_BYTES:
+            raise ArgumentError(
+                f"A path has no NUL and at most {MAX_PATH_BYTES} bytes: {path!r:.80}"
+            )
+        return name
 
     def encode(self) -> bytes:
         # `submit` stays within reach, whatever the PATH.

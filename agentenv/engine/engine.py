@@ -25,6 +25,7 @@ from agentenv.engine.seeds import Seeds
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import ArgumentError, UsageError
 from agentenv.provisioning.launch_spec import Group
+from agentenv.sandbox.base import EpisodeSandbox
 
 _AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)
 
@@ -305,6 +306,16 @@ class Engine:
     def is_playing(self, env_id: int) -> bool:
         """Whether it waits for an action."""
         return self.table.state(env_id) is SlotState.READY and not self.table.is_pending(env_id)
+
+    def sandbox(self, env_id: int) -> EpisodeSandbox:
+        self.table.check_usable()
+        if not self.is_local:
+            raise UsageError("An env on Ray has no sandbox here, since its machine is on a node")
+        if self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING):
+            raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
+        if not (future := self.local.future_of(env_id)).machine or future.is_released:
+            raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
+        return EpisodeSandbox(future)
 
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""

@@ -1,6 +1,7 @@
 """Runs an engine's episodes on this host. Each slow part is a job that posts an event."""
 
 import functools
+import os
 import resource
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -24,23 +25,25 @@ from agentenv.engine.resolver import TaskResolver
 from agentenv.engine.rewards import RewardRunner
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import TaskError, host_errors
+from agentenv.provisioning.future import MachineFuture
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import Provisioner
 from agentenv.tasks.start import INSTRUCTION_SUFFIX
 
 _Result = TypeVar("_Result")
 
-DESCRIPTORS_PER_ENV = 14
+DESCRIPTORS_PER_ENV = 16
 
 _NO_LIMIT = 1 << 62
 
 
 def allow_envs(count: int) -> None:
-    """Raise the soft limit on descriptors, often 1,024, if that many envs would reach it."""
+    """Raise the soft limit on descriptors, often 1,024, if that many more envs would reach it."""
     wanted = 512 + DESCRIPTORS_PER_ENV * count
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(wanted, 65536), hard), hard))
+    ample = min(max(wanted, 65536), hard)
+    if soft < wanted or (soft < ample and soft < wanted + len(os.listdir("/proc/self/fd"))):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ample, hard))
 
 
 class _Checkpoint(NamedTuple):
@@ -176,6 +179,9 @@ class LocalExecutor:
             self.table.check_usable()  # Another thread has closed it.
         assert episode
         return episode
+
+    def future_of(self, env_id: int) -> MachineFuture:
+        return self._episode(env_id).future
 
     def spec_of(self, env_id: int) -> EpisodeSpec:
         """A stand-in that only names the task, if it could not be resolved."""

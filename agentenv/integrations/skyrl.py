@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,6 @@ import skyrl_gym
 from omegaconf import OmegaConf
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
-from agentenv.engine.local import allow_envs
 from agentenv.engine.spaces import AnyText
 from agentenv.envs.registration import make
 from agentenv.errors import ArgumentTypeError, MachineError, TaskError, UsageError
@@ -24,8 +22,6 @@ _FORMAT = (
     "output. When the task is done, run `submit`, or `submit ANSWER` if it asks for one."
 )
 _NO_COMMAND = f"Your reply had no command. {_FORMAT}"
-
-_rollouts: "weakref.WeakSet[Rollout]" = weakref.WeakSet()
 
 
 class Rollout(BaseTextEnv):  # type: ignore[misc]
@@ -45,8 +41,6 @@ class Rollout(BaseTextEnv):  # type: ignore[misc]
         self._reward, self._commands = 0.0, 0
         self._info: dict[str, Any] = {}
         self._is_over = False
-        _rollouts.add(self)
-        allow_envs(len(_rollouts))  # The trainer plays a whole batch at once.
 
     def init(self, prompt: _Messages) -> tuple[_Messages, dict[str, Any]]:
         """The machine starts here: the trainer runs this on a thread, but not the constructor."""

@@ -1,14 +1,11 @@
-"""An HTTP proxy for one machine's connections. All machines share one thread."""
+"""An HTTP proxy for one machine's connections."""
 
 import asyncio
 import base64
-import functools
 import logging
-import os
 import re
 import secrets
 import socket
-import threading
 import urllib.parse
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,7 +13,7 @@ from contextlib import suppress
 import h11
 
 from agentenv._core import PROXY_PORT
-from agentenv._threads import LoopThread
+from agentenv.network.acceptor import Acceptor
 from agentenv.network.forwarding import Peer, Refusal, forward, tunnel
 from agentenv.network.rules import PHASES, Address, Allowlist, Rules, guest_addresses, parse_address
 
@@ -104,46 +101,14 @@ class EgressProxy:
     def __init__(self, listener: socket.socket, rules: Rules, dial: Dial | None = None) -> None:
         self.rules = rules
         self._dial = dial
-        self._listener = listener
-        self._tasks: set[asyncio.Task[None]] = set()
-        listener.setblocking(False)
-        self._loop = _hosting.acquire()
-        self._loop.call_soon_threadsafe(self._listen)
+        self._acceptor = Acceptor(listener, self._serve, MAX_CONNECTIONS)
 
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._shut(), self._loop).result()
-        _hosting.release()
+        self._acceptor.close()
 
-    async def _shut(self) -> None:
-        self._loop.remove_reader(self._listener)
-        self._listener.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _listen(self) -> None:
-        if self._listener.fileno() >= 0 and len(self._tasks) < MAX_CONNECTIONS:
-            self._loop.add_reader(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        self._loop.remove_reader(self._listener)
-        try:
-            client = Peer(self._listener.accept()[0])
-        except OSError:  # Out of descriptors, perhaps.
-            self._loop.call_later(0.1, self._listen)
-            return
-        task = self._loop.create_task(self._serve(client))
-        task.add_done_callback(functools.partial(self._finish, client))
-        self._tasks.add(task)
-        self._listen()
-
-    def _finish(self, client: Peer, task: asyncio.Task[None]) -> None:
-        client.close()
-        self._tasks.discard(task)
-        self._listen()
-
-    async def _serve(self, client: Peer) -> None:
+    async def _serve(self, connection: socket.socket) -> None:
         with suppress(OSError):
+            client = Peer(connection)
             try:
                 while await self._serve_request(client):
                     continue
@@ -196,28 +161,3 @@ class EgressProxy:
         if status == 403 and any(a.admits_host(host, port) for a in self._trusted_for(phase)):
             status = 407
         return Refusal(status, f"{host}:{port} is refused: {refusal}")
-
-
-class _Hosting:
-    """Runs the event loop for as long as any proxy is open."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-
-    def acquire(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if not self._users:
-                self._thread = LoopThread("agentenv-proxy")
-            self._users += 1
-            return self._thread.loop
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._thread.stop()
-
-
-_hosting = _Hosting()
-os.register_at_fork(after_in_child=lambda: _Hosting.__init__(_hosting))

@@ -10,6 +10,9 @@ from typing import Any, SupportsFloat, TypeVar
 import gymnasium
 
 from agentenv import _telemetry
+from agentenv._core import SlotState
+from agentenv._threads import in_daemon_thread
+from agentenv.backends.streams import Streams
 from agentenv.errors import AgentEnvError, UsageError
 from agentenv.vector.single import MachineEnv, engine_of
 
@@ -22,7 +25,7 @@ class Lease:
     def __init__(self, env: MachineEnv) -> None:
         self.env, self.engine = env, engine_of(env)
         self.lock = threading.Lock()
-        self.last_used = time.monotonic()
+        self._last_used = time.monotonic()
         self.is_paused = False
         self.ended = ""  # why
 
@@ -31,13 +34,33 @@ class Lease:
             raise UsageError(self.ended)
 
     def touch(self) -> None:
-        self.last_used = time.monotonic()
+        self._last_used = time.monotonic()
+
+    @property
+    def _streams(self) -> Streams | None:
+        if self.engine.table.state(0) is SlotState.EMPTY:
+            return None
+        machine = self.engine.local.future_of(0).machine
+        return machine.streams if machine else None
+
+    @property
+    def unused_seconds(self) -> float:
+        """Calls on its episode's sandbox count as use."""
+        idle_since = streams.idle_since if (streams := self._streams) else 0
+        return time.monotonic() - max(self._last_used, idle_since)
+
+    def _wake(self) -> None:
+        with self.lock:
+            self.resume()
+            self.touch()
 
     def pause(self) -> None:
         engine = self.engine
         if self.is_paused or not engine.is_playing(0) or engine.local.start_error(0):
             return
         engine.local.drop_spare(0)
+        if streams := self._streams:
+            streams.on_wanted = lambda: in_daemon_thread(self._wake)
         try:
             engine.local.run_job(0, lambda machine: machine.pause())
             self.is_paused = True
@@ -49,8 +72,12 @@ class Lease:
         self.check_running()
         if self.is_paused:
             self.is_paused = False
+            if streams := self._streams:
+                streams.on_wanted = None
             with suppress(AgentEnvError):  # If it stays away, the next step tells of the fault.
                 self.engine.local.run_job(0, lambda machine: machine.resume())
+            if streams:  # So do its calls, which would otherwise wait for ever.
+                streams.resume()
             self.engine.prefetch(0)
 
 

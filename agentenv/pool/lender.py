@@ -197,7 +197,7 @@ class Lender:
         if lease.ended or not lease.lock.acquire(blocking=False):
             return
         try:
-            unused = time.monotonic() - lease.last_used
+            unused = lease.unused_seconds
             if is_dropped or unused >= self._reclaim_after:
                 if self._end(lease, f"The pool took this env back, unused for {unused:.0f} s"):
                     _telemetry.log(logging.WARNING, "env_reclaimed", unused_seconds=unused)

@@ -62,7 +62,7 @@ class MachineFuture(Future[Provisioned]):
         self._scheduler = provisioner.jobs.scheduler
         self._priority = Priority(is_urgent=False)
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}  # by the future of each
-        self._is_released, self._made_at = False, time.monotonic()
+        self.is_released, self._made_at = False, time.monotonic()
         self._delay = max(provisioner.yield_seconds, _LEAST_DELAY_SECONDS)
 
     def acquire(self) -> None:
@@ -76,7 +76,7 @@ class MachineFuture(Future[Provisioned]):
 
     def is_usable(self) -> bool:
         """It is ready or on its way, and has neither failed nor died."""
-        if self._is_released or self.error:
+        if self.is_released or self.error:
             return False
         return not (self.machine and self.machine.channel.has_hung_up())
 
@@ -89,7 +89,7 @@ class MachineFuture(Future[Provisioned]):
         return future
 
     def release(self) -> None:
-        self._is_released = True
+        self.is_released = True
         self._scheduler.runner.post_within(0 if self._tasks else self._delay, self._release)
 
     async def take(self) -> Provisioned | None:
@@ -99,7 +99,7 @@ class MachineFuture(Future[Provisioned]):
             await asyncio.wait([task])
         if not (self.machine and self.is_usable()):
             return None
-        self.machine, self._is_released = None, True
+        self.machine, self.is_released = None, True
         return self.result()
 
     def _post(
@@ -111,7 +111,7 @@ class MachineFuture(Future[Provisioned]):
     def _spawn(self, job: Callable[[], Awaitable[Any]], future: Future[Any]) -> None:
         if future.done or future in self._tasks:
             return
-        if self._is_released:
+        if self.is_released:
             future.finish(error=UsageError("The machine was released"))
             return
         self._tasks[future] = task = self._provisioner.jobs.spawn(job, future)

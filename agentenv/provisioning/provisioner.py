@@ -223,6 +223,7 @@ class Provisioner:
     async def _close(self) -> None:
         async with self._closing:
             for machine in self._machines:
+                machine.streams.close()
                 machine.process.kill()
             await self.jobs.cancel()
             self._idle.clear()

@@ -12,19 +12,23 @@ from agentenv import config
 from agentenv._core import MAX_OUTPUT, MIN_OUTPUT
 from agentenv._core.channel import Channel, Reply
 from agentenv.backends.base import Machine
+from agentenv.backends.handles import STATUS_TIMED_OUT
+from agentenv.backends.waiting import in_this_thread
 from agentenv.config import Source, StrPath, VmConfig
-from agentenv.errors import ArgumentTypeError, UsageError, host_errors
+from agentenv.errors import UsageError, host_errors
 from agentenv.network.rules import Domains, Rules
 from agentenv.provisioning.future import MachineFuture
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import Provisioner
+from agentenv.sandbox.base import BaseSandbox
+from agentenv.sandbox.commands import Access, Data, User, bytes_of
+from agentenv.sandbox.files import DEFAULT_MAX_BYTES
 from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 from agentenv.sandbox.source import find_source
 
 Processes = Literal["keep", "drop"]
 
 _MAX_FORKS = 4096
-_STATUS_TIMED_OUT = 124
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -44,7 +48,7 @@ class Result:
 
 def result_of(reply: Reply) -> Result:
     status = 128 + reply.status if reply.checked().signalled else reply.status
-    exit_code = _STATUS_TIMED_OUT if reply.timed_out else status
+    exit_code = STATUS_TIMED_OUT if reply.timed_out else status
     return Result(reply.text, exit_code, reply.timed_out, reply.shell_lost, reply.arg)
 
 
@@ -65,9 +69,10 @@ def begin_command(
     return machine.channel
 
 
-class Sandbox:
-    """A machine with one lasting shell, for one thread at a time.
+class Sandbox(BaseSandbox):
+    """A machine of its own, with one lasting shell.
 
+    The calls that it inherits are for any thread, and the rest for one at a time.
     docs/reference.md describes the options.
     """
 
@@ -120,6 +125,10 @@ class Sandbox:
         return self._future.machine
 
     @property
+    def _access(self) -> Access:
+        return Access(lambda: self._machine, in_this_thread)
+
+    @property
     def backend(self) -> str:
         """Either "firecracker" or "namespace"."""
         return self._spec.machine.backend
@@ -140,17 +149,20 @@ class Sandbox:
         channel = begin_command(self._machine, command, timeout, max_output_bytes, trusted)
         return result_of(channel.finish(float(timeout)))
 
-    def write(self, path: StrPath, data: bytes | bytearray | memoryview | str) -> None:
-        """Write a file, making its folders. A relative path starts where the shell did."""
-        if not isinstance(data, bytes | bytearray | memoryview | str):
-            raise ArgumentTypeError(f"data must be bytes or a str, not {type(data).__name__}")
-        self._machine.client.write_file(
-            path, data.encode() if isinstance(data, str) else bytes(data)
-        )
+    def write(self, path: StrPath, data: Data, *, user: User = None) -> None:
+        """Write a file, making its folders. With no `user`, the guest agent does, as root."""
+        if user is None:
+            self._machine.client.write_file(path, bytes_of("data", data))
+        else:
+            super().write(path, data, user=user)
 
-    def read(self, path: StrPath, *, max_bytes: int = 1 << 30) -> bytes:
-        """Read a regular file of at most `max_bytes`."""
-        return self._machine.client.read_file(path, max_bytes)
+    def read(
+        self, path: StrPath, *, max_bytes: int = DEFAULT_MAX_BYTES, user: User = None
+    ) -> bytes:
+        """Read a regular file of at most `max_bytes`. With no `user`, likewise."""
+        if user is None:
+            return self._machine.client.read_file(path, max_bytes)
+        return super().read(path, max_bytes=max_bytes, user=user)
 
     def frame(self, *, copy: bool = True) -> NDArray[np.uint8]:
         """The pixels that a trusted program drew in the framebuffer, as an array of `frame_shape`.

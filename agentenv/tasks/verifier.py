@@ -1,6 +1,5 @@
 """Runs a task's verifier: on the policy's own machine, on a fork of it, or on a new one."""
 
-import itertools
 import os
 import shlex
 import tempfile
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentenv._core.channel import Reply
-from agentenv._filetree import FileTree, Node
+from agentenv._filetree import FileTree, Node, stays_inside
 from agentenv._scheduler import in_thread
 from agentenv._storage import OwnedDirectory
 from agentenv.backends.base import Machine
@@ -114,15 +113,8 @@ def _harmless(tree: FileTree, top: str) -> Iterator[tuple[str, Node]]:
         if (
             node.is_file
             or node.is_directory
-            or (node.is_symlink and _stays_inside(node.target, depth))
+            or (node.is_symlink and stays_inside(node.target, depth))
         ):
             node.mode &= ~0o6000
             node.uid = node.gid = 0
             yield path, node
-
-
-def _stays_inside(target: str, depth: int) -> bool:
-    """It may climb `depth` folders, but only at first: later, `..` could follow another link."""
-    names = target.split("/")
-    descent = list(itertools.dropwhile("..".__eq__, names))
-    return bool(names[0]) and len(names) - len(descent) <= depth and ".." not in descent

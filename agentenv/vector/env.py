@@ -18,6 +18,7 @@ from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info, scatter
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
+from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.sandbox.sandbox import Processes, drops_processes
 from agentenv.tasks.task import Task
 from agentenv.vector.single import RENDER_FPS, check_seed, read_reset_options
@@ -174,6 +175,10 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
             self._engine.fork(source, picked, drop_processes=drops_processes(processes))
         observations, *_, info = self._describe(picked)
         return observations, info
+
+    def sandbox(self, env_id: int) -> EpisodeSandbox:
+        """The machine of that env's current episode, with exactly its policy's powers."""
+        return self._engine.sandbox(*self._env_ids([env_id]))
 
     def render(self) -> Any:
         return tuple(map(self._buffer.frame, self._all)) if self.render_mode else None

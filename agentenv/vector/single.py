@@ -13,6 +13,7 @@ from agentenv.engine.info_buffer import Info
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.seeds import MAX_SEED
 from agentenv.errors import ArgumentTypeError
+from agentenv.sandbox.base import EpisodeSandbox
 
 RENDER_FPS = 2
 
@@ -66,6 +67,11 @@ class MachineEnv(gymnasium.Env[Any, Any]):
     def backend(self) -> str:
         """Either "firecracker" or "namespace"."""
         return self._engine.backend
+
+    @property
+    def sandbox(self) -> EpisodeSandbox:
+        """The current episode's machine, with exactly its policy's powers."""
+        return self._engine.sandbox(0)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""A vector wrapper that lets `async_reset`, `send`, `recv` and `fork` through."""
+"""A vector wrapper that lets `async_reset`, `send`, `recv`, `fork` and `sandbox` through."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -34,6 +34,9 @@ class OpenVectorWrapper(VectorWrapper):
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
         return self.env.fork(source, env_ids, **options)
+
+    def sandbox(self, env_id: int) -> Any:
+        return self.env.sandbox(env_id)
 
     def __enter__(self) -> Self:
         return self

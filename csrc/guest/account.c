@@ -69,6 +69,23 @@ int account_find(const char *name, struct account *account)
     return 0;
 }
 
+int account_become(const char *name, struct account *account)
+{
+    if (setgroups(account->group_count, account->groups) || setgid(account->gid) ||
+        setuid(account->uid))
+        return fail("become user %.80s", name);
+    errno = 0;
+    if (getuid() != account->uid)
+        return fail("become user %.80s: " ONLY_ROOT, name);
+
+    const char *home = getenv("HOME");
+    if (account->uid && (!home || !strcmp(home, "/root")))
+        setenv("HOME", account->home, 1);
+    if (*account->name)
+        setenv("USER", account->name, 1);
+    return 0;
+}
+
 /* The command `as-user USER COMMAND...`. */
 int as_user_main(char **words)
 {
@@ -76,19 +93,8 @@ int as_user_main(char **words)
     errno = 0;
     if (!words[0] || !words[1])
         return fail("usage: as-user USER[:GROUP] COMMAND [ARGUMENT...]");
-    if (account_find(words[0], &account))
+    if (account_find(words[0], &account) || account_become(words[0], &account))
         return -1;
-    if (setgroups(account.group_count, account.groups) || setgid(account.gid) ||
-        setuid(account.uid))
-        return fail("become user %.80s", words[0]);
-    if (getuid() != account.uid)
-        return fail("become user %.80s: " ONLY_ROOT, words[0]);
-
-    const char *home = getenv("HOME");
-    if (account.uid && (!home || !strcmp(home, "/root")))
-        setenv("HOME", account.home, 1);
-    if (*account.name)
-        setenv("USER", account.name, 1);
     execvp(words[1], words + 1);
     return fail("%s", words[1]);
 }

@@ -16,12 +16,15 @@
 #define INTERNAL_DIR TOOLS_DIR "/internal"
 #define SCRIPT_PATH INTERNAL_DIR "/script"
 #define PRELOAD_PATH INTERNAL_DIR "/preload.so"
+#define ENTER_PATH INTERNAL_DIR "/enter"
+#define FILES_PATH INTERNAL_DIR "/files"
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
 #define POLICY_CGROUP "/cgroup/policy" /* in a VM, until the root is switched */
 #define HOST_ADDRESS "127.0.1.1"       /* what the host name resolves to */
 #define SERVICE_MARK 6177230           /* a value of RLIMIT_LOCKS */
+#define MAX_TERMINALS 64
 #define TEXT(token) #token
 #define QUOTE(macro) TEXT(macro)
 #define STATUS_TIMED_OUT 124
@@ -64,7 +67,8 @@ extern struct machine {
     bool has_plain_sys; /* /sys is an ordinary folder */
     bool has_cgroup2;   /* of its own, on a host whose kernel it shares */
     int policy_cgroup;  /* a cgroup.procs file */
-    int scratch;        /* the file system that holds every change */
+    int policy_cgroup_folder;
+    int scratch; /* the file system that holds every change */
     int framebuffer;
     uint64_t framebuffer_offset;
     uint64_t framebuffer_bytes;
@@ -87,17 +91,21 @@ int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
 int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
+int move_to_spare_fd(int fd); /* It may be a failed call's -1. Returns the new number. */
 void close_all_but(const int *kept, size_t count); /* and the standard three */
-void make_parents(char *path);
+int make_parents(char *path);
 int remove_tree(const char *path);
 
-/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c: the programs that this binary can be */
+/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, enter.c, file_calls.c: the programs
+ * that this binary can be */
 int vm_main(void);
 int launcher_main(void);
 int unpack_main(void);
 int submit_main(char **words);
 int untrusted_main(char **command);
 int tcp_main(char **words);
+int enter_main(void);
+int files_main(char **words);
 
 /* launcher.c, supervisor.c, network.c, layer.c: what a namespace machine is made by */
 int launcher_map_ids(pid_t pid);
@@ -115,6 +123,7 @@ struct account {
     char name[64], home[256];
 };
 int account_find(const char *name, struct account *account);
+int account_become(const char *name, struct account *account);
 int as_user_main(char **words);
 
 /* profile.c */
@@ -177,16 +186,18 @@ struct connection {
     size_t descriptor_count;
     size_t buffered, consumed;
     struct mailbox *mailbox;
-    char displaced; /* the byte under the payload's NUL */
+    void (*await)(int fd, short event); /* With none, its calls simply block. */
+    char displaced;                     /* the byte under the payload's NUL */
 };
 int connection_receive(struct connection *connection, struct call *call);
 bool connection_has_buffered(const struct connection *connection);
 void connection_close_descriptors(struct connection *connection);
 void connection_take_mailbox(struct connection *connection);
+void connection_complete_reply(struct call *call, int result);
 int connection_reply(struct connection *connection, struct call *call, int result);
 
 /* server.c */
-int serve(int channel, int vsock_listener);
+int serve(int channel, int vsock_listener, int stream_listener);
 bool server_is_interrupted(void); /* The host no longer waits for this request to run its course. */
 
 /* events.c */
@@ -198,15 +209,15 @@ enum event {
     EVENT_SHELL_PROMPT = 16,
     EVENT_SCRIPT_OUTPUT = 32,
     EVENT_DRIVER = 64,
-    EVENT_STRAY_OUTPUT = 128,
+    EVENT_DISCARDED_OUTPUT = 128,
     EVENT_MEMORY_CHECK = 256,
     EVENT_SOCKET_REQUEST = 512,
     EVENT_SHELL_EXIT = 1024,
+    EVENT_STREAM = 2048,
 };
 int events_open(void);
-/* Callbacks run in the order of their subscription, and those for exits last. */
+/* Callbacks run in the order of their subscription, and then children are reaped. */
 void events_subscribe(unsigned events, void (*on_event)(void));
-void events_subscribe_to_exits(void (*on_exit)(pid_t pid, int wait_status));
 int events_watch(int fd, enum event event);
 void events_ignore(int fd);
 void events_forget(int *fd); /* and close it */
@@ -222,6 +233,10 @@ int capture_resize(struct capture *capture, uint64_t limit);
 void capture_add(struct capture *capture, const char *bytes, size_t length);
 void capture_drain(struct capture *capture, int pipe);
 char *capture_take(struct capture *capture, struct wire_reply *reply);
+
+/* discard.c */
+void discard_open(void);
+void discard_output(int fd); /* It reads it for as long as anything writes, and then closes it. */
 
 /* processes.c */
 struct process {
@@ -242,11 +257,87 @@ struct process_list processes_list(void); /* all live ones but the agent; free t
 struct activity processes_activity(pid_t root);
 uint64_t processes_field(pid_t pid, const char *file, const char *name, int base); /* or 0 */
 struct process_list processes_children(pid_t parent);
-void processes_kill_below(pid_t root, const struct process_list *spared);
+void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *spared);
 int processes_freeze(struct call *call);
 int processes_thaw(struct call *call);
-void processes_mark_as_service(void);
+bool processes_are_frozen(void);
 void processes_reset_signals(void);
+
+/* children.c */
+struct child {
+    pid_t pid; /* 0 once it has exited */
+    int wait_status;
+    void (*on_exit)(struct child *child);
+    uint64_t mark;
+    struct child *next;
+};
+struct program {
+    const char *path, *directory;
+    char **words, **environment;
+    int descriptors[8][2]; /* each ours and its number there, up to the first that is {0, 0} */
+    bool is_inside;        /* the policy's container */
+    bool is_forked;        /* We do not wait for its exec, which the policy could stop. */
+    enum { MARK_UNIQUE, MARK_SERVICE, MARK_NONE } mark;
+    int (*prepare)(char **environment); /* in the child */
+};
+/* A child that cannot exec says why on its stderr, and exits with 127. */
+int child_spawn(struct child *child, const struct program *program);
+bool child_has_failed_to_exec(void); /* the last one, unless it was forked; with fail()'s message */
+void child_kill(struct child *child, const struct process_list *spared); /* with its descendants */
+void child_forget(struct child *child); /* It is reaped unnoticed. */
+void child_describe_exit(const struct child *child, struct wire_reply *reply);
+void child_poll(struct child *child);
+void children_reap(void);
+
+/* enter.c */
+enum { ENTER_REQUEST_FD = 3, ENTER_REPORT_FD = 4 };
+struct enter_report { /* The pid alone comes first. The rest follows only after a failure. */
+    pid_t pid;
+    int error;
+    char text[400];
+};
+
+/* handles.c. A call returns CALL_PENDING to be made again when its handle has news. */
+enum { CALL_PENDING = 1 };
+int handle_spawn(struct call *call);
+int handle_connect(struct call *call);
+int handle_exchange(struct call *call);
+int handle_signal(struct call *call);
+int handle_resize(struct call *call);
+int handle_release(struct call *call);
+size_t handles_count(void);
+void handles_poll_exits(void);
+int64_t handles_check_timeouts(void); /* returns the next deadline */
+void handles_postpone_timeouts(int64_t ms);
+void handles_abandon(void);
+
+/* stream.c */
+struct input {
+    int fd;
+    uint64_t offset;
+};
+struct output {
+    int fd;
+    char *chunk; /* what the host may not have got yet */
+    size_t length;
+    uint64_t offset, end; /* of the chunk, and of the stream once that is known */
+    bool is_enlarged;
+};
+void input_write(struct input *input, uint64_t offset, const char *bytes, size_t length);
+void input_close(struct input *input);
+void output_open(struct output *output, int fd);
+void output_advance(struct output *output, uint64_t offset);
+void output_end_here(struct output *output);
+void output_close(struct output *output, bool discards_rest);
+
+/* stream_server.c */
+int streams_open(int listener);
+int streams_watch(int fd, uint64_t handle);
+void streams_ignore(int fd);
+void streams_notify(uint64_t handle);
+void streams_hang_up(void);
+void streams_check_timeouts_by(int64_t deadline);
+void streams_serve_until(int fd, short event);
 
 /* grace.c */
 enum { GRACE_CHECK_MS = 50 };
@@ -276,6 +367,7 @@ void container_align_pids(void);
 void container_bequeath(void);
 int container_aim_children(bool inside);
 int container_limit(pid_t pid); /* 0 for this process */
+pid_t container_fork(void);     /* It counts against the policy's limit on processes. */
 int container_enter(const char *directory);
 
 /* read_only.c */
@@ -306,7 +398,7 @@ struct shell_start {
     const char *prologue, *startup, *setup;
 };
 const char *shell_path(void);
-pid_t shell_spawn(struct shell_start *start);
+int shell_spawn(struct child *shell, struct shell_start *start);
 void shell_exec_zygote(void);
 
 /* zygote.c. Without a zygote, shells just start more slowly, so nothing here fails. */
@@ -360,7 +452,6 @@ int action_run_quietly(const char *lines);
 int action_query(struct call *call);
 
 /* driver.c */
-void driver_open(void);
 int driver_start(struct call *call);
 int driver_drive(struct call *call);
 
@@ -374,7 +465,7 @@ const char *submission_answer(void); /* NULL until the policy has submitted */
 int submission_read(struct call *call);
 
 /* script.c */
-int script_open(void);
+void script_open(void);
 int script_run(struct call *call);
 int script_verify(struct call *call);
 
@@ -396,6 +487,7 @@ int archive_pack_layer(struct call *call);
 int archive_split(struct call *call);
 int archive_remove_copied(void);
 int archive_unpack(struct call *call);
+int archive_unpack_as_user(struct call *call); /* It sets no owner, and replaces no directory. */
 
 /* identity.c */
 int identity_renew(struct call *call);

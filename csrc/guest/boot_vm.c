@@ -104,6 +104,7 @@ static int create_policy_cgroup(void)
         write_file(POLICY_CGROUP "/memory.max", memory) ||
         write_file("/proc/self/oom_score_adj", "-1000"))
         return -1;
+    machine.policy_cgroup_folder = open(POLICY_CGROUP, O_PATH | O_CLOEXEC);
     machine.policy_cgroup = CONTAINER_CGROUP_FD;
     return place_fd(open(POLICY_CGROUP "/cgroup.procs", O_WRONLY | O_CLOEXEC), CONTAINER_CGROUP_FD);
 }
@@ -185,8 +186,8 @@ int vm_main(void)
     if (create_policy_cgroup() || root_stage(-1) || open_framebuffer() || loopback_raise() ||
         relay_start() || leave_root_pid_namespace())
         return -1;
-    int listener = vsock_listen(WIRE_VSOCK_PORT);
-    if (listener < 0 || seccomp_install())
+    int listener = vsock_listen(WIRE_VSOCK_PORT), streams = vsock_listen(WIRE_STREAM_PORT);
+    if (listener < 0 || streams < 0 || seccomp_install())
         return -1;
-    return serve(await_image(listener), listener);
+    return serve(await_image(listener), listener, streams);
 }

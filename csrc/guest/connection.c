@@ -1,4 +1,5 @@
 /* Reads requests from the host and writes replies. */
+#include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -7,6 +8,19 @@
 #include "agent.h"
 
 static char buffer[sizeof(struct wire_request) + WIRE_MAX_PAYLOAD + 1];
+
+static int wait_flag(const struct connection *connection)
+{
+    return connection->await ? MSG_DONTWAIT : 0;
+}
+
+static bool awaited(const struct connection *connection, ssize_t result, short event)
+{
+    if (result >= 0 || errno != EAGAIN || !connection->await)
+        return false;
+    connection->await(connection->fd, event);
+    return true;
+}
 
 static int fill(struct connection *connection, size_t wanted)
 {
@@ -19,7 +33,9 @@ static int fill(struct connection *connection, size_t wanted)
                                  .msg_iovlen = 1,
                                  .msg_control = control,
                                  .msg_controllen = sizeof control};
-        ssize_t got = recvmsg(connection->fd, &message, MSG_CMSG_CLOEXEC);
+        ssize_t got = recvmsg(connection->fd, &message, MSG_CMSG_CLOEXEC | wait_flag(connection));
+        if (awaited(connection, got, POLLIN))
+            continue;
         if (got <= 0)
             return -1;
         connection->buffered += (size_t)got;
@@ -89,8 +105,8 @@ static bool leave_in_mailbox(struct mailbox *mailbox, const struct call *call)
     return mailbox_settle(mailbox, MAILBOX_FULL);
 }
 
-/* Sends the handler's reply, or the recorded failure if its result was -1. */
-int connection_reply(struct connection *connection, struct call *call, int result)
+/* The handler's reply, or the recorded failure if its result was -1. */
+void connection_complete_reply(struct call *call, int result)
 {
     if (result < 0) {
         call->output = failure();
@@ -101,6 +117,30 @@ int connection_reply(struct connection *connection, struct call *call, int resul
         };
     }
     call->reply.id = call->request.id;
+}
+
+static int send_whole(const struct connection *connection, struct msghdr *message)
+{
+    for (struct iovec *last = message->msg_iov + message->msg_iovlen - 1;;) {
+        ssize_t sent = sendmsg(connection->fd, message, MSG_NOSIGNAL | wait_flag(connection));
+        if (awaited(connection, sent, POLLOUT))
+            continue;
+        if (sent < 0)
+            return -1;
+        for (; (size_t)sent >= message->msg_iov->iov_len; message->msg_iovlen--) {
+            if (message->msg_iov == last)
+                return 0;
+            sent -= (ssize_t)message->msg_iov++->iov_len;
+        }
+        message->msg_iov->iov_base = (char *)message->msg_iov->iov_base + sent;
+        message->msg_iov->iov_len -= (size_t)sent;
+        message->msg_controllen = 0;
+    }
+}
+
+int connection_reply(struct connection *connection, struct call *call, int result)
+{
+    connection_complete_reply(call, result);
     if (leave_in_mailbox(connection->mailbox, call))
         return 0;
 
@@ -110,8 +150,7 @@ int connection_reply(struct connection *connection, struct call *call, int resul
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     if (call->descriptor >= 0)
         attach_descriptors(&message, control, &call->descriptor, 1);
-    ssize_t sent = sendmsg(connection->fd, &message, MSG_NOSIGNAL);
+    result = send_whole(connection, &message);
     close_and_clear(&call->descriptor);
-    /* A blocking send is short only when the connection breaks. */
-    return sent == (ssize_t)(sizeof call->reply + call->reply.length) ? 0 : -1;
+    return result;
 }

@@ -133,6 +133,24 @@ int container_limit(pid_t pid)
     return write_file(path, "1000");
 }
 
+/* Joining a cgroup later would get past its limit, and wait for the kernel's migration lock. */
+pid_t container_fork(void)
+{
+    if (machine.policy_cgroup_folder >= 0) {
+        pid_t pid = fork_into_cgroup(0, machine.policy_cgroup_folder);
+        if (pid == 0)
+            machine.policy_cgroup = -1;
+        return pid;
+    }
+    struct rlimit own;
+    getrlimit(RLIMIT_NPROC, &own);
+    setrlimit(RLIMIT_NPROC,
+              &(struct rlimit){MIN(machine.max_processes, own.rlim_cur), own.rlim_max});
+    pid_t pid = fork();
+    setrlimit(RLIMIT_NPROC, &own);
+    return pid;
+}
+
 /* For a child born inside, just before it execs. Only the bounding set shrinks here: until exec
  * applies it, the child still holds our memory and must stay beyond the policy's ptrace. */
 int container_enter(const char *directory)

@@ -6,7 +6,6 @@
  * needed. */
 #include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -21,7 +20,7 @@ static const struct wire_reply timed_out = {.flags = WIRE_TIMED_OUT, .status = S
 
 static struct {
     char *command;
-    pid_t pid;
+    struct child child;
     int socket, log;
     bool is_ready, is_interrupted;
     struct grace grace; /* for its answer to the interruption */
@@ -56,19 +55,11 @@ static int open_canvas(void)
                : 0;
 }
 
-static void exec_driver(int socket)
+/* Its children may hold the socket open. */
+static void on_driver_exit(struct child *child)
 {
-    char *environment[MAX_ENVIRONMENT], *user = (char *)profile_user(),
-                                        *shell = (char *)shell_path();
-    char *words[] = {"as-user", user, shell, "-c", driver.command, NULL};
-    profile_environment(environment);
-    if (canvas >= 0 && dup2(canvas, FRAMEBUFFER_FD) >= 0)
-        environment_export(environment, "AGENTENV_WINDOW_FD=%d", FRAMEBUFFER_FD);
-    if (dup2(socket, 0) < 0 || dup2(socket, 1) < 0 || dup2(driver.log, 2) < 0 ||
-        container_enter(profile_directory()))
-        return;
-    execve(*user ? AS_USER_PATH : shell, *user ? words : words + 2, environment);
-    fail("start %s", shell);
+    (void)child;
+    shutdown(driver.socket, SHUT_RD);
 }
 
 static int spawn(void)
@@ -79,38 +70,38 @@ static int spawn(void)
     scoped_fd int ours = ends[0], theirs = ends[1];
     close_and_clear(&driver.log);
     driver.log = memfd_create("driver", MFD_CLOEXEC);
+
+    char *environment[MAX_ENVIRONMENT], *user = (char *)profile_user(),
+                                        *shell = (char *)shell_path();
+    char *words[] = {"as-user", user, shell, "-c", driver.command, NULL};
+    profile_environment(environment);
+    if (canvas >= 0)
+        environment_export(environment, "AGENTENV_WINDOW_FD=%d", FRAMEBUFFER_FD);
+    struct program program = {
+        .path = *user ? AS_USER_PATH : shell,
+        .words = *user ? words : words + 2,
+        .environment = environment,
+        .directory = profile_directory(),
+        .descriptors = {{theirs, STDIN_FILENO},
+                        {theirs, STDOUT_FILENO},
+                        {driver.log, STDERR_FILENO},
+                        {canvas, FRAMEBUFFER_FD}},
+        .is_inside = true,
+        .is_forked = true,
+    };
+    driver.child.on_exit = on_driver_exit;
     container_align_pids();
-    if (container_aim_children(true))
+    if (child_spawn(&driver.child, &program))
         return -1;
-    if ((driver.pid = fork()) == 0) {
-        exec_driver(theirs);
-        dprintf(driver.log, "agentenv: %s\n", failure());
-        _exit(127);
-    }
-    if (container_aim_children(false) || driver.pid < 0)
-        return fail("start the driver");
     driver.socket = steal_fd(&ours);
     return 0;
-}
-
-/* Its children may hold the socket open. */
-static void on_child_exit(pid_t pid, int wait_status)
-{
-    (void)wait_status;
-    if (pid == driver.pid)
-        shutdown(driver.socket, SHUT_RD);
-}
-
-void driver_open(void)
-{
-    events_subscribe_to_exits(on_child_exit);
 }
 
 /* Its last words take the answer's place. */
 static void give_up(void)
 {
-    processes_kill_below(driver.pid, &(struct process_list){0});
-    kill(-driver.pid, SIGKILL);
+    child_kill(&driver.child, NULL);
+    child_forget(&driver.child);
     close_and_clear(&driver.socket);
     driver.is_ready = driver.is_interrupted = false;
     off_t wanted = (off_t)MIN(line.limit, LAST_WORDS), end = lseek(driver.log, 0, SEEK_END);
@@ -221,9 +212,10 @@ static enum outcome ask(struct call *call, int64_t deadline)
     enum outcome outcome = await_line(deadline, true);
     if (outcome != SILENT)
         return outcome;
-    kill(driver.pid, SIGINT);
+    if (driver.child.pid)
+        kill(driver.child.pid, SIGINT);
     call->reply = timed_out;
-    driver.grace = grace_begin(driver.pid, INTERRUPT_GRACE_MS);
+    driver.grace = grace_begin(driver.child.pid, INTERRUPT_GRACE_MS);
     return await_interrupted(now_ms() + REPLY_SLACK_MS);
 }
 

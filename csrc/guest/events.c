@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
-#include <sys/wait.h>
 
 #include "agent.h"
 
@@ -15,8 +14,7 @@ static struct subscriber {
     unsigned events;
     void (*on_event)(void);
 } subscribers[MAX_SUBSCRIBERS];
-static void (*exit_subscribers[MAX_SUBSCRIBERS])(pid_t pid, int wait_status);
-static size_t subscriber_count, exit_subscriber_count;
+static size_t subscriber_count;
 
 int events_open(void)
 {
@@ -38,12 +36,6 @@ void events_subscribe(unsigned events, void (*on_event)(void))
     subscribers[subscriber_count++] = (struct subscriber){events, on_event};
 }
 
-void events_subscribe_to_exits(void (*on_exit)(pid_t pid, int wait_status))
-{
-    assert(exit_subscriber_count < MAX_SUBSCRIBERS);
-    exit_subscribers[exit_subscriber_count++] = on_exit;
-}
-
 int events_watch(int fd, enum event event)
 {
     struct epoll_event interest = {.events = EPOLLIN, .data.u32 = event};
@@ -62,17 +54,6 @@ void events_forget(int *fd)
     close_and_clear(fd);
 }
 
-static void reap_children(void)
-{
-    struct signalfd_siginfo signals[4];
-    if (read(child_signals, signals, sizeof signals) <= 0)
-        return;
-    int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
-        for (size_t i = 0; i < exit_subscriber_count; i++)
-            exit_subscribers[i](pid, status);
-}
-
 /* Sleeps once, and returns the events that it saw. */
 unsigned events_wait(int64_t deadline)
 {
@@ -85,7 +66,8 @@ unsigned events_wait(int64_t deadline)
     for (size_t i = 0; i < subscriber_count; i++)
         if (events & subscribers[i].events)
             subscribers[i].on_event();
-    if (events & EVENT_CHILD)
-        reap_children();
+    struct signalfd_siginfo signals[4];
+    if (events & EVENT_CHILD && read(child_signals, signals, sizeof signals) > 0)
+        children_reap();
     return events;
 }

@@ -35,9 +35,11 @@ int identity_renew(struct call *call)
     call->reply.status = WIRE_VERSION;
     if (machine.owns_kernel && (set_clock(hello.realtime_ns) || reseed_kernel(&hello)))
         return -1;
+    streams_hang_up();   /* A snapshot cuts them without always telling us. */
     if (!hello.identity) /* The same machine, back from a pause. */
         return 0;
 
+    handles_abandon();
     if (host_name_set(hello.identity))
         return -1;
     char assignments[128];

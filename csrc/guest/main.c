@@ -5,7 +5,8 @@
 
 #include "agent.h"
 
-struct machine machine = {.policy_cgroup = -1, .scratch = -1, .framebuffer = -1};
+struct machine machine = {
+    .policy_cgroup = -1, .policy_cgroup_folder = -1, .scratch = -1, .framebuffer = -1};
 
 static bool read_settings(char **arguments)
 {
@@ -56,6 +57,10 @@ static int run_role(int argc, char **argv)
         return tcp_main(argv + 1);
     if (!strcmp(name, "as-user"))
         return as_user_main(argv + 1);
+    if (!strcmp(name, "enter"))
+        return enter_main();
+    if (!strcmp(name, "files"))
+        return files_main(argv + 1);
 
     if (argc >= 2 && read_settings(argv + 2)) {
         if (!strcmp(argv[1], "vm") && getpid() == 1)

@@ -168,7 +168,10 @@ static void forget_plan(void)
 /* Reads the file's next extent, so that holes stay holes. */
 static ssize_t read_extent(const struct step *step, char *data, size_t room, int64_t *offset)
 {
-    scoped_fd int fd = openat(machine.scratch, step->source, O_RDONLY | O_NOATIME | O_CLOEXEC);
+    int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC | (geteuid() ? 0 : O_NOATIME);
+    scoped_fd int fd = openat(machine.scratch, step->source, flags);
+    if (fd < 0)
+        return -1;
     off_t start = lseek(fd, next_offset, SEEK_DATA);
     if (start < 0)
         return errno == ENXIO ? 0 : -1;

@@ -11,7 +11,7 @@
 enum { MAX_PASSES = 50 };
 
 static struct process_list stopped_before_freeze;
-static bool frozen;
+static int64_t frozen_at; /* or 0 */
 
 static bool read_process(int proc, const char *pid, struct process *process)
 {
@@ -112,9 +112,15 @@ struct activity processes_activity(pid_t root)
     return activity;
 }
 
-/* Kills root's descendants, but for the spared children and theirs. All are stopped first:
- * otherwise a subshell would see its child die and go on to its next command. */
-void processes_kill_below(pid_t root, const struct process_list *spared)
+static bool has_mark(pid_t pid, uint64_t mark)
+{
+    struct rlimit locks;
+    return mark && !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_cur == mark;
+}
+
+/* Kills all that have the mark, and root's descendants but for the spared children and theirs. All
+ * are stopped first: otherwise a subshell would see its child die and go on to its next command. */
+void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *spared)
 {
     struct process_list doomed = {0};
     for (int pass = 0; pass < MAX_PASSES; pass++) {
@@ -122,9 +128,9 @@ void processes_kill_below(pid_t root, const struct process_list *spared)
         struct process_list all = processes_list();
         for (size_t i = 0; i < all.count; i++) {
             struct process process = all.items[i];
-            bool below = process.parent == root ? !contains(spared, process.pid)
-                                                : contains(&doomed, process.parent);
-            if (below && !contains(&doomed, process.pid)) {
+            bool below = root && process.parent == root ? !contains(spared, process.pid)
+                                                        : contains(&doomed, process.parent);
+            if (!contains(&doomed, process.pid) && (below || has_mark(process.pid, mark))) {
                 kill(process.pid, SIGSTOP);
                 append(&doomed, process);
             }
@@ -138,18 +144,6 @@ void processes_kill_below(pid_t root, const struct process_list *spared)
     free(doomed.items);
 }
 
-/* The kernel ignores this limit, and even a daemon passes it on to its children. */
-void processes_mark_as_service(void)
-{
-    setrlimit(RLIMIT_LOCKS, &(struct rlimit){SERVICE_MARK, SERVICE_MARK});
-}
-
-static bool is_service(pid_t pid)
-{
-    struct rlimit locks;
-    return !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_cur == SERVICE_MARK;
-}
-
 int processes_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];
@@ -157,17 +151,20 @@ int processes_freeze(struct call *call)
     struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];
-        if (process.state == 'T' && !frozen)
+        if (process.state == 'T' && !frozen_at)
             append(&stopped_before_freeze, process);
         bool ours = process.pid == shell_pid() || process.pid == container_init_pid();
         call->reply.arg += !ours;
-        if (!ours && !is_service(process.pid) && length + sizeof process.name + 1 <= sizeof names)
+        if (!ours && !has_mark(process.pid, SERVICE_MARK) &&
+            length + sizeof process.name + 1 <= sizeof names)
             length += (size_t)sprintf(names + length, "%s\n", process.name);
     }
     free(all.items);
 
     kill(-1, SIGSTOP);
-    frozen = true;
+    streams_hang_up();
+    frozen_at = frozen_at ? frozen_at : now_ms();
+    call->reply.arg += handles_count();
     call->output = names;
     call->reply.length = (uint32_t)length;
     return 0;
@@ -182,8 +179,15 @@ int processes_thaw(struct call *call)
             kill(all.items[i].pid, SIGCONT);
     free(all.items);
     stopped_before_freeze.count = 0;
-    frozen = false;
+    if (frozen_at)
+        handles_postpone_timeouts(now_ms() - frozen_at);
+    frozen_at = 0;
     return 0;
+}
+
+bool processes_are_frozen(void)
+{
+    return frozen_at;
 }
 
 /* Undoes, in a child about to exec, what events_open did. */

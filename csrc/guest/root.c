@@ -30,6 +30,7 @@ static const char *const links[][2] = {
     {"dev/ptmx", "pts/ptmx"},         {"." ACTION_PATH, FD_PATH(253)},
     {"." SCRIPT_PATH, FD_PATH(253)},  {"." TOOLS_DIR "/untrusted", "submit"},
     {"." TOOLS_DIR "/tcp", "submit"}, {"." AS_USER_PATH, "submit"},
+    {"." ENTER_PATH, "../submit"},    {"." FILES_PATH, "../submit"},
 };
 
 /* The build names the library's file. */
@@ -146,7 +147,8 @@ static int mount_kernel_files(void)
 {
     if (bring_mount("dev", "root/dev") ||
         mount("scratch/shm", "root/dev/shm", NULL, MS_BIND, NULL) ||
-        mount("pts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,max=64"))
+        mount("pts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC,
+              "ptmxmode=666,max=" QUOTE(MAX_TERMINALS)))
         return fail("mount /dev");
     return kernel_files_mount_proc("root/proc") || kernel_files_mount_sys("root/sys") ? -1 : 0;
 }

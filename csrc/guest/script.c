@@ -2,21 +2,24 @@
  * its own. */
 #include <fcntl.h>
 #include <inttypes.h>
-#include <signal.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "agent.h"
 
 static int output[2] = {-1, -1};
-static int strays = -1; /* an epoll of the pipes that earlier scripts' background jobs still hold */
 static struct capture captured;
-static pid_t running;
-static int wait_status;
+
+static void on_output(void)
+{
+    capture_drain(&captured, output[0]);
+}
+
+void script_open(void)
+{
+    events_subscribe(EVENT_SCRIPT_OUTPUT, on_output);
+}
 
 static int open_output(void)
 {
@@ -26,114 +29,60 @@ static int open_output(void)
     return events_watch(output[0], EVENT_SCRIPT_OUTPUT);
 }
 
-/* The servers that a script starts must not get SIGPIPE later, so their output is drained. */
+/* The servers that a script starts must not get SIGPIPE later. */
 static void retire_output(void)
 {
     close_and_clear(&output[1]);
-    int fd = fcntl(output[0], F_DUPFD_CLOEXEC, FIRST_SPARE_FD);
-    events_forget(&output[0]);
-    if (epoll_ctl(strays, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}))
-        close_and_clear(&fd);
+    events_ignore(output[0]);
+    discard_output(steal_fd(&output[0]));
 }
 
-static void on_output(void)
+static int start(struct child *script, const struct call *call)
 {
-    capture_drain(running ? &captured : NULL, output[0]);
-}
-
-static void on_stray_output(void)
-{
-    struct epoll_event ready;
-    if (epoll_wait(strays, &ready, 1, 0) != 1)
-        return;
-    if (ready.events & EPOLLIN) {
-        capture_drain(NULL, ready.data.fd);
-    } else {
-        epoll_ctl(strays, EPOLL_CTL_DEL, ready.data.fd, NULL);
-        close(ready.data.fd);
-    }
-}
-
-static void on_child_exit(pid_t pid, int status)
-{
-    if (pid != running)
-        return;
-    on_output();
-    wait_status = status;
-    running = 0;
-}
-
-int script_open(void)
-{
-    events_subscribe(EVENT_SCRIPT_OUTPUT, on_output);
-    events_subscribe(EVENT_STRAY_OUTPUT, on_stray_output);
-    events_subscribe_to_exits(on_child_exit);
-    strays = epoll_create1(EPOLL_CLOEXEC);
-    return events_watch(strays, EVENT_STRAY_OUTPUT);
-}
-
-static int exec_script(const struct call *call)
-{
-    char *environment[MAX_ENVIRONMENT];
+    char *environment[MAX_ENVIRONMENT], *path = (char *)shell_path();
     profile_environment(environment);
-    if (call->request.op == WIRE_SERVICE)
-        processes_mark_as_service();
-    else
+    if (call->request.op != WIRE_SERVICE)
         environment_export(environment, "AGENTENV_SEED=%" PRIu64, call->request.arg);
-    if (machine.framebuffer >= 0 && dup2(machine.framebuffer, FRAMEBUFFER_FD) >= 0) {
+    if (machine.framebuffer >= 0) {
         environment_export(environment, "AGENTENV_WINDOW_FD=%d", FRAMEBUFFER_FD);
         environment_export(environment, "AGENTENV_WINDOW_OFFSET=%" PRIu64,
                            machine.framebuffer_offset);
     }
-
-    int text = memfd_create("script", MFD_CLOEXEC),
-        nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    if (dup2(output[1], 1) < 0 || dup2(output[1], 2) < 0 || dup2(nothing, 0) < 0 ||
-        dup2(text, SCRIPT_FD) < 0 || write_all(text, call->payload, call->request.length))
+    scoped_fd int text = memfd_create("script", MFD_CLOEXEC),
+                  nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (text < 0 || nothing < 0 || write_all(text, call->payload, call->request.length))
         return fail("store the script");
-    if (call->request.op == WIRE_VERIFY && verifier_become(environment))
-        return -1;
-    if (setsid() < 0 || (chdir(profile_directory()) && chdir("/")))
-        return fail("enter %s", profile_directory());
-    write_file("/proc/self/oom_score_adj", "0");
-    processes_reset_signals();
-
-    char *path = (char *)shell_path();
-    execve(path, (char *[]){basename(path), SCRIPT_PATH, NULL}, environment);
-    return fail("start %s", path);
-}
-
-static pid_t spawn(const struct call *call)
-{
-    pid_t pid = vfork();
-    if (pid == 0) {
-        exec_script(call);
-        dprintf(output[1], "agentenv: %s\n", failure());
-        _exit(127);
-    }
-    return pid;
+    return child_spawn(script,
+                       &(struct program){
+                           .path = path,
+                           .words = (char *[]){basename(path), SCRIPT_PATH, NULL},
+                           .environment = environment,
+                           .directory = profile_directory(),
+                           .descriptors = {{nothing, STDIN_FILENO},
+                                           {output[1], STDOUT_FILENO},
+                                           {output[1], STDERR_FILENO},
+                                           {text, SCRIPT_FD},
+                                           {machine.framebuffer, FRAMEBUFFER_FD}},
+                           .mark = call->request.op == WIRE_SERVICE ? MARK_SERVICE : MARK_UNIQUE,
+                           .prepare = call->request.op == WIRE_VERIFY ? verifier_become : NULL,
+                       });
 }
 
 static int run_to_end(struct call *call)
 {
-    pid_t pid = spawn(call);
-    if (pid < 0)
-        return fail("start the script");
-
-    running = pid;
+    struct child script = {0};
+    if (start(&script, call))
+        return -1;
     int64_t deadline = now_ms() + call->request.timeout_ms;
-    while (running && now_ms() < deadline && !server_is_interrupted())
+    while (script.pid && now_ms() < deadline && !server_is_interrupted())
         events_wait(deadline);
-    if (running) {
-        processes_kill_below(pid, &(struct process_list){0});
-        kill(-pid, SIGKILL);
-        running = 0;
+    if (script.pid) {
+        child_kill(&script, NULL);
+        child_forget(&script);
         call->reply.flags |= WIRE_TIMED_OUT;
-    } else if (WIFSIGNALED(wait_status)) {
-        call->reply.flags |= WIRE_SIGNALLED;
-        call->reply.status = WTERMSIG(wait_status);
     } else {
-        call->reply.status = WEXITSTATUS(wait_status);
+        on_output();
+        child_describe_exit(&script, &call->reply);
     }
     return 0;
 }

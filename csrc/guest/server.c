@@ -85,6 +85,12 @@ static int answer_request(void)
     return connection_reply(&host, &call, result);
 }
 
+/* A trainer that has sent a step may use the streams before it turns to that step again. */
+static void take_host(int fd)
+{
+    host = (struct connection){.fd = fd, .await = streams_serve_until};
+}
+
 /* A snapshot kills the connection without always telling us, so the newest one wins. */
 static void accept_host(void)
 {
@@ -92,20 +98,21 @@ static void accept_host(void)
     if (fd < 0 || events_watch(fd, EVENT_REQUEST))
         return;
     events_forget(&host.fd);
-    host = (struct connection){.fd = steal_fd(&fd)};
+    take_host(steal_fd(&fd));
 }
 
 /* Serves on `channel` until it closes, or on whatever `vsock_listener` accepts, for ever. */
-int serve(int channel, int vsock_listener)
+int serve(int channel, int vsock_listener, int stream_listener)
 {
-    host.fd = channel;
+    take_host(channel);
     listener = vsock_listener;
     events_subscribe(EVENT_REQUEST | EVENT_CONNECTION, on_host_event);
     events_subscribe(EVENT_MEMORY_CHECK, on_memory_check);
-    driver_open();
+    discard_open();
     relay_open();
-    if (events_open() || action_open() || script_open() || submission_open() ||
-        memory_limit_open() || watch_host())
+    script_open();
+    if (events_open() || action_open() || submission_open() || memory_limit_open() ||
+        streams_open(stream_listener) || watch_host())
         return -1;
 
     while (host.fd >= 0 || listener >= 0) {
@@ -114,7 +121,7 @@ int serve(int channel, int vsock_listener)
             accept_host();
         } else if (events & EVENT_REQUEST && answer_request()) {
             events_forget(&host.fd);
-            host = (struct connection){.fd = -1};
+            take_host(-1);
         }
     }
     return 0;

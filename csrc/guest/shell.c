@@ -20,7 +20,7 @@ enum { START_GRACE_MS = 20000, ABORT_GRACE_MS = 2000 };
 
 static struct {
     enum { ABSENT, STARTING, IDLE, RUNNING, INTERRUPTED, FLUSHING } state;
-    pid_t pid;
+    struct child child;
     bool is_bash, reads_startup_files, lost;
     int commands, exits;
     struct prompts prompts;
@@ -34,7 +34,7 @@ static struct capture *captured;
 
 pid_t shell_pid(void)
 {
-    return shell.pid;
+    return shell.child.pid;
 }
 
 int shell_status(void)
@@ -74,13 +74,12 @@ static void forget_shell(void)
     close_and_clear(&shell.commands);
     shell.lost |= shell.state > STARTING;
     shell.state = ABSENT;
-    shell.pid = 0;
+    child_forget(&shell.child);
 }
 
-static void on_child_exit(pid_t pid, int wait_status)
+static void on_shell_exit(struct child *child)
 {
-    if (pid != shell.pid)
-        return;
+    int wait_status = child->wait_status;
     shell.prompts.status =
         WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
     forget_shell();
@@ -89,9 +88,8 @@ static void on_child_exit(pid_t pid, int wait_status)
 /* A zygote's child is not ours. If the zygote has died, no one could tell us of its end. */
 static void on_exit_report(void)
 {
-    int wait_status;
-    if (read(shell.exits, &wait_status, sizeof wait_status) == sizeof wait_status)
-        on_child_exit(shell.pid, wait_status);
+    if (read(shell.exits, &shell.child.wait_status, sizeof(int)) == sizeof(int))
+        on_shell_exit(&shell.child);
     else
         shell_kill();
 }
@@ -103,7 +101,7 @@ int shell_open(struct capture *capture)
     /* At a prompt too, so that all that came before it is in. */
     events_subscribe(EVENT_SHELL_PROMPT | EVENT_SHELL_OUTPUT, on_output);
     events_subscribe(EVENT_SHELL_EXIT, on_exit_report);
-    events_subscribe_to_exits(on_child_exit);
+    shell.child.on_exit = on_shell_exit;
     /* The output pipe outlives each shell, because background jobs keep writing to it. */
     if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
         return fail("create the shell's pipe");
@@ -113,12 +111,12 @@ int shell_open(struct capture *capture)
 
 void shell_kill(void)
 {
-    if (!shell.pid)
+    if (!shell.child.pid)
         return;
-    kill(shell.pid, SIGSTOP);
-    if (shell.state != IDLE)
-        processes_kill_below(shell.pid, &shell.jobs);
-    kill(shell.pid, SIGKILL);
+    if (shell.state == IDLE)
+        kill(shell.child.pid, SIGKILL);
+    else
+        child_kill(&shell.child, &shell.jobs);
     shell.prompts.status = 128 + SIGKILL;
     forget_shell();
 }
@@ -133,7 +131,7 @@ static void send_text(const char *text)
 /* Returns false if the deadline, or an interruption, came before a prompt or an exit. */
 static bool await_prompt(int64_t deadline, bool is_interruptible)
 {
-    for (bool has_looked = false; shell.pid && !shell.prompts.arrived; has_looked = true) {
+    for (bool has_looked = false; shell.child.pid && !shell.prompts.arrived; has_looked = true) {
         if ((is_interruptible && server_is_interrupted()) || (has_looked && now_ms() >= deadline))
             return false;
         events_wait(deadline);
@@ -147,7 +145,7 @@ static void become_idle(void)
     if (shell.prompts.last_job == shell.last_job_recorded)
         return;
     free(shell.jobs.items);
-    shell.jobs = processes_children(shell.pid);
+    shell.jobs = processes_children(shell.child.pid);
     shell.last_job_recorded = shell.prompts.last_job;
 }
 
@@ -171,17 +169,15 @@ int shell_start(bool reads_startup_files)
     if (delivery_open(&start))
         return -1;
     container_align_pids();
-    pid_t pid = shell_spawn(&start);
-    if (pid < 0)
+    if (shell_spawn(&shell.child, &start))
         return -1;
     shell.state = STARTING;
-    shell.pid = pid;
     shell.is_bash = start.is_bash;
     shell.exits = start.exits;
     shell.reads_startup_files = reads_startup_files;
     shell.commands = steal_fd(&our_commands);
     shell.prompts = (struct prompts){.pipe = steal_fd(&our_prompts), .mark = shell.mark_sent};
-    shell.grace = grace_begin(pid, START_GRACE_MS);
+    shell.grace = grace_begin(shell.child.pid, START_GRACE_MS);
     shell.jobs.count = shell.last_job_recorded = 0;
     if (delivery_send_setup(&start) || events_watch(shell.prompts.pipe, EVENT_SHELL_PROMPT) ||
         (shell.exits >= 0 && events_watch(shell.exits, EVENT_SHELL_EXIT))) {
@@ -199,13 +195,13 @@ bool shell_has_read_startup_files(void)
 
 static int continue_start(void)
 {
-    if (await_prompt(shell.grace.next_check, false) && shell.pid) {
+    if (await_prompt(shell.grace.next_check, false) && shell.child.pid) {
         delivery_on_first_prompt(&shell.prompts);
         become_idle();
-    } else if (shell.pid && grace_has_run_out(&shell.grace)) {
+    } else if (shell.child.pid && grace_has_run_out(&shell.grace)) {
         shell_kill();
     }
-    if (shell.pid)
+    if (shell.child.pid)
         return 0;
     if (shell.reads_startup_files)
         return shell_start(false);
@@ -229,11 +225,11 @@ static void continue_abort(void)
         /* Ever more rarely, or a slow shell would never get from one signal to its prompt. */
         shell.abort_rounds++;
         if (powerof2(shell.abort_rounds))
-            kill(shell.pid, shell.is_bash ? BASH_ABORT_SIGNAL : SIGINT);
-        kill(shell.pid, SIGCONT);
-        processes_kill_below(shell.pid, &shell.jobs);
+            kill(shell.child.pid, shell.is_bash ? BASH_ABORT_SIGNAL : SIGINT);
+        kill(shell.child.pid, SIGCONT);
+        processes_kill_below(shell.child.pid, 0, &shell.jobs);
     }
-    if (await_prompt(now_ms() + GRACE_CHECK_MS, false) && shell.pid) {
+    if (await_prompt(now_ms() + GRACE_CHECK_MS, false) && shell.child.pid) {
         if (shell.state == INTERRUPTED || shell.prompts.mark == shell.mark_seen) {
             send_mark();
         } else if (shell.prompts.mark != shell.mark_sent) { /* The last is still to come. */
@@ -261,7 +257,7 @@ int shell_await_idle(int64_t deadline)
 
 static bool ignores_interrupts(void)
 {
-    return processes_field(shell.pid, "status", "SigIgn:", 16) & 1 << (SIGINT - 1);
+    return processes_field(shell.child.pid, "status", "SigIgn:", 16) & 1 << (SIGINT - 1);
 }
 
 /* Stops the whole action, and keeps the shell if it obeys. */
@@ -269,14 +265,14 @@ static enum shell_outcome abort_action(int64_t deadline)
 {
     on_output();
     /* An action that has not begun must not begin after the signal. */
-    kill(shell.pid, SIGSTOP);
+    kill(shell.child.pid, SIGSTOP);
     bool has_begun = delivery_has_begun(&shell.prompts);
     if (delivery_withdraw() || ignores_interrupts()) {
         shell_kill();
     } else {
         shell.state = INTERRUPTED;
         shell.abort_rounds = 0;
-        shell.grace = grace_begin(shell.pid, ABORT_GRACE_MS);
+        shell.grace = grace_begin(shell.child.pid, ABORT_GRACE_MS);
         do
             continue_abort();
         while (shell.state > IDLE && now_ms() < deadline);
@@ -303,11 +299,11 @@ enum shell_outcome shell_execute(const char *action, size_t length, int64_t dead
         if (!finished)
             return abort_action(MIN(reply_deadline, now_ms() + REPLY_SLACK_MS));
         if (delivery_has_begun(&shell.prompts)) {
-            if (shell.pid)
+            if (shell.child.pid)
                 become_idle();
             return SHELL_FINISHED;
         }
-    } while (shell.pid && delivery_may_retry(&shell.prompts));
+    } while (shell.child.pid && delivery_may_retry(&shell.prompts));
     shell_kill();
     return delivery_file_was_read() ? SHELL_FINISHED
                                     : SHELL_SKIPPED; /* It may have begun meanwhile. */

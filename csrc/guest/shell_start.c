@@ -98,20 +98,6 @@ void shell_exec_zygote(void)
         execve(path, command.words, command.environment);
 }
 
-static void exec_shell(const struct shell_start *start, const char *path, struct command *command)
-{
-    if (container_enter(profile_directory()))
-        return;
-    if (start->is_bash) { /* Without them there is no loop, and no more. */
-        dup2(start->prompts, LOOP_PROMPTS_FD);
-        dup2(start->loop, LOOP_ACTIONS_FD);
-    }
-    if (dup2(start->commands, 0) >= 0 && dup2(start->output, 1) >= 0 &&
-        dup2(start->prompts, 2) >= 0 && dup2(start->action_file, SCRIPT_FD) >= 0)
-        execve(*profile_user() ? AS_USER_PATH : path, command->words, command->environment);
-    fail("start the shell %s", path);
-}
-
 /* Those lines are much of a start's cost. They matter if there is a file to read, or a variable to
  * undo. */
 static bool needs_startup(char **environment)
@@ -128,33 +114,37 @@ static bool needs_startup(char **environment)
            !access(own, F_OK);
 }
 
-/* vfork shares our memory, so the child's fail() is our own. */
-pid_t shell_spawn(struct shell_start *start)
+int shell_spawn(struct child *shell, struct shell_start *start)
 {
-    static volatile bool exec_failed;
-    const char *volatile path = shell_path();
+    const char *path = shell_path();
     struct command command;
     describe(&command, path, start->reads_startup_files);
-    exec_failed = false;
     start->is_bash = is_bash(path);
     start->exits = -1;
     bool has_startup =
         start->is_bash && start->reads_startup_files && needs_startup(command.environment);
     start->startup = has_startup ? bash_startup : "";
     start->setup = start->is_bash ? bash_setup : sh_setup;
-    pid_t forked = zygote_fork(start, environment_get(command.environment, "HOSTNAME"));
-    start->prologue = start->is_bash && !forked ? bash_prologue : "";
-    if (forked)
-        return forked;
-    if (container_aim_children(true))
-        return -1;
-    pid_t pid = vfork();
-    if (pid == 0) {
-        exec_shell(start, path, &command);
-        exec_failed = true;
-        _exit(127);
-    }
-    if (pid < 0)
-        fail("start the shell");
-    return container_aim_children(false) || exec_failed ? -1 : pid;
+    shell->pid = zygote_fork(start, environment_get(command.environment, "HOSTNAME"));
+    start->prologue = start->is_bash && !shell->pid ? bash_prologue : "";
+    if (shell->pid)
+        return 0;
+    struct program program = {
+        .path = *profile_user() ? AS_USER_PATH : path,
+        .words = command.words,
+        .environment = command.environment,
+        .directory = profile_directory(),
+        .descriptors = {{start->commands, STDIN_FILENO},
+                        {start->output, STDOUT_FILENO},
+                        {start->prompts, STDERR_FILENO},
+                        {start->action_file, SCRIPT_FD},
+                        {start->is_bash ? start->prompts : -1, LOOP_PROMPTS_FD},
+                        {start->is_bash ? start->loop : -1, LOOP_ACTIONS_FD}},
+        .is_inside = true,
+        .mark = MARK_NONE, /* Its background jobs outlive it. */
+    };
+    if (!child_spawn(shell, &program) && !child_has_failed_to_exec())
+        return 0;
+    child_forget(shell);
+    return -1;
 }

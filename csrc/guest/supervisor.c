@@ -18,7 +18,7 @@ static pid_t agent;
 /* What a WIRE_LAUNCH brought, and what we add. A descriptor is -1 where there is none. */
 struct episode {
     uint64_t flags;
-    int channel, framebuffer, layers[WIRE_MAX_LAYERS];
+    int channel, streams, framebuffer, layers[WIRE_MAX_LAYERS];
     size_t layer_count;
     int network, zygote, ids_mapped;
 };
@@ -55,10 +55,10 @@ static void refuse(int channel)
 
 static void close_supervisors_descriptors(const struct episode *episode)
 {
-    int kept[WIRE_MAX_LAYERS + 5] = {episode->channel, episode->framebuffer, episode->network,
-                                     episode->zygote, episode->ids_mapped};
-    memcpy(kept + 5, episode->layers, episode->layer_count * sizeof(int));
-    close_all_but(kept, 5 + episode->layer_count);
+    int kept[WIRE_MAX_LAYERS + 6] = {episode->channel, episode->streams, episode->framebuffer,
+                                     episode->network, episode->zygote,  episode->ids_mapped};
+    memcpy(kept + 6, episode->layers, episode->layer_count * sizeof(int));
+    close_all_but(kept, 6 + episode->layer_count);
 }
 
 static int boot_agent(struct episode *episode)
@@ -103,7 +103,7 @@ static int fork_agent(struct episode *episode)
     agent =
         (pid_t)syscall(SYS_clone, namespaces | CLONE_NEWPID | CLONE_NEWNS | SIGCHLD, 0, 0, 0, 0);
     if (agent == 0) {
-        if (boot_agent(episode) || serve(episode->channel, -1))
+        if (boot_agent(episode) || serve(episode->channel, -1, episode->streams))
             refuse(episode->channel);
         _exit(0);
     }
@@ -133,6 +133,7 @@ static int launch(const struct connection *host, const struct call *call)
 {
     const int *next = host->descriptors, *end = next + host->descriptor_count;
     struct episode episode = {.flags = call->request.arg, .channel = *next++, .network = -1};
+    episode.streams = next < end ? *next++ : -1;
     episode.framebuffer = episode.flags & WIRE_LAUNCH_WINDOW && next < end ? *next++ : -1;
     while (next < end && episode.layer_count < COUNT(episode.layers))
         episode.layers[episode.layer_count++] = *next++;

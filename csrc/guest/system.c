@@ -63,6 +63,13 @@ int place_fd(int fd, int number)
     return 0;
 }
 
+/* Many that stay open would otherwise reach the fixed numbers. */
+int move_to_spare_fd(int fd)
+{
+    scoped_fd int original = fd;
+    return original < 0 ? -1 : fcntl(original, F_DUPFD_CLOEXEC, FIRST_SPARE_FD);
+}
+
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count)
 {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_PASSED * sizeof(int))];
@@ -83,13 +90,16 @@ void close_all_but(const int *kept, size_t count)
     }
 }
 
-void make_parents(char *path)
+int make_parents(char *path)
 {
     for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
-        mkdir(path, 0755);
+        bool has_failed = mkdir(path, 0755) && errno != EEXIST;
         *slash = '/';
+        if (has_failed)
+            return -1;
     }
+    return 0;
 }
 
 /* Deletes entries until one is a directory with something in it, which it opens. */

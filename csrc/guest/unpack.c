@@ -7,6 +7,8 @@
 
 #include "agent.h"
 
+static bool is_users; /* The files are a user's upload. */
+
 static int create(const struct wire_record *record, char *path, const char *target)
 {
     struct stat existing;
@@ -16,10 +18,10 @@ static int create(const struct wire_record *record, char *path, const char *targ
     if (!lstat(path, &existing)) {
         if (S_ISDIR(record->mode) && S_ISDIR(existing.st_mode))
             return 0;
-        if (remove_tree(path))
+        if (is_users ? unlink(path) : remove_tree(path))
             return -1;
-    } else if (record->kind == WIRE_RECORD_PLACE) {
-        make_parents(path);
+    } else if (record->kind == WIRE_RECORD_PLACE && make_parents(path)) {
+        return -1;
     }
     if (record->kind == WIRE_RECORD_HARDLINK)
         return link(target, path);
@@ -47,7 +49,7 @@ static int finish(const struct wire_record *record, const char *path)
     int64_t nanoseconds = (record->number % 1000000000 + 1000000000) % 1000000000;
     struct timespec time = {record->number / 1000000000 - (record->number % 1000000000 < 0),
                             nanoseconds};
-    if (!machine.single_id && lchown(path, record->uid, record->gid))
+    if (!machine.single_id && !is_users && lchown(path, record->uid, record->gid))
         return -1;
     if (!S_ISLNK(record->mode) && chmod(path, record->mode & 07777))
         return -1;
@@ -97,4 +99,10 @@ int archive_unpack(struct call *call)
         next += size;
     }
     return 0;
+}
+
+int archive_unpack_as_user(struct call *call)
+{
+    is_users = true;
+    return archive_unpack(call);
 }

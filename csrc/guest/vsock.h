@@ -12,7 +12,8 @@ static inline int vsock_listen(unsigned port)
     struct sockaddr_vm address = {
         .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_ANY, .svm_port = port};
     scoped_fd int fd = socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) || listen(fd, 64))
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) ||
+        listen(fd, WIRE_MAX_STREAM_CONNECTIONS))
         return fail("listen on vsock, for which the guest kernel needs CONFIG_VIRTIO_VSOCKETS");
     return steal_fd(&fd);
 }

@@ -12,6 +12,7 @@
 struct launched {
     int pid, pidfd, channel;
     int supervisor; /* the channel to a namespace machine's new one, whose pid that is */
+    int streams;    /* passes stream connections to a namespace machine's guest agent */
     char message[4096];
 };
 

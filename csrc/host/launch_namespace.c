@@ -117,11 +117,12 @@ static int start_supervisor(const struct namespace_launch *launch, struct launch
 }
 
 /* It has no reply: the guest agent's first one tells how it went. */
-static int start_agent(const struct namespace_launch *launch, int supervisor, int *channel)
+static int start_agent(const struct namespace_launch *launch, int supervisor,
+                       struct launched *machine)
 {
     scoped_descriptors struct descriptors passed = {0};
-    int result = add_channel(&passed, channel);
-    if (result)
+    int result = add_channel(&passed, &machine->channel);
+    if (result || (result = add_channel(&passed, &machine->streams)))
         return result;
     if (launch->framebuffer >= 0)
         passed.items[passed.count++] = launch->framebuffer;
@@ -154,8 +155,7 @@ int launch_namespace(const void *namespace_launch, struct launched *machine)
     bool is_new = launch->supervisor < 0;
     int result = is_new ? start_supervisor(launch, machine) : 0;
     if (!result)
-        result = start_agent(launch, is_new ? machine->supervisor : launch->supervisor,
-                             &machine->channel);
+        result = start_agent(launch, is_new ? machine->supervisor : launch->supervisor, machine);
     return result ? result : handshake(machine);
 }
 

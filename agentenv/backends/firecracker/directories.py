@@ -13,8 +13,8 @@ from agentenv._core.process import Process
 from agentenv._storage import OwnedDirectory, copy_sparse, nameless_file, path_of
 from agentenv.backends.firecracker.host import Firecracker
 
-# Firecracker grows its descriptor table to this limit when it starts.
-_MAX_DESCRIPTORS = 256
+# Each vsock connection takes one. Firecracker grows its table to this limit when it starts.
+_MAX_DESCRIPTORS = 1280
 
 
 class VmmDirectory:

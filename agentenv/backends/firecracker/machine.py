@@ -83,6 +83,8 @@ class FirecrackerMachine(Machine):
 
     def _adopt(self, job: GuestJob) -> None:
         self.client.channel = Channel(job.machine[2])
+        if self._state.facts.get("has_streams"):
+            self.streams.lead_to(self._vmm.stream_dialer())
 
     def _check_launch(self, job: GuestJob) -> None:
         self._vmm.check_restore(job)
@@ -146,9 +148,10 @@ class FirecrackerMachine(Machine):
         return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial
 
     def capture(self, drop_processes: bool) -> State:
-        state = self._snapshot(on_disk=False)
-        with host_errors("resume after a snapshot"):
-            self._carry_on()
+        with self.streams.suspended():
+            state = self._snapshot(on_disk=False)
+            with host_errors("resume after a snapshot"):
+                self._carry_on()
         return state
 
     async def pause(self) -> None:
@@ -156,7 +159,12 @@ class FirecrackerMachine(Machine):
 
     def _move_to_disk(self) -> None:
         """That also avoids a plain resume, which hangs 1.16.1's vsock."""
-        self._state = self._snapshot(on_disk=True)  # The old process never runs again.
+        self.streams.suspend()
+        try:
+            self._state = self._snapshot(on_disk=True)  # The old process never runs again.
+        except BaseException:
+            self.streams.resume()
+            raise
         self._running.close()
         os.posix_fadvise(self._state.files["memory"].fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -168,11 +176,13 @@ class FirecrackerMachine(Machine):
         except Exception:
             await in_thread(self._running.close)
             raise
+        self.streams.resume()
         if proxy := self.proxy:  # It listens in the old process's directory.
             await in_thread(self._close_proxy)
             await in_thread(self.open_proxy, proxy.rules)
 
     def close(self) -> None:
+        self.streams.close()
         self._close_proxy()
         self._running.close()
         if self.framebuffer:

@@ -174,7 +174,8 @@ class Templates:
         with ExitStack() as undo:
             files = {name: undo.enter_context(path.open("rb")) for name, path in paths.items()}
             undo.pop_all()
-        return State(files, {**self._facts, **facts, "layers": self._spec.image.layers})
+        own = {"layers": self._spec.image.layers, "has_streams": True}  # unlike older guest agents
+        return State(files, {**self._facts, **facts, **own})
 
     def close(self) -> None:
         """A promotion that is under way is given up."""

@@ -33,6 +33,26 @@ def _refusal(method: str, path: str, complaint: str) -> MachineError:
     return MachineError(f"Firecracker refused {method} {path}: {complaint}")
 
 
+class VsockDialer:
+    """Makes stream connections through a Firecracker process's socket."""
+
+    greeting = b"CONNECT %d\n" % lib.WIRE_STREAM_PORT
+
+    def __init__(self, path: bytes) -> None:
+        self._path = path
+
+    def connect(self) -> socket.socket:
+        with ExitStack() as undo:
+            connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            connection.connect(self._path)
+            undo.pop_all()
+        return connection
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
 class Vmm:
     """A Firecracker process. It can load one snapshot, or boot one guest."""
 
@@ -129,6 +149,9 @@ class Vmm:
             return Channel(
                 call(lib.firecracker_connect_guest, *arguments, error_text=error_buffer())
             )
+
+    def stream_dialer(self) -> VsockDialer:
+        return VsockDialer(self.directory.socket_path(VSOCK))
 
     def listen(self, port: int) -> socket.socket:
         """For the guest's connections to this vsock port."""

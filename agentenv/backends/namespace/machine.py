@@ -15,7 +15,7 @@ from agentenv.backends.base import Machine, MachineSpec, State
 from agentenv.backends.client import GuestState, Pipeline
 from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.namespace.layers import Layer
-from agentenv.backends.namespace.ports import GuestPorts
+from agentenv.backends.namespace.ports import GuestPorts, PassingDialer
 from agentenv.backends.namespace.state import Captured, Sharing, capture, layers_of, restore
 from agentenv.backends.namespace.supervisor import Supervisor
 from agentenv.backends.profile import Profile
@@ -85,6 +85,7 @@ class NamespaceMachine(Machine):
     def _adopt(self, job: GuestJob) -> None:
         pid, pidfd, channel = job.machine
         self.client.channel, supervisor = Channel(channel), self._supervisor
+        self.streams.lead_to(PassingDialer(job.streams))
         if job.supervisor >= 0:
             self.process = supervisor.process = Process(pid, pidfd)
             supervisor.channel = Channel(job.supervisor)
@@ -108,6 +109,7 @@ class NamespaceMachine(Machine):
         supervisor = self._supervisor
         if not (self.spec.recycle and supervisor.is_reusable) or supervisor.has_layer:
             return None
+        self.streams.close()
         if self.channel.fd < 0 or not end_episode(supervisor.channel.fd, self.channel.detach()):
             return None
         if self.client.state.has_shell:
@@ -155,7 +157,8 @@ class NamespaceMachine(Machine):
         sharing = Sharing.ALL_IF_ALONE if self.spec.copy_on_write else Sharing.NONE
         state, is_sealed = await self._capture_sharing(drop_processes, sharing)
         if is_sealed:
-            await self._restart_from(state)
+            with self.streams.suspended():
+                await self._restart_from(state)
         return state
 
     async def _restart_from(self, state: State) -> None:
@@ -183,6 +186,7 @@ class NamespaceMachine(Machine):
         await in_thread(self.client.thaw)
 
     def close(self) -> None:
+        self.streams.close()
         self._close_proxy()
         self.channel.close()
         if self._owns_supervisor:

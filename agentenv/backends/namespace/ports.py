@@ -1,9 +1,35 @@
-"""Connects the host to ports of a namespace machine's own loopback."""
+"""Connects the host to a namespace machine, whose network it cannot enter, by passing sockets."""
 
+import array
 import asyncio
+import os
 import socket
+from contextlib import ExitStack
 
 from agentenv.network.rules import Address
+
+
+class PassingDialer:
+    """Sends the guest agent one end of each stream connection. It owns the descriptor for that."""
+
+    greeting = b""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def connect(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with ExitStack() as undo, theirs:
+            undo.enter_context(ours)
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs.fileno()]))
+            with socket.socket(fileno=os.dup(self._fd)) as agent:
+                agent.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            undo.pop_all()
+        return ours
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
 
 
 class GuestPorts:

@@ -1,0 +1,71 @@
+"""A guest's port on the host's loopback. Each connection is carried as a handle's two streams."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+from agentenv import config
+from agentenv.backends.base import Machine
+from agentenv.backends.handles import Handle, Stream
+from agentenv.backends.waiting import on_event_loop
+from agentenv.errors import AgentEnvError, GuestFileError, host_errors
+from agentenv.network.acceptor import Acceptor
+
+MAX_CONNECTIONS = 128
+
+_CHUNK = 1 << 16
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+@contextmanager
+def forwarded(machine: Callable[[], Machine], port: int) -> Iterator[int]:
+    """Gives the host's port. Each connection goes to the machine of that moment."""
+    port = config.whole_number("port", port, 1, 65535)
+    machine().streams.check_usable()
+
+    async def serve(client: socket.socket) -> None:
+        try:
+            await _carry(client, await _connect(machine(), port))
+        except* (AgentEnvError, OSError):  # A client must not take this for an orderly end.
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+
+    with host_errors("forward a port"):
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    with listener, closing(Acceptor(listener, serve, MAX_CONNECTIONS)):
+        yield listener.getsockname()[1]
+
+
+async def _connect(machine: Machine, port: int) -> Handle:
+    with suppress(GuestFileError):
+        await (handle := Handle(machine.streams, on_event_loop)).connect(port, is_ipv6=False)
+        return handle
+    await (handle := Handle(machine.streams, on_event_loop)).connect(port, is_ipv6=True)
+    return handle
+
+
+async def _carry(client: socket.socket, handle: Handle) -> None:
+    """Each direction ends by itself, since a peer may still listen after it has finished."""
+    loop = asyncio.get_running_loop()
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+
+    async def inward() -> None:
+        while data := await loop.sock_recv(client, _CHUNK):
+            await handle.write(memoryview(data))
+        await handle.close_stream(Stream.STDIN)
+
+    async def outward() -> None:
+        room = memoryview(bytearray(_CHUNK))
+        while length := await handle.read_into(Stream.STDOUT, room):
+            await loop.sock_sendall(client, room[:length])
+        client.shutdown(socket.SHUT_WR)
+
+    try:
+        sending = asyncio.ensure_future(inward())
+        await outward()
+        await sending
+    finally:
+        sending.cancel()
+        await asyncio.gather(sending, return_exceptions=True)
+        await handle.close()

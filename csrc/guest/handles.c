@@ -1,0 +1,437 @@
+/* The processes and TCP connections that the host holds, and the calls that it makes on them. */
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <netinet/tcp.h>
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "agent.h"
+
+struct handle {
+    struct child child; /* first, so that it leads back here */
+    uint64_t id;        /* 0 once it is released. It then lasts until its process exits. */
+    bool is_process, ends_at_exit, has_timed_out, is_stderrs_turn;
+    int64_t deadline;
+    uint32_t last_signal;
+    int report_pipe;
+    struct enter_report report;
+    size_t report_length;
+    struct input input;
+    struct output outputs[2];
+};
+
+static struct handle *handles[WIRE_MAX_HANDLES];
+static size_t count;
+
+size_t handles_count(void)
+{
+    return count;
+}
+
+static struct handle *find(const struct call *call)
+{
+    for (size_t i = 0; i < count; i++)
+        if (handles[i]->id == call->request.arg)
+            return handles[i];
+    errno = ESRCH;
+    fail("it is closed");
+    return NULL;
+}
+
+static int read_header(const struct call *call, void *header, size_t size)
+{
+    errno = EBADMSG;
+    if (call->request.length < size)
+        return fail("read request %u", call->request.op);
+    memcpy(header, call->payload, size);
+    return 0;
+}
+
+static void free_if_unused(struct handle *handle)
+{
+    if (handle->id || handle->child.pid)
+        return;
+    input_close(&handle->input);
+    for (size_t i = 0; i < count; i++)
+        if (handles[i] == handle)
+            handles[i] = handles[--count];
+    free(handle);
+}
+
+static void close_report(struct handle *handle)
+{
+    streams_ignore(handle->report_pipe);
+    close_and_clear(&handle->report_pipe);
+}
+
+static void release(struct handle *handle)
+{
+    uint64_t id = handle->id;
+    handle->id = 0;
+    close_report(handle);
+    for (size_t i = 0; i < COUNT(handle->outputs); i++)
+        output_close(&handle->outputs[i], handle->is_process);
+    free_if_unused(handle);
+    streams_notify(id);
+}
+
+static void on_process_exit(struct child *child)
+{
+    struct handle *handle = (struct handle *)child;
+    for (size_t i = 0; handle->ends_at_exit && i < COUNT(handle->outputs); i++)
+        output_end_here(&handle->outputs[i]);
+    if (handle->id)
+        streams_notify(handle->id);
+    else
+        free_if_unused(handle);
+}
+
+static struct handle *create(const struct call *call)
+{
+    errno = EAGAIN;
+    struct handle *handle = count < COUNT(handles) ? malloc(sizeof *handle) : NULL;
+    if (!handle) {
+        fail("a machine has at most %d handles for processes and forwarded connections",
+             WIRE_MAX_HANDLES);
+        return NULL;
+    }
+    *handle = (struct handle){.child.on_exit = on_process_exit,
+                              .id = call->request.arg,
+                              .deadline = NEVER,
+                              .report_pipe = -1,
+                              .input.fd = -1,
+                              .outputs = {{.fd = -1}, {.fd = -1}}};
+    return handles[count++] = handle;
+}
+
+/* Releases a handle that could not be opened. */
+static int give_up(struct handle *handle)
+{
+    handle->id = 0;
+    release(handle);
+    return -1;
+}
+
+/* Takes our end of a stream, which may be a failed call's -1. Returns its new number. */
+static int adopt(const struct handle *handle, int end)
+{
+    scoped_fd int fd = move_to_spare_fd(end);
+    if (fd < 0 || fcntl(fd, F_SETFL, O_NONBLOCK) || streams_watch(fd, handle->id))
+        return fail("open a stream");
+    return steal_fd(&fd);
+}
+
+/* For a terminal or a socket, which is both. */
+static int adopt_both_ways(struct handle *handle, int fd)
+{
+    handle->input.fd = adopt(handle, fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    output_open(&handle->outputs[0], adopt(handle, fcntl(fd, F_DUPFD_CLOEXEC, 0)));
+    return handle->input.fd < 0 || handle->outputs[0].fd < 0 ? -1 : 0;
+}
+
+/* Returns our end. */
+static int open_pipe(const struct handle *handle, bool is_input, int *its_end)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC))
+        return fail("pipe");
+    fchmod(ends[0], is_input ? 0644 : 0622); /* so that any user can open /dev/stdout */
+    *its_end = ends[!is_input];
+    return adopt(handle, ends[is_input]);
+}
+
+static int open_pipes(struct handle *handle, uint32_t flags, int its_ends[3])
+{
+    if (flags & WIRE_SPAWN_NO_INPUT) {
+        if ((its_ends[0] = open("/dev/null", O_RDONLY | O_CLOEXEC)) < 0)
+            return fail("open /dev/null");
+    } else if ((handle->input.fd = open_pipe(handle, true, &its_ends[0])) < 0) {
+        return -1;
+    }
+    for (size_t i = 0; i < COUNT(handle->outputs); i++) {
+        output_open(&handle->outputs[i], open_pipe(handle, false, &its_ends[i + 1]));
+        if (handle->outputs[i].fd < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int set_size(int terminal, struct wire_size size)
+{
+    struct winsize window = {.ws_row = size.rows, .ws_col = size.columns};
+    return ioctl(terminal, TIOCSWINSZ, &window) ? fail("resize the terminal") : 0;
+}
+
+static int open_terminal(struct handle *handle, struct wire_size size, int its_ends[3])
+{
+    const int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+    scoped_fd int terminal = open("/dev/ptmx", flags);
+    if (terminal < 0 || unlockpt(terminal))
+        return fail("open a terminal, of which a machine has " QUOTE(MAX_TERMINALS));
+    for (int i = 0; i < 3; i++)
+        if ((its_ends[i] = ioctl(terminal, TIOCGPTPEER, flags)) < 0)
+            return fail("open the terminal");
+    return set_size(terminal, size) || adopt_both_ways(handle, terminal) ? -1 : 0;
+}
+
+static int start_enter(struct handle *handle, const struct call *call, const int its_ends[3])
+{
+    scoped_fd int request = move_to_spare_fd(memfd_create("request", MFD_CLOEXEC)), report = -1;
+    if (request < 0 || write_all(request, call->payload, call->request.length))
+        return fail("store the request");
+    if ((handle->report_pipe = open_pipe(handle, false, &report)) < 0)
+        return -1;
+    if ((report = move_to_spare_fd(report)) < 0) /* clear of the numbers that it is to have */
+        return fail("pipe");
+    char *environment[MAX_ENVIRONMENT];
+    profile_environment(environment);
+    struct program program = {
+        .path = ENTER_PATH,
+        .words = (char *[]){"enter", NULL},
+        .environment = environment,
+        .directory = profile_directory(),
+        .descriptors = {{its_ends[0], STDIN_FILENO},
+                        {its_ends[1], STDOUT_FILENO},
+                        {its_ends[2], STDERR_FILENO},
+                        {request, ENTER_REQUEST_FD},
+                        {report, ENTER_REPORT_FD}},
+        .is_inside = true,
+        .is_forked = true,
+    };
+    container_align_pids();
+    memory_limit_on_request();
+    if (!child_spawn(&handle->child, &program))
+        return 0;
+    if ((errno = failure_errno()) == EAGAIN)
+        fail("the machine has reached its max_processes of %u", machine.max_processes);
+    return -1;
+}
+
+static int start_process(struct handle *handle, const struct call *call)
+{
+    struct wire_spawn request;
+    if (read_header(call, &request, sizeof request))
+        return -1;
+    int its_ends[3] = {-1, -1, -1};
+    bool has_failed = (request.terminal.rows ? open_terminal(handle, request.terminal, its_ends)
+                                             : open_pipes(handle, request.flags, its_ends)) ||
+                      start_enter(handle, call, its_ends);
+    for (size_t i = 0; i < COUNT(its_ends); i++)
+        close_and_clear(&its_ends[i]);
+    if (has_failed)
+        return -1;
+    handle->is_process = true;
+    handle->ends_at_exit = request.flags & WIRE_SPAWN_ENDS_AT_EXIT;
+    if (request.timeout_ms)
+        streams_check_timeouts_by(handle->deadline = now_ms() + request.timeout_ms);
+    return 0;
+}
+
+/* The pipe closes at the exec. */
+static bool has_whole_report(struct handle *handle)
+{
+    while (handle->report_pipe >= 0) {
+        ssize_t got = read(handle->report_pipe, (char *)&handle->report + handle->report_length,
+                           sizeof handle->report - handle->report_length);
+        if (got < 0 && errno == EAGAIN)
+            return false;
+        if (got > 0)
+            handle->report_length += (size_t)got;
+        else
+            close_report(handle);
+    }
+    return true;
+}
+
+int handle_spawn(struct call *call)
+{
+    struct handle *handle = find(call);
+    if (!handle && !(handle = create(call)))
+        return -1;
+    if (!handle->is_process && start_process(handle, call))
+        return give_up(handle);
+    if (!has_whole_report(handle))
+        return CALL_PENDING;
+    if (handle->report_length == sizeof handle->report) {
+        int length = (int)strnlen(handle->report.text, sizeof handle->report.text);
+        call->output = handle->report.text;
+        call->reply = (struct wire_reply){.flags = WIRE_FAILED, .status = handle->report.error};
+        call->reply.length = (uint32_t)MIN((uint64_t)length, call->request.reply_limit);
+    } else { /* One that was killed before it could speak has an exit to report. */
+        call->reply.status = handle->report.pid;
+    }
+    return 0;
+}
+
+int handle_connect(struct call *call)
+{
+    struct wire_connect request;
+    if (read_header(call, &request, sizeof request))
+        return -1;
+    struct handle *handle = find(call);
+    if (!handle) {
+        if (!(handle = create(call)))
+            return -1;
+        scoped_fd int fd =
+            socket(request.is_ipv6 ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+        if (adopt_both_ways(handle, fd))
+            return give_up(handle);
+    }
+    struct sockaddr_in four = {.sin_family = AF_INET,
+                               .sin_port = htons(request.port),
+                               .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct sockaddr_in6 six = {.sin6_family = AF_INET6,
+                               .sin6_port = htons(request.port),
+                               .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+    /* Each further call tells how far the first has got. */
+    int fd = handle->input.fd;
+    if (!(request.is_ipv6 ? connect(fd, (struct sockaddr *)&six, sizeof six)
+                          : connect(fd, (struct sockaddr *)&four, sizeof four)) ||
+        errno == EISCONN)
+        return 0;
+    if (errno == EINPROGRESS || errno == EALREADY)
+        return CALL_PENDING;
+    return fail("connect to port %u", request.port);
+}
+
+/* Returns whether it has all been taken. */
+static bool exchange_input(struct handle *handle, const struct wire_exchange *request,
+                           struct call *call)
+{
+    struct input *input = &handle->input;
+    size_t length = call->request.length - sizeof *request;
+    uint64_t start = request->offsets[WIRE_STDIN];
+    input_write(input, start, call->payload + sizeof *request, length);
+    bool is_taken = input->offset - start >= length;
+    if (is_taken && request->closed & 1 << WIRE_STDIN)
+        input_close(input);
+    call->reply.arg = input->offset;
+    call->reply.flags |= !is_taken && input->fd < 0 ? WIRE_INPUT_BROKEN : 0;
+    return is_taken || input->fd < 0;
+}
+
+/* Returns whether it has ended. A reply has room for one stream's bytes. */
+static bool exchange_output(struct output *output, bool is_stderr, uint64_t offset,
+                            struct call *call)
+{
+    output_advance(output, offset);
+    size_t length = call->reply.length ? 0 : MIN(output->length, call->request.reply_limit);
+    if (length) {
+        call->output = output->chunk;
+        call->reply.length = (uint32_t)length;
+        call->reply.flags |= is_stderr ? WIRE_IS_STDERR : 0;
+    }
+    if (output->offset + length < output->end)
+        return false;
+    call->reply.flags |= is_stderr ? WIRE_STDERR_ENDED : WIRE_STDOUT_ENDED;
+    return true;
+}
+
+int handle_exchange(struct call *call)
+{
+    struct wire_exchange request;
+    struct handle *handle = find(call);
+    if (!handle || read_header(call, &request, sizeof request))
+        return -1;
+    bool has_taken_input =
+        request.wanted & 1 << WIRE_STDIN && exchange_input(handle, &request, call);
+    bool has_all_ended = request.wanted != 1 << WIRE_STDIN;
+    for (int turn = 0; turn < 2; turn++) {
+        bool is_stderr = turn != handle->is_stderrs_turn;
+        int stream = is_stderr ? WIRE_STDERR : WIRE_STDOUT;
+        struct output *output = &handle->outputs[is_stderr];
+        if (request.closed & 1 << stream)
+            output_close(output, false);
+        if (request.wanted & 1 << stream)
+            has_all_ended &= exchange_output(output, is_stderr, request.offsets[stream], call);
+    }
+    if (call->reply.length) /* so that one cannot starve the other */
+        handle->is_stderrs_turn = !(call->reply.flags & WIRE_IS_STDERR);
+    if (request.wanted & 1 << WIRE_EXIT && handle->child.pid) {
+        has_all_ended = false;
+    } else if (request.wanted & 1 << WIRE_EXIT) {
+        call->reply.flags |= WIRE_EXITED | (handle->has_timed_out ? WIRE_TIMED_OUT : 0);
+        child_describe_exit(&handle->child, &call->reply);
+    }
+    return call->reply.length || has_taken_input || has_all_ended ? 0 : CALL_PENDING;
+}
+
+int handle_signal(struct call *call)
+{
+    struct wire_signal request;
+    struct handle *handle = find(call);
+    if (!handle || read_header(call, &request, sizeof request))
+        return -1;
+    if (request.serial == handle->last_signal)
+        return 0;
+    handle->last_signal = request.serial;
+    if (request.number == SIGKILL)
+        child_kill(&handle->child, NULL);
+    else if (handle->child.pid && kill(handle->child.pid, (int)request.number))
+        return fail("send signal %u", request.number);
+    return 0;
+}
+
+int handle_resize(struct call *call)
+{
+    struct wire_size size = {0};
+    struct handle *handle = find(call);
+    if (!handle || read_header(call, &size, sizeof size))
+        return -1;
+    return set_size(MAX(handle->outputs[0].fd, handle->input.fd), size);
+}
+
+int handle_release(struct call *call)
+{
+    struct handle *handle = find(call);
+    if (!handle)
+        return 0;
+    if (call->request.op == WIRE_END && handle->child.pid) {
+        child_kill(&handle->child, NULL);
+        child_forget(&handle->child);
+    }
+    input_close(&handle->input);
+    release(handle);
+    return 0;
+}
+
+/* These go backwards, since a handle that is freed gives its place to the last. */
+
+void handles_poll_exits(void)
+{
+    for (size_t i = count; i--;)
+        child_poll(&handles[i]->child);
+}
+
+/* In a clone, whose host has none of them. Their input stays open, so that they carry on. */
+void handles_abandon(void)
+{
+    for (size_t i = count; i--;)
+        release(handles[i]);
+}
+
+int64_t handles_check_timeouts(void)
+{
+    int64_t next = NEVER;
+    handles_poll_exits(); /* One that has finished has not timed out. */
+    for (size_t i = 0; i < count && !processes_are_frozen(); i++) {
+        struct handle *handle = handles[i];
+        if (!handle->child.pid || handle->has_timed_out)
+            continue;
+        if ((handle->has_timed_out = handle->deadline <= now_ms()))
+            child_kill(&handle->child, NULL);
+        else
+            next = MIN(next, handle->deadline);
+    }
+    return next;
+}
+
+void handles_postpone_timeouts(int64_t ms)
+{
+    for (size_t i = 0; i < count; i++)
+        if (handles[i]->deadline != NEVER)
+            streams_check_timeouts_by(handles[i]->deadline += ms);
+}
