@@ -16,7 +16,6 @@
 #define INTERNAL_DIR TOOLS_DIR "/internal"
 #define SCRIPT_PATH INTERNAL_DIR "/script"
 #define PRELOAD_PATH INTERNAL_DIR "/preload.so"
-#define ENTER_PATH INTERNAL_DIR "/enter"
 #define FILES_PATH INTERNAL_DIR "/files"
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
@@ -89,6 +88,7 @@ const char *failure(void);
 int failure_errno(void);
 int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
+int copy_file(int from, int to);
 int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
 int move_to_spare_fd(int fd); /* It may be a failed call's -1. Returns the new number. */
@@ -96,15 +96,14 @@ void close_all_but(const int *kept, size_t count); /* and the standard three */
 int make_parents(char *path);
 int remove_tree(const char *path);
 
-/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, enter.c, file_calls.c: the programs
+/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, file_calls.c: the programs
  * that this binary can be */
 int vm_main(void);
-int launcher_main(void);
+int launcher_main(char **argv);
 int unpack_main(void);
 int submit_main(char **words);
 int untrusted_main(char **command);
 int tcp_main(char **words);
-int enter_main(void);
 int files_main(char **words);
 
 /* launcher.c, supervisor.c, network.c, layer.c: what a namespace machine is made by */
@@ -279,6 +278,7 @@ struct program {
     bool is_forked;        /* We do not wait for its exec, which the policy could stop. */
     enum { MARK_UNIQUE, MARK_SERVICE, MARK_NONE } mark;
     int (*prepare)(char **environment); /* in the child */
+    const struct call *call;            /* A WIRE_SPAWN gives the path and the words. */
 };
 /* A child that cannot exec says why on its stderr, and exits with 127. */
 int child_spawn(struct child *child, const struct program *program);
@@ -290,12 +290,13 @@ void child_poll(struct child *child);
 void children_reap(void);
 
 /* enter.c */
-enum { ENTER_REQUEST_FD = 3, ENTER_REPORT_FD = 4 };
+enum { ENTER_REPORT_FD = 3 };
 struct enter_report { /* The pid alone comes first. The rest follows only after a failure. */
     pid_t pid;
     int error;
     char text[400];
 };
+_Noreturn void enter_exec(const struct program *program);
 
 /* handles.c. A call returns CALL_PENDING to be made again when its handle has news. */
 enum { CALL_PENDING = 1 };
@@ -332,7 +333,7 @@ void output_close(struct output *output, bool discards_rest);
 
 /* stream_server.c */
 int streams_open(int listener);
-int streams_watch(int fd, uint64_t handle);
+int streams_await(int fd, short event, uint64_t handle); /* returns CALL_PENDING */
 void streams_ignore(int fd);
 void streams_notify(uint64_t handle);
 void streams_hang_up(void);

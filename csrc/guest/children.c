@@ -35,6 +35,8 @@ static int exec_program(const struct program *program, uint64_t mark)
     if ((program->prepare && program->prepare(program->environment)) ||
         (program->is_inside ? container_enter : enter_outside)(program->directory))
         return -1;
+    if (program->call)
+        enter_exec(program);
     execve(program->path, program->words, program->environment);
     return fail("start %s", program->path);
 }

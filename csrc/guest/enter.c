@@ -1,35 +1,27 @@
-/* The program that every process of a WIRE_SPAWN begins as. By now it has none of the agent's
- * memory, descriptors or capabilities, so the request's paths lead only where the policy's could.
- * The request's variables come in a file, as they must have no effect while we are still root. */
+/* What the process of a WIRE_SPAWN does inside the policy's container, up to its exec.
+ *
+ * It first gives up the agent's descriptors and powers, so that the request's paths lead only where
+ * the policy's could. Its other capabilities stay permitted, which keeps the policy's ptrace from
+ * the agent's memory until the exec has dropped both. */
 #include <argz.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
+#include "../capabilities.h"
 #include "agent.h"
 
 enum { MAX_WORD_BYTES = 131072 }; /* the kernel's limit, with the NUL */
 
-/* Returns the strings that follow the header. */
-static char **read_request(struct wire_spawn *request)
+static int take_policys_powers(void)
 {
-    off_t size = lseek(ENTER_REQUEST_FD, 0, SEEK_END);
-    char *bytes =
-        mmap(NULL, (size_t)size, PROT_READ | PROT_WRITE, MAP_PRIVATE, ENTER_REQUEST_FD, 0);
-    close(ENTER_REQUEST_FD);
-    if (bytes == MAP_FAILED)
-        return NULL;
-    memcpy(request, bytes, sizeof *request);
-    size_t length = (size_t)size - sizeof *request,
-           count = argz_count(bytes + sizeof *request, length);
-    errno = EBADMSG;
-    char **strings =
-        count > request->variable_count + 2ULL ? calloc(count + 1, sizeof *strings) : NULL;
-    if (strings)
-        argz_extract(bytes + sizeof *request, length, strings);
-    return strings;
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2];
+    if (prctl(PR_SET_KEEPCAPS, 1) || syscall(SYS_capget, &header, sets))
+        return fail("drop capabilities");
+    sets[0].effective &= (uint32_t)policy_capabilities;
+    sets[1].effective &= (uint32_t)(policy_capabilities >> 32);
+    return syscall(SYS_capset, &header, sets) ? fail("drop capabilities") : 0;
 }
 
 static int become(const char *user, bool has_terminal)
@@ -55,15 +47,22 @@ static int exec_in_shell(char *command)
     return fail("%s", path);
 }
 
-static int enter(void)
+static int enter(const struct call *call)
 {
     struct wire_spawn request;
-    char **strings = read_request(&request);
+    memcpy(&request, call->payload, sizeof request);
+    char *text = call->payload + sizeof request;
+    size_t length = call->request.length - sizeof request, count = argz_count(text, length);
+    errno = EBADMSG;
+    char **strings = count > request.variable_count + 2ULL ? calloc(count + 1, sizeof text) : NULL;
     if (!strings)
         return fail("read the request");
+    argz_extract(text, length, strings);
     char *directory = strings[0], *user = strings[1], **variables = strings + 2;
     char **words = variables + request.variable_count;
 
+    if (take_policys_powers())
+        return -1;
     if (request.terminal.rows && ioctl(STDIN_FILENO, TIOCSCTTY, 0))
         return fail("take the terminal");
     if (*user && become(user, request.terminal.rows))
@@ -78,16 +77,17 @@ static int enter(void)
     return fail("%.300s", words[0]);
 }
 
-int enter_main(void)
+_Noreturn void enter_exec(const struct program *program)
 {
+    close_from(ENTER_REPORT_FD + 1);
+    environ = program->environment;
     struct enter_report report = {.pid = getpid()};
-    if (fcntl(ENTER_REPORT_FD, F_SETFD, FD_CLOEXEC) ||
-        write_all(ENTER_REPORT_FD, &report.pid, sizeof report.pid))
-        return fail("this program is started by agentenv, not by hand");
-    enter();
+    if (!fcntl(ENTER_REPORT_FD, F_SETFD, FD_CLOEXEC) &&
+        !write_all(ENTER_REPORT_FD, &report.pid, sizeof report.pid))
+        enter(program->call);
     report.error = failure_errno();
     snprintf(report.text, sizeof report.text, "%.399s", failure());
     write_all(ENTER_REPORT_FD, (char *)&report + sizeof report.pid,
               sizeof report - sizeof report.pid);
-    return 127;
+    _exit(127);
 }

@@ -2,9 +2,9 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "agent.h"
@@ -115,10 +115,10 @@ static int give_up(struct handle *handle)
 }
 
 /* Takes our end of a stream, which may be a failed call's -1. Returns its new number. */
-static int adopt(const struct handle *handle, int end)
+static int adopt(int end)
 {
     scoped_fd int fd = move_to_spare_fd(end);
-    if (fd < 0 || fcntl(fd, F_SETFL, O_NONBLOCK) || streams_watch(fd, handle->id))
+    if (fd < 0 || fcntl(fd, F_SETFL, O_NONBLOCK))
         return fail("open a stream");
     return steal_fd(&fd);
 }
@@ -126,20 +126,20 @@ static int adopt(const struct handle *handle, int end)
 /* For a terminal or a socket, which is both. */
 static int adopt_both_ways(struct handle *handle, int fd)
 {
-    handle->input.fd = adopt(handle, fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    output_open(&handle->outputs[0], adopt(handle, fcntl(fd, F_DUPFD_CLOEXEC, 0)));
+    handle->input.fd = adopt(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    output_open(&handle->outputs[0], adopt(fcntl(fd, F_DUPFD_CLOEXEC, 0)));
     return handle->input.fd < 0 || handle->outputs[0].fd < 0 ? -1 : 0;
 }
 
 /* Returns our end. */
-static int open_pipe(const struct handle *handle, bool is_input, int *its_end)
+static int open_pipe(bool is_input, int *its_end)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC))
         return fail("pipe");
     fchmod(ends[0], is_input ? 0644 : 0622); /* so that any user can open /dev/stdout */
     *its_end = ends[!is_input];
-    return adopt(handle, ends[is_input]);
+    return adopt(ends[is_input]);
 }
 
 static int open_pipes(struct handle *handle, uint32_t flags, int its_ends[3])
@@ -147,11 +147,11 @@ static int open_pipes(struct handle *handle, uint32_t flags, int its_ends[3])
     if (flags & WIRE_SPAWN_NO_INPUT) {
         if ((its_ends[0] = open("/dev/null", O_RDONLY | O_CLOEXEC)) < 0)
             return fail("open /dev/null");
-    } else if ((handle->input.fd = open_pipe(handle, true, &its_ends[0])) < 0) {
+    } else if ((handle->input.fd = open_pipe(true, &its_ends[0])) < 0) {
         return -1;
     }
     for (size_t i = 0; i < COUNT(handle->outputs); i++) {
-        output_open(&handle->outputs[i], open_pipe(handle, false, &its_ends[i + 1]));
+        output_open(&handle->outputs[i], open_pipe(false, &its_ends[i + 1]));
         if (handle->outputs[i].fd < 0)
             return -1;
     }
@@ -176,26 +176,20 @@ static int open_terminal(struct handle *handle, struct wire_size size, int its_e
     return set_size(terminal, size) || adopt_both_ways(handle, terminal) ? -1 : 0;
 }
 
-static int start_enter(struct handle *handle, const struct call *call, const int its_ends[3])
+static int start_child(struct handle *handle, const struct call *call, const int its_ends[3])
 {
-    scoped_fd int request = move_to_spare_fd(memfd_create("request", MFD_CLOEXEC)), report = -1;
-    if (request < 0 || write_all(request, call->payload, call->request.length))
-        return fail("store the request");
-    if ((handle->report_pipe = open_pipe(handle, false, &report)) < 0)
+    scoped_fd int report = -1;
+    if ((handle->report_pipe = open_pipe(false, &report)) < 0)
         return -1;
-    if ((report = move_to_spare_fd(report)) < 0) /* clear of the numbers that it is to have */
-        return fail("pipe");
     char *environment[MAX_ENVIRONMENT];
     profile_environment(environment);
     struct program program = {
-        .path = ENTER_PATH,
-        .words = (char *[]){"enter", NULL},
+        .call = call,
         .environment = environment,
         .directory = profile_directory(),
         .descriptors = {{its_ends[0], STDIN_FILENO},
                         {its_ends[1], STDOUT_FILENO},
                         {its_ends[2], STDERR_FILENO},
-                        {request, ENTER_REQUEST_FD},
                         {report, ENTER_REPORT_FD}},
         .is_inside = true,
         .is_forked = true,
@@ -217,7 +211,7 @@ static int start_process(struct handle *handle, const struct call *call)
     int its_ends[3] = {-1, -1, -1};
     bool has_failed = (request.terminal.rows ? open_terminal(handle, request.terminal, its_ends)
                                              : open_pipes(handle, request.flags, its_ends)) ||
-                      start_enter(handle, call, its_ends);
+                      start_child(handle, call, its_ends);
     for (size_t i = 0; i < COUNT(its_ends); i++)
         close_and_clear(&its_ends[i]);
     if (has_failed)
@@ -253,7 +247,7 @@ int handle_spawn(struct call *call)
     if (!handle->is_process && start_process(handle, call))
         return give_up(handle);
     if (!has_whole_report(handle))
-        return CALL_PENDING;
+        return streams_await(handle->report_pipe, POLLIN, handle->id);
     if (handle->report_length == sizeof handle->report) {
         int length = (int)strnlen(handle->report.text, sizeof handle->report.text);
         call->output = handle->report.text;
@@ -293,7 +287,7 @@ int handle_connect(struct call *call)
         errno == EISCONN)
         return 0;
     if (errno == EINPROGRESS || errno == EALREADY)
-        return CALL_PENDING;
+        return streams_await(fd, POLLOUT, handle->id);
     return fail("connect to port %u", request.port);
 }
 
@@ -330,6 +324,19 @@ static bool exchange_output(struct output *output, bool is_stderr, uint64_t offs
     return true;
 }
 
+static int await_streams(const struct handle *handle, uint32_t wanted)
+{
+    if (wanted & 1 << WIRE_STDIN && streams_await(handle->input.fd, POLLOUT, handle->id) < 0)
+        return -1;
+    for (int stream = WIRE_STDOUT; stream <= WIRE_STDERR; stream++) {
+        const struct output *output = &handle->outputs[stream - WIRE_STDOUT];
+        if (wanted & 1 << stream && output->offset < output->end &&
+            streams_await(output->fd, POLLIN, handle->id) < 0)
+            return -1;
+    }
+    return CALL_PENDING;
+}
+
 int handle_exchange(struct call *call)
 {
     struct wire_exchange request;
@@ -348,6 +355,8 @@ int handle_exchange(struct call *call)
         if (request.wanted & 1 << stream)
             has_all_ended &= exchange_output(output, is_stderr, request.offsets[stream], call);
     }
+    if (request.closed) /* Another call may wait for that stream. */
+        streams_notify(handle->id);
     if (call->reply.length) /* so that one cannot starve the other */
         handle->is_stderrs_turn = !(call->reply.flags & WIRE_IS_STDERR);
     if (request.wanted & 1 << WIRE_EXIT && handle->child.pid) {
@@ -356,7 +365,9 @@ int handle_exchange(struct call *call)
         call->reply.flags |= WIRE_EXITED | (handle->has_timed_out ? WIRE_TIMED_OUT : 0);
         child_describe_exit(&handle->child, &call->reply);
     }
-    return call->reply.length || has_taken_input || has_all_ended ? 0 : CALL_PENDING;
+    return call->reply.length || has_taken_input || has_all_ended
+               ? 0
+               : await_streams(handle, request.wanted);
 }
 
 int handle_signal(struct call *call)

@@ -8,7 +8,9 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -152,8 +154,26 @@ static int serve_host(int (*prepare)(void), int (*handle)(struct call *))
     return 0;
 }
 
-int launcher_main(void)
+/* Until its exec, a child of ours has our program as its /proc/self/exe, which the policy can make
+ * it run, and then open. That must not be the host's file. */
+static void run_from_copy(char **argv)
 {
+    enum { MAY_EXECUTE = 16 }; /* MFD_EXEC, which Linux knows from 6.3 on */
+    const int seals = F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
+    scoped_fd int self = open("/proc/self/exe", O_RDONLY | O_CLOEXEC), copy = -1;
+    if (fcntl(self, F_GET_SEALS) == seals) {
+        prctl(PR_SET_NAME, basename(argv[0]));
+        return;
+    }
+    if ((copy = memfd_create("guest-agent", MFD_CLOEXEC | MFD_ALLOW_SEALING | MAY_EXECUTE)) < 0)
+        copy = memfd_create("guest-agent", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (!copy_file(self, copy) && !fcntl(copy, F_ADD_SEALS, seals))
+        fexecve(copy, argv, environ);
+}
+
+int launcher_main(char **argv)
+{
+    run_from_copy(argv);
     signal(SIGCHLD, SIG_IGN); /* The host watches each machine through a pidfd. */
     /* A guest that wakes then waits its turn, and the trainer gets a whole batch out at once. */
     sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});

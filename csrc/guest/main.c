@@ -57,8 +57,6 @@ static int run_role(int argc, char **argv)
         return tcp_main(argv + 1);
     if (!strcmp(name, "as-user"))
         return as_user_main(argv + 1);
-    if (!strcmp(name, "enter"))
-        return enter_main();
     if (!strcmp(name, "files"))
         return files_main(argv + 1);
 
@@ -66,7 +64,7 @@ static int run_role(int argc, char **argv)
         if (!strcmp(argv[1], "vm") && getpid() == 1)
             return vm_main();
         if (!strcmp(argv[1], "launcher"))
-            return launcher_main();
+            return launcher_main(argv);
         if (!strcmp(argv[1], "unpack"))
             return unpack_main();
     }

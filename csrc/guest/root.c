@@ -10,7 +10,6 @@
 #include <stdio.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
-#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -30,7 +29,7 @@ static const char *const links[][2] = {
     {"dev/ptmx", "pts/ptmx"},         {"." ACTION_PATH, FD_PATH(253)},
     {"." SCRIPT_PATH, FD_PATH(253)},  {"." TOOLS_DIR "/untrusted", "submit"},
     {"." TOOLS_DIR "/tcp", "submit"}, {"." AS_USER_PATH, "submit"},
-    {"." ENTER_PATH, "../submit"},    {"." FILES_PATH, "../submit"},
+    {"." FILES_PATH, "../submit"},
 };
 
 /* The build names the library's file. */
@@ -54,11 +53,8 @@ static int install_tools(void)
 {
     scoped_fd int self = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
     scoped_fd int copy = open("." TOOLS_DIR "/submit", O_WRONLY | O_CREAT | O_CLOEXEC, 0755);
-    ssize_t sent;
-    while ((sent = sendfile(copy, self, NULL, WIRE_CHUNK)) > 0)
-        continue;
     scoped_fd int library = open("." PRELOAD_PATH, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
-    if (sent || write_all(library, preload, (size_t)(preload_end - preload)))
+    if (copy_file(self, copy) || write_all(library, preload, (size_t)(preload_end - preload)))
         return fail("install the guest's tools");
     return 0;
 }

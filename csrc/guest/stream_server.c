@@ -41,10 +41,13 @@ static int watch(int fd, uint32_t events, uint64_t data)
     return epoll_ctl(poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){events, {.u64 = data}});
 }
 
-/* Only changes are reported, so a stream that no one asks for wakes us once. */
-int streams_watch(int fd, uint64_t handle)
+/* It is reported once, so a stream that no one asks for never wakes us. */
+int streams_await(int fd, short event, uint64_t handle)
 {
-    return watch(fd, EPOLLIN | EPOLLOUT | EPOLLET, handle);
+    struct epoll_event interest = {(uint32_t)event | EPOLLONESHOT, {.u64 = handle}};
+    if (epoll_ctl(poller, EPOLL_CTL_MOD, fd, &interest) && watch(fd, interest.events, handle))
+        return fail("watch a stream");
+    return CALL_PENDING;
 }
 
 void streams_ignore(int fd)
@@ -178,6 +181,7 @@ static void receive(struct peer *peer)
     if (!peer->bytes) {
         hang_up(peer);
     } else if (receive_into(peer, peer->bytes, peer->length)) {
+        peer->bytes[peer->length] = '\0';
         peer->deadline = now_ms() + peer->request.timeout_ms;
         /* The host may have given this call up, and already released its handle. */
         bool creates = peer->request.op == WIRE_SPAWN || peer->request.op == WIRE_CONNECT;

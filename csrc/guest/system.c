@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 
 #include "agent.h"
@@ -52,6 +53,14 @@ int write_file(const char *path, const char *text)
     if (fd < 0 || write_all(fd, text, strlen(text)))
         return fail("write %s", path);
     return 0;
+}
+
+int copy_file(int from, int to)
+{
+    ssize_t sent;
+    while ((sent = sendfile(to, from, NULL, WIRE_CHUNK)) > 0)
+        continue;
+    return sent ? fail("copy") : 0;
 }
 
 /* Moves a descriptor, which may be a failed call's -1, to a fixed number. */
