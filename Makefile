@@ -22,6 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
 .PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
 .PHONY: images test-installs test-portability test-sanitized test-isolated test-old-kernel $(IMAGES)
+.PHONY: test-harnesses
 
 build: .venv/built
 
@@ -50,13 +51,13 @@ test-firecracker: .venv/dev
 	tools/with-firecracker --split env $(call marked,firecracker and $(QUICK))
 
 test-all: .venv/dev
-	$(AT_ONCE) 2 .venv/harbor .venv/trainers test-installs test-portability images
+	$(AT_ONCE) 2 .venv/harnesses .venv/trainers test-installs test-portability images
 	@# Three, since the slow tests often wait.
 	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user \
-		test-old-kernel
+		test-harnesses test-old-kernel
 
 # Not while the extras are installed, which replaces files that a build uses.
-images: .venv/harbor .venv/trainers
+images: .venv/harnesses .venv/trainers
 	$(MAKE) $(IMAGES)
 
 $(IMAGES): .venv/dev
@@ -73,6 +74,9 @@ test-slow-rest: .venv/trainers
 
 test-isolated: .venv/trainers
 	tools/loopback-only $(PYTEST) tests -m isolated
+
+test-harnesses: .venv/harnesses
+	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/harnesses
 
 test-sanitized: .venv/dev
 	tools/sanitize
@@ -171,6 +175,6 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-compile 'agentenv-microvm[sb3,trl,openenv,ray]'
 	@touch $@
 
-# Harbor needs a newer Python than agentenv does. With none, its tests are skipped.
-.venv/harbor: $(NATIVE) | $(BIN)/pip
-	tools/harbor-venv $@
+# Harbor needs a newer Python than agentenv does. With none, the harnesses' tests do not run.
+.venv/harnesses: $(NATIVE) pyproject.toml | $(BIN)/pip
+	tools/harness-venv $@

@@ -94,7 +94,7 @@ enum wire_flag {
     WIRE_HAS_REWARD = 32,
     WIRE_MORE = 64,      /* Ask again for the rest. */
     WIRE_BAD_PATH = 128, /* With WIRE_FAILED: a path of the request is to blame. */
-    /* The rest answer a WIRE_EXCHANGE. */
+    /* The rest answer a call on a handle. */
     WIRE_EXITED = 256,    /* The status is the process's. */
     WIRE_IS_STDERR = 512, /* Otherwise the payload is of stdout. */
     WIRE_INPUT_BROKEN = 1024,

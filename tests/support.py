@@ -56,6 +56,19 @@ def sleepers(pid="self"):
     return found
 
 
+# A guest's command that prints the pids of its `sleep 999`s.
+SLEEPERS = """for line in /proc/[0-9]*/cmdline; do mapfile -d '' words <$line
+    [[ ${words[*]} == "sleep 999" ]] && echo ${line//[^0-9]/}; words=; done 2>/dev/null"""
+
+
+def read_until(stream, wanted):
+    seen = b""
+    while wanted not in seen:
+        assert (more := stream.read1(4096)), seen
+        seen += more
+    return seen
+
+
 def has_only_loopback():
     return len(Path("/proc/net/route").read_text().splitlines()) <= 1
 

@@ -19,11 +19,13 @@ GUEST_AGENT = Path(__file__).with_name("guest-agent")
 # The protocol's limits, in bytes, and its one well-known port.
 MIN_OUTPUT: int = lib.WIRE_MIN_OUTPUT
 MAX_OUTPUT: int = lib.WIRE_MAX_OUTPUT
+MAX_ANSWER: int = lib.WIRE_MAX_ANSWER
 MAX_REWARD: int = lib.WIRE_MAX_REWARD
 PROXY_PORT: int = lib.WIRE_PROXY_PORT
 
 __all__ = [
     "GUEST_AGENT",
+    "MAX_ANSWER",
     "MAX_OUTPUT",
     "MAX_REWARD",
     "MIN_OUTPUT",

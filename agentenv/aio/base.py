@@ -115,3 +115,7 @@ class EpisodeSandbox(BaseSandbox):
     @property
     def _opened(self) -> base.EpisodeSandbox:
         return self._box
+
+    @property
+    def submitted(self) -> bool:
+        return self._box.submitted

@@ -112,6 +112,11 @@ class Sandbox(BaseSandbox, Opening):
             await self._call(self._box.close)
 
 
+def wrapping(box: sandbox.Sandbox) -> Sandbox:
+    """Coroutines for a sandbox that is open already."""
+    return Sandbox()._holding(box)  # noqa: SLF001 (kept off the public class)
+
+
 async def on_machine(box: Sandbox, job: Callable[[Machine], _Result]) -> _Result:
     """Run blocking code on a sandbox's machine, in its turn."""
     return await box._call(lambda: job(sandbox.machine_of(box._opened)))  # noqa: SLF001

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import random
+import signal
 import struct
 import time
 import weakref
@@ -87,6 +88,16 @@ class Exit(NamedTuple):
 
     code: int
     timed_out: bool
+
+
+_KILLED = Exit(-signal.SIGKILL, False)
+
+
+def _exit_of(reply: Reply) -> Exit | None:
+    if not reply.flags & lib.WIRE_EXITED:
+        return None
+    code = -reply.status if reply.signalled else reply.status
+    return Exit(STATUS_TIMED_OUT if reply.timed_out else code, reply.timed_out)
 
 
 class Handle:
@@ -175,9 +186,10 @@ class Handle:
         for stream, flag in _ENDED.items():
             if reply.flags & flag and wanted & 1 << stream:
                 self._ended.add(stream)
-        if reply.flags & lib.WIRE_EXITED:
-            code = -reply.status if reply.signalled else reply.status
-            self.exit = Exit(STATUS_TIMED_OUT if reply.timed_out else code, reply.timed_out)
+        if reply.submitted:
+            self._streams.has_seen_submission = True
+        if ended := _exit_of(reply):
+            self.exit = ended
         return reply, length
 
     def _seconds_to_deadline(self) -> float:
@@ -231,8 +243,11 @@ class Handle:
         deadline = time.monotonic() + timeout
         while not self.exit:
             left = max(deadline - time.monotonic(), 0)
-            with suppress(PausedError):
+            try:
                 await self._exchange(_EXIT, timeout=left)
+            except UsageError as error:
+                if not (self.is_closed or isinstance(error, PausedError)):
+                    raise
             if not left:
                 break
         return self.exit
@@ -268,11 +283,12 @@ class Handle:
     async def close(self) -> None:
         """Kill a process that still runs, with all that it started. In a paused machine that
         happens once it resumes."""
-        self.is_closed = True
         if not self._finalizer.detach():
             return
+        ended, self.exit, self.is_closed = self.exit, self.exit or _KILLED, True
         try:
-            await self._call(lib.WIRE_END, b"", patience=0)
+            reply, _ = await self._call(lib.WIRE_END, b"", patience=0)
+            self.exit = ended or _exit_of(reply) or _KILLED
         except MachineError:
             return  # A broken machine takes it along.
         except BaseException as error:

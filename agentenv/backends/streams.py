@@ -53,6 +53,10 @@ class Call(NamedTuple):
     timeout: float
 
 
+class OldAgentError(UsageError):
+    """The machine's guest agent has no streams."""
+
+
 class PausedError(UsageError):
     """The machine stayed paused for as long as a call would wait."""
 
@@ -115,7 +119,7 @@ class Streams:
 
     def __init__(self) -> None:
         self._dialer: Dialer | None = None
-        self.is_closed = False
+        self.is_closed = self.has_seen_submission = False
         self.on_wanted: Callable[[], object] | None = None  # by a call that finds it suspended
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._idle: list[_Connection] = []
@@ -139,7 +143,7 @@ class Streams:
         if self.is_closed:
             raise UsageError("The machine is gone: it was closed or reset")
         if not self._dialer:
-            raise UsageError(_TOO_OLD)
+            raise OldAgentError(_TOO_OLD)
 
     @property
     def idle_since(self) -> float:

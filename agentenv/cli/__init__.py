@@ -17,6 +17,7 @@ from agentenv.cli import (
     doctor,
     eval,
     image,
+    mcp,
     replay,
     report,
     serve,
@@ -28,7 +29,20 @@ from agentenv.cli.terminal import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, doctor, setup, shell, image, check, eval, replay, report, stress, serve)
+    for module in (
+        demo,
+        doctor,
+        setup,
+        shell,
+        image,
+        check,
+        eval,
+        replay,
+        report,
+        stress,
+        serve,
+        mcp,
+    )
 }
 
 

@@ -3,7 +3,8 @@
 import argparse
 from typing import Any
 
-from agentenv.config import BACKENDS
+from agentenv.config import BACKENDS, seconds
+from agentenv.errors import ArgumentError
 from agentenv.network.rules import PHASES
 
 
@@ -41,6 +42,30 @@ def allowed_domains(arguments: argparse.Namespace) -> dict[str, list[str]] | Non
 def env_options(arguments: argparse.Namespace) -> dict[str, Any]:
     network = {"allowed_domains": allowed_domains(arguments), "policy_file": arguments.policy_file}
     return {**machine_options(arguments), **network}
+
+
+def add_session_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that opens one machine, with or without a task."""
+    parser.add_argument("--task", help="play the task at this path, or a built-in one by name")
+    parser.add_argument("--image", help="default: the task's, or minimal")
+    parser.add_argument("--seed", type=int, help="the task's seed")
+    parser.add_argument(
+        "--timeout", type=float, default=60, help="seconds per command; default: 60"
+    )
+    add_machine_flags(parser)
+    add_network_flags(parser)
+
+
+def check_session_flags(arguments: argparse.Namespace, *others_for_tasks: str) -> None:
+    seconds("--timeout", arguments.timeout)
+    for flag in ("--seed", "--policy-file", *others_for_tasks):
+        if getattr(arguments, flag[2:].replace("-", "_")) is not None and not arguments.task:
+            raise ArgumentError(f"{flag} needs --task")
+
+
+def sandbox_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    network = {"allowed_domains": allowed_domains(arguments)}
+    return {"image": arguments.image, **machine_options(arguments), **network}
 
 
 def add_env_flags(parser: argparse.ArgumentParser) -> None:

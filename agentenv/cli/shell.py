@@ -1,10 +1,11 @@
 """Open a machine by hand.
 
-Each command is one step, as a policy would take it: there is no terminal in the guest.
-Ctrl-C stops a command, and Ctrl-D or `exit` leaves.
+On a terminal, the guest gets one too, so that editors and Ctrl-C work. Otherwise each command is
+one step, as a policy would take it. Ctrl-D or `exit` leaves, and `submit` ends a task.
 """
 
 import argparse
+import asyncio
 import os
 import re
 import subprocess
@@ -13,40 +14,40 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import agentenv
-from agentenv.cli.flags import add_machine_flags, add_network_flags, allowed_domains, env_options
+from agentenv.aio.base import EpisodeSandbox
+from agentenv.aio.sandbox import wrapping
+from agentenv.backends.streams import OldAgentError
+from agentenv.cli.attach import attach
+from agentenv.cli.flags import add_session_flags, check_session_flags, env_options, sandbox_options
 from agentenv.cli.terminal import printable
-from agentenv.config import seconds
+from agentenv.tasks.loading import one_task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", dest="line", metavar="COMMAND", help="run this, and exit as it does")
-    parser.add_argument("--task", help="play the task at this path, or a built-in one by name")
-    parser.add_argument("--image", help="default: the task's, or minimal")
-    parser.add_argument("--seed", type=int, help="the task's seed")
     parser.add_argument(
-        "--timeout", type=float, default=60, help="seconds per command; default: 60"
+        "--steps", action="store_true", help="take commands as steps, even on a terminal"
     )
-    add_machine_flags(parser)
-    add_network_flags(parser)
+    add_session_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    timeout = seconds("--timeout", arguments.timeout)
-    for flag, value in (("--seed", arguments.seed), ("--policy-file", arguments.policy_file)):
-        if value is not None and not arguments.task:
-            raise agentenv.ArgumentError(f"{flag} needs --task")
+    check_session_flags(arguments)
     commands = _read_commands() if arguments.line is None else iter([arguments.line])
-    return (_play_task if arguments.task else _explore)(arguments, commands, timeout)
+    return (_play_task if arguments.task else _explore)(arguments, commands, arguments.timeout)
+
+
+def _wants_terminal(arguments: argparse.Namespace) -> bool:
+    is_at_one = sys.stdin.isatty() and sys.stdout.isatty()
+    return is_at_one and arguments.line is None and not arguments.steps
 
 
 def _explore(arguments: argparse.Namespace, commands: Iterator[str], timeout: float) -> int:
     status = 0
-    with agentenv.Sandbox(
-        arguments.image,
-        backend=arguments.backend,
-        vm_config=arguments.vm_config,
-        allowed_domains=allowed_domains(arguments),
-    ) as box:
+    with agentenv.Sandbox(**sandbox_options(arguments)) as box:
+        with suppress(OldAgentError):
+            if _wants_terminal(arguments):
+                return asyncio.run(attach(wrapping(box)))
         for command in commands:
             try:
                 result = box.run(command, timeout)
@@ -65,13 +66,15 @@ def _explore(arguments: argparse.Namespace, commands: Iterator[str], timeout: fl
 
 def _play_task(arguments: argparse.Namespace, commands: Iterator[str], timeout: float) -> int:
     options = {"step_timeout": timeout, "max_episode_steps": None, **env_options(arguments)}
-    task: str | agentenv.Task = arguments.task
-    if os.path.exists(arguments.task) or "/" in arguments.task:
-        if len(tasks := agentenv.load_tasks(arguments.task)) > 1:
-            raise agentenv.ArgumentError(f"{arguments.task} holds {len(tasks)} tasks: name one")
-        task = tasks[0]
+    task = one_task(arguments.task)
     with agentenv.make("Terminal-v0", image=arguments.image, warm_spares=False, **options) as env:
         _show(env.reset(seed=arguments.seed, options={"task": task})[0])
+        with suppress(OldAgentError):
+            if _wants_terminal(arguments):
+                box = EpisodeSandbox(env.get_wrapper_attr("sandbox"))
+                asyncio.run(attach(box, lambda: box.submitted))
+                print()
+                commands = iter([""] if box.submitted else [])
         for command in commands:
             observation, reward, terminated, truncated, info = env.step(command)
             _show(observation)

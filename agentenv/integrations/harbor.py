@@ -1,8 +1,5 @@
 """A provider for Harbor: `harbor run --env agentenv.integrations.harbor:Provider`."""
 
-import os
-import shlex
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +9,14 @@ from harbor.environments.capabilities import (
     EnvironmentResourceCapabilities,
 )
 
-from agentenv import aio, config
-from agentenv._core import MAX_OUTPUT
-from agentenv._filetree import FileTree
-from agentenv._storage import OwnedDirectory
+from agentenv import aio
 from agentenv.aio.sandbox import on_machine
 from agentenv.backends.base import Machine
-from agentenv.backends.client import exports
-from agentenv.errors import ArgumentError, UsageError
-from agentenv.images.archives import read_host_path
+from agentenv.errors import ArgumentError, GuestFileError, UsageError
+from agentenv.integrations.statuses import shell_status
 from agentenv.network.rules import Rules
 from agentenv.tasks import fields, scripts
 from agentenv.tasks.harbor import ENTRYPOINT, check_environment, image_of
-from agentenv.tasks.verifier import MAX_ARTIFACT_BYTES
 
 _LOGS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
@@ -86,7 +78,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
 
     def _set_up(self, machine: Machine) -> None:
         self._settings = settings = machine.spec.image.settings
-        # The shell is root's, since each command names its own user.
+        # Files are root's, and each command names its own user.
         client = machine.client
         client.set_profile(
             client.state.profile.with_variables(self._startup_env())._replace(user="")
@@ -121,53 +113,30 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         user: str | int | None = None,
     ) -> ExecResult:
         """As with Harbor's own Docker provider, `stdout` holds both streams."""
-        folder = cwd or self.task_env_config.workdir or self._settings.workdir or "/"
         account = self._resolve_user(user)
-        account = self._settings.user or "0" if account is None else str(account)
-        variables = exports(fields.variables("env", self._merge_env(env) or {}))
-        inner = f'{variables}exec "${{BASH:-/bin/sh}}" -c {shlex.quote(command)}'
-        result = await self._started.run(
-            f"(cd {shlex.quote(folder)} && exec as-user {shlex.quote(account)} "
-            f'"${{BASH:-/bin/sh}}" -c {shlex.quote(inner)})',
-            timeout_sec or config.MAX_SECONDS,
-            max_output_bytes=MAX_OUTPUT,
-        )
-        if result.timed_out:
+        try:
+            done = await self._started.exec(
+                f"exec 2>&1; {command}",
+                cwd=cwd or self.task_env_config.workdir or self._settings.workdir or "/",
+                env=fields.variables("env", self._merge_env(env) or {}),
+                user=self._settings.user if account is None else account,
+                timeout=timeout_sec or None,
+            )
+        except (GuestFileError, ArgumentError) as error:
+            return ExecResult(stdout=f"{error}\n", stderr=None, return_code=1)
+        if done.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
-        return ExecResult(stdout=result.output, stderr=None, return_code=result.exit_code)
+        output = (done.stdout + done.stderr).decode(errors="replace")
+        return ExecResult(stdout=output, stderr=None, return_code=shell_status(done.exit_code))
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        entries = read_host_path(Path(source_path)).walk(os.path.normpath(target_path))
-        await self._on_machine(lambda machine: machine.client.upload(entries))
+        await self._started.upload(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self.upload_file(source_dir, target_dir)
+        await self._started.upload(source_dir, target_dir)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        content = await self._started.read(source_path)
-        Path(target_path).parent.mkdir(parents=True, exist_ok=True)
-        Path(target_path).write_bytes(content)
+        await self._started.download(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        found = await self.exec("pwd -P", cwd=source_dir, user=0)
-        if found.return_code:
-            raise FileNotFoundError(found.stdout)
-        await self._on_machine(_download, found.stdout.removesuffix("\n"), Path(target_dir))
-
-
-def _download(machine: Machine, source: str, target: Path) -> None:
-    """Only files and folders, so that nothing of the guest's can lead elsewhere on the host."""
-    with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
-        tree = machine.client.download(FileTree(), spool.path / "data", MAX_ARTIFACT_BYTES, source)
-        if not (top := tree.get(source, follow=False)) or not top.is_directory:
-            raise FileNotFoundError(f"The guest has no folder {source}")
-        entries = list(top.walk(str(target)))
-        if sum(node.size for _, node in entries) > MAX_ARTIFACT_BYTES:
-            raise ArgumentError(f"{source} is larger than {MAX_ARTIFACT_BYTES >> 30} GiB")
-        for path, node in entries:
-            if node.is_directory:
-                os.makedirs(path, exist_ok=True)
-            elif node.is_file:
-                with open(path, "wb") as file:
-                    file.writelines(node.chunks())
-                os.chmod(path, node.mode & 0o755 | 0o600)
+        await self._started.download(source_dir, target_dir)

@@ -133,6 +133,11 @@ class EpisodeSandbox(BaseSandbox):
     def _access(self) -> Access:
         return Access(self._machine, in_this_thread, is_episodes=True)
 
+    @property
+    def submitted(self) -> bool:
+        """Whether `submit` had been run at its last call. If so, the next step is the last."""
+        return self._machine().streams.has_seen_submission
+
 
 def access_to(sandbox: BaseSandbox) -> Access:
     return sandbox._access  # noqa: SLF001 (kept off the public classes)

@@ -51,9 +51,10 @@ async def _carry(client: socket.socket, handle: Handle) -> None:
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     async def inward() -> None:
-        while data := await loop.sock_recv(client, _CHUNK):
-            await handle.write(memoryview(data))
-        await handle.close_stream(Stream.STDIN)
+        with suppress(GuestFileError):  # A server may answer without reading all.
+            while data := await loop.sock_recv(client, _CHUNK):
+                await handle.write(memoryview(data))
+            await handle.close_stream(Stream.STDIN)
 
     async def outward() -> None:
         room = memoryview(bytearray(_CHUNK))
@@ -62,10 +63,8 @@ async def _carry(client: socket.socket, handle: Handle) -> None:
         client.shutdown(socket.SHUT_WR)
 
     try:
-        sending = asyncio.ensure_future(inward())
-        await outward()
-        await sending
+        async with asyncio.TaskGroup() as directions:
+            directions.create_task(inward())
+            await outward()
     finally:
-        sending.cancel()
-        await asyncio.gather(sending, return_exceptions=True)
         await handle.close()

@@ -151,3 +151,14 @@ def load_tasks(path: config.StrPath) -> Sequence[Task]:
     if not files:
         raise TaskError(f"{root} holds no task: no .toml or .yaml file, and no Harbor folder")
     return TaskSet(files, root)
+
+
+def one_task(given: Task | config.StrPath) -> Task | str:
+    """The only task at a path. A task stays as it is, and so does a built-in one's name."""
+    if isinstance(given, Task) or (
+        isinstance(given, str) and not os.path.exists(given) and "/" not in given
+    ):
+        return given
+    if len(tasks := load_tasks(given)) > 1:
+        raise ArgumentError(f"{given} holds {len(tasks)} tasks: name one")
+    return tasks[0]

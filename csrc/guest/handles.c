@@ -324,6 +324,12 @@ static bool exchange_output(struct output *output, bool is_stderr, uint64_t offs
     return true;
 }
 
+static void describe_exit(const struct handle *handle, struct wire_reply *reply)
+{
+    reply->flags |= WIRE_EXITED | (handle->has_timed_out ? WIRE_TIMED_OUT : 0);
+    child_describe_exit(&handle->child, reply);
+}
+
 static int await_streams(const struct handle *handle, uint32_t wanted)
 {
     if (wanted & 1 << WIRE_STDIN && streams_await(handle->input.fd, POLLOUT, handle->id) < 0)
@@ -357,13 +363,13 @@ int handle_exchange(struct call *call)
     }
     if (request.closed) /* Another call may wait for that stream. */
         streams_notify(handle->id);
+    call->reply.flags |= submission_answer() ? WIRE_SUBMITTED : 0;
     if (call->reply.length) /* so that one cannot starve the other */
         handle->is_stderrs_turn = !(call->reply.flags & WIRE_IS_STDERR);
     if (request.wanted & 1 << WIRE_EXIT && handle->child.pid) {
         has_all_ended = false;
     } else if (request.wanted & 1 << WIRE_EXIT) {
-        call->reply.flags |= WIRE_EXITED | (handle->has_timed_out ? WIRE_TIMED_OUT : 0);
-        child_describe_exit(&handle->child, &call->reply);
+        describe_exit(handle, &call->reply);
     }
     return call->reply.length || has_taken_input || has_all_ended
                ? 0
@@ -400,7 +406,9 @@ int handle_release(struct call *call)
     struct handle *handle = find(call);
     if (!handle)
         return 0;
-    if (call->request.op == WIRE_END && handle->child.pid) {
+    if (!handle->child.pid) {
+        describe_exit(handle, &call->reply);
+    } else if (call->request.op == WIRE_END) {
         child_kill(&handle->child, NULL);
         child_forget(&handle->child);
     }

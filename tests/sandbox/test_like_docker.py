@@ -144,7 +144,7 @@ def test_a_scripts_background_job_stays_out_of_later_output_and_lives_on(box):
 def test_a_script_that_leaves_no_job_leaves_no_descriptor():
     with agentenv.Sandbox(backend="namespace") as box:
         counts = {box.run("echo /proc/1/fd/* | wc -w", trusted=True).output for _ in range(20)}
-    assert max(map(int, counts)) - min(map(int, counts)) <= 2
+    assert max(map(int, counts)) - min(map(int, counts)) <= 4  # those of the script that counts
 
 
 @pytest.mark.slow

@@ -1,0 +1,27 @@
+"""For harnesses that work through an episode's sandbox, and take a step only to be graded."""
+
+import shlex
+from typing import Any
+
+from agentenv._core import MAX_ANSWER
+from agentenv.tasks.loading import one_task
+
+_SUBMIT = "/dev/agentenv/submit"
+
+
+def episode_options(task: Any) -> dict[str, Any]:
+    """For an env whose first step is graded, whatever the policy has done to its shell."""
+    return {"tasks": [one_task(task)], "max_episode_steps": 1, "warm_spares": False}
+
+
+def submission(answer: str) -> str:
+    """That step's action. What cannot be an answer, such as a long patch, is left out."""
+    fits = "\0" not in answer and len(answer.encode(errors="replace")) <= MAX_ANSWER
+    return f"{_SUBMIT} {shlex.quote(answer)}" if fits else _SUBMIT
+
+
+def result_of(step: tuple[Any, Any, bool, bool, dict[str, Any]]) -> dict[str, Any]:
+    """After a fault of ours there is no reward, and `error` says why."""
+    _, reward, _, _, info = step
+    facts = {key: info[key] for key in ("task", "seed", "success", "error")}
+    return {"reward": None if info["error"] else float(reward), **facts}

@@ -1,0 +1,118 @@
+"""An environment for mini-swe-agent. It needs the extra `mini-swe-agent`."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from minisweagent.exceptions import Submitted
+from pydantic import BaseModel
+
+from agentenv.envs.registration import make
+from agentenv.errors import ArgumentError, GuestFileError, UsageError
+from agentenv.integrations.grading import episode_options, result_of, submission
+from agentenv.integrations.statuses import shell_status
+from agentenv.sandbox.base import BaseSandbox
+from agentenv.sandbox.sandbox import Sandbox
+
+_SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+
+
+class Config(BaseModel):  # type: ignore[misc]
+    """As for mini-swe-agent's Docker environment. With no `interpreter`, the guest's shell is."""
+
+    cwd: str = ""
+    env: dict[str, str] = {}
+    forward_env: list[str] = []
+    timeout: float = 30
+    interpreter: list[str] = []
+
+
+class Environment:
+    """A sandbox, or with a `task` an episode of it, which is graded when the agent submits.
+
+    It takes the keys of `Config`, and the options of `agentenv.Sandbox` or `agentenv.make`.
+    """
+
+    instruction: str
+    """The task's, to give to `agent.run`."""
+
+    def __init__(self, *, task: Any = None, seed: int | None = None, **options: Any) -> None:
+        self.config = Config(
+            **{key: options.pop(key) for key in Config.model_fields if key in options}
+        )
+        self.instruction, self._env = "", None
+        self._result: dict[str, Any] = {}
+        with ExitStack() as undo:
+            if task is not None:
+                self._env = undo.enter_context(
+                    make("Terminal-v0", **episode_options(task) | options)
+                )
+                self.instruction, _ = self._env.reset(seed=seed)
+                self._box: BaseSandbox = self._env.get_wrapper_attr("sandbox")
+            elif seed is None:
+                self._box = undo.enter_context(Sandbox(**options))
+            else:
+                raise ArgumentError("seed needs a task")
+            self._machines = undo.pop_all()
+
+    def execute(
+        self, action: Mapping[str, Any], cwd: str = "", *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """A fault of the machine's raises, so that it is never taken for the command's."""
+        output, code, problem = self._run(action.get("command", ""), cwd, timeout)
+        first, _, rest = output.lstrip().partition("\n")
+        if code == 0 and first.strip() == _SUBMITS:
+            self._finish(rest)
+        if getattr(self._box, "submitted", False):  # as the task's instruction may say to do
+            self._finish("")
+        return {"output": output, "returncode": code, "exception_info": problem}
+
+    def _run(self, command: str, cwd: str, timeout: float | None) -> tuple[str, int, str]:
+        config = self.config
+        seconds = timeout or config.timeout
+        forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
+        if config.interpreter:
+            command = f"exec {shlex.join([*config.interpreter, command])}"
+        try:
+            done = self._box.exec(
+                f"exec 2>&1; {command}",
+                cwd=cwd or config.cwd or None,
+                env=forwarded | config.env,
+                timeout=seconds,
+            )
+        except (GuestFileError, ArgumentError) as error:
+            return "", -1, f"The command could not start: {error}"
+        output = (done.stdout + done.stderr).decode(errors="replace")
+        if done.timed_out:
+            return output, -1, f"The command timed out after {seconds:g} s"
+        return output, shell_status(done.exit_code), ""
+
+    def _finish(self, text: str) -> None:
+        graded = self.grade(text.strip()) if self._env else {}
+        extra = {"exit_status": "Submitted", "submission": text, **graded}
+        raise Submitted({"role": "exit", "content": text, "extra": extra})
+
+    def grade(self, answer: str = "") -> dict[str, Any]:
+        """The episode's `reward`, `success`, `error`, `task` and `seed`.
+
+        If the agent has not submitted, this grades its work as it stands.
+        """
+        if not self._env:
+            raise UsageError("Only an environment with a task can be graded")
+        self._result = self._result or result_of(self._env.step(submission(answer)))
+        return self._result
+
+    def get_template_vars(self, **given: Any) -> dict[str, Any]:
+        """The host's variables and name stay out of prompts."""
+        facts = {"system": "Linux", "release": "", "version": "", "machine": os.uname().machine}
+        return {**self.config.model_dump(), **facts, "node": "", "processor": "", **given}
+
+    def serialize(self) -> dict[str, Any]:
+        name = f"{type(self).__module__}.{type(self).__name__}"
+        config = {"environment": self.config.model_dump(mode="json"), "environment_type": name}
+        return {"info": {"config": config, **self._result}}
+
+    def cleanup(self) -> None:
+        self._machines.close()
