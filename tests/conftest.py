@@ -20,7 +20,7 @@ from tests.support import AMPLE, EMULATED, Site, descendants, eventually, has_on
 
 PR_SET_CHILD_SUBREAPER = 36
 TRAINERS_FILES = ("SB3-", "torchinductor_")
-EXCUSES = ("needs a newer Firecracker", "Python 3.12", "Linux 6.6")
+EXCUSES = ("needs a newer Firecracker", "Linux 6.6")
 
 
 def pytest_configure():

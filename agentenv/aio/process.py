@@ -109,7 +109,7 @@ class Process(Opening):
     async def poll(self) -> int | None:
         return await self._control.poll()
 
-    async def kill(self, signal: int = signals.SIGKILL) -> None:
+    async def kill(self, signal: int = signals.SIGKILL.value) -> None:
         await self._control.kill(signal)
 
     async def resize(self, rows: int, columns: int) -> None:

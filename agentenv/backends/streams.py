@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from agentenv._core import channel, ffi, lib
 from agentenv._core.channel import Reply
@@ -103,11 +103,12 @@ class _Connection:
             await self._greet(wait)
         timeout_ms, limit = milliseconds(call.timeout), len(call.room)
         link.request = (0, len(call.payload), call.op, timeout_ms, limit, call.handle)
-        buffers: tuple[Any, ...] = ffi.from_buffer(call.payload), ffi.from_buffer(call.room)
-        lib.link_begin(link, *buffers)
-        while (result := lib.link_advance(link)) == -errno.EAGAIN:
-            is_sending = link.state == lib.LINK_SENDING
-            await self._until(select.POLLOUT if is_sending else select.POLLIN, wait)
+        # Before Python 3.12.7, collecting a memoryview that is still exported crashes.
+        with ffi.from_buffer(call.payload) as payload, ffi.from_buffer(call.room) as room:
+            lib.link_begin(link, payload, room)
+            while (result := lib.link_advance(link)) == -errno.EAGAIN:
+                is_sending = link.state == lib.LINK_SENDING
+                await self._until(select.POLLOUT if is_sending else select.POLLIN, wait)
         if result:
             raise error_of(-result if -result == errno.EPROTO else errno.ECONNRESET, "")
         return Reply(link.reply.flags, link.reply.status, link.reply.arg), link.reply.length

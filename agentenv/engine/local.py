@@ -42,7 +42,11 @@ def allow_envs(count: int) -> None:
     wanted = 512 + DESCRIPTORS_PER_ENV * count
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     ample = min(max(wanted, 65536), hard)
-    if soft < wanted or (soft < ample and soft < wanted + len(os.listdir("/proc/self/fd"))):
+    with host_errors("make the env"):
+        is_short = soft < wanted or (
+            soft < ample and soft < wanted + len(os.listdir("/proc/self/fd"))
+        )
+    if is_short:
         resource.setrlimit(resource.RLIMIT_NOFILE, (ample, hard))
 
 

@@ -119,7 +119,7 @@ class Process:
         """Its exit code, or nothing while it runs."""
         return run_blocking(self._control.poll())
 
-    def kill(self, signal: int = signals.SIGKILL) -> None:
+    def kill(self, signal: int = signals.SIGKILL.value) -> None:
         """SIGKILL also ends all that it started. Any other signal goes to it alone."""
         run_blocking(self._control.kill(signal))
 

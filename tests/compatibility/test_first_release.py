@@ -20,6 +20,20 @@ pytestmark = [
 ]
 
 
+def assert_new_calls_work_or_say_why(box, copy):
+    """Only a VM's snapshot holds its guest agent."""
+    assert box.read("copy") == copy
+    if box.backend == "namespace":
+        assert box.exec("cat copy").stdout == copy
+        return
+    for call in (box.exec, box.spawn, box.listdir, lambda _: box.forward(80).__enter__()):
+        with pytest.raises(agentenv.UsageError, match="an earlier release saved"):
+            call("true")
+    box.pause()
+    box.resume()
+    assert box.run("echo $kept").output == "yes\n"
+
+
 def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
     kernel = installed_kernel().parent
     (home := request.getfixturevalue("own_cache")).mkdir()
@@ -47,6 +61,7 @@ def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
         saved = agentenv.Snapshot.load(tmp_path / "saved")
         with agentenv.Sandbox(snapshot=saved) as box, box.fork()[0] as child:
             assert child.run("echo $kept $(cat /built copy)").output == f"yes {built} {built}\n"
+            assert_new_calls_work_or_say_why(child, f"{built}\n".encode())
 
     assert_all_opens()
     assert main(["image", "prune"]) == 0

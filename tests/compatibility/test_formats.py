@@ -56,6 +56,7 @@ def assert_is_the_samples_machine(snapshot):
         assert box.run("echo $PWD $kept; greet; cat link; stat -c %a file").output == (
             "/app/é yes\nhello\ndata\n640\n"
         )
+        assert box.exec(["cat", "é/link"]).stdout == b"data\n"
 
 
 def test_a_snapshot_of_version_1(tmp_path, own_cache):

@@ -19,6 +19,7 @@ PINNED = Path(__file__).with_name("public.txt")
 BEYOND_ALL = [
     "aio:Env",
     "aio:Pool",
+    "aio:Process",
     "aio:Sandbox",
     "distributed:DistributedEnvManager",
     "distributed:make_vec",
@@ -27,6 +28,10 @@ BEYOND_ALL = [
     "integrations.trl:environment_factory",
 ]
 RETURNED = [
+    "aio.base:EpisodeSandbox",
+    "aio.process:Reader",
+    "aio.process:Writer",
+    "sandbox.base:EpisodeSandbox",
     "distributed.cluster:ClusterOptions",
     "distributed.env:DistributedVectorEnv",
     "evaluation.recording:Recorder",
@@ -40,6 +45,12 @@ NEEDS_EXTRA = re.compile(r"distributed|integrations|<ClusterOptions|<Distributed
 # Users get these from us, and never call the class.
 NOT_MADE = (
     "Env",
+    "EpisodeSandbox",
+    "ExecResult",
+    "FileInfo",
+    "Process",
+    "Reader",
+    "Writer",
     "Snapshot",
     "Outcome",
     "Result",
@@ -92,6 +103,7 @@ def surface(*, with_extras):
         if NEEDS_EXTRA.match(module) and not with_extras:
             continue
         label = f"{module}.{name}" if path in BEYOND_ALL else f"<{name}>"
+        label = f"aio.{label}" if path in RETURNED and module.startswith("aio") else label
         yield from describe(label, getattr(importlib.import_module(f"agentenv.{module}"), name))
     for env_id in _BUILT_IN:
         yield env_id + signature(family_of(env_id))
@@ -149,5 +161,16 @@ def test_a_signature_may_grow_but_never_shrink(new, fits):
 
 def test_importing_loads_no_optional_dependency():
     code = "import sys, agentenv, agentenv.aio, agentenv.cli; print(*sys.modules)"
-    heavy = {"PIL", "harbor", "matplotlib", "openenv", "prometheus_client", "ray", "torch", "trl"}
+    heavy = {
+        "PIL",
+        "harbor",
+        "inspect_ai",
+        "mcp",
+        "matplotlib",
+        "openenv",
+        "prometheus_client",
+        "ray",
+        "torch",
+        "trl",
+    }
     assert not heavy & set(run_python(code).split())

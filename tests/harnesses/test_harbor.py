@@ -1,17 +1,19 @@
 """Harbor's own command line, on our provider."""
 
+import asyncio
 import json
-import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from harbor.models.task.config import EnvironmentConfig
+from harbor.models.trial.paths import TrialPaths
 
+from agentenv.integrations.harbor import Provider
 from tests.support import write_files
 
-HARBOR = shutil.which(Path(__file__).parents[2] / ".venv/harbor/bin/harbor") or shutil.which(
-    "harbor"
-)
+HARBOR = Path(sys.executable).with_name("harbor")
 TASK = {
     "instruction.md": "Write the word to /work/out.",
     "task.toml": """
@@ -35,11 +37,8 @@ TASK = {
 }
 
 
-@pytest.mark.isolated
-@pytest.mark.skipif(not HARBOR, reason="needs Harbor, and so Python 3.12")
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_an_agent_finishes_a_task(tmp_path, monkeypatch, agent, reward):
-    monkeypatch.setenv("HARBOR_TELEMETRY", "0")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     task, provider = write_files(tmp_path / "task", TASK), "agentenv.integrations.harbor:Provider"
     argv = [HARBOR, "run", "-p", task, "-a", agent, "--env", provider, "--ek", "backend=namespace"]
@@ -52,3 +51,24 @@ def test_an_agent_finishes_a_task(tmp_path, monkeypatch, agent, reward):
         {"reward": reward},
     )
     assert not any(each.is_symlink() for each in path.parent.rglob("*"))
+
+
+@pytest.mark.anyio
+async def test_commands_run_side_by_side(tmp_path):
+    provider = Provider(
+        environment_dir=write_files(tmp_path, TASK) / "environment",
+        environment_name="task",
+        session_id="session",
+        trial_paths=TrialPaths(trial_dir=tmp_path / "trial"),
+        task_env_config=EnvironmentConfig(),
+    )
+    await provider.start(False)
+    try:
+        await provider.exec("mkfifo pipe")
+        heard, said = await asyncio.gather(
+            provider.exec("cat pipe >&2"), provider.exec("echo $A >pipe; kill $$", env={"A": "a"})
+        )
+        assert (heard.stdout, heard.return_code, said.return_code) == ("a\n", 0, 143)
+        assert (await provider.exec("true", cwd="/nope")).return_code == 1
+    finally:
+        await provider.stop(True)

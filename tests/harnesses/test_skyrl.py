@@ -1,6 +1,5 @@
 import dataclasses
 import gc
-import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -163,11 +162,3 @@ def test_a_rollout_that_the_trainer_drops_frees_its_machine():
     gc.collect()
     eventually(lambda: not descendants())
     eventually(lambda: not agentenv._scheduler._closing)
-
-
-def test_a_large_batch_raises_the_limit_on_descriptors(request):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
-    batch = [make() for _ in range(256)]
-    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 5 * len(batch)

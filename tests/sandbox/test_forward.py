@@ -38,14 +38,14 @@ def exchange(port, data, meanwhile=lambda: None):
     with (
         socket.create_connection(("127.0.0.1", port), AMPLE) as client,
         ThreadPoolExecutor() as threads,
+        client.makefile("rb") as answers,
     ):
-        with client.makefile("rb") as answers:
-            reading = threads.submit(answers.read)
-            client.sendall(data)
-            meanwhile()
-            client.sendall(data)
-            client.shutdown(socket.SHUT_WR)
-            return reading.result()
+        reading = threads.submit(answers.read)
+        client.sendall(data)
+        meanwhile()
+        client.sendall(data)
+        client.shutdown(socket.SHUT_WR)
+        return reading.result()
 
 
 @pytest.mark.slow_when_emulated
@@ -72,8 +72,8 @@ def test_a_closed_port_resets_its_client_and_the_forward_follows_a_reset(box, se
         pass
     with box.forward(8000) as port:
         with (
-            socket.create_connection(("127.0.0.1", port), AMPLE) as client,
             pytest.raises(ConnectionResetError),
+            socket.create_connection(("127.0.0.1", port), AMPLE) as client,
         ):
             client.recv(1)
         box.reset()

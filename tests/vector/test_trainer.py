@@ -16,6 +16,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import agentenv
 from agentenv._core import channel
+from agentenv.engine import local
 from tests.support import (
     BRIEFLY,
     EMULATED,
@@ -211,7 +212,8 @@ def test_closing_does_not_wait_for_a_set_up(make_envs):
 
 
 @pytest.mark.slow
-def test_running_out_of_descriptors_names_the_limit(defaults):
+def test_running_out_of_descriptors_names_the_limit(defaults, monkeypatch):
+    monkeypatch.setattr(local, "allow_envs", lambda count: None)  # as at the hard limit
     agentenv.Sandbox(backend=defaults["backend"]).close()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     outcomes = []
@@ -227,6 +229,16 @@ def test_running_out_of_descriptors_names_the_limit(defaults):
             except agentenv.HostError as error:
                 outcomes.append("named" if "ulimit -n" in str(error) else str(error))
     assert (outcomes[0], outcomes[-1], set(outcomes)) == ("named", 1, {"named", 1})
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_the_limit_on_descriptors_is_raised_for_one_more_env(make_env):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (600, limits[1]))
+        _use_up_descriptors(stack, leaving=2)
+        assert make_env().reset()[0] == "Say yes."
 
 
 def _use_up_descriptors(stack, leaving):

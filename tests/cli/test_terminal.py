@@ -1,0 +1,75 @@
+"""`agentenv shell` on a terminal."""
+
+import fcntl
+import os
+import subprocess
+import sys
+import termios
+from contextlib import contextmanager
+
+from tests.support import AMPLE, program, read_until, write_files
+
+
+@contextmanager
+def shell(*flags):
+    """Gives its process, and a function that types and then waits for some output."""
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(ours, (30, 100))
+    settings = termios.tcgetattr(theirs)
+    argv = [sys.executable, "-m", "agentenv", "shell", "--backend", "namespace", *map(str, flags)]
+    with (
+        open(ours, "rb") as screen,
+        open(theirs, "rb"),
+        subprocess.Popen(
+            argv,
+            stdin=theirs,
+            stdout=theirs,
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        ) as process,
+    ):
+
+        def press(keys, until=b""):
+            os.write(ours, keys)
+            return read_until(screen, until)
+
+        try:
+            yield process, press, ours
+            process.wait(AMPLE)
+        finally:
+            process.kill()
+        assert termios.tcgetattr(theirs) == settings
+
+
+def test_an_editor_ctrl_c_and_resizing_work(tmp_path):
+    with open(program("busybox"), "rb") as busybox:
+        files = {
+            "Dockerfile": "FROM agentenv/minimal\nCOPY --chmod=755 vi /bin/",
+            "vi": busybox.read(),
+        }
+    with shell("--image", write_files(tmp_path, files)) as (process, press, terminal):
+        press(b"", b"# ")
+        press(b"vi note\r", b"\x1b[30;1H")  # its status line
+        press(b"iedited\x1b", b"edited")
+        press(b":wq\r", b"# ")
+        press(b"tr a-z A-Z <note\r", b"EDITED")
+        termios.tcsetwinsize(terminal, (40, 120))
+        press(b"sh -c 'until stty size | grep 12.; do :; done; exec sleep 999'\r", b"40 120")
+        press(b"\x03", b"# ")
+        press(b"exit $?\r")
+    assert process.returncode == 130
+
+
+def test_submitting_ends_a_task():
+    with shell("--task", "list-files", "--seed", 3) as (process, press, _):
+        press(b"", b"# ")
+        press(b"sleep 999 & submit $(ls)\r", b"reward 1 with seed 3")
+    assert process.returncode == 0
+
+
+def test_commands_can_still_be_steps():
+    with shell("--steps") as (process, press, _):
+        press(b"", b"agentenv# ")
+        press(b"tty\r", b"not a tty")
+        press(b"exit\r")
+    assert process.returncode == 1
