@@ -54,7 +54,10 @@ def test_an_editor_ctrl_c_and_resizing_work(tmp_path):
         press(b":wq\r", b"# ")
         press(b"tr a-z A-Z <note\r", b"EDITED")
         termios.tcsetwinsize(terminal, (40, 120))
-        press(b"sh -c 'until stty size | grep 12.; do :; done; exec sleep 999'\r", b"40 120")
+        press(
+            b"sh -c 'until [[ $(stty size) = *120 ]]; do :; done; echo $((6*7)); exec sleep 999'\r",
+            b"42\r",
+        )
         press(b"\x03", b"# ")
         press(b"exit $?\r")
     assert process.returncode == 130

@@ -4,6 +4,7 @@ python -m tests.fuzz.targets NAME [LIBFUZZER'S FLAGS]
 """
 
 import asyncio
+import os
 import socket
 import sys
 import tempfile
@@ -20,9 +21,10 @@ from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
 from agentenv.builder import dockerfile, words
 from agentenv.envs.rest_api.messages import read_response
-from agentenv.errors import ImageError, MachineError
+from agentenv.errors import GuestFileError, ImageError, MachineError
 from agentenv.network import forwarding, proxy
 from agentenv.network.rules import Allowlist
+from agentenv.sandbox import files, transfers
 from agentenv.tasks.reports import read_score
 
 ALLOWED = Allowlist.parse(["example.com", "*.example.org:443", "192.0.2.0/24", "[2001:db8::1]:80"])
@@ -77,7 +79,22 @@ def guest_records(data):
             assert node.size > 1 << 16 or not node.is_file or len(node.read()) == node.size
 
 
+def guest_archives(data):
+    """A download is refused, or else stays inside its target."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "archive").open("w+b") as archive:
+        archive.write(b"/a\0" + len(data).to_bytes(4, sys.byteorder) + data)
+        with suppress(MachineError, GuestFileError):
+            top, target = transfers.read_archive(archive, "/a"), Path(folder, "target").resolve()
+            if sum(node.size for _, node in top.walk()) < 1 << 16:
+                transfers.extract(top, target)
+                made = [os.path.realpath(path) for path in target.rglob("*")]
+                assert all(Path(path).is_relative_to(target) for path in made)
+        assert set(os.listdir(folder)) <= {"archive", "target"}
+
+
 def guest_texts(data):
+    with suppress(MachineError):
+        assert all(entry.path.count("/") == 2 for entry in files.parse_listing(data, "/a"))
     read_response(data)
     with suppress(ValueError, TypeError, OverflowError):
         read_score(data)
@@ -108,7 +125,9 @@ SEEDS = {
         b"CONNECT a.example.org:443 HTTP/1.1\r\nHost: a\r\n\r\nhello",
     ],
     guest_records: [_some_records()],
+    guest_archives: [_some_records()],
     guest_texts: [
+        b"41471 1 0 0 86400 5\0link\0b\0",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n",
         b'{"results": {"summary": {"passed": 1, "tests": 2}}}',
         b'<a><testcase name="b"><error/></testcase></a>',

@@ -67,7 +67,7 @@ def test_a_client_finishes_a_task_and_a_dropped_one_frees_its_machine(monkeypatc
 def test_the_guides_client_needs_no_token_on_loopback(monkeypatch):
     monkeypatch.delenv("AGENTENV_TOKEN", raising=False)
     with serving() as url:
-        code = guide_code("integrations.md", 1).replace("http://127.0.0.1:8000", url)
+        code = guide_code("integrations.md", 2).replace("http://127.0.0.1:8000", url)
         with start_python(code) as reader:
             assert reader.communicate()[0].endswith("\n1.0\n")
 

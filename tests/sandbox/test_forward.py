@@ -3,13 +3,14 @@
 import os
 import socket
 import subprocess
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import agentenv
-from tests.support import AMPLE, eventually, read_until
+from tests.support import AMPLE, eventually, guide_code, read_until
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 
@@ -95,3 +96,24 @@ def test_a_client_that_vanishes_or_stays_leaves_nothing(box, serve):
             eventually(lambda: established() == "2")
         eventually(lambda: established() == "1")
     eventually(lambda: established() == "0")
+
+
+@pytest.mark.slow
+def test_the_guides_web_server_and_a_websocket(monkeypatch):
+    import websockets.sync.client
+
+    monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec(guide_code("processes.md", 0), {"agentenv": agentenv, "urllib": urllib})
+
+    code = """from websockets.sync.server import serve
+def shout(client):
+    for message in client: client.send(message.upper())
+server = serve(shout, "127.0.0.1", 8000); print("listening", flush=True); server.serve_forever()"""
+    with agentenv.Sandbox("python") as box, box.forward(8000) as port:
+        box.upload(Path(websockets.__file__).parent, "websockets")
+        with box.spawn(["python3", "-c", code]) as server:
+            read_until(server.stdout, b"listening")
+            with websockets.sync.client.connect(f"ws://127.0.0.1:{port}") as client:
+                client.send("hello" * 100_000)
+                assert client.recv(AMPLE) == "HELLO" * 100_000

@@ -180,7 +180,7 @@ def test_a_terminal_has_a_size_and_job_control(box):
         shell.stdin.write(b"stty size; tty; echo $TERM >&2\n")
         assert b"24 80\r\n/dev/pts/0\r\n" in read_until(shell.stdout, b"xterm-256color")
         shell.resize(50, 132)
-        shell.stdin.write(b"sh -c 'stty size; exec sleep 999'\n")
+        shell.stdin.write(b"sh -c 'echo $(stty size); exec sleep 999'\n")
         read_until(shell.stdout, b"50 132")
         shell.stdin.write(b"\x03")
         read_until(shell.stdout, b"ready>")

@@ -5,6 +5,7 @@ import gc
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -13,7 +14,7 @@ import pytest
 import agentenv
 from agentenv._core import channel, lib
 from agentenv.backends import streams
-from tests.support import BRIEFLY, SLEEPERS, eventually
+from tests.support import BRIEFLY, SLEEPERS, eventually, with_longer_limits
 from tests.vector.test_lying_guest import LIES, REPLY, REQUEST, reply
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
@@ -159,6 +160,18 @@ def test_a_handle_outlives_snapshots_and_a_pause(box):
         eventually(lambda: len(lines) > count + 2)
         done.set()
         assert (writing.result(), reading.result(), process.wait()) == (None, b"".join(lines), 0)
+
+
+@pytest.mark.heavy_when_emulated
+def test_a_time_out_stands_still_during_a_pause(box):
+    def attempt(seconds):
+        with box.spawn(["sleep", "999"], timeout=seconds) as process:
+            box.pause()
+            time.sleep(seconds)
+            box.resume()
+            return process.poll() is None and process.wait()
+
+    assert with_longer_limits(attempt) == 124
 
 
 @on_namespace
