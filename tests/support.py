@@ -64,7 +64,8 @@ SLEEPERS = """for line in /proc/[0-9]*/cmdline; do mapfile -d '' words <$line
 def read_until(stream, wanted):
     seen = b""
     while wanted not in seen:
-        assert (more := stream.read1(4096)), seen
+        more = stream.read1(4096)
+        assert more, seen
         seen += more
     return seen
 

@@ -74,7 +74,8 @@ def test_an_eval_finds_the_provider_by_its_name(tmp_path):
             if messages[-1].role == "tool":
                 output = ModelOutput.from_content("mockllm/model", "Done.")
             else:
-                output = ModelOutput.for_tool_call("mockllm/model", "bash", {"command": messages[-1].text})
+                arguments = {"command": messages[-1].text}
+                output = ModelOutput.for_tool_call("mockllm/model", "bash", arguments)
             output.usage = ModelUsage()
             return output
 
@@ -85,7 +86,8 @@ def test_an_eval_finds_the_provider_by_its_name(tmp_path):
             return score
 
         samples = [Sample(work, files={"word": "teh"}) for work in ("sed -i s/eh/he/ word", "ls")]
-        task = Task(samples, solver=[use_tools(bash()), generate()], scorer=mended(), sandbox=("agentenv", "minimal"))
+        solver = [use_tools(bash()), generate()]
+        task = Task(samples, solver=solver, scorer=mended(), sandbox=("agentenv", "minimal"))
         (log,) = eval(task, get_model("mockllm/model", custom_outputs=model))
         print(log.status, [sample.scores["mended"].value for sample in log.samples])
     """

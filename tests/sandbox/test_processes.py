@@ -212,7 +212,6 @@ def test_a_request_leads_nowhere_that_the_policy_cannot_go(box):
     with pytest.raises(PermissionError):
         box.exec("pwd", cwd="/proc/1/root")
     assert box.run("readlink /proc/1/exe", trusted=True).output.startswith("/memfd:")
-    facts = "ls /proc/self/fd /proc/self/ns -l | grep -c :; grep -E '^(Cap|Secc|Sig[IB])' /proc/self/status"
-    assert (
-        box.exec(facts).stdout.splitlines()[1:] == box.run(facts).output.encode().splitlines()[1:]
-    )
+    powers = "grep -E '^(Cap|Secc|SigBlk|Uid|Gid|Groups)' /proc/self/status"
+    assert box.exec(powers).stdout.decode() == box.run(powers).output
+    assert box.exec(["ls", "/proc/self/fd"]).stdout.split() == [b"0", b"1", b"2", b"3"]
