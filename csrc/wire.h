@@ -73,7 +73,7 @@ enum wire_op {
     WIRE_EXCHANGE = 34, /* wire_exchange, then input. Replies with the output of one stream. */
     WIRE_SIGNAL = 35,   /* wire_signal */
     WIRE_RESIZE = 36,   /* wire_size */
-    WIRE_RELEASE = 37,  /* Forgets the handle. Its process runs on, and its output is dropped. */
+    WIRE_RELEASE = 37,  /* Forgets the handle. Its output is dropped, and a terminal hangs up. */
     WIRE_END = 38,      /* Likewise, but first kills a running process and all that it started. */
 };
 
@@ -100,6 +100,7 @@ enum wire_flag {
     WIRE_INPUT_BROKEN = 1024,
     WIRE_STDOUT_ENDED = 2048,
     WIRE_STDERR_ENDED = 4096,
+    WIRE_WAS_RESET = 8192, /* That is how a TCP connection's output has ended. */
 };
 
 /* To the launcher, a WIRE_LAUNCH brings a new supervisor's channel and its cgroups, and the reply's

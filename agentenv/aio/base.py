@@ -55,7 +55,7 @@ class BaseSandbox:
         checked = access.command(command, cwd, env, user, timeout, pty)
 
         async def start() -> Control:
-            return Control(await access.start(checked), checked)
+            return Control(await access.start(checked), checked, access.check_time)
 
         return Process(start)
 

@@ -205,7 +205,9 @@ class Handle:
         length = 0
         while room and not (length or stream in self._ended or self.is_closed):
             try:
-                _, length = await self._exchange(1 << stream, room[:CHUNK])
+                reply, length = await self._exchange(1 << stream, room[:CHUNK])
+                if reply.flags & lib.WIRE_WAS_RESET:
+                    raise GuestFileError(errno.ECONNRESET, "The guest reset the connection")
             except UsageError:
                 if not self.is_closed:
                     raise

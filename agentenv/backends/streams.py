@@ -121,7 +121,7 @@ class Streams:
     def __init__(self) -> None:
         self._dialer: Dialer | None = None
         self.is_closed = self.has_seen_submission = False
-        self.on_wanted: Callable[[], object] | None = None  # by a call that finds it suspended
+        self.on_wanted: Callable[[], object] | None = None  # has it resumed, for a call
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._idle: list[_Connection] = []
         self._busy: set[_Connection] = set()
@@ -231,7 +231,7 @@ class Streams:
                 continue
             if on_wanted := self.on_wanted:
                 on_wanted()
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := (math.inf if on_wanted else deadline) - time.monotonic()) <= 0:
                 raise PausedError("The sandbox is paused")
             await self._sleep(wait, min(left, _POLL_SECONDS), unless_running=True)
 

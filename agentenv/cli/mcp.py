@@ -6,6 +6,7 @@ A task that the client leaves unsubmitted is graded as it stands.
 import argparse
 import asyncio
 import json
+import signal
 import sys
 from contextlib import AsyncExitStack
 from typing import Any
@@ -25,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     check_session_flags(arguments, "--result")
+    # The server reads stdin on a thread that nothing can stop. Its machine dies with it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(_serve(arguments))
     return 0
 

@@ -6,6 +6,7 @@ so an interrupt while the engine waits loses no other env's result.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -311,11 +312,21 @@ class Engine:
         self.table.check_usable()
         if not self.is_local:
             raise UsageError("An env on Ray has no sandbox here, since its machine is on a node")
-        if self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING):
+        if (
+            self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING)
+            or env_id in self._started
+        ):
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
         if not (future := self.local.future_of(env_id)).machine or future.is_released:
             raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
-        return EpisodeSandbox(future)
+        table, limit = self.table, self.local.spec_of(env_id).limits.episode_timeout
+
+        def seconds_left() -> float:
+            if not limit or future.is_released or table.state(env_id) is SlotState.DONE:
+                return math.inf
+            return limit - table.age_ms(env_id) / 1000
+
+        return EpisodeSandbox(future, seconds_left)
 
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""

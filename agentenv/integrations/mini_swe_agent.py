@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from minisweagent.exceptions import Submitted
 from pydantic import BaseModel
@@ -14,6 +14,7 @@ from agentenv.errors import ArgumentError, GuestFileError, UsageError
 from agentenv.integrations.grading import episode_options, result_of, submission
 from agentenv.integrations.statuses import shell_status
 from agentenv.sandbox.base import BaseSandbox
+from agentenv.sandbox.commands import OutOfTimeError
 from agentenv.sandbox.sandbox import Sandbox
 
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
@@ -61,7 +62,10 @@ class Environment:
         self, action: Mapping[str, Any], cwd: str = "", *, timeout: float | None = None
     ) -> dict[str, Any]:
         """A fault of the machine's raises, so that it is never taken for the command's."""
-        output, code, problem = self._run(action.get("command", ""), cwd, timeout)
+        try:
+            output, code, problem = self._run(action.get("command", ""), cwd, timeout)
+        except OutOfTimeError:
+            self._finish("", "TimeExceeded")
         first, _, rest = output.lstrip().partition("\n")
         if code == 0 and first.strip() == _SUBMITS:
             self._finish(rest)
@@ -89,9 +93,9 @@ class Environment:
             return output, -1, f"The command timed out after {seconds:g} s"
         return output, shell_status(done.exit_code), ""
 
-    def _finish(self, text: str) -> None:
+    def _finish(self, text: str, status: str = "Submitted") -> NoReturn:
         graded = self.grade(text.strip()) if self._env else {}
-        extra = {"exit_status": "Submitted", "submission": text, **graded}
+        extra = {"exit_status": status, "submission": text, **graded}
         raise Submitted({"role": "exit", "content": text, "extra": extra})
 
     def grade(self, answer: str = "") -> dict[str, Any]:

@@ -14,6 +14,7 @@ from agentenv._core import SlotState
 from agentenv._threads import in_daemon_thread
 from agentenv.backends.streams import Streams
 from agentenv.errors import AgentEnvError, UsageError
+from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.vector.single import MachineEnv, engine_of
 
 _Result = TypeVar("_Result")
@@ -72,12 +73,11 @@ class Lease:
         self.check_running()
         if self.is_paused:
             self.is_paused = False
-            if streams := self._streams:
-                streams.on_wanted = None
             with suppress(AgentEnvError):  # If it stays away, the next step tells of the fault.
                 self.engine.local.run_job(0, lambda machine: machine.resume())
-            if streams:  # So do its calls, which would otherwise wait for ever.
-                streams.resume()
+            if streams := self._streams:
+                streams.resume()  # So do its calls, which would otherwise wait for ever.
+                streams.on_wanted = None
             self.engine.prefetch(0)
 
 
@@ -99,6 +99,12 @@ class LeasedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
             finally:
                 self._lease.touch()
                 self._lease.check_running()  # Another thread may have closed the pool meanwhile.
+
+    @property
+    def sandbox(self) -> EpisodeSandbox:
+        """Unlike that of `unwrapped`, it is never a later borrower's."""
+        self._lease.check_running()
+        return self._lease.engine.sandbox(0)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

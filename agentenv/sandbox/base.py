@@ -1,6 +1,6 @@
 """The calls that every sandbox has, be it a machine of its own or an episode's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 from agentenv.backends.base import Machine
@@ -61,7 +61,7 @@ class BaseSandbox:
         """
         access = self._access
         checked = access.command(command, cwd, env, user, timeout, pty)
-        return Process(Control(run_blocking(access.start(checked)), checked))
+        return Process(Control(run_blocking(access.start(checked)), checked, access.check_time))
 
     def write(self, path: StrPath, data: Data, *, user: User = None) -> None:
         """Write a file, making its folders."""
@@ -121,8 +121,8 @@ class EpisodeSandbox(BaseSandbox):
     It stays open until its env's next episode starts.
     """
 
-    def __init__(self, future: MachineFuture) -> None:
-        self._future = future
+    def __init__(self, future: MachineFuture, seconds_left: Callable[[], float]) -> None:
+        self._future, self._seconds_left = future, seconds_left
 
     def _machine(self) -> Machine:
         if self._future.is_released or not (machine := self._future.machine):
@@ -131,7 +131,9 @@ class EpisodeSandbox(BaseSandbox):
 
     @property
     def _access(self) -> Access:
-        return Access(self._machine, in_this_thread, is_episodes=True)
+        return Access(
+            self._machine, in_this_thread, is_episodes=True, seconds_left=self._seconds_left
+        )
 
     @property
     def submitted(self) -> bool:

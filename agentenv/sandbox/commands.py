@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ from agentenv.backends.base import Machine
 from agentenv.backends.handles import Command, Exit, Handle, Sink
 from agentenv.backends.waiting import Wait
 from agentenv.config import StrPath
-from agentenv.errors import ArgumentError, ArgumentTypeError, GuestFileError
+from agentenv.errors import ArgumentError, ArgumentTypeError, GuestFileError, UsageError
 
 Data: TypeAlias = bytes | bytearray | memoryview | str
 Words: TypeAlias = str | Sequence[StrPath]
@@ -70,12 +71,23 @@ def _is_root(user: str) -> bool:
     return user.partition(":")[0] in ("", "root", "0")
 
 
+class OutOfTimeError(UsageError):
+    """An episode has passed its `episode_timeout`, and is yet to be graded."""
+
+
 class Access(NamedTuple):
     """The way into a sandbox's policy container. `machine` raises if there is none now."""
 
     machine: Callable[[], Machine]
     wait: Wait
     is_episodes: bool = False  # Then only a policy that is root can choose its user.
+    seconds_left: Callable[[], float] = lambda: math.inf  # of the episode
+
+    def check_time(self) -> float:
+        """Returns the seconds left."""
+        if (left := self.seconds_left()) <= 0:
+            raise OutOfTimeError("The episode's time is up. Its next step has it graded.")
+        return left
 
     def resolve(self, path: StrPath) -> str:
         return self.machine().client.state.profile.resolve(path)
@@ -117,6 +129,7 @@ class Access(NamedTuple):
         return "" if user in ("root", "0") else user
 
     async def start(self, command: Command) -> Handle:
+        self.check_time()
         await (handle := Handle(self.machine().streams, self.wait)).spawn(command)
         return handle
 
@@ -125,6 +138,8 @@ class Access(NamedTuple):
     ) -> Exit:
         """Run it to its end. If this raises, the process is killed."""
         has_input = inputs is not None
+        if (left := self.check_time()) < (command.timeout or config.MAX_SECONDS):
+            command = command._replace(timeout=left)
         handle = await self.start(command._replace(has_input=has_input, ends_at_exit=True))
         try:
             return await handle.communicate(inputs, stdout, stderr)

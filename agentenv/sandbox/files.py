@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from agentenv import config
 from agentenv.backends.handles import FILES_PROGRAM, Sink
 from agentenv.config import StrPath
-from agentenv.errors import GuestFileError, MachineError
+from agentenv.errors import ArgumentError, GuestFileError, MachineError
 from agentenv.sandbox.commands import Access, Capture, Data, User, bytes_of
 
 DEFAULT_MAX_BYTES = 1 << 30
@@ -141,4 +141,6 @@ async def move(access: Access, source: StrPath, target: StrPath, user: User) -> 
 
 async def remove(access: Access, path: StrPath, recursive: bool, user: User) -> None:
     verb = "remove-all" if config.flag("recursive", recursive) else "remove"
+    if posixpath.basename(access.resolve(path).rstrip("/")) in (".", "..") or not os.fspath(path):
+        raise ArgumentError(f"A path to remove must end in a name, unlike {path!r:.80}")
     await call(access, user, verb, access.resolve(path))

@@ -4,6 +4,7 @@ import io
 import math
 import signal as signals
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from agentenv import config
@@ -18,8 +19,8 @@ _BUFFER_BYTES = 1 << 16
 class Control:
     """What `Process` and `aio.Process` share: the checks on their calls."""
 
-    def __init__(self, handle: Handle, command: Command) -> None:
-        self.handle, self._command = handle, command
+    def __init__(self, handle: Handle, command: Command, check_time: Callable[[], object]) -> None:
+        self.handle, self._command, self._check_time = handle, command, check_time
 
     async def wait(self, timeout: float | None) -> int:
         seconds = (
@@ -44,6 +45,7 @@ class Control:
         await self.handle.resize(*terminal_size(rows, columns))
 
     async def write(self, data: Data) -> int:
+        self._check_time()
         await self.handle.write(view := bytes_of("data", data))
         return len(view)
 

@@ -1,8 +1,9 @@
 """One disposable Linux machine."""
 
 import dataclasses
+import threading
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Literal, Self
 
 import numpy as np
@@ -72,7 +73,7 @@ def begin_command(
 class Sandbox(BaseSandbox):
     """A machine of its own, with one lasting shell.
 
-    The calls that it inherits are for any thread, and the rest for one at a time.
+    Any thread may use it. The calls that it inherits run side by side, and the rest take turns.
     docs/reference.md describes the options.
     """
 
@@ -109,7 +110,7 @@ class Sandbox(BaseSandbox):
             raise
 
     def _start(self, spec: LaunchSpec) -> MachineFuture:
-        self._spec, self._paused = spec, False
+        self._spec, self._paused, self._lock = spec, False, threading.RLock()
         self._provisioner = Provisioner(self)
         self._spare: MachineFuture | None = None
         self._future = self._provisioner.future(spec)
@@ -123,6 +124,12 @@ class Sandbox(BaseSandbox):
             remedy = "paused: call resume()" if self._paused else "between machines: call reset()"
             raise UsageError(f"The sandbox is {remedy}")
         return self._future.machine
+
+    @property
+    def _turn(self) -> AbstractContextManager[object]:
+        """For the machine's one channel. A forked child may have got the lock held."""
+        self._provisioner.check_usable("sandbox")
+        return self._lock
 
     @property
     def _access(self) -> Access:
@@ -146,23 +153,26 @@ class Sandbox(BaseSandbox):
         A `trusted` command runs as a task's set-up does: in a shell of its own, outside the
         policy's container. The lasting shell cannot see it, and where it can draw frames.
         """
-        channel = begin_command(self._machine, command, timeout, max_output_bytes, trusted)
-        return result_of(channel.finish(float(timeout)))
+        with self._turn:
+            channel = begin_command(self._machine, command, timeout, max_output_bytes, trusted)
+            return result_of(channel.finish(float(timeout)))
 
     def write(self, path: StrPath, data: Data, *, user: User = None) -> None:
         """Write a file, making its folders. With no `user`, the guest agent does, as root."""
-        if user is None:
-            self._machine.client.write_file(path, bytes_of("data", data))
-        else:
+        if user is not None:
             super().write(path, data, user=user)
+            return
+        with self._turn:
+            self._machine.client.write_file(path, bytes_of("data", data))
 
     def read(
         self, path: StrPath, *, max_bytes: int = DEFAULT_MAX_BYTES, user: User = None
     ) -> bytes:
         """Read a regular file of at most `max_bytes`. With no `user`, likewise."""
-        if user is None:
+        if user is not None:
+            return super().read(path, max_bytes=max_bytes, user=user)
+        with self._turn:
             return self._machine.client.read_file(path, max_bytes)
-        return super().read(path, max_bytes=max_bytes, user=user)
 
     def frame(self, *, copy: bool = True) -> NDArray[np.uint8]:
         """The pixels that a trusted program drew in the framebuffer, as an array of `frame_shape`.
@@ -170,11 +180,12 @@ class Sandbox(BaseSandbox):
         With `copy=False` it is a read-only view of the framebuffer itself. That shows whatever this
         machine draws next, and stays safe to read after `reset` and `close`.
         """
-        machine = self._machine
-        if not machine.framebuffer:
-            raise UsageError("This sandbox has no framebuffer: make it with frame_shape=")
-        view = machine.framebuffer.read(machine.channel)
-        return view.copy() if copy else view
+        with self._turn:
+            machine = self._machine
+            if not machine.framebuffer:
+                raise UsageError("This sandbox has no framebuffer: make it with frame_shape=")
+            view = machine.framebuffer.read(machine.channel)
+            return view.copy() if copy else view
 
     def snapshot(self, *, processes: Processes = "keep") -> Snapshot:
         """Capture this moment.
@@ -182,19 +193,21 @@ class Sandbox(BaseSandbox):
         The namespace backend cannot keep processes, so it raises if any but the shell are
         running, unless `processes` is "drop". Firecracker always keeps them.
         """
-        state = self._machine.capture(drop_processes=drops_processes(processes))
-        with host_errors("take a snapshot"):
-            return snapshot_of(self._machine, state.standalone())
+        with self._turn:
+            state = self._machine.capture(drop_processes=drops_processes(processes))
+            with host_errors("take a snapshot"):
+                return snapshot_of(self._machine, state.standalone())
 
     def fork(self, count: int = 1, *, processes: Processes = "keep") -> list[Self]:
         """Make independent copies from one snapshot. Their `reset` returns to this moment."""
         config.whole_number("count", count, 1, _MAX_FORKS)
-        machine, drops = self._machine, drops_processes(processes)
-        job = self._future.use(lambda _: machine.capture_for_forks(drops))
-        try:
-            snapshot = snapshot_of(machine, job.result())
-        finally:  # After an interrupt too, since the job has the channel until it ends.
-            job.wait()
+        with self._turn:
+            machine, drops = self._machine, drops_processes(processes)
+            job = self._future.use(lambda _: machine.capture_for_forks(drops))
+            try:
+                snapshot = snapshot_of(machine, job.result())
+            finally:  # After an interrupt too, since the job has the channel until it ends.
+                job.wait()
         spec = LaunchSpec(*contents_of(snapshot), self._spec.network)
         children, futures = [object.__new__(type(self)) for _ in range(count)], []
         with ExitStack() as undo:
@@ -208,17 +221,17 @@ class Sandbox(BaseSandbox):
 
     def pause(self) -> None:
         """Stop the machine. On Firecracker it moves to disk, and holds no memory either."""
-        self._provisioner.check_usable("sandbox")
-        if not self._paused:
-            self._switch(self._machine.pause)
-        if self._spare:
-            self._spare.release()
-            self._spare = None
+        with self._turn:
+            if not self._paused:
+                self._switch(self._machine.pause)
+            if self._spare:
+                self._spare.release()
+                self._spare = None
 
     def resume(self) -> None:
-        self._provisioner.check_usable("sandbox")
-        if self._paused and self._future.machine:
-            self._switch(self._future.machine.resume)
+        with self._turn:
+            if self._paused and self._future.machine:
+                self._switch(self._future.machine.resume)
 
     def _switch(self, change: Callable[[], Awaitable[None]]) -> None:
         job = self._future.use(lambda _: change())
@@ -230,17 +243,17 @@ class Sandbox(BaseSandbox):
 
     def reset(self) -> None:
         """Swap the machine for a new one, as it first was. From then on a spare is kept warm."""
-        self._provisioner.check_usable("sandbox")
-        self._future.release()
-        if self._spare and self._spare.is_usable():
-            self._future = self._spare
-        else:
-            self._future = self._provisioner.future(self._spec, self._spare)
-        self._spare, self._paused = None, False
-        self._future.acquire()
-        self._future.result()
-        self._spare = self._provisioner.future(self._spec)
-        self._spare.prefetch()
+        with self._turn:
+            self._future.release()
+            if self._spare and self._spare.is_usable():
+                self._future = self._spare
+            else:
+                self._future = self._provisioner.future(self._spec, self._spare)
+            self._spare, self._paused = None, False
+            self._future.acquire()
+            self._future.result()
+            self._spare = self._provisioner.future(self._spec)
+            self._spare.prefetch()
 
     def close(self) -> None:
         self._provisioner.close()

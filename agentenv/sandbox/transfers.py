@@ -38,6 +38,8 @@ def upload(access: Access, source: StrPath, target: StrPath, user: User) -> None
 
     try:
         entries = list(read_host_path(config.as_path("source", source)).walk(top))
+        if entries[0][1].is_file and os.fspath(target).endswith("/"):
+            raise ArgumentError(f"The target is the copy's own path: add a name to {target!r}")
         for _, node in entries:  # Whoever makes a folder must be able to fill it.
             node.mode |= 0o700 if node.is_directory else 0
         run_blocking(files.call(access, user, "unpack", inputs=framed()))
@@ -105,7 +107,7 @@ def extract(top: Node, target: Path) -> list[str]:
         if node.is_directory:
             if path.is_symlink():
                 path.unlink()
-            path.mkdir(exist_ok=True)
+            path.mkdir(node.mode & 0o755 | 0o700, exist_ok=True)
         elif node.is_file:
             with _replacing(path) as draft, draft.open("xb") as file:
                 file.writelines(node.chunks())

@@ -9,8 +9,9 @@
 static bool parse_id(const char *word, unsigned *id)
 {
     char *end;
-    *id = (unsigned)strtoul(word, &end, 10);
-    return *word && !*end;
+    unsigned long number = strtoul(word, &end, 10);
+    *id = (unsigned)number;
+    return *word && !*end && number < UINT_MAX;
 }
 
 /* As in Docker, a number needs no entry. */

@@ -93,6 +93,7 @@ int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
 int move_to_spare_fd(int fd); /* It may be a failed call's -1. Returns the new number. */
 void close_all_but(const int *kept, size_t count); /* and the standard three */
+int enter_directory(const char *path);
 int make_parents(char *path);
 int remove_tree(const char *path);
 
@@ -322,10 +323,11 @@ struct output {
     char *chunk; /* what the host may not have got yet */
     size_t length;
     uint64_t offset, end; /* of the chunk, and of the stream once that is known */
-    bool is_enlarged;
+    bool is_enlarged, was_reset;
 };
 void input_write(struct input *input, uint64_t offset, const char *bytes, size_t length);
 void input_close(struct input *input);
+bool output_has_writer(const struct output *output);
 void output_open(struct output *output, int fd);
 void output_advance(struct output *output, uint64_t offset);
 void output_end_here(struct output *output);
@@ -369,7 +371,7 @@ void container_bequeath(void);
 int container_aim_children(bool inside);
 int container_limit(pid_t pid); /* 0 for this process */
 pid_t container_fork(void);     /* It counts against the policy's limit on processes. */
-int container_enter(const char *directory);
+int container_enter(const char *directory, const int *kept, size_t kept_count);
 
 /* read_only.c */
 int make_read_only(const char *paths, size_t length); /* each NUL-ended */

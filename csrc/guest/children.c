@@ -15,7 +15,7 @@ static volatile bool has_failed_to_exec; /* A child of vfork shares our memory. 
 
 static int enter_outside(const char *directory)
 {
-    if (setsid() < 0 || (chdir(directory) && chdir("/")))
+    if (setsid() < 0 || enter_directory(directory))
         return fail("enter %s", directory);
     write_file("/proc/self/oom_score_adj", "0");
     processes_reset_signals();
@@ -24,8 +24,10 @@ static int enter_outside(const char *directory)
 
 static int exec_program(const struct program *program, uint64_t mark)
 {
+    int kept[COUNT(program->descriptors)];
+    size_t kept_count = 0;
     for (const int (*pair)[2] = program->descriptors; (*pair)[0] || (*pair)[1]; pair++)
-        if ((*pair)[0] >= 0 && dup2((*pair)[0], (*pair)[1]) < 0)
+        if ((*pair)[0] >= 0 && (kept[kept_count++] = dup2((*pair)[0], (*pair)[1])) < 0)
             return fail("open descriptor %d", (*pair)[1]);
     if (program->mark == MARK_SERVICE)
         mark = SERVICE_MARK;
@@ -33,7 +35,8 @@ static int exec_program(const struct program *program, uint64_t mark)
     if (mark && !getrlimit(RLIMIT_LOCKS, &locks))
         setrlimit(RLIMIT_LOCKS, &(struct rlimit){mark, locks.rlim_max});
     if ((program->prepare && program->prepare(program->environment)) ||
-        (program->is_inside ? container_enter : enter_outside)(program->directory))
+        (program->is_inside ? container_enter(program->directory, kept, kept_count)
+                            : enter_outside(program->directory)))
         return -1;
     if (program->call)
         enter_exec(program);

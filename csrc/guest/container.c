@@ -152,8 +152,11 @@ pid_t container_fork(void)
 }
 
 /* For a child born inside, just before it execs. Only the bounding set shrinks here: until exec
- * applies it, the child still holds our memory and must stay beyond the policy's ptrace. */
-int container_enter(const char *directory)
+ * applies it, the child still holds our memory and must stay beyond the policy's ptrace.
+ *
+ * The policy chooses where every later path leads, /proc/self/fd included. So only the standard
+ * descriptors and the `kept` ones stay open. */
+int container_enter(const char *directory, const int *kept, size_t kept_count)
 {
     if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
         return fail("join the policy's cgroup");
@@ -161,8 +164,9 @@ int container_enter(const char *directory)
         return -1;
     if (setns(CONTAINER_MOUNTS_FD, CLONE_NEWNS))
         return fail("enter the policy's mounts");
-    if (chdir(directory) && chdir("/"))
-        return fail("enter %s", directory);
+    close_all_but(kept, kept_count);
+    if (enter_directory(directory))
+        return -1;
     if (shrink_bounding_set())
         return fail("drop capabilities");
     processes_reset_signals();

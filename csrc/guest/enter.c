@@ -1,8 +1,8 @@
 /* What the process of a WIRE_SPAWN does inside the policy's container, up to its exec.
  *
- * It first gives up the agent's descriptors and powers, so that the request's paths lead only where
- * the policy's could. Its other capabilities stay permitted, which keeps the policy's ptrace from
- * the agent's memory until the exec has dropped both. */
+ * The agent's descriptors are closed by now. It first gives up the agent's powers, so that the
+ * request's paths lead only where the policy's could. Its other capabilities stay permitted, which
+ * keeps the policy's ptrace from the agent's memory until the exec has dropped both. */
 #include <argz.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
@@ -79,7 +79,6 @@ static int enter(const struct call *call)
 
 _Noreturn void enter_exec(const struct program *program)
 {
-    close_from(ENTER_REPORT_FD + 1);
     environ = program->environment;
     struct enter_report report = {.pid = getpid()};
     if (!fcntl(ENTER_REPORT_FD, F_SETFD, FD_CLOEXEC) &&

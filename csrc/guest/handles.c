@@ -12,7 +12,7 @@
 struct handle {
     struct child child; /* first, so that it leads back here */
     uint64_t id;        /* 0 once it is released. It then lasts until its process exits. */
-    bool is_process, ends_at_exit, has_timed_out, is_stderrs_turn;
+    bool is_process, has_terminal, ends_at_exit, has_timed_out, is_stderrs_turn;
     int64_t deadline;
     uint32_t last_signal;
     int report_pipe;
@@ -66,13 +66,13 @@ static void close_report(struct handle *handle)
     close_and_clear(&handle->report_pipe);
 }
 
-static void release(struct handle *handle)
+static void release(struct handle *handle, bool discards_output)
 {
     uint64_t id = handle->id;
     handle->id = 0;
     close_report(handle);
     for (size_t i = 0; i < COUNT(handle->outputs); i++)
-        output_close(&handle->outputs[i], handle->is_process);
+        output_close(&handle->outputs[i], discards_output);
     free_if_unused(handle);
     streams_notify(id);
 }
@@ -110,7 +110,7 @@ static struct handle *create(const struct call *call)
 static int give_up(struct handle *handle)
 {
     handle->id = 0;
-    release(handle);
+    release(handle, false);
     return -1;
 }
 
@@ -217,6 +217,7 @@ static int start_process(struct handle *handle, const struct call *call)
     if (has_failed)
         return -1;
     handle->is_process = true;
+    handle->has_terminal = request.terminal.rows;
     handle->ends_at_exit = request.flags & WIRE_SPAWN_ENDS_AT_EXIT;
     if (request.timeout_ms)
         streams_check_timeouts_by(handle->deadline = now_ms() + request.timeout_ms);
@@ -321,6 +322,7 @@ static bool exchange_output(struct output *output, bool is_stderr, uint64_t offs
     if (output->offset + length < output->end)
         return false;
     call->reply.flags |= is_stderr ? WIRE_STDERR_ENDED : WIRE_STDOUT_ENDED;
+    call->reply.flags |= output->was_reset ? WIRE_WAS_RESET : 0;
     return true;
 }
 
@@ -401,19 +403,26 @@ int handle_resize(struct call *call)
     return set_size(MAX(handle->outputs[0].fd, handle->input.fd), size);
 }
 
+/* Its process, or a child of that which still holds its output. */
+static bool is_running(const struct handle *handle)
+{
+    return handle->child.pid || (handle->is_process && (output_has_writer(&handle->outputs[0]) ||
+                                                        output_has_writer(&handle->outputs[1])));
+}
+
 int handle_release(struct call *call)
 {
     struct handle *handle = find(call);
     if (!handle)
         return 0;
-    if (!handle->child.pid) {
+    if (!handle->child.pid)
         describe_exit(handle, &call->reply);
-    } else if (call->request.op == WIRE_END) {
+    if (call->request.op == WIRE_END && is_running(handle)) {
         child_kill(&handle->child, NULL);
         child_forget(&handle->child);
     }
     input_close(&handle->input);
-    release(handle);
+    release(handle, handle->is_process && !handle->has_terminal);
     return 0;
 }
 
@@ -429,7 +438,7 @@ void handles_poll_exits(void)
 void handles_abandon(void)
 {
     for (size_t i = count; i--;)
-        release(handles[i]);
+        release(handles[i], handles[i]->is_process);
 }
 
 int64_t handles_check_timeouts(void)
@@ -438,12 +447,13 @@ int64_t handles_check_timeouts(void)
     handles_poll_exits(); /* One that has finished has not timed out. */
     for (size_t i = 0; i < count && !processes_are_frozen(); i++) {
         struct handle *handle = handles[i];
-        if (!handle->child.pid || handle->has_timed_out)
-            continue;
-        if ((handle->has_timed_out = handle->deadline <= now_ms()))
-            child_kill(&handle->child, NULL);
-        else
-            next = MIN(next, handle->deadline);
+        if (handle->deadline <= now_ms()) {
+            handle->deadline = NEVER;
+            handle->has_timed_out = handle->child.pid;
+            if (is_running(handle))
+                child_kill(&handle->child, NULL);
+        }
+        next = MIN(next, handle->deadline);
     }
     return next;
 }

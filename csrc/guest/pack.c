@@ -168,7 +168,8 @@ static void forget_plan(void)
 /* Reads the file's next extent, so that holes stay holes. */
 static ssize_t read_extent(const struct step *step, char *data, size_t room, int64_t *offset)
 {
-    int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC | (geteuid() ? 0 : O_NOATIME);
+    /* The program `files` has no scratch space, and may not own the file. */
+    int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC | (machine.scratch < 0 ? 0 : O_NOATIME);
     scoped_fd int fd = openat(machine.scratch, step->source, flags);
     if (fd < 0)
         return -1;

@@ -3,7 +3,9 @@
  * Both ends count the bytes, so a request can be repeated after its connection was cut. Nothing is
  * read or written until the host asks, so a stream that it leaves alone only blocks its writer. */
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/ioctl.h>
+#include <termios.h>
 
 #include "agent.h"
 
@@ -18,6 +20,11 @@ static void forget(int *fd)
     close_and_clear(fd);
 }
 
+static bool has_hung_up(int fd)
+{
+    return poll(&(struct pollfd){.fd = fd}, 1, 0) > 0;
+}
+
 /* Writes what it can of the bytes, which belong at `offset`. The host skips those that it gave up.
  */
 void input_write(struct input *input, uint64_t offset, const char *bytes, size_t length)
@@ -26,7 +33,8 @@ void input_write(struct input *input, uint64_t offset, const char *bytes, size_t
     while (input->fd >= 0 && input->offset - offset < length) {
         size_t done = input->offset - offset;
         ssize_t written = write(input->fd, bytes + done, length - done);
-        if (written < 0 && errno == EAGAIN)
+        /* A terminal that no one reads any more is only ever full. */
+        if (written < 0 && errno == EAGAIN && !has_hung_up(input->fd))
             return;
         if (written <= 0)
             forget(&input->fd);
@@ -37,8 +45,13 @@ void input_write(struct input *input, uint64_t offset, const char *bytes, size_t
 
 void input_close(struct input *input)
 {
-    if (input->fd >= 0)
-        shutdown(input->fd, SHUT_WR); /* A socket stays open for its output. */
+    if (input->fd < 0)
+        return;
+    /* A terminal or a socket stays open for its output. */
+    struct termios terminal;
+    if (!tcgetattr(input->fd, &terminal))
+        write_all(input->fd, &terminal.c_cc[VEOF], 1);
+    shutdown(input->fd, SHUT_WR);
     forget(&input->fd);
 }
 
@@ -56,6 +69,7 @@ static void read_chunk(struct output *output)
     ssize_t got = read(output->fd, output->is_enlarged ? output->chunk : bytes, room);
     if (got < 0 && errno == EAGAIN)
         return;
+    output->was_reset = got < 0 && errno == ECONNRESET;
     if (got > 0 && !output->is_enlarged) {
         bool enlarges = got == PIPE_CAPACITY && enlarged_count < MAX_ENLARGED;
         if ((output->chunk = malloc(enlarges ? WIRE_STREAM_CHUNK : (size_t)got)))
@@ -94,6 +108,11 @@ void output_end_here(struct output *output)
     int unread;
     if (output->end == UINT64_MAX && !ioctl(output->fd, FIONREAD, &unread))
         output->end = output->offset + output->length + (uint64_t)unread;
+}
+
+bool output_has_writer(const struct output *output)
+{
+    return output->offset + output->length < output->end && !has_hung_up(output->fd);
 }
 
 void output_close(struct output *output, bool discards_rest)

@@ -21,8 +21,7 @@ static _Noreturn void exec_inside(char **command, const char *directory)
     static char *environment[MAX_ENVIRONMENT];
     profile_environment(environment);
     environ = environment;
-    if (!prctl(PR_SET_PDEATHSIG, SIGKILL) && !container_enter(directory)) {
-        close_from(3);
+    if (!prctl(PR_SET_PDEATHSIG, SIGKILL) && !container_enter(directory, NULL, 0)) {
         if (*profile_user()) {
             *--command = (char *)profile_user(); /* over our own name */
             as_user_main(command);

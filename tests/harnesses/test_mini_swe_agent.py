@@ -61,6 +61,14 @@ def test_unsubmitted_work_is_graded_as_it_stands(make_environment, task_file):
     assert (agent.run("")["exit_status"], environment.grade()["reward"]) == ("LimitsExceeded", 1)
 
 
+def test_the_tasks_time_limit_ends_the_agent(make_environment, task_file):
+    environment = make_environment(task=task_file, episode_timeout=BRIEFLY)
+    result = agent_for(environment, "sleep 999", "sleep 1", f"printf the >word; {WRITE_PATCH}").run(
+        ""
+    )
+    assert (result["exit_status"], result["reward"]) == ("TimeExceeded", 0)
+
+
 def test_commands_behave_as_in_its_docker_environment(make_environment, monkeypatch):
     monkeypatch.setenv("FORWARDED", "2")
     settings = get_config_from_spec("swebench.yaml")["environment"]

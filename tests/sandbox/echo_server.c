@@ -1,4 +1,5 @@
-/* echo-server ADDRESS PORT: sends back what each client sends, and "bye" once that has ended. */
+/* echo-server ADDRESS PORT: sends back what each client sends, and "bye" once that has ended.
+ * It resets a client that sends only "!". */
 #include <netdb.h>
 #include <signal.h>
 #include <stdio.h>
@@ -8,7 +9,10 @@ static int echo(int client)
 {
     static char bytes[65536];
     for (ssize_t got; (got = read(client, bytes, sizeof bytes)) > 0;)
-        if (write(client, bytes, (size_t)got) != got)
+        if (got == 1 && *bytes == '!')
+            return setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
+                              sizeof(struct linger));
+        else if (write(client, bytes, (size_t)got) != got)
             return 1;
     return write(client, "bye", 3) != 3;
 }

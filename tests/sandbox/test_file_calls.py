@@ -72,6 +72,17 @@ def test_a_failure_has_the_guests_errno_and_loses_nothing(box, call, code):
 
 
 @on_namespace
+def test_a_path_that_names_no_file_of_its_own_is_refused(box):
+    box.mkdir("kept")
+    for path in ("", ".", "kept/..", "kept/./"):
+        with pytest.raises(agentenv.ArgumentError, match="must end in a name"):
+            box.remove(path, recursive=True)
+    with pytest.raises(agentenv.ArgumentError, match="add a name"):
+        box.upload(__file__, "new/")
+    assert [entry.name for entry in box.listdir()] == ["kept"]
+
+
+@on_namespace
 def test_a_user_is_held_to_its_permissions(box, many_ids, tmp_path):
     box.run("mkdir -p /tmp/top; echo secret >/tmp/top/secret; chmod 600 /tmp/top/secret")
     user = {"user": "nobody"}

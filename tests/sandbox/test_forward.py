@@ -80,6 +80,10 @@ def test_a_closed_port_resets_its_client_and_the_forward_follows_a_reset(box, se
         box.reset()
         serve("::1" if socket.has_ipv6 and Path("/proc/net/if_inet6").exists() else "127.0.0.1")
         assert exchange(port, b"x") == b"xxbye"
+        with socket.create_connection(("127.0.0.1", port), AMPLE) as client:
+            client.sendall(b"!")
+            with pytest.raises(ConnectionResetError):
+                client.recv(1)
 
 
 @on_namespace

@@ -51,6 +51,7 @@ def test_a_user_has_only_its_own_powers(box, many_ids):
         (["echo", "x" * 200_000], {}, OSError, "too long"),
         ("true", {"cwd": "nope"}, FileNotFoundError, "/app/nope"),
         ("true", {"user": "ghost"}, ValueError, "ghost: the image has no such account"),
+        ("true", {"user": 1 << 32}, ValueError, "no such account"),
         ("true", {"user": 1.5}, TypeError, "user must be a str"),
         ("true", {"env": {"A=": "1"}}, ValueError, "variable's name"),
         ("true", {"env": {"A": 1}}, TypeError, "must be a str"),
@@ -215,3 +216,36 @@ def test_a_request_leads_nowhere_that_the_policy_cannot_go(box):
     powers = "grep -E '^(Cap|Secc|SigBlk|Uid|Gid|Groups)' /proc/self/status"
     assert box.exec(powers).stdout.decode() == box.run(powers).output
     assert box.exec(["ls", "/proc/self/fd"]).stdout.split() == [b"0", b"1", b"2", b"3"]
+
+
+@on_namespace
+def test_a_child_that_holds_the_output_is_ended_too(box):
+    with box.spawn("sleep 999 &", timeout=BRIEFLY) as process:
+        assert process.stdout.read() == b""
+    with box.spawn("sleep 999 &") as process:
+        assert process.wait() == 0
+    eventually(lambda: not box.run(SLEEPERS).output)
+    with box.spawn("exec &>/dev/null; sleep 999 &") as process:
+        process.wait()
+    assert eventually(lambda: box.run(SLEEPERS).output)
+
+
+@on_namespace
+def test_a_terminal_ends_from_either_side(box):
+    with box.spawn(["cat"], pty=(24, 80)) as process:
+        process.stdin.close()
+        assert process.wait(AMPLE) == 0
+    with box.spawn(["true"], pty=(24, 80)) as process, pytest.raises(BrokenPipeError):
+        process.stdin.write(b"unread\n" * 100_000)
+    box.spawn(["sleep", "999"], pty=(24, 80))
+    eventually(lambda: not box.run(SLEEPERS).output)
+
+
+@on_namespace
+def test_calls_on_the_shells_channel_take_turns(box):
+    def work(number):
+        box.write(name := f"file{number}", str(number))
+        return box.read(name), box.run(f"cat {name}").output
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(work, range(200))) == [(b"%d" % n, str(n)) for n in range(200)]

@@ -1,12 +1,14 @@
 """An episode's sandbox has exactly its policy's powers."""
 
 import errno
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 import agentenv
-from tests.support import AMPLE, eventually, kill_machine
+from tests.support import AMPLE, eventually, kill_machine, with_longer_limits
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 
@@ -118,9 +120,63 @@ def test_a_call_wakes_an_env_that_its_pool_has_paused(defaults, closing):
     pool = closing(agentenv.Pool("Terminal-v0", 1, pause_after=0.05, **defaults))
     env = pool.acquire()
     env.reset()
-    box = env.unwrapped.sandbox
+    box = env.sandbox
+    with box.spawn("exit 4") as process:
+        process.stdout.read()
+        box.exec(f"while kill -0 {process.pid}; do :; done")
+        eventually(lambda: pool._lender.depths()["paused"])
+        assert process.poll() == 4
     eventually(lambda: pool._lender.depths()["paused"])
     assert box.exec("sleep 0.3; echo awake").stdout == b"awake\n"
     env.close()
+    with pytest.raises(agentenv.UsageError, match="released"):
+        env.sandbox.exec("true")
     with pytest.raises(agentenv.UsageError, match="episode is gone"):
         box.exec("true")
+
+
+@pytest.mark.heavy_when_emulated
+def test_a_symlink_in_place_of_its_directory_leads_to_no_descriptor_of_the_agents(make_env):
+    """Those include the scratch space, under `read_only`, and the verifier's private folder."""
+    verify = ">/tmp/grading; until [[ -e /tmp/go ]]; do sleep 0.05; done"
+    task = agentenv.Task("", verify=verify, tests={"hidden": ""}, verify_timeout=2 * AMPLE)
+    env = make_env(tasks=[task], warm_spares=False, max_episode_steps=None)
+    env.reset()
+    box = env.unwrapped.sandbox
+
+    def with_each_link(look):
+        for fd in range(3, 30):
+            box.exec(f"rm -rf /app; ln -s /proc/self/fd/{fd} /app", cwd="/")
+            yield look()
+
+    def look_from_a_new_shell():
+        env.step("exit")
+        return env.step("test . -ef /; echo $?")[0]
+
+    assert set(with_each_link(look_from_a_new_shell)) == {"0\n"}
+    with ThreadPoolExecutor() as threads:
+        step = threads.submit(env.step, "submit")
+        try:
+            eventually(lambda: box.listdir("/tmp"))
+            assert set(with_each_link(lambda: box.exec("test . -ef /").exit_code)) == {0}
+        finally:
+            box.write("/tmp/go", "")
+        assert step.result()[1] == 1
+
+
+@on_namespace
+def test_it_can_do_nothing_between_the_time_limit_and_grading(make_env):
+    def attempt(seconds):
+        env = make_env(tasks=[agentenv.Task("", verify="test -e late")], episode_timeout=seconds)
+        env.reset()
+        box = env.unwrapped.sandbox
+        with suppress(agentenv.UsageError):
+            return env, box, box.spawn(["bash"]), box.exec("sleep 999; >late")
+
+    env, box, shell, cut_short = with_longer_limits(attempt)
+    with shell:
+        time.sleep(0.01)  # The two clocks count whole milliseconds.
+        for call in (lambda: box.write("late", ""), lambda: shell.stdin.write(">late\n")):
+            with pytest.raises(agentenv.UsageError, match="time is up"):
+                call()
+    assert (cut_short.timed_out, env.step("true")[1], box.listdir()) == (True, 0, [])
