@@ -52,7 +52,7 @@ test-firecracker: .venv/dev
 
 test-all: .venv/dev
 	$(AT_ONCE) 2 .venv/harnesses .venv/trainers test-installs test-portability images
-	@# Three, since the slow tests often wait.
+	@# Three, since the slow tests often wait. The longest come first.
 	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user \
 		test-harnesses test-old-kernel
 

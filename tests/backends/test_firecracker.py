@@ -185,6 +185,7 @@ def test_a_guest_kernel_that_lacks_a_module_says_which(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_a_snapshot_from_another_host_kernel_warns_and_opens(tmp_path, monkeypatch):
     with agentenv.Sandbox(backend="firecracker") as box, monkeypatch.context() as elsewhere:
         box.run("kept=yes")
@@ -220,7 +221,7 @@ def test_under_the_jailer_a_machine_does_all_that_it_otherwise_does(site, closin
     assert child.run("echo $kept; cat file").output == "yes\nbefore\n"
     request = f"printf 'GET {site.url}/page HTTP/1.0\\r\\n\\r\\n' | tcp ${{http_proxy##*:}}"
     assert child.run(request).output.endswith("from the host")
-    assert child.frame().tolist() == [0] * 4
+    assert (child.frame().tolist(), child.exec("cat file").stdout) == ([0] * 4, b"before\n")
 
 
 @pytest.mark.slow

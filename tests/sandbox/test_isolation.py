@@ -94,7 +94,7 @@ def test_nothing_of_an_episode_reaches_a_sibling_or_the_next(make_envs):
         pytest.param("tail /dev/zero", marks=pytest.mark.slow),
         pytest.param("cat /dev/zero >big; cat /dev/zero >/dev/shm/big", marks=pytest.mark.slow),
         "kill -9 -1",
-        pytest.param("rm -rf /*; exit", marks=pytest.mark.slow_when_emulated),
+        pytest.param("rm -rf /*; exit", marks=pytest.mark.heavy_when_emulated),
         "reboot -f; echo b >/proc/sysrq-trigger; kill -9 1",
     ],
 )

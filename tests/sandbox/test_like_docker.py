@@ -103,6 +103,7 @@ def test_the_shell_reports_a_crash_and_nothing_else(box):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy_when_emulated
 def test_the_shell_reports_running_out_of_memory(box):
     assert box.run("tail /dev/zero", AMPLE) == agentenv.Result("Killed\n", 137, False, False, 0)
 

@@ -91,7 +91,7 @@ def test_penalties_lower_the_reward_but_not_the_success(play):
     "origin",
     [
         "image",
-        "snapshot",
+        pytest.param("snapshot", marks=pytest.mark.heavy_when_emulated),
         "fork",
         pytest.param("fork sharing files", marks=pytest.mark.heavy_when_emulated),
     ],
