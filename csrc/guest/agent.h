@@ -93,7 +93,6 @@ int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
 int move_to_spare_fd(int fd); /* It may be a failed call's -1. Returns the new number. */
 void close_all_but(const int *kept, size_t count); /* and the standard three */
-int enter_directory(const char *path);
 int make_parents(char *path);
 int remove_tree(const char *path);
 
@@ -134,6 +133,7 @@ bool profile_is_like(const char *profile, size_t length); /* in all but the dire
 const char *profile_directory(void);
 const char *profile_user(void); /* empty for root */
 void profile_environment(char *environment[MAX_ENVIRONMENT]);
+int profile_enter(const char *directory); /* or else the root */
 int profile_bequeath(void);
 int profile_inherit(void);
 const char *environment_get(char **environment, const char *name); /* empty if it is unset */
@@ -299,7 +299,8 @@ struct enter_report { /* The pid alone comes first. The rest follows only after 
 };
 _Noreturn void enter_exec(const struct program *program);
 
-/* handles.c. A call returns CALL_PENDING to be made again when its handle has news. */
+/* handle_open.c, handles.c. A call returns CALL_PENDING to be made again when its handle has news.
+ */
 enum { CALL_PENDING = 1 };
 int handle_spawn(struct call *call);
 int handle_connect(struct call *call);

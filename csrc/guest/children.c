@@ -15,7 +15,7 @@ static volatile bool has_failed_to_exec; /* A child of vfork shares our memory. 
 
 static int enter_outside(const char *directory)
 {
-    if (setsid() < 0 || enter_directory(directory))
+    if (setsid() < 0 || profile_enter(directory))
         return fail("enter %s", directory);
     write_file("/proc/self/oom_score_adj", "0");
     processes_reset_signals();

@@ -165,7 +165,7 @@ int container_enter(const char *directory, const int *kept, size_t kept_count)
     if (setns(CONTAINER_MOUNTS_FD, CLONE_NEWNS))
         return fail("enter the policy's mounts");
     close_all_but(kept, kept_count);
-    if (enter_directory(directory))
+    if (profile_enter(directory))
         return -1;
     if (shrink_bounding_set())
         return fail("drop capabilities");

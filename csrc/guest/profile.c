@@ -4,7 +4,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/fsuid.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 
 #include "agent.h"
@@ -112,6 +114,35 @@ int profile_set(struct call *call)
     mkdir(text, 0755);
     struct account account;
     return *profile_user() ? account_find(profile_user(), &account) : 0;
+}
+
+static int open_directory(const char *path, uint64_t resolve)
+{
+    return open_resolving(path, O_PATH | O_DIRECTORY | O_CLOEXEC, 0, resolve);
+}
+
+static int open_directory_as_user(const char *path)
+{
+    struct account account;
+    if (account_find(profile_user(), &account))
+        return -1;
+    setfsgid(account.gid);
+    setfsuid(account.uid);
+    int fd = open_directory(path, NO_MAGIC_LINKS);
+    setfsuid(0);
+    setfsgid(0);
+    prctl(PR_SET_DUMPABLE, 1); /* Those clear it, in memory that may be the agent's too. */
+    return fd;
+}
+
+/* The policy may have left a symlink in its place. That must lead neither to a descriptor of ours,
+ * nor where only root can go. */
+int profile_enter(const char *directory)
+{
+    scoped_fd int fd = open_directory(directory, *profile_user() ? NO_SYMLINKS : NO_MAGIC_LINKS);
+    if (fd < 0 && errno == ELOOP && *profile_user())
+        fd = open_directory_as_user(directory);
+    return fchdir(fd) && chdir("/") ? fail("enter %s", directory) : 0;
 }
 
 /* Leaves the profile open for `untrusted`, which is another process. */

@@ -99,13 +99,6 @@ void close_all_but(const int *kept, size_t count)
     }
 }
 
-/* Or else the root. The policy may have left a symlink to one of our descriptors in its place. */
-int enter_directory(const char *path)
-{
-    scoped_fd int fd = open_resolving(path, O_PATH | O_DIRECTORY | O_CLOEXEC, 0, NO_MAGIC_LINKS);
-    return fchdir(fd) && chdir("/") ? fail("enter %s", path) : 0;
-}
-
 int make_parents(char *path)
 {
     for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {

@@ -128,7 +128,8 @@ def test_an_image_cache_of_version_2(own_cache, monkeypatch):
     assert_is_sound(own_cache)
 
 
-def test_the_protocol_that_a_saved_guest_agent_speaks():
-    numbers = dict(line.split() for line in (V1 / "wire.txt").read_text().splitlines())
+@pytest.mark.parametrize("samples", [V1, V2], ids=["v1", "v2"])
+def test_the_protocol_that_a_saved_guest_agent_speaks(samples):
+    numbers = dict(line.split() for line in (samples / "wire.txt").read_text().splitlines())
     sizes = {name: ffi.sizeof(f"struct {name}") for name in numbers if name.islower()}
     assert {name: str(sizes.get(name) or getattr(lib, name)) for name in numbers} == numbers

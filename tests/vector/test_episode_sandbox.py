@@ -165,6 +165,24 @@ def test_a_symlink_in_place_of_its_directory_leads_to_no_descriptor_of_the_agent
 
 
 @on_namespace
+@pytest.mark.parametrize(("target", "start"), [("/root/open", "/"), ("/usr", "/usr")])
+def test_such_a_symlink_is_followed_as_the_policys_user(make_env, many_ids, target, start):
+    user, start = ("nobody", start) if many_ids else (None, target)
+    setup = "mkdir /root/open; chown nobody /tmp/work"
+    verify = f'test "$(untrusted /bin/pwd -P)" = {start}'
+    task = agentenv.Task("", user=user, workdir="/tmp/work", setup=setup, verify=verify)
+    env = make_env(tasks=[task], warm_spares=False)
+    env.reset()
+    env.step(f"rmdir /tmp/work; ln -s {target} /tmp/work; exit")
+    assert (
+        env.step("pwd -P")[0]
+        == env.unwrapped.sandbox.exec("pwd -P").stdout.decode()
+        == f"{start}\n"
+    )
+    assert env.step("submit")[1] == 1
+
+
+@on_namespace
 def test_it_can_do_nothing_between_the_time_limit_and_grading(make_env):
     def attempt(seconds):
         env = make_env(tasks=[agentenv.Task("", verify="test -e late")], episode_timeout=seconds)
