@@ -209,7 +209,7 @@ def test_streams_are_served_while_a_long_step_waits_for_the_trainer(make_envs):
     envs.reset()
     envs.send([f"head -c 900000 /dev/zero | tr '\\0' x; >done # {'x' * 500_000}"])
     assert envs.sandbox(0).exec("echo sending").stdout == b"sending\n"
-    while envs.recv(timeout=0)[0] and not envs.sandbox(0).listdir():
+    while not envs.sandbox(0).listdir() and not envs.recv(timeout=0)[0]:
         continue
     assert envs.sandbox(0).exec("echo receiving").stdout == b"receiving\n"
 
