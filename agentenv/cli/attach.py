@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from agentenv import aio
 from agentenv.aio.base import BaseSandbox
-from agentenv.integrations.statuses import shell_status
+from agentenv.integrations.docker_exec import shell_status
 
 _SHELL = 'exec "${BASH:-/bin/sh}" -i'
 _LAST_OUTPUT_SECONDS = 0.5  # A background job can keep the terminal open.

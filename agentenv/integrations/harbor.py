@@ -13,7 +13,7 @@ from agentenv import aio
 from agentenv.aio.sandbox import on_machine
 from agentenv.backends.base import Machine
 from agentenv.errors import ArgumentError, GuestFileError, UsageError
-from agentenv.integrations.statuses import shell_status
+from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.network.rules import Rules
 from agentenv.tasks import fields, scripts
 from agentenv.tasks.harbor import ENTRYPOINT, check_environment, image_of
@@ -116,7 +116,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         account = self._resolve_user(user)
         try:
             done = await self._started.exec(
-                f"exec 2>&1; {command}",
+                with_merged_streams(command),
                 cwd=cwd or self.task_env_config.workdir or self._settings.workdir or "/",
                 env=fields.variables("env", self._merge_env(env) or {}),
                 user=self._settings.user if account is None else account,
@@ -126,7 +126,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
             return ExecResult(stdout=f"{error}\n", stderr=None, return_code=1)
         if done.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
-        output = (done.stdout + done.stderr).decode(errors="replace")
+        output = merged_output(done)
         return ExecResult(stdout=output, stderr=None, return_code=shell_status(done.exit_code))
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:

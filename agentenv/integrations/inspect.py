@@ -20,7 +20,7 @@ from agentenv import aio
 from agentenv.aio.base import BaseSandbox
 from agentenv.engine.local import allow_envs
 from agentenv.errors import ArgumentError, GuestFileError, MachineError, UsageError
-from agentenv.integrations.statuses import shell_status
+from agentenv.integrations.docker_exec import shell_status
 
 
 class Options(BaseModel, frozen=True, extra="forbid"):  # type: ignore[call-arg, misc]

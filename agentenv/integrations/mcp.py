@@ -11,8 +11,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 from agentenv import __version__, aio
 from agentenv.aio.base import BaseSandbox
 from agentenv.errors import AgentEnvError, ArgumentError, UsageError
+from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.integrations.grading import result_of, submission
-from agentenv.integrations.statuses import shell_status
 
 MAX_TEXT_BYTES = 16 << 20
 
@@ -39,11 +39,11 @@ class Tools:
         """
         seconds = timeout or self._timeout
         done = await self._box.exec(
-            f"exec 2>&1; {command}",
+            with_merged_streams(command),
             timeout=seconds,
             max_output_bytes=min(max_output_bytes, MAX_TEXT_BYTES),
         )
-        output = (done.stdout + done.stderr).decode(errors="replace")
+        output = merged_output(done)
         if done.timed_out:
             return f"{output}\n[killed after {seconds:g} s]"
         return f"{output}\n[exit code {shell_status(done.exit_code)}]" if done.exit_code else output

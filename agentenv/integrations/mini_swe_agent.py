@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from agentenv.envs.registration import make
 from agentenv.errors import ArgumentError, GuestFileError, UsageError
+from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.integrations.grading import episode_options, result_of, submission
-from agentenv.integrations.statuses import shell_status
 from agentenv.sandbox.base import BaseSandbox
 from agentenv.sandbox.commands import OutOfTimeError
 from agentenv.sandbox.sandbox import Sandbox
@@ -81,14 +81,14 @@ class Environment:
             command = f"exec {shlex.join([*config.interpreter, command])}"
         try:
             done = self._box.exec(
-                f"exec 2>&1; {command}",
+                with_merged_streams(command),
                 cwd=cwd or config.cwd or None,
                 env=forwarded | config.env,
                 timeout=seconds,
             )
         except (GuestFileError, ArgumentError) as error:
             return "", -1, f"The command could not start: {error}"
-        output = (done.stdout + done.stderr).decode(errors="replace")
+        output = merged_output(done)
         if done.timed_out:
             return output, -1, f"The command timed out after {seconds:g} s"
         return output, shell_status(done.exit_code), ""

@@ -7,6 +7,8 @@ import sys
 import termios
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support import AMPLE, program, read_until, write_files
 
 
@@ -42,7 +44,11 @@ def shell(*flags):
 
 
 def test_an_editor_ctrl_c_and_resizing_work(tmp_path):
-    with open(program("busybox"), "rb") as busybox:
+    path = program("busybox")
+    is_static = subprocess.run(["ldd", path], capture_output=True, check=False).returncode
+    if not (is_static and b"vi" in subprocess.check_output([path, "--list"]).split()):
+        pytest.skip("needs a static busybox with vi")
+    with open(path, "rb") as busybox:
         files = {
             "Dockerfile": "FROM agentenv/minimal\nCOPY --chmod=755 vi /bin/",
             "vi": busybox.read(),

@@ -20,8 +20,8 @@ def server_program(tmp_path_factory):
     """The default image has no server."""
     path = tmp_path_factory.mktemp("server") / "echo-server"
     source = Path(__file__).with_name("echo_server.c")
-    flags = ["-Wall", "-Wextra", "-Werror"]
-    subprocess.run(["cc", *flags, source, "-o", path], check=True, env={"PATH": os.defpath})
+    flags = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("AGENTENV_WERROR") else [])]
+    subprocess.run(["cc", *flags, source, "-o", path], check=True)
     return path
 
 
