@@ -75,8 +75,8 @@ def _lock_scope(folder: Path) -> str:
     return _host_tag() if mount_of(folder).may_be_shared else ""
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """Readers see the old content or the new."""
+def write_whole(path: Path, content: str | bytes, *, is_durable: bool = False) -> None:
+    """Readers see the old content or the new: even after a power cut, if it `is_durable`."""
     # One for the whole folder, so that the next writer takes over what a killed one left.
     draft = path.with_name(f".agentenv-{os.geteuid()}{_lock_scope(path.parent)}.draft")
     while True:
@@ -86,6 +86,8 @@ def write_whole(path: Path, content: str | bytes) -> None:
                 continue  # Another writer has renamed it meanwhile.
             try:
                 path_of(file).write_bytes(content.encode() if isinstance(content, str) else content)
+                if is_durable:
+                    os.fsync(file.fileno())
                 draft.replace(path)
             except BaseException:
                 draft.unlink(missing_ok=True)

@@ -35,9 +35,18 @@ class Cluster(Protocol):
     def usages(self) -> list[Usage]: ...
 
 
+class Server(Protocol):
+    """An E2B server, as a monitor sees it."""
+
+    responses: dict[int, int]  # by HTTP status
+
+    def sandbox_counts(self) -> dict[str, int]: ...
+
+
 observer: Observer | None = None
 pools: weakref.WeakSet[Lender] = weakref.WeakSet()
 clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
+servers: weakref.WeakSet[Server] = weakref.WeakSet()
 
 # Callers learn of all these events in other ways, so they are never printed unasked.
 logger = logging.getLogger("agentenv.events")

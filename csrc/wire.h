@@ -75,6 +75,7 @@ enum wire_op {
     WIRE_RESIZE = 36,   /* wire_size */
     WIRE_RELEASE = 37,  /* Forgets the handle. Its output is dropped, and a terminal hangs up. */
     WIRE_END = 38,      /* Likewise, but first kills a running process and all that it started. */
+    WIRE_INHERIT = 39, /* Replies with a wire_exchange's offsets, for a clone's host to go on at. */
 };
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };
@@ -153,6 +154,7 @@ enum wire_spawn_flag {
     WIRE_SPAWN_IN_SHELL = 1,     /* Its one word is a command for the shell. */
     WIRE_SPAWN_NO_INPUT = 2,     /* Its stdin is /dev/null. */
     WIRE_SPAWN_ENDS_AT_EXIT = 4, /* So does its output, even if a background job holds it open. */
+    WIRE_SPAWN_INHERITABLE = 8,  /* A clone keeps the handle. */
 };
 
 /* Followed by NUL-ended strings: the directory, the user, each NAME=VALUE, and each word. */
@@ -193,6 +195,7 @@ enum wire_record_kind {
     WIRE_RECORD_HARDLINK = 4, /* data is the existing path */
     WIRE_RECORD_FINISH = 5,   /* sets owner, mode and time; number is the mtime in ns */
     WIRE_RECORD_PLACE = 6,    /* Like CREATE, but makes parents, and keeps a link to a directory. */
+    WIRE_RECORD_ATTRIBUTE = 7, /* data is an extended attribute's name, a NUL and its value */
 };
 
 /* One change to a file tree, followed by its path and its data. */

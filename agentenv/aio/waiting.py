@@ -5,7 +5,7 @@ import asyncio
 import functools
 import os
 import select
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
@@ -55,6 +55,18 @@ async def until_done(future: Future[Any]) -> None:
     future.on_done = tell
     if not future.done:
         await done.wait()
+
+
+async def first_of(*jobs: Coroutine[Any, Any, _Result]) -> _Result:
+    """The outcome of the one that ends first. It returns once the others have been cancelled."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
 
 
 async def until_ready(fd: int, *, to_write: bool = False) -> bool:

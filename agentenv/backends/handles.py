@@ -27,10 +27,11 @@ Sink = Callable[[memoryview], object]  # What it gets is valid only during the c
 CHUNK: int = lib.WIRE_STREAM_CHUNK
 STATUS_TIMED_OUT = 124
 FILES_PROGRAM = "/dev/agentenv/internal/files"
+ENVD_PROGRAM = "/dev/agentenv/internal/envd"
 
 _SPAWN, _SIZE = struct.Struct("=3I2H"), struct.Struct("=2H")
 _CONNECT, _SIGNAL = struct.Struct("=2H"), struct.Struct("=2I")
-_EXCHANGE = struct.Struct("=2I3Q")
+_EXCHANGE, _OFFSETS = struct.Struct("=2I3Q"), struct.Struct("=3Q")
 
 _CALL_TIMEOUT = 60
 _HEARTBEAT_SECONDS = 30  # A guest with no news says so this often.
@@ -64,10 +65,12 @@ class Command(NamedTuple):
     terminal: tuple[int, int] | None = None
     has_input: bool = True
     ends_at_exit: bool = False  # Its output does, even if a background job holds that open.
+    is_inheritable: bool = False  # The host of a clone must then `inherit` it.
 
     def encode(self) -> bytes:
         flags = 0 if self.has_input else lib.WIRE_SPAWN_NO_INPUT
         flags |= lib.WIRE_SPAWN_ENDS_AT_EXIT if self.ends_at_exit else 0
+        flags |= lib.WIRE_SPAWN_INHERITABLE if self.is_inheritable else 0
         flags |= lib.WIRE_SPAWN_IN_SHELL if isinstance(self.words, str) else 0
         words = [self.words] if isinstance(self.words, str) else self.words
         strings = [self.directory, self.user, *map("=".join, self.variables.items()), *words]
@@ -106,18 +109,18 @@ class Handle:
     It holds no connection between calls. One that is dropped is released.
     """
 
-    def __init__(self, streams: Streams, wait: Wait) -> None:
+    def __init__(self, streams: Streams, wait: Wait, inherited_id: int = 0) -> None:
         self.pid = 0
         self.exit: Exit | None = None
         self.is_closed = False
         self._streams, self._wait = streams, wait
         # A clone's guest has those of its parent, which may be of another process.
-        self._id = _random.getrandbits(63) | 1 << 63
+        self.id = inherited_id or _random.getrandbits(63) | 1 << 63
         self._offsets = [0] * len(Stream)
         self._ended: set[Stream] = set()
         self._signals = itertools.count(1)
         self._deadline, self._overdue_exchanges = math.inf, 0
-        self._finalizer = weakref.finalize(self, _release_later, streams, self._id)
+        self._finalizer = weakref.finalize(self, _release_later, streams, self.id)
         self._finalizer.atexit = False
 
     @property
@@ -133,7 +136,7 @@ class Handle:
         patience: float = math.inf,
     ) -> tuple[Reply, int]:
         room = room or memoryview(bytearray(ERROR_BYTES))
-        call = Call(op, self._id, payload, room, timeout)
+        call = Call(op, self.id, payload, room, timeout)
         reply, length = await self._streams.call(call, self._wait, patience)
         if reply.failed and self.is_closed:
             raise UsageError("The process is closed")
@@ -157,6 +160,13 @@ class Handle:
         self.pid = (await self._open(lib.WIRE_SPAWN, command.encode())).status
         if command.timeout:
             self._deadline = self._streams.clock() + command.timeout + channel.GRACE_SECONDS
+
+    async def inherit(self, pid: int) -> None:
+        """Go on with a handle of the machine that this one is a clone of. The output that was
+        read last may come again. Raises `GuestFileError` if it had been closed."""
+        room = memoryview(bytearray(ERROR_BYTES))
+        await self._call(lib.WIRE_INHERIT, b"", room)
+        self.pid, self._offsets = pid, [offset % (1 << 62) for offset in _OFFSETS.unpack_from(room)]
 
     async def connect(self, port: int, *, is_ipv6: bool) -> None:
         await self._open(lib.WIRE_CONNECT, _CONNECT.pack(port, is_ipv6))
@@ -260,8 +270,7 @@ class Handle:
         """Serve all streams at once until it has exited, so that none can block another."""
         pieces = None if inputs is None else filter(None, inputs)
         data, room = memoryview(b""), memoryview(bytearray(_FIRST_ROOM))
-        while not (self.exit and self._ended.issuperset(_ENDED)):
-            wanted = _EXIT | sum(1 << stream for stream in _ENDED if stream not in self._ended)
+        while wanted := self._unfinished():
             if pieces is None:
                 reply, length = await self._exchange(wanted, room)
             else:
@@ -274,7 +283,20 @@ class Handle:
             (stderr if reply.flags & lib.WIRE_IS_STDERR else stdout)(room[:length])
             if length == _FIRST_ROOM == len(room):
                 room = memoryview(bytearray(CHUNK))
+        assert self.exit
         return self.exit
+
+    async def next_output(self, room: memoryview) -> tuple[Stream, int] | None:
+        """Wait for output on either stream. Nothing, once both have ended and it has exited."""
+        while wanted := self._unfinished():
+            reply, length = await self._exchange(wanted, room)
+            if length:
+                return Stream.STDERR if reply.flags & lib.WIRE_IS_STDERR else Stream.STDOUT, length
+        return None
+
+    def _unfinished(self) -> int:
+        outputs = sum(1 << stream for stream in _ENDED if stream not in self._ended)
+        return outputs | _EXIT if outputs or not self.exit else 0
 
     async def signal(self, number: int) -> None:
         await self._call(lib.WIRE_SIGNAL, _SIGNAL.pack(number, next(self._signals)))
@@ -294,7 +316,7 @@ class Handle:
         except MachineError:
             return  # A broken machine takes it along.
         except BaseException as error:
-            _release_later(self._streams, self._id, lib.WIRE_END)
+            _release_later(self._streams, self.id, lib.WIRE_END)
             if not isinstance(error, AgentEnvError):
                 raise
 

@@ -6,6 +6,7 @@ an earlier release could take.
 
 import dataclasses
 import functools
+import itertools
 import posixpath
 import re
 from pathlib import PurePosixPath
@@ -71,10 +72,8 @@ def _look_up(tree: FileTree, owner: str) -> tuple[int, int]:
     def number(word: str, table: str) -> int:
         if re.fullmatch("[0-9]{1,9}", word):
             return int(word)
-        node = tree.get(table)
-        text = node.read().decode(errors="replace") if node else ""
-        if match := re.search(f"^{re.escape(word)}:[^:]*:([0-9]{{1,9}}):", text, re.MULTILINE):
-            return int(match[1])
+        if found := _rows(tree, table).get(word):
+            return int(found)
         if word != "root":
             raise ImageError(f"the image's {table} has no {word!r:.80}")
         return 0
@@ -105,6 +104,52 @@ class Folder:
 
 
 @dataclasses.dataclass(frozen=True)
+class Account:
+    """A user with a group and a home, if the image lacks it. It needs no `useradd`."""
+
+    where: str
+    name: str
+    may_sudo: bool = False  # if the image has sudo, now or later
+
+    @property
+    def key(self) -> object:
+        return "account", self.name, self.may_sudo
+
+    def apply(self, tree: FileTree) -> None:
+        name = self.name
+        users, groups = _rows(tree, "/etc/passwd"), _rows(tree, "/etc/group")
+        if name not in users:
+            taken = {*users.values(), *groups.values()}
+            uid = next(str(number) for number in itertools.count(1000) if str(number) not in taken)
+            gid = groups.get(name, uid)
+            _append(tree, "/etc/passwd", f"{name}:x:{uid}:{gid}::/home/{name}:/bin/bash")
+            if name not in groups:
+                _append(tree, "/etc/group", f"{name}:x:{gid}:")
+            if tree.get("/etc/shadow"):
+                _append(tree, "/etc/shadow", f"{name}:*:1::::::")
+            if not tree.get(home := f"/home/{name}"):
+                Folder(self.where, "/home", None).apply(tree)
+                skeleton = tree.get("/etc/skel") or Node.directory()
+                Copy(self.where, [("", skeleton)], home, f"{uid}:{gid}").apply(tree)
+        if self.may_sudo:
+            rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n"
+            tree.put(f"/etc/sudoers.d/{name}", Node.file(rule.encode(), 0o440))
+
+
+def _rows(tree: FileTree, table: str) -> dict[str, str]:
+    """The ids of /etc/passwd or /etc/group, by name. The first row of a name counts."""
+    text = node.read().decode(errors="replace") if (node := tree.get(table)) else ""
+    return dict(reversed(re.findall("^([^:\n]+):[^:\n]*:([0-9]{1,9}):", text, re.MULTILINE)))
+
+
+def _append(tree: FileTree, table: str, row: str) -> None:
+    old = tree.get(table) or Node.file(b"")
+    data = b"".join(line + b"\n" for line in [*old.read().splitlines(), row.encode()])
+    node = dataclasses.replace(old, content=data, size=len(data))
+    tree.put(tree.resolve(table, follow=True)[0], node)
+
+
+@dataclasses.dataclass(frozen=True)
 class Run:
     """A command that runs on a machine."""
 
@@ -121,4 +166,4 @@ class Run:
         return self.words, self.profile, self.script, *flags
 
 
-Step = Copy | Folder | Run
+Step = Copy | Folder | Account | Run

@@ -1,10 +1,13 @@
 """Flags that several commands share."""
 
 import argparse
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from agentenv.config import BACKENDS, seconds
-from agentenv.errors import ArgumentError
+from agentenv.config import BACKENDS, seconds, whole_number
+from agentenv.errors import ArgumentError, host_errors
 from agentenv.network.rules import PHASES
 
 
@@ -79,6 +82,22 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
 def chosen_env_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {**env_options(arguments), "tasks": arguments.tasks, "config": arguments.config}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def add_address_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+
+
+@contextmanager
+def listening(arguments: argparse.Namespace, scheme: str) -> Iterator[tuple[socket.socket, str]]:
+    """Gives the socket and its URL."""
+    host, port = arguments.host, whole_number("--port", arguments.port, 0, 65535)
+    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+    with host_errors(f"listen on {host} port {port}"):
+        listener = socket.create_server((host, port), family=family)
+    with listener:
+        yield listener, f"{scheme}://{name}:{listener.getsockname()[1]}"
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

@@ -1,40 +1,65 @@
-"""Serve an env to OpenEnv's clients, with a machine for each. Needs the extra `openenv`.
+"""Serve an env to OpenEnv's clients, or sandboxes to E2B's. Each API needs the extra of its name.
 
-Beyond loopback, clients must send the token in $AGENTENV_TOKEN.
+OpenEnv's clients beyond loopback, and all of E2B's, must send the token in $AGENTENV_TOKEN. For
+E2B's, one is made if that is not set.
 """
 
 import argparse
 import json
 import os
 import signal
-import socket
 from contextlib import ExitStack
 
 import agentenv
 from agentenv import config
-from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
-from agentenv.errors import host_errors, lacks_extra
+from agentenv.cli import serve_e2b
+from agentenv.cli.flags import (
+    add_address_flags,
+    add_env_flags,
+    add_json_flag,
+    chosen_env_options,
+    listening,
+)
+from agentenv.errors import lacks_extra
 from agentenv.integrations.admission import MAX_MESSAGE_BYTES, guarded, is_loopback
 
 _SHORTEST_TOKEN = 16
+_OPENENV_FLAGS = ("max_clients", "env", "tasks", "policy_file")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
-    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    parser.add_argument(
+        "--api", choices=("openenv", "e2b"), default="openenv", help="default: openenv"
+    )
+    add_address_flags(parser)
     parser.add_argument("--max-clients", type=int, default=64, metavar="N", help="default: 64")
     add_env_flags(parser)
     add_json_flag(parser)
+    serve_e2b.add_arguments(parser)
+
+
+def _refuse_other_apis_flags(arguments: argparse.Namespace) -> None:
+    add_arguments(parser := argparse.ArgumentParser())
+    for name in _OPENENV_FLAGS if arguments.api == "e2b" else serve_e2b.FLAGS:
+        if getattr(arguments, name) != parser.get_default(name):
+            raise agentenv.ArgumentError(f"--api {arguments.api} has no --{name.replace('_', '-')}")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _refuse_other_apis_flags(arguments)
     host, token = arguments.host, os.environ.get("AGENTENV_TOKEN", "")
-    if (token or not is_loopback(host)) and len(token) < _SHORTEST_TOKEN:
+    needs_token = arguments.api == "openenv" and not is_loopback(host)
+    if (token or needs_token) and len(token) < _SHORTEST_TOKEN:
         raise agentenv.ArgumentError(
             f"To serve on {host}, set AGENTENV_TOKEN to a secret of {_SHORTEST_TOKEN} characters "
             "or more"
         )
-    port = config.whole_number("--port", arguments.port, 0, 65535)
+    (serve_e2b.run if arguments.api == "e2b" else _serve_openenv)(arguments, token)
+    return 0
+
+
+def _serve_openenv(arguments: argparse.Namespace, token: str) -> None:
+    config.whole_number("--port", arguments.port, 0, 65535)
     most = config.whole_number("--max-clients", arguments.max_clients, 1, 4096)
     try:
         import uvicorn
@@ -45,13 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        is_v6 = ":" in host
-        with host_errors(f"listen on {host} port {port}"):
-            family = socket.AF_INET6 if is_v6 else socket.AF_INET
-            listener = stack.enter_context(socket.create_server((host, port), family=family))
+        listener, url = stack.enter_context(listening(arguments, "http"))
         options = chosen_env_options(arguments)
         pool = stack.enter_context(agentenv.Pool(arguments.env, 1, max_size=most, **options))
-        url = f"http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}"
         said = json.dumps({"url": url}) if arguments.json else f"Serving {arguments.env} at {url}"
         print(said, flush=True)
         settings = uvicorn.Config(
@@ -61,4 +82,3 @@ def run(arguments: argparse.Namespace) -> int:
             timeout_graceful_shutdown=1,
         )
         uvicorn.Server(settings).run([listener])
-    return 0

@@ -122,10 +122,11 @@ def keep(image: Image) -> None:
     (folder("kept") / image.id.removeprefix("sha256:")).touch()
 
 
-def keep_tags() -> None:
-    """From eviction by processes that use another file of aliases than ours."""
+def keep_tags(file: Path | None = None) -> None:
+    """From eviction by processes that use another file of aliases than this, or than ours."""
+    file = file or aliases_file()
     with suppress(FileExistsError):
-        (folder("kept") / fingerprint(aliases_file())).symlink_to(aliases_file())
+        (folder("kept") / fingerprint(file)).symlink_to(file)
 
 
 def tagged_ids() -> set[str]:

@@ -23,7 +23,7 @@ from agentenv.errors import ArgumentError, GuestFileError, MachineError, UsageEr
 from agentenv.integrations.docker_exec import shell_status
 
 
-class Options(BaseModel, frozen=True, extra="forbid"):  # type: ignore[call-arg, misc]
+class Options(BaseModel, frozen=True, extra="forbid"):
     """A `config` that says more than an image does. These are options of `agentenv.Sandbox`."""
 
     image: str | None = None

@@ -20,7 +20,7 @@ from agentenv.sandbox.sandbox import Sandbox
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 
-class Config(BaseModel):  # type: ignore[misc]
+class Config(BaseModel):
     """As for mini-swe-agent's Docker environment. With no `interpreter`, the guest's shell is."""
 
     cwd: str = ""

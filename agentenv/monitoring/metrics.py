@@ -71,3 +71,15 @@ class Metrics(Collector):
         for state in pools[0] if pools else ():
             depth.add_metric([state], sum(pool[state] for pool in pools))
         yield depth
+        for server in list(_telemetry.servers):
+            yield from _of_server(server)
+
+
+def _of_server(server: _telemetry.Server) -> Iterator[Metric]:
+    sandboxes = GaugeMetricFamily("agentenv_e2b_sandboxes", "By state", labels=["state"])
+    for state, count in server.sandbox_counts().items():
+        sandboxes.add_metric([state], count)
+    responses = CounterMetricFamily("agentenv_e2b_responses", "By HTTP status", labels=["status"])
+    for status, count in server.responses.copy().items():
+        responses.add_metric([str(status)], count)
+    yield from (sandboxes, responses)

@@ -33,6 +33,13 @@ class Acceptor:
     async def _shut(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
+        await self._hang_up()
+
+    def hang_up(self) -> None:
+        """End the connections so far, and go on accepting."""
+        asyncio.run_coroutine_threadsafe(self._hang_up(), self._loop).result()
+
+    async def _hang_up(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -103,6 +103,11 @@ class EgressProxy:
         self._dial = dial
         self._acceptor = Acceptor(listener, self._serve, MAX_CONNECTIONS)
 
+    def enforce(self, rules: Rules) -> None:
+        """Change the rules, and end the connections that the old ones admitted."""
+        self.rules = rules
+        self._acceptor.hang_up()
+
     def close(self) -> None:
         self._acceptor.close()
 

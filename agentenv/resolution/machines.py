@@ -20,16 +20,19 @@ from agentenv.resolution.images import find_image
 _warned = False
 
 
-def image_for(config: VmConfig, build_network: Allowlist | None) -> Image:
-    """This pulls or builds it, if the cache lacks it."""
-    options = BuildOptions(
+def build_options(config: VmConfig, build_network: Allowlist | None) -> BuildOptions:
+    return BuildOptions(
         choose_backend(config),
         config.kernel_image,
         build_network,
         max(config.mem_size_mib or 0, BuildOptions.mem_size_mib),
         jailer=config.jailer or 0,
     )
-    return find_image(config.image or "minimal", options)
+
+
+def image_for(config: VmConfig, build_network: Allowlist | None) -> Image:
+    """This pulls or builds it, if the cache lacks it."""
+    return find_image(config.image or "minimal", build_options(config, build_network))
 
 
 def resolve(config: VmConfig, build_network: Allowlist | None = None) -> MachineSpec:
@@ -39,6 +42,10 @@ def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Machine
         raise ArgumentError(f"kernel_image {config.kernel_image} is not a file")
     backend = choose_backend(config)
     image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
+    return machine_spec(config, backend, image)
+
+
+def machine_spec(config: VmConfig, backend: str, image: Image) -> MachineSpec:
     mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
     spec = MachineSpec(
         backend=backend,

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 
 from agentenv import config
-from agentenv.backends.handles import FILES_PROGRAM, Sink
+from agentenv.backends.handles import FILES_PROGRAM, Exit, Sink
 from agentenv.config import StrPath
 from agentenv.errors import ArgumentError, GuestFileError, MachineError
 from agentenv.sandbox.commands import Access, Capture, Data, User, bytes_of
@@ -49,17 +49,22 @@ async def call(
     *words: str,
     inputs: Iterable[memoryview] | None = None,
     output: Sink = lambda _: None,
+    program: str = FILES_PROGRAM,
 ) -> None:
     """Raises `GuestFileError` if the program fails."""
-    command = access.command([FILES_PROGRAM, *words], user=user, timeout=_TIMEOUT)
+    command = access.command([program, *words], user=user, timeout=_TIMEOUT)
     message = Capture(_MAX_MESSAGE_BYTES)
-    code, timed_out = await access.run(command, inputs, output, message.add)
+    check_exit(await access.run(command, inputs, output, message.add), message.take()[0])
+
+
+def check_exit(ended: Exit, message: bytes) -> None:
+    code, timed_out = ended
     if timed_out:
         raise GuestFileError(errno.ETIMEDOUT, f"The call took more than {_TIMEOUT} s")
     if code < 0:
         raise GuestFileError(errno.EINTR, f"The call was killed in the guest, by signal {-code}")
     if code:
-        raise GuestFileError(code, message.take()[0].decode(errors="replace"))
+        raise GuestFileError(code, message.decode(errors="replace"))
 
 
 async def _output_of(

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 from agentenv import config
 from agentenv.backends.base import Machine
@@ -27,6 +27,7 @@ def forwarded(machine: Callable[[], Machine], port: int) -> Iterator[int]:
 
     async def serve(client: socket.socket) -> None:
         try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             await _carry(client, await _connect(machine(), port))
         except* (AgentEnvError, OSError):  # A client must not take this for an orderly end.
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
@@ -35,6 +36,26 @@ def forwarded(machine: Callable[[], Machine], port: int) -> Iterator[int]:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     with listener, closing(Acceptor(listener, serve, MAX_CONNECTIONS)):
         yield listener.getsockname()[1]
+
+
+@asynccontextmanager
+async def connected(machine: Machine, port: int) -> AsyncIterator[socket.socket]:
+    """One connection, with no port of the host's. Raises `GuestFileError` if nothing listens."""
+    with host_errors("connect to a port"):
+        near, far = socket.socketpair()
+
+    async def carry(handle: Handle) -> None:
+        with far, suppress(ExceptionGroup):
+            await _carry(far, handle)
+
+    with near, far:
+        far.setblocking(False)
+        carrier = asyncio.create_task(carry(await _connect(machine, port)))
+        try:
+            yield near
+        finally:
+            carrier.cancel()
+            await asyncio.wait([carrier])
 
 
 async def _connect(machine: Machine, port: int) -> Handle:
@@ -48,7 +69,6 @@ async def _connect(machine: Machine, port: int) -> Handle:
 async def _carry(client: socket.socket, handle: Handle) -> None:
     """Each direction ends by itself, since a peer may still listen after it has finished."""
     loop = asyncio.get_running_loop()
-    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     async def inward() -> None:
         with suppress(GuestFileError):  # A server may answer without reading all.

@@ -267,6 +267,12 @@ class Sandbox(BaseSandbox):
         self.close()
 
 
+def launch(spec: LaunchSpec) -> tuple[Sandbox, MachineFuture]:
+    """Returns at once. The sandbox is usable once the future is done, and must be closed."""
+    sandbox = object.__new__(Sandbox)
+    return sandbox, sandbox._start(spec)
+
+
 def machine_of(sandbox: Sandbox) -> Machine:
     """Raises `UsageError` unless it is running."""
     return sandbox._machine  # noqa: SLF001 (kept off the public class)

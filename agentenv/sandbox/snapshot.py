@@ -57,23 +57,26 @@ class Snapshot:
 
         An earlier snapshot at `path` is replaced. Anything else there is left alone, and raises.
         """
-        target = as_path("path", path).resolve()
+        self._save(as_path("path", path).resolve(), with_layers=True)
+
+    def _save(self, target: Path, *, with_layers: bool) -> Image:
         with host_errors(f"save the snapshot to {target}"):
             if target.exists() and not _is_replaceable(target):
                 raise SnapshotError(f"{target} holds something other than a snapshot")
             target.parent.mkdir(parents=True, exist_ok=True)
             with OwnedDirectory(target.parent) as staging:
                 draft = staging.path / "draft"
-                self._write(draft)
+                image = self._write(draft, with_layers)
                 publish(draft, target)
+        return image
 
-    def _write(self, folder: Path) -> None:
+    def _write(self, folder: Path, with_layers: bool) -> Image:
         folder.mkdir()
         for name, file in self._state.files.items():
             with (folder / name).open("wb", buffering=0) as copy:
                 copy_sparse(file, copy)
         image = store.hold(self._spec.image, self._lease)
-        for digest in set(image.layers):
+        for digest in set(image.layers if with_layers else ()):
             with (folder / f"layer-{digest}").open("wb") as saved:
                 saved.writelines(whole_file(layer_folder(digest)))
         content = {
@@ -86,11 +89,15 @@ class Snapshot:
         manifest = {"format": FORMAT, "sha256": _digest(content), "content": content}
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         sync_to_disk(folder)
+        return image
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Open a saved snapshot, after checking every file against its recorded hash."""
-        folder = as_path("path", path)
+        return cls._load(as_path("path", path), with_layers=True)
+
+    @classmethod
+    def _load(cls, folder: Path, *, with_layers: bool) -> Self:
         try:
             with ExitStack() as undo:
                 content = _read_manifest(folder / _MANIFEST)
@@ -98,7 +105,7 @@ class Snapshot:
                 if not all(map(_LAYER.fullmatch, layers)):
                     raise ValueError("it names a layer by no digest")
                 names = _FILES[content["backend"]] | (content["files"].keys() & {_DISK})
-                names |= set(layers or [IMAGE_FILE])
+                names |= set(layers or [IMAGE_FILE]) if with_layers else set()
                 files = {name: undo.enter_context((folder / name).open("rb")) for name in names}
                 for name, file in files.items():
                     if sha256_of(path_of(file)) != content["files"][name]:
@@ -123,7 +130,10 @@ class Snapshot:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        image = _image_in(files, content, image_settings)
+        if with_layers:
+            image = _image_in(files, content, image_settings)
+        else:
+            image = Image.of(content["layers"], image_settings)
         settings = {name: getattr(config, name) for name in _SETTINGS}
         return cls(MachineSpec(image=image, **settings), State(files, content["facts"]))
 
@@ -158,6 +168,15 @@ def snapshot_of(machine: Machine, state: State) -> Snapshot:
 
 def contents_of(snapshot: Snapshot) -> tuple[MachineSpec, State]:
     return snapshot._spec, snapshot._state  # noqa: SLF001 (kept off the public class)
+
+
+def save_without_layers(snapshot: Snapshot, folder: Path) -> Image:
+    """Returns its image, which the caller must keep in the cache."""
+    return snapshot._save(folder, with_layers=False)  # noqa: SLF001 (kept off the public class)
+
+
+def load_without_layers(folder: Path) -> Snapshot:
+    return Snapshot._load(folder, with_layers=False)  # noqa: SLF001 (kept off the public class)
 
 
 def _digest(content: Any) -> str:

@@ -17,6 +17,7 @@
 #define SCRIPT_PATH INTERNAL_DIR "/script"
 #define PRELOAD_PATH INTERNAL_DIR "/preload.so"
 #define FILES_PATH INTERNAL_DIR "/files"
+#define ENVD_PATH INTERNAL_DIR "/envd"
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
@@ -96,8 +97,8 @@ void close_all_but(const int *kept, size_t count); /* and the standard three */
 int make_parents(char *path);
 int remove_tree(const char *path);
 
-/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, file_calls.c: the programs
- * that this binary can be */
+/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, file_calls.c, envd_files.c: the
+ * programs that this binary can be */
 int vm_main(void);
 int launcher_main(char **argv);
 int unpack_main(void);
@@ -105,6 +106,21 @@ int submit_main(char **words);
 int untrusted_main(char **command);
 int tcp_main(char **words);
 int files_main(char **words);
+int envd_main(char **words);
+
+/* file_calls.c */
+struct verb {
+    const char *name;
+    int least_words, most_words, (*run)(char **words);
+};
+int run_verb(const struct verb *verbs, size_t count, char **words); /* returns the exit status */
+int copy_to_end(int from, int to, const char *path);
+
+/* envd_files.c, envd_watch.c */
+int envd_print_entry(const char *path); /* the fields of a record */
+int envd_for_each_child(const char *folder, int (*visit)(char *path, bool is_folder, int depth),
+                        int depth);
+int envd_watch(char **words);
 
 /* launcher.c, supervisor.c, network.c, layer.c: what a namespace machine is made by */
 int launcher_map_ids(pid_t pid);
@@ -307,6 +323,7 @@ int handle_connect(struct call *call);
 int handle_exchange(struct call *call);
 int handle_signal(struct call *call);
 int handle_resize(struct call *call);
+int handle_inherit(struct call *call);
 int handle_release(struct call *call);
 size_t handles_count(void);
 void handles_poll_exits(void);

@@ -9,7 +9,7 @@
 
 #include "agent.h"
 
-static int copy(int from, int to, const char *path)
+int copy_to_end(int from, int to, const char *path)
 {
     static char bytes[WIRE_STREAM_CHUNK];
     for (ssize_t got; (got = read(from, bytes, sizeof bytes));)
@@ -21,7 +21,7 @@ static int copy(int from, int to, const char *path)
 static int read_file(char **words)
 {
     scoped_fd int fd = file_open_regular(words[0], O_RDONLY, true);
-    return fd < 0 ? -1 : copy(fd, STDOUT_FILENO, words[0]);
+    return fd < 0 ? -1 : copy_to_end(fd, STDOUT_FILENO, words[0]);
 }
 
 static int write_input(char **words)
@@ -29,7 +29,7 @@ static int write_input(char **words)
     if (make_parents(words[0]))
         return fail("%s", words[0]);
     scoped_fd int fd = file_open_regular(words[0], O_WRONLY | O_CREAT | O_TRUNC, true);
-    return fd < 0 ? -1 : copy(STDIN_FILENO, fd, words[0]);
+    return fd < 0 ? -1 : copy_to_end(STDIN_FILENO, fd, words[0]);
 }
 
 /* Three NUL-ended strings: its numbers, its name, and a symlink's target. */
@@ -133,29 +133,30 @@ static int unpack(char **words)
     return 0;
 }
 
-static const struct {
-    const char *name;
-    int word_count, (*run)(char **words);
-} verbs[] = {
-    {"read", 1, read_file},  {"write", 1, write_input}, {"stat", 1, stat_target},
-    {"lstat", 1, stat_link}, {"list", 1, list},         {"mkdir", 1, make_folder},
-    {"move", 2, move},       {"remove", 1, remove_one}, {"remove-all", 1, remove_all},
-    {"pack", 1, pack},       {"unpack", 0, unpack},
-};
-
-int files_main(char **words)
+int run_verb(const struct verb *verbs, size_t count, char **words)
 {
-    int count = 0;
-    while (words[count])
-        count++;
-    for (size_t i = 0; i < COUNT(verbs); i++) {
-        if (count != 1 + verbs[i].word_count || strcmp(words[0], verbs[i].name))
+    int given = -1; /* after the verb */
+    while (words[given + 1])
+        given++;
+    for (const struct verb *verb = verbs; verb < verbs + count; verb++) {
+        if (given < verb->least_words || given > verb->most_words || strcmp(words[0], verb->name))
             continue;
-        if (!verbs[i].run(words + 1))
+        if (!verb->run(words + 1))
             return 0;
         fputs(failure(), stderr);
         return failure_errno() ? failure_errno() : EIO;
     }
     errno = 0;
     return fail("this program is started by agentenv, not by hand");
+}
+
+int files_main(char **words)
+{
+    static const struct verb verbs[] = {
+        {"read", 1, 1, read_file},  {"write", 1, 1, write_input}, {"stat", 1, 1, stat_target},
+        {"lstat", 1, 1, stat_link}, {"list", 1, 1, list},         {"mkdir", 1, 1, make_folder},
+        {"move", 2, 2, move},       {"remove", 1, 1, remove_one}, {"remove-all", 1, 1, remove_all},
+        {"pack", 1, 1, pack},       {"unpack", 0, 0, unpack},
+    };
+    return run_verb(verbs, COUNT(verbs), words);
 }

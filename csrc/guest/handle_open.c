@@ -113,6 +113,7 @@ static int start_process(struct handle *handle, const struct call *call)
     handle->is_process = true;
     handle->has_terminal = request.terminal.rows;
     handle->ends_at_exit = request.flags & WIRE_SPAWN_ENDS_AT_EXIT;
+    handle->is_inheritable = request.flags & WIRE_SPAWN_INHERITABLE;
     if (request.timeout_ms)
         streams_check_timeouts_by(handle->deadline = now_ms() + request.timeout_ms);
     return 0;

@@ -198,6 +198,20 @@ int handle_signal(struct call *call)
     return 0;
 }
 
+int handle_inherit(struct call *call)
+{
+    struct handle *handle = handles_find(call);
+    if (!handle)
+        return -1;
+    handle->last_signal = 0;
+    handle->offsets[WIRE_STDIN] = handle->input.offset;
+    for (size_t i = 0; i < COUNT(handle->outputs); i++)
+        handle->offsets[WIRE_STDOUT + i] = handle->outputs[i].offset;
+    call->output = handle->offsets;
+    call->reply.length = (uint32_t)MIN(sizeof handle->offsets, call->request.reply_limit);
+    return 0;
+}
+
 /* Its process, or a child of that which still holds its output. */
 static bool is_running(const struct handle *handle)
 {
@@ -233,7 +247,8 @@ void handles_poll_exits(void)
 void handles_abandon(void)
 {
     for (size_t i = count; i--;)
-        release(handles[i], handles[i]->is_process);
+        if (!handles[i]->is_inheritable)
+            release(handles[i], handles[i]->is_process);
 }
 
 int64_t handles_check_timeouts(void)

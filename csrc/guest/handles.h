@@ -6,12 +6,13 @@
 struct handle {
     struct child child; /* first, so that it leads back here */
     uint64_t id;        /* 0 once it is released. It then lasts until its process exits. */
-    bool is_process, has_terminal, ends_at_exit, has_timed_out, is_stderrs_turn;
+    bool is_process, has_terminal, ends_at_exit, is_inheritable, has_timed_out, is_stderrs_turn;
     int64_t deadline;
     uint32_t last_signal;
     int report_pipe;
     struct enter_report report;
     size_t report_length;
+    uint64_t offsets[3]; /* the reply to WIRE_INHERIT */
     struct input input;
     struct output outputs[2];
 };

@@ -59,6 +59,8 @@ static int run_role(int argc, char **argv)
         return as_user_main(argv + 1);
     if (!strcmp(name, "files"))
         return files_main(argv + 1);
+    if (!strcmp(name, "envd"))
+        return envd_main(argv + 1);
 
     if (argc >= 2 && read_settings(argv + 2)) {
         if (!strcmp(argv[1], "vm") && getpid() == 1)

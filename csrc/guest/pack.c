@@ -18,6 +18,7 @@ struct step {
     const char *path; /* as the guest sees it */
     struct stat status;
     size_t original; /* for a hard link, the step that created the file */
+    char *attribute; /* its name */
 };
 
 static struct step *steps;
@@ -51,7 +52,7 @@ static int plan(enum wire_record_kind kind, const char *source, const struct sta
     char *copy;
     if (asprintf(&copy, "%s%c%s%s", source, 0, parent, source + skipped) < 0)
         return fail("list the changed files");
-    steps[step_count++] = (struct step){kind, copy, copy + strlen(copy) + 1, *status, 0};
+    steps[step_count++] = (struct step){kind, copy, copy + strlen(copy) + 1, *status, 0, NULL};
     return 0;
 }
 
@@ -83,6 +84,30 @@ static int grow_originals(void)
     return 0;
 }
 
+static int open_source(const char *source)
+{
+    /* The program `files` has no scratch space, and may not own the file. */
+    int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC | (machine.scratch < 0 ? 0 : O_NOATIME);
+    return openat(machine.scratch, source, flags);
+}
+
+/* A regular file's extended attributes that are its user's, and not the overlay's. */
+static int plan_attributes(const char *source, const struct stat *status)
+{
+    static char names[XATTR_LIST_MAX];
+    scoped_fd int fd = open_source(source);
+    ssize_t length = flistxattr(fd, names, sizeof names);
+    for (char *name = NULL; length > 0 && (name = argz_next(names, (size_t)length, name));) {
+        if (strncmp(name, "user.", 5) || !strncmp(name, "user.overlay.", 13))
+            continue;
+        if (plan(WIRE_RECORD_ATTRIBUTE, source, status))
+            return -1;
+        if (!(steps[step_count - 1].attribute = strdup(name)))
+            return fail("list the changed files");
+    }
+    return 0;
+}
+
 static int plan_file(const char *source, const struct stat *status)
 {
     if (status->st_nlink > 1) {
@@ -99,7 +124,8 @@ static int plan_file(const char *source, const struct stat *status)
         original_count++;
     }
     if (plan(WIRE_RECORD_CREATE, source, status) ||
-        (S_ISREG(status->st_mode) && plan(WIRE_RECORD_DATA, source, status)))
+        (S_ISREG(status->st_mode) &&
+         (plan(WIRE_RECORD_DATA, source, status) || plan_attributes(source, status))))
         return -1;
     return plan(WIRE_RECORD_FINISH, source, status);
 }
@@ -156,8 +182,10 @@ static int plan_entry(const char *source)
 
 static void forget_plan(void)
 {
-    while (step_count)
+    while (step_count) {
         free(steps[--step_count].source);
+        free(steps[step_count].attribute);
+    }
     free(originals);
     originals = NULL;
     original_count = slot_count = 0;
@@ -168,9 +196,7 @@ static void forget_plan(void)
 /* Reads the file's next extent, so that holes stay holes. */
 static ssize_t read_extent(const struct step *step, char *data, size_t room, int64_t *offset)
 {
-    /* The program `files` has no scratch space, and may not own the file. */
-    int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC | (machine.scratch < 0 ? 0 : O_NOATIME);
-    scoped_fd int fd = openat(machine.scratch, step->source, flags);
+    scoped_fd int fd = open_source(step->source);
     if (fd < 0)
         return -1;
     off_t start = lseek(fd, next_offset, SEEK_DATA);
@@ -181,6 +207,14 @@ static ssize_t read_extent(const struct step *step, char *data, size_t room, int
     *offset = start;
     next_offset = start + got;
     return got;
+}
+
+static ssize_t read_attribute(const struct step *step, char *data)
+{
+    scoped_fd int fd = open_source(step->source);
+    char *value = stpcpy(data, step->attribute) + 1;
+    ssize_t length = fgetxattr(fd, step->attribute, value, XATTR_SIZE_MAX);
+    return length < 0 ? -1 : value + length - data;
 }
 
 static int emit_next(void)
@@ -196,6 +230,8 @@ static int emit_next(void)
     ssize_t length = 0;
     if (step->kind == WIRE_RECORD_DATA)
         length = read_extent(step, data, room, &record.number);
+    else if (step->kind == WIRE_RECORD_ATTRIBUTE)
+        length = read_attribute(step, data);
     else if (step->kind == WIRE_RECORD_HARDLINK)
         length = stpcpy(data, steps[step->original].path) - data;
     else if (step->kind == WIRE_RECORD_FINISH)
@@ -218,10 +254,15 @@ static int emit_next(void)
     return 0;
 }
 
+static bool has_room_for(const struct step *step)
+{
+    return sizeof chunk - chunk_length > 4 * PATH_MAX + (step->attribute ? XATTR_SIZE_MAX : 0U);
+}
+
 static int emit_chunk(struct call *call)
 {
     chunk_length = 0;
-    while (next_step < step_count && sizeof chunk - chunk_length > 4 * PATH_MAX)
+    while (next_step < step_count && has_room_for(&steps[next_step]))
         if (emit_next())
             return -1;
 

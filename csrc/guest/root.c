@@ -29,7 +29,7 @@ static const char *const links[][2] = {
     {"dev/ptmx", "pts/ptmx"},         {"." ACTION_PATH, FD_PATH(253)},
     {"." SCRIPT_PATH, FD_PATH(253)},  {"." TOOLS_DIR "/untrusted", "submit"},
     {"." TOOLS_DIR "/tcp", "submit"}, {"." AS_USER_PATH, "submit"},
-    {"." FILES_PATH, "../submit"},
+    {"." FILES_PATH, "../submit"},    {"." ENVD_PATH, "../submit"},
 };
 
 /* The build names the library's file. */

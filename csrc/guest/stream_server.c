@@ -20,7 +20,7 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_SPAWN] = handle_spawn,       [WIRE_CONNECT] = handle_connect,
     [WIRE_EXCHANGE] = handle_exchange, [WIRE_SIGNAL] = handle_signal,
     [WIRE_RESIZE] = handle_resize,     [WIRE_RELEASE] = handle_release,
-    [WIRE_END] = handle_release,
+    [WIRE_END] = handle_release,       [WIRE_INHERIT] = handle_inherit,
 };
 
 static struct peer {

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 
 #include "agent.h"
 
@@ -43,6 +44,19 @@ static int write_data(const struct wire_record *record, const char *path, const 
     return write_all(fd, data, record->data_length);
 }
 
+/* A snapshot still opens on a host whose tmpfs has no attributes, as before Linux 6.6. */
+static int set_attribute(const struct wire_record *record, const char *path, const char *data)
+{
+    size_t skipped = strnlen(data, record->data_length) + 1;
+    errno = EBADMSG;
+    if (skipped > record->data_length)
+        return -1;
+    return lsetxattr(path, data, data + skipped, record->data_length - skipped, 0) &&
+                   errno != ENOTSUP
+               ? -1
+               : 0;
+}
+
 /* The owner goes first, because changing it clears the set-id bits. */
 static int finish(const struct wire_record *record, const char *path)
 {
@@ -73,6 +87,8 @@ static int apply(const struct wire_record *record, char *path, const char *data)
         return create(record, path, target);
     case WIRE_RECORD_DATA:
         return write_data(record, path, data);
+    case WIRE_RECORD_ATTRIBUTE:
+        return set_attribute(record, path, data);
     case WIRE_RECORD_FINISH:
         return finish(record, path);
     }

@@ -1,0 +1,114 @@
+"""The flags of `agentenv serve --api e2b`, and what it prints."""
+
+import argparse
+import json
+import re
+import secrets
+import warnings
+from pathlib import Path
+
+from agentenv import config
+from agentenv._storage import cache_directory
+from agentenv.cli.flags import allowed_domains, listening, machine_options
+from agentenv.e2b.settings import Settings
+from agentenv.errors import ArgumentError, host_errors, lacks_extra
+from agentenv.images.registry import Reference
+from agentenv.integrations.admission import is_loopback
+from agentenv.network.rules import Rules
+from agentenv.resolution.machines import choose_backend
+
+FLAGS = (
+    *("state", "registry", "image_metadata", "max_sandboxes", "min_free_memory", "warm"),
+    *("certificate", "certificate_key"),
+)
+
+_NOT_FOR_TEMPLATES = ("image", "rootfs", "snapshot_path")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("with --api e2b").add_argument
+    add(
+        "--state",
+        metavar="FOLDER",
+        help="for templates and paused sandboxes; default: in the cache",
+    )
+    add(
+        "--registry",
+        action="append",
+        metavar="HOST",
+        help="let clients pull from it; may be repeated",
+    )
+    add(
+        "--image-metadata", metavar="KEY", help="let a sandbox's metadata name its image, under KEY"
+    )
+    add("--max-sandboxes", type=int, metavar="N", help="that run at once; default: 1000")
+    add("--min-free-memory", metavar="SIZE", help="to leave to the host; default: 512M")
+    add("--warm", type=int, metavar="N", help="machines kept ready for each template; default: 4")
+    add("--certificate", metavar="FILE", help="serve HTTPS, as any host but loopback needs")
+    add("--certificate-key", metavar="FILE", help="if the certificate's file lacks it")
+
+
+def _registry(host: str) -> str:
+    reference = Reference.parse(f"{host}/name")
+    if not reference or reference.repository.removeprefix("library/") != "name":
+        raise ArgumentError(f"--registry takes a host such as docker.io, not {host!r}")
+    return reference.registry
+
+
+def _settings(arguments: argparse.Namespace, key: str) -> Settings:
+    given = {**machine_options(arguments), "config": arguments.config}
+    options = config.gather_options(given, [*config.VM_OPTIONS, "allowed_domains"])
+    network = Rules.parse(allowed_domains(arguments))
+    network = network.over(Rules.parse(options.pop("allowed_domains", None)))
+    machine = config.VmConfig.take_from(options)
+    for name in filter(vars(machine).get, _NOT_FOR_TEMPLATES):
+        raise ArgumentError(f"Templates choose the {name}. Try: agentenv image alias base IMAGE")
+    most, warm = arguments.max_sandboxes, arguments.warm
+    return Settings(
+        key=key,
+        backend=choose_backend(machine),
+        machine=machine,
+        network=network,
+        registries=frozenset(map(_registry, arguments.registry or ())),
+        image_metadata=arguments.image_metadata or "",
+        max_sandboxes=config.whole_number(
+            "--max-sandboxes", 1000 if most is None else most, 1, 1 << 16
+        ),
+        min_free_mib=config.mebibytes(
+            "--min-free-memory", arguments.min_free_memory or 512, 0, 1 << 30
+        ),
+        warm=config.whole_number("--warm", 4 if warm is None else warm, 0, 1024),
+    )
+
+
+def _tls(arguments: argparse.Namespace) -> tuple[Path, Path | None] | None:
+    if not arguments.certificate:
+        if arguments.certificate_key or not is_loopback(arguments.host):
+            raise ArgumentError(f"To serve on {arguments.host} with HTTPS, pass --certificate")
+        return None
+    key = arguments.certificate_key and config.as_path(
+        "--certificate-key", arguments.certificate_key
+    )
+    return config.as_path("--certificate", arguments.certificate), key
+
+
+def run(arguments: argparse.Namespace, token: str) -> None:
+    try:
+        from agentenv.e2b.server import serve
+    except ImportError as error:
+        raise lacks_extra("e2b", error) from None
+
+    key, tls = token or f"e2b_{secrets.token_hex(20)}", _tls(arguments)
+    if not re.fullmatch("e2b_[0-9a-f]+", key):
+        warnings.warn("Some E2B SDKs take only a key of e2b_ and hex digits.", stacklevel=1)
+    settings = _settings(arguments, key)
+    with host_errors("open the cache"):
+        folder = config.as_path("--state", arguments.state or cache_directory("e2b"))
+    with listening(arguments, "https" if tls else "http") as (listener, url):
+        lines = [
+            f"Serving the E2B API on {settings.backend}. Where your program runs:",
+            f"export E2B_API_URL={url} E2B_SANDBOX_URL={url}",
+            f"""export E2B_API_KEY={'"$AGENTENV_TOKEN"' if token else key}""",
+        ]
+        said = json.dumps({"url": url, "api_key": key}) if arguments.json else "\n".join(lines)
+        serve(settings, folder, listener, tls, lambda: print(said, flush=True))

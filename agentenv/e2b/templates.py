@@ -1,0 +1,297 @@
+"""Templates: their names and tags, their builds, and the snapshots that stand in for them."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+import re
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from pydantic import BaseModel, Field
+
+from agentenv._lru import LruCache
+from agentenv._scheduler import JobGroup, in_thread
+from agentenv.aio.waiting import off_loop, until_done
+from agentenv.builder.options import BuildOptions
+from agentenv.e2b import building
+from agentenv.e2b.errors import ApiError, unsupported
+from agentenv.e2b.pools import Pools, Source
+from agentenv.e2b.records import Build, Setup, Template
+from agentenv.e2b.sandboxes import new_id
+from agentenv.e2b.settings import Settings
+from agentenv.e2b.store import Store
+from agentenv.errors import AgentEnvError, ImageError, host_errors
+from agentenv.images import catalog, store
+from agentenv.images.aliases import follow_aliases
+from agentenv.images.cache import Lease, leasing
+from agentenv.images.image import Image
+from agentenv.resolution.machines import build_options
+
+DEFAULT_TAG = "default"
+MAX_BUILDS_AT_ONCE = 4
+MAX_WAITING_BUILDS = 1024
+MAX_STEPS = 256
+
+_Result = TypeVar("_Result")
+
+_NAME = re.compile(r"[A-Za-z0-9_][\w./-]{0,127}", re.ASCII)
+_KEPT_UNTAGGED_BUILDS = 8
+_KEPT_IMAGES = 1024
+
+logger = logging.getLogger("agentenv.e2b")
+
+
+class Recipe(BaseModel):
+    """What a client asks a build to make."""
+
+    from_image: str | None = Field(None, alias="fromImage")
+    from_template: str | None = Field(None, alias="fromTemplate")
+    registry_login: object = Field(None, alias="fromImageRegistry")
+    force: bool | None = False
+    steps: list[building.Step] = Field([], max_length=MAX_STEPS)
+    start_command: str | None = Field(None, alias="startCmd")
+    ready_command: str | None = Field(None, alias="readyCmd")
+
+
+def check_name(what: str, name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ApiError(400, f"A {what} has 1 to 128 letters, digits and ./_-, unlike {name!r:.80}")
+    return name
+
+
+class Templates:
+    """A reference is a name or an id, and after a colon perhaps a tag or a build's id."""
+
+    def __init__(self, settings: Settings, store: Store, pools: Pools) -> None:
+        self._settings, self._store, self._pools = settings, store, pools
+        self.by_id = {template.id: template for template in store.templates}
+        self._by_name = {template.name: template for template in store.templates}
+        self._images: LruCache[tuple[str, str], asyncio.Task[Image]] = LruCache(_KEPT_IMAGES)
+        self._turns, self._unfinished = asyncio.Semaphore(MAX_BUILDS_AT_ONCE), 0
+        self._writing, self._jobs = asyncio.Lock(), JobGroup()
+        for template in store.templates:
+            for build in template.builds.values():
+                if build.status in ("waiting", "building"):
+                    build.status, build.error = "error", "The server stopped during the build"
+
+    @property
+    def _options(self) -> BuildOptions:
+        machine = dataclasses.replace(self._settings.machine, backend=self._settings.backend)
+        return build_options(machine, self._settings.network.build)
+
+    async def _in_thread(self, job: Callable[[], _Result]) -> _Result:
+        """Unlike `off_loop`'s, these are interrupted when the server stops."""
+        future = self._jobs.submit(
+            functools.partial(in_thread, job, may_abandon=True, is_slow=True)
+        )
+        await until_done(future)
+        return future.result()
+
+    def find(self, name: str) -> Template | None:
+        return self.by_id.get(name) or self._by_name.get(name)
+
+    def get(self, name: str) -> Template:
+        if not (template := self.find(name)):
+            raise ApiError(404, f"The template {name!r:.140} was not found")
+        return template
+
+    def build_of(self, reference: str) -> tuple[Template, Build]:
+        name, _, tag = reference.partition(":")
+        template, tag = self.get(name), tag or DEFAULT_TAG
+        build = template.builds.get(template.tags.get(tag, tag))
+        if not build or not build.setup:  # Harbor looks for "does not exist".
+            raise ApiError(404, f"A ready build {tag!r:.140} does not exist for {name!r}")
+        return template, build
+
+    def is_ready_made(self, reference: str) -> bool:
+        """Whether it stands for an image that needs no build."""
+        name = reference.removesuffix(f":{DEFAULT_TAG}")
+        is_image = name in building.BUILT_IN or building.is_tagged(name)
+        return is_image and not self.find(reference.partition(":")[0])
+
+    async def source(self, reference: str) -> Source:
+        if self.is_ready_made(reference):
+            return await self.source_for_image(reference.removesuffix(f":{DEFAULT_TAG}"))
+        template, build = self.build_of(reference)
+        assert build.setup
+        has_processes = bool(build.setup.saved and build.setup.saved.running.is_kept)
+        may_start_early = not (template.sandbox_id and has_processes)
+        return Source(template.id, template.name, build.setup, None, may_start_early)
+
+    async def source_for_image(self, name: str) -> Source:
+        """The first call for a name can mean a pull or a build."""
+        if not (task := self._images.get(key := (name, follow_aliases(name)))):
+            job = functools.partial(building.ready_made, name, self._settings, self._options)
+            self._images.put(key, task := self._pools.in_background(self._in_thread(job)))
+        try:
+            image = await asyncio.shield(task)
+        except AgentEnvError:
+            self._images.pop(key)
+            raise
+        return Source(name, name, Setup(image=_id_of(image)), image)
+
+    async def _save(self, template: Template) -> None:
+        """First it forgets the oldest builds that no tag names. Snapshots are large, so all."""
+        async with self._writing:
+            if self.by_id.get(template.id) is not template:
+                return
+            in_use = {*template.tags.values()}
+            old = [
+                b for b in template.builds.values() if b.id not in in_use and b.status != "building"
+            ]
+            for build in old if template.sandbox_id else old[:-_KEPT_UNTAGGED_BUILDS]:
+                self._forget(template.builds.pop(build.id))
+            await off_loop(self._store.put, template.model_copy(deep=True))
+
+    def _forget(self, build: Build) -> None:
+        if build.setup:
+            self._pools.forget(build.setup)
+
+    def check_reference(self, reference: str, *, is_snapshot: bool) -> None:
+        """Raises unless a new build or snapshot can have it."""
+        name, has_tag, tag = reference.partition(":")
+        if has_tag:
+            check_name("tag", tag)
+        if check_name("template's name", name) in building.BUILT_IN:
+            raise ApiError(400, f"Only the operator can replace the template {name!r}")
+        if (template := self.find(name)) and bool(template.sandbox_id) != is_snapshot:
+            kind = "a snapshot" if template.sandbox_id else "a template"
+            raise ApiError(400, f"{name!r} is already the name of {kind}")
+
+    def _new_build(self, reference: str, tags: list[str]) -> tuple[Template, Build]:
+        """With no name, a new template goes by its id."""
+        name, has_tag, tag = reference.partition(":")
+        tags = [check_name("tag", each) for each in ([tag, *tags] if has_tag else tags)]
+        if not (template := self.find(name)):
+            template = Template(id=(new := new_id()), name=name or new, created_at=time.time())
+            self.by_id[template.id] = self._by_name[template.name] = template
+        build = Build(id=str(uuid.uuid4()), created_at=time.time(), tags=tags or [DEFAULT_TAG])
+        template.builds[build.id] = build
+        return template, build
+
+    async def request_build(
+        self, reference: str, tags: list[str], vcpus: int | None, mem_size_mib: int | None
+    ) -> tuple[Template, Build]:
+        self.check_reference(reference, is_snapshot=False)
+        template, build = self._new_build(reference, tags)
+        build.vcpus, build.mem_size_mib = vcpus, mem_size_mib
+        await self._save(template)
+        return template, build
+
+    def start_build(self, template: Template, build: Build, recipe: Recipe) -> None:
+        if recipe.registry_login:
+            raise unsupported("a client's login to a registry: it pulls with the operator's")
+        if build.status != "waiting":
+            raise ApiError(400, f"The build {build.id} has already begun")
+        if self._unfinished >= MAX_WAITING_BUILDS:
+            raise ApiError(429, f"{self._unfinished} builds are waiting")
+        build.status = "building"
+        self._unfinished += 1
+        self._pools.in_background(self._build(template, build, recipe))
+
+    async def _build(self, template: Template, build: Build, recipe: Recipe) -> None:
+        try:
+            with closing(Lease()) as lease:  # Until it is stored, only this keeps its layers.
+                async with self._turns:
+                    image = await self._make_image(build, recipe, lease)
+                    build.setup = await self._try_out(build, recipe, image)
+                template.tags |= dict.fromkeys(build.tags, build.id)
+                await self._save(template)
+            build.status = "ready"
+        except Exception as error:
+            if not isinstance(error, AgentEnvError):
+                logger.exception("The build %s failed", build.id)
+            build.status, build.error, build.setup = "error", str(error), None
+        finally:
+            self._unfinished -= 1
+        if build.status == "error":
+            await self._save(template)
+
+    async def _make_image(self, build: Build, recipe: Recipe, lease: Lease) -> Image:
+        def begin(step: str, message: str) -> None:
+            build.step = step
+            build.logs.append((time.time(), message))
+
+        begin("base", f"FROM {recipe.from_template or recipe.from_image}")
+        parent = await self._image_of(recipe.from_template) if recipe.from_template else None
+        mem_size_mib = max(self._options.mem_size_mib, build.mem_size_mib or 0)
+        options = dataclasses.replace(self._options, mem_size_mib=mem_size_mib)
+
+        def make() -> Image:
+            is_forced = bool(recipe.force)
+            with host_errors("build the template"), leasing(lease):
+                if parent:
+                    image = store.hold(parent, lease)
+                else:
+                    fresh = dataclasses.replace(options, refresh=is_forced)
+                    base = building.find_base(recipe.from_image or "base", self._settings, fresh)
+                    image = building.with_default_user(base, options, runs_as_it=True)
+                for number, step in enumerate(recipe.steps, 1):
+                    begin(str(number), str(step))
+                    is_forced |= bool(step.force)
+                    fresh = dataclasses.replace(options, refresh=is_forced)
+                    image = building.take_step(image, step, fresh, self._store.upload_path)
+                begin("finalize", "Starting a sandbox from it")
+                return building.recorded(image)
+
+        return await self._in_thread(make)
+
+    async def _image_of(self, reference: str) -> Image:
+        source = await self.source(reference)
+        if (template := self.find(source.template_id)) and template.sandbox_id:
+            raise unsupported("a build from a snapshot")
+        if not (image := source.image or catalog.own().image(source.setup.image)):
+            raise ImageError(f"The image of {reference!r} was removed from the cache")
+        return image
+
+    async def _try_out(self, build: Build, recipe: Recipe, image: Image) -> Setup:
+        """Where snapshots keep processes, sandboxes start from the moment that it was ready."""
+        setup = Setup(
+            image=image.id,
+            vcpus=build.vcpus,
+            mem_size_mib=build.mem_size_mib,
+            start_command=recipe.start_command or "",
+            ready_command=recipe.ready_command or "",
+        )
+        spec = await off_loop(self._pools.resolve, setup, image)
+        guest = await self._pools.start_when_there_is_room(spec, setup)
+        try:
+            if not (setup.start_command and spec.machine.keeps_processes):
+                return setup
+            saved = await off_loop(self._store.save, *await guest.snapshot(with_processes=True))
+            return setup.model_copy(update={"saved": saved})
+        finally:
+            await self._pools.discard(guest)
+
+    async def add_snapshot(self, reference: str, sandbox_id: str, setup: Setup) -> Template:
+        template, build = self._new_build(reference, [])
+        template.sandbox_id, build.status, build.setup = sandbox_id, "ready", setup
+        template.tags |= dict.fromkeys(build.tags, build.id)
+        await self._save(template)
+        return template
+
+    async def set_tags(self, template: Template, tags: list[str], build: Build | None) -> None:
+        """With no build, they are removed."""
+        for tag in [check_name("tag", tag) for tag in tags]:
+            template.tags.pop(tag, None)
+            template.tags |= {tag: build.id} if build else {}
+        await self._save(template)
+
+    async def remove(self, template: Template) -> None:
+        del self.by_id[template.id], self._by_name[template.name]
+        for build in template.builds.values():
+            self._forget(build)
+        async with self._writing:
+            await off_loop(self._store.remove, template)
+
+    async def close(self) -> None:
+        await off_loop(self._jobs.close)
+
+
+@functools.lru_cache(_KEPT_IMAGES)
+def _id_of(image: Image) -> str:
+    return image.id
