@@ -9,7 +9,7 @@ AT_ONCE := $(MAKE) --output-sync=line --no-print-directory --jobs
 marked = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m "$(1)" \
 	$$($(PYTEST) --collect-only -qq -m "$(1)" | grep -o '^tests/[^:]*')
 saved_as = --benchmark-json=.benchmarks/$(1).json --benchmark-columns=median,rounds
-IMAGES := image-data image-browser image-python
+IMAGES := image-data image-browser image-e2b image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
 C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
@@ -119,7 +119,7 @@ bench-namespace bench-firecracker: bench-%: measure-%
 bench-docs: .venv/dev
 	$(BIN)/python -m bench.report .benchmarks --write
 
-measure-namespace: image-browser image-python
+measure-namespace: image-browser image-e2b image-python
 	$(BIN)/pip install --quiet 'agentenv-microvm[ray]'
 	$(BIN)/python -m bench.inputs
 	@mkdir -p .benchmarks && rm -f .benchmarks/namespace.json

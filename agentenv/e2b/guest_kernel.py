@@ -31,6 +31,7 @@ _FORMATS = {
     "application/pdf": "pdf",
     "application/json": "json",
     "application/javascript": "javascript",
+    "e2b/data": "data",
 }
 
 
@@ -89,6 +90,20 @@ def _as_text(value: object) -> str:
 class Results(DisplayHook):  # type: ignore[misc]
     def write_output_prompt(self) -> None:
         pass
+
+    def compute_format_data(self, value: Any) -> tuple[dict[str, Any], object]:
+        """As in E2B, a string loses its quotes, and containers and tables come as data too."""
+        formats, metadata = super().compute_format_data(value)
+        if isinstance(value, str) and formats.get("text/plain") == repr(value):
+            formats["text/plain"] = repr(value)[1:-1]
+        with suppress(ValueError, TypeError, RecursionError):
+            if isinstance(value, (dict, list)):
+                formats["application/json"] = json.loads(json.dumps(value, allow_nan=False))
+            elif "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
+                table = json.loads(value.to_json(orient="split", date_format="iso"))
+                columns = zip(*table["data"], strict=True)
+                formats["e2b/data"] = dict(zip(map(str, table["columns"]), columns, strict=False))
+        return formats, metadata
 
     def write_format_data(self, formats: dict[str, Any], metadata: object = None) -> None:
         self.shell.messages.send_result(formats, is_main=True)

@@ -4,7 +4,9 @@ import asyncio
 import collections
 import copy
 import dataclasses
+import math
 import os
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -31,7 +33,8 @@ MAX_POOLS = 32
 MAX_WAITING_STARTS = 512
 IDLE_SECONDS = 600
 
-_REFILL_DELAY = 0.01  # so that it does not share a core with the sandbox's first command
+_READING_SECONDS = 0.25  # for which one reading of the free memory holds
+_REFILL_DELAY = 0.02  # so that it does not share a core with the sandbox's first command
 
 
 class Source(NamedTuple):
@@ -65,7 +68,8 @@ class Pools:
         self._guests: set[Guest] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._turns = asyncio.Semaphore(max(4, 2 * len(os.sched_getaffinity(0))))
-        self._waiting = 0
+        self._waiting = self._free_mib = 0
+        self._read_at = -math.inf
         self.warm_count = 0
 
     def in_background(self, job: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -90,7 +94,9 @@ class Pools:
         return LaunchSpec(machine_spec(sized, self._settings.backend, image), network=network)
 
     def _has_room(self, mem_size_mib: int) -> bool:
-        return available_memory() >> 20 >= self._settings.min_free_mib + mem_size_mib
+        if (now := time.monotonic()) > self._read_at + _READING_SECONDS:
+            self._free_mib, self._read_at = available_memory() >> 20, now
+        return self._free_mib >= self._settings.min_free_mib + mem_size_mib
 
     def admit(self, mem_size_mib: int) -> None:
         """A guest takes memory as it goes, so there must be room for one more to take it all."""

@@ -119,7 +119,7 @@ class Sandboxes:
         sizes = {"vcpus": machine.vcpus, "mem_size_mib": machine.mem_size_mib}
         record.setup = record.setup.model_copy(update={**sizes, "saved": None})
         record.disk_mib = machine.disk_mib or machine.mem_size_mib // 2
-        record.started_at = time.time()
+        record.started_at = round(time.time(), 3)  # as exact as any client can send it back
         guest.variables = {
             "E2B_SANDBOX": "true",
             "E2B_SANDBOX_ID": record.id,

@@ -37,6 +37,8 @@ _REMOVED = "removed"
 
 def trees_of(layers: Sequence[str], ids: IdMap) -> list[Path]:
     """From the lowest up. They stay for as long as the current lease, which holds the layers."""
+    # An overlay takes no folder twice, and a layer does again all that its twin below it did.
+    layers = list(dict.fromkeys(layers[::-1]))[::-1]
     # A network file system takes no ids but our own, so there the trees are not kept.
     if ids.count > 1 and eviction.may_be_shared():
         return [_temporary_tree(digest, ids) for digest in layers]
