@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
 .PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
 .PHONY: images test-installs test-portability test-sanitized test-isolated test-old-kernel $(IMAGES)
-.PHONY: test-harnesses
+.PHONY: test-harnesses test-e2b
 
 build: .venv/built
 
@@ -51,10 +51,10 @@ test-firecracker: .venv/dev
 	tools/with-firecracker --split env $(call marked,firecracker and $(QUICK))
 
 test-all: .venv/dev
-	$(AT_ONCE) 2 .venv/harnesses .venv/trainers test-installs test-portability images
+	$(AT_ONCE) 2 .venv/harnesses .venv/trainers .venv/e2b-clients test-installs test-portability images
 	@# Three, since the slow tests often wait. The longest come first.
 	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user \
-		test-harnesses test-old-kernel
+		test-e2b test-harnesses test-old-kernel
 
 # Not while the extras are installed, which replaces files that a build uses.
 images: .venv/harnesses .venv/trainers
@@ -73,7 +73,12 @@ test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker and not heavy"
 
 test-isolated: .venv/trainers
-	tools/loopback-only $(PYTEST) tests -m isolated
+	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/e2b
+
+test-e2b: .venv/e2b-clients
+	tools/loopback-only $(PYTEST) tests/e2b -m "isolated and not firecracker and not heavy"
+	PYTHONPATH=$</2.20 tools/loopback-only $(PYTEST) tests/e2b \
+		-m "isolated and not firecracker and not heavy and not new_sdk" --ignore tests/e2b/test_clients.py
 
 test-harnesses: .venv/harnesses
 	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/harnesses
@@ -174,6 +179,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/pip install --quiet --no-compile 'agentenv-microvm[sb3,trl,openenv,ray]'
 	@touch $@
+
+# The oldest Python SDK that the E2B server supports, and the JavaScript one.
+.venv/e2b-clients: | .venv/dev
+	tools/e2b-clients $@
 
 # Harbor needs a newer Python than agentenv does. With none, the harnesses' tests do not run.
 .venv/harnesses: $(NATIVE) pyproject.toml | $(BIN)/pip

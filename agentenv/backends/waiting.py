@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 _Result = TypeVar("_Result")
 
+_CLOCK_STEP = 0.001  # uvloop's timers can be this early.
+
 # It takes a descriptor, a poll event and seconds, and tells whether the event came in that time.
 Wait = Callable[[int, int, float], Awaitable[bool]]
 
@@ -22,14 +24,14 @@ async def in_this_thread(fd: int, event: int, seconds: float) -> bool:
 async def on_event_loop(fd: int, event: int, seconds: float) -> bool:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     is_writing = event == select.POLLOUT
-    timer = loop.call_later(seconds, ready.set)
+    deadline, timer = loop.time() + seconds, loop.call_later(seconds, ready.set)
     (loop.add_writer if is_writing else loop.add_reader)(fd, ready.set)
     try:
         await ready.wait()
     finally:
         timer.cancel()
         (loop.remove_writer if is_writing else loop.remove_reader)(fd)
-    return loop.time() < timer.when() or await in_this_thread(fd, event, 0)
+    return loop.time() < deadline - _CLOCK_STEP or await in_this_thread(fd, event, 0)
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:

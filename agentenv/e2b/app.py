@@ -2,6 +2,7 @@
 
 import collections
 import json
+import logging
 import re
 import secrets
 import time
@@ -32,6 +33,8 @@ _RPC_PATHS = ("/process.Process/", "/filesystem.Filesystem/")
 _INTERPRETER_PATHS = ("/execute", "/contexts")
 _GUEST_PATHS = (*_RPC_PATHS, *_INTERPRETER_PATHS, "/files", "/health")
 _RETRY_SECONDS = 1
+
+logger = logging.getLogger("agentenv.e2b")
 
 
 def _shows(request: HTTPConnection, header: str, secret: str) -> bool:
@@ -104,7 +107,9 @@ class App:
             await self._route(request, receive, send_and_note)
         except ClientDisconnect:
             pass
-        except AgentEnvError as cause:
+        except Exception as cause:
+            if not isinstance(cause, AgentEnvError):
+                logger.exception("%.200r failed", scope["path"])
             error = as_api_error(cause)
             if not begun:
                 await _error_response(request, error)(scope, receive, send_and_note)

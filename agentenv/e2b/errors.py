@@ -39,7 +39,9 @@ def at_capacity(why: str) -> ApiError:
     return ApiError(429, f"This host has its maximum number of concurrent sandboxes: {why}")
 
 
-def as_api_error(error: AgentEnvError) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
+    if not isinstance(error, AgentEnvError):
+        return ApiError(500, f"The server failed with {type(error).__name__}: see its log")
     if isinstance(error, ApiError):
         return error
     if isinstance(error, GuestFileError):

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import uvicorn
+import uvloop
 
 from agentenv.aio.waiting import first_of
 from agentenv.e2b.app import App
@@ -43,8 +44,6 @@ def serve(
 ) -> None:
     """Until SIGINT or SIGTERM. `tls` is a certificate's file, and its key's if that is another."""
     allow_envs(settings.max_sandboxes)
-    # asyncio would leave Nagle's algorithm on, as this socket names no protocol.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     logging.getLogger("uvicorn.error").addFilter(_is_news)
 
     async def run(store: Store) -> None:
@@ -61,7 +60,7 @@ def serve(
             await app.close()
 
     with closing(Store(folder)) as store:
-        asyncio.run(run(store))
+        uvloop.run(run(store))
 
 
 def _configure(app: App, tls: tuple[Path, Path | None] | None) -> uvicorn.Config:

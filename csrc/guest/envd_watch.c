@@ -39,7 +39,7 @@ static int remember(size_t watch, const char *path)
         while (folder_count <= 2 * watch)
             folders[folder_count++] = NULL;
     }
-    free(folders[watch]); /* A folder that has moved keeps its watch. */
+    free(folders[watch]); /* It may have been found before its event came. */
     return (folders[watch] = strdup(path)) ? 0 : -1;
 }
 
@@ -55,7 +55,7 @@ static int add_child(char *path, bool is_folder, int is_new)
 
 static int add_folder(const char *path, bool is_new)
 {
-    uint32_t mask = IN_ONLYDIR | IN_MOVE_SELF;
+    uint32_t mask = IN_ONLYDIR;
     for (size_t i = 0; i < COUNT(kinds); i++)
         mask |= kinds[i].mask;
     int watch = inotify_add_watch(inotify, path, mask);
@@ -64,14 +64,25 @@ static int add_folder(const char *path, bool is_new)
     return is_recursive ? envd_for_each_child(path, add_child, is_new) : 0;
 }
 
+/* If it has only moved within the tree, the next event adds it again. */
+static void drop_folder(const char *path)
+{
+    size_t length = strlen(path);
+    for (size_t i = 0; i < folder_count; i++) {
+        if (folders[i] && !strncmp(folders[i], path, length) && strchr("/", folders[i][length])) {
+            inotify_rm_watch(inotify, (int)i);
+            free(folders[i]);
+            folders[i] = NULL;
+        }
+    }
+}
+
 static int handle(const struct inotify_event *event)
 {
     errno = EOVERFLOW;
     if (event->mask & IN_Q_OVERFLOW)
         return fail("keep more changes, since nobody has read the others");
     char **folder = &folders[event->wd];
-    if (*folder && event->mask & IN_MOVE_SELF && access(*folder, F_OK))
-        inotify_rm_watch(inotify, event->wd); /* It has left the tree. */
     if (event->mask & IN_IGNORED) {
         free(*folder);
         *folder = NULL;
@@ -84,6 +95,8 @@ static int handle(const struct inotify_event *event)
     for (size_t i = 0; i < COUNT(kinds); i++)
         if (event->mask & kinds[i].mask)
             print_event(kinds[i].name, path);
+    if (event->mask & IN_ISDIR && event->mask & IN_MOVED_FROM)
+        drop_folder(path);
     bool is_new_folder = event->mask & IN_ISDIR && event->mask & (IN_CREATE | IN_MOVED_TO);
     if (is_recursive && is_new_folder && add_folder(path, true))
         return failure_errno() == ENOENT || failure_errno() == ENOTDIR ? 0 : -1;

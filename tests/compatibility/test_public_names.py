@@ -169,7 +169,9 @@ def test_importing_loads_no_optional_dependency():
         "matplotlib",
         "openenv",
         "prometheus_client",
+        "pydantic",
         "ray",
+        "starlette",
         "torch",
         "trl",
     }

@@ -4,6 +4,7 @@ python -m tests.fuzz.targets NAME [LIBFUZZER'S FLAGS]
 """
 
 import asyncio
+import json
 import os
 import socket
 import sys
@@ -20,6 +21,10 @@ from agentenv import _records
 from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
 from agentenv.builder import dockerfile, words
+from agentenv.e2b.accounts import parse_users
+from agentenv.e2b.errors import ApiError
+from agentenv.e2b.filesystem import Record
+from agentenv.e2b.routes import bodies, connect, processes
 from agentenv.envs.rest_api.messages import read_response
 from agentenv.errors import GuestFileError, ImageError, MachineError
 from agentenv.network import forwarding, proxy
@@ -100,6 +105,17 @@ def guest_texts(data):
         read_score(data)
 
 
+def e2b_messages(data):
+    """A client's frames, and what a guest's `envd` prints."""
+    with suppress(ApiError):
+        for message in connect.take_frames(bytearray(data)):
+            bodies.parse(processes._Start, message)
+    with suppress(ApiError):
+        json.dumps(Record.parse(data).as_entry({}, {}), allow_nan=False)
+    for user in parse_users(data.decode(errors="replace")):
+        assert user.resolve("a").startswith("/")
+
+
 def _some_records():
     file, link = Node.file(b"data"), Node(0o120777, target="../a")
     entries = [
@@ -126,6 +142,11 @@ SEEDS = {
     ],
     guest_records: [_some_records()],
     guest_archives: [_some_records()],
+    e2b_messages: [
+        connect.frame({"process": {"cmd": "a", "envs": {"b": "c"}}, "pty": {"size": {"rows": 1}}}),
+        b"P/a\0S41471 33188 1 0 0 86400 5\0L/b\0Mk=v",
+        b"user:x:1000:1000::/home/user:/bin/bash\n",
+    ],
     guest_texts: [
         b"41471 1 0 0 86400 5\0link\0b\0",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n",

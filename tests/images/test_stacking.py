@@ -173,3 +173,12 @@ def test_a_file_copied_into_proc_does_not_stop_the_next_step(own_cache, tmp_path
     (tmp_path / "x").touch()
     (tmp_path / "Dockerfile").write_text("FROM agentenv/minimal\nCOPY x /proc/loadavg\nRUN >/ran")
     assert output_of(tmp_path, "ls /ran") == "/ran\n"
+
+
+def test_a_layer_can_come_twice(own_cache, push):
+    twice, between = (
+        {"opt/a": "twice", "opt/.wh.b": ""},
+        {"opt/a": "once", "opt/b": "", "opt/c": ""},
+    )
+    with agentenv.Sandbox(push(twice, between, twice)) as box:
+        assert box.run("echo $(cat /opt/a) $(ls /opt)").output == "twice a c\n"

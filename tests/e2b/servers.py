@@ -1,0 +1,87 @@
+"""A real server in a process of its own."""
+
+import http.client
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import urllib.parse
+from contextlib import closing
+
+import psutil
+
+from tests.support import AMPLE, descendants, eventually, is_running
+
+
+class Server:
+    """Once it has ended, it must have left no process, and have said only what was `expected`."""
+
+    def __init__(self, state, *flags, backend="namespace", env=()):
+        self.expected, self._errors = (), tempfile.TemporaryFile("w+")  # noqa: SIM115
+        argv = [sys.executable, "-m", "agentenv", "serve", "--api", "e2b", "--json", "--port", "0"]
+        argv += ["--backend", backend, "--state", state, *flags]
+        self.process = subprocess.Popen(
+            list(map(str, argv)),
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=os.environ | dict(env),
+        )
+        with self.process.stdout:
+            said = json.loads(self.process.stdout.readline() or "null")
+        assert said, self.errors()
+        self.url, self.key = said["url"], said["api_key"]
+        self.port = urllib.parse.urlsplit(self.url).port
+
+    @property
+    def variables(self):
+        return {"E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url, "E2B_API_KEY": self.key}
+
+    def errors(self):
+        self._errors.seek(0)
+        return self._errors.read()
+
+    def connect(self):
+        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=AMPLE))
+
+    def ask(self, method, path, body=None, headers=None):
+        """Returns the response, with its `body`. Unless there are `headers`, it shows the key."""
+        data = json.dumps(body) if isinstance(body, dict) else body
+        with self.connect() as connection:
+            connection.request(method, path, data, headers or {"X-API-Key": self.key})
+            response = connection.getresponse()
+            response.body = response.read()
+        return response
+
+    def sandbox_ids(self):
+        listed = json.loads(self.ask("GET", "/v2/sandboxes?limit=1000").body)
+        return [each["sandboxID"] for each in listed]
+
+    def holdings(self):
+        """Its processes, and its descriptors but for TCP connections."""
+        own = psutil.Process(self.process.pid)
+        return len(descendants(own.pid)), own.num_fds() - len(own.net_connections("tcp"))
+
+    def stop(self, *, is_killed=False):
+        if self.process.returncode is not None:
+            return
+        machines = descendants(self.process.pid)
+        self.process.kill() if is_killed else self.process.terminate()
+        status = self.process.wait()
+        with self._errors:
+            errors = self.errors()
+        eventually(lambda: not any(map(is_running, machines)))
+        expected = ("Getting the image", "note: This host cannot enforce", *self.expected)
+        assert [line for line in errors.splitlines() if not line.startswith(expected)] == []
+        assert is_killed or status == 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+def headers_of(sandbox):
+    """What the SDK sends to a sandbox's envd."""
+    return {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
