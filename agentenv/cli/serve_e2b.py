@@ -105,10 +105,10 @@ def run(arguments: argparse.Namespace, token: str) -> None:
     with host_errors("open the cache"):
         folder = config.as_path("--state", arguments.state or cache_directory("e2b"))
     with listening(arguments, "https" if tls else "http") as (listener, url):
+        shown = '"$AGENTENV_TOKEN"' if token else key  # Logs are no place for a lasting secret.
         lines = [
             f"Serving the E2B API on {settings.backend}. Where your program runs:",
-            f"export E2B_API_URL={url} E2B_SANDBOX_URL={url}",
-            f"""export E2B_API_KEY={'"$AGENTENV_TOKEN"' if token else key}""",
+            f"export E2B_API_URL={url} E2B_SANDBOX_URL={url} E2B_API_KEY={shown}",
         ]
         said = json.dumps({"url": url, "api_key": key}) if arguments.json else "\n".join(lines)
         serve(settings, folder, listener, tls, lambda: print(said, flush=True))

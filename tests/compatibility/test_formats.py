@@ -128,7 +128,7 @@ def test_an_image_cache_of_version_2(own_cache, monkeypatch):
     assert_is_sound(own_cache)
 
 
-@pytest.mark.parametrize("samples", [V1, V2], ids=["v1", "v2"])
+@pytest.mark.parametrize("samples", [V1, V2, V2 / "e2b"], ids=["v1", "v2", "e2b"])
 def test_the_protocol_that_a_saved_guest_agent_speaks(samples):
     numbers = dict(line.split() for line in (samples / "wire.txt").read_text().splitlines())
     sizes = {name: ffi.sizeof(f"struct {name}") for name in numbers if name.islower()}

@@ -138,12 +138,13 @@ def test_eviction_spares_what_is_stored(start_server, own_cache, tmp_path):
     assert Sandbox.create("app").files.read("word") == "built\n"
 
 
-def test_the_first_formats_records_open_whole(tmp_path):
+def test_the_first_formats_records_open_whole(tmp_path, own_cache):
     store = Store(shutil.copytree(SAMPLES, tmp_path / "state"))
     store.close()
     stored = [json.loads(path.read_text())["record"] for path in sorted(SAMPLES.glob("*/*.json"))]
     opened = [record.model_dump(mode="json") for record in (*store.sandboxes, *store.templates)]
     assert len(stored) == 3
+    assert store.load(store.sandboxes[0].setup.saved).backend == "namespace"
     assert all(old.items() <= new.items() for old, new in zip(stored, opened, strict=True))
 
 
