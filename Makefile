@@ -70,15 +70,15 @@ test-portability:
 	tools/check-portability
 
 test-slow-rest: .venv/trainers
-	$(PYTEST) tests -m "slow and not firecracker and not heavy"
+	$(PYTEST) tests -m "slow and not heavy"
 
 test-isolated: .venv/trainers
 	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/e2b
 
 test-e2b: .venv/e2b-clients
-	tools/loopback-only $(PYTEST) tests/e2b -m "isolated and not firecracker and not heavy"
+	tools/loopback-only $(PYTEST) tests/e2b -m "isolated and not heavy"
 	PYTHONPATH=$</2.20 tools/loopback-only $(PYTEST) tests/e2b \
-		-m "isolated and not firecracker and not heavy and not new_sdk" --ignore tests/e2b/test_clients.py
+		-m "isolated and not heavy and not new_sdk" --ignore tests/e2b/test_clients.py
 
 test-harnesses: .venv/harnesses
 	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/harnesses

@@ -5,7 +5,7 @@ from e2b import Sandbox, Template, wait_for_file
 
 from tests.support import eventually
 
-pytestmark = [pytest.mark.firecracker, pytest.mark.isolated, pytest.mark.slow]
+pytestmark = [pytest.mark.firecracker, pytest.mark.isolated, pytest.mark.heavy]
 
 PATIENT = {"request_timeout": 600}
 COUNTER = "n=0; while read line; do echo $((++n)); done"
@@ -48,7 +48,6 @@ def test_processes_go_on_in_a_fork_and_after_the_server_was_killed(start):
     assert counts_to(Sandbox.connect(fork.sandbox_id, **PATIENT), pid, 4)
 
 
-@pytest.mark.heavy
 @pytest.mark.timeout(1800)
 def test_a_template_starts_from_the_moment_that_it_was_ready(start):
     start("minimal")
@@ -67,7 +66,6 @@ def test_a_template_starts_from_the_moment_that_it_was_ready(start):
     eventually(lambda: len(first.files.read("once").split()) == 2)
 
 
-@pytest.mark.heavy
 @pytest.mark.timeout(1800)
 def test_a_fork_has_the_interpreters_variables(start):
     from e2b_code_interpreter import Sandbox
