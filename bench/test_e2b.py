@@ -115,4 +115,3 @@ def test_e2b_crowd(benchmark, e2b, server):
         "growth": max(sizes[1:]) - sizes[1],
         "memory": (free - psutil.virtual_memory().available) / LIVE,
     }
-    print([size >> 10 for size in sizes])

@@ -155,6 +155,7 @@ enum wire_spawn_flag {
     WIRE_SPAWN_NO_INPUT = 2,     /* Its stdin is /dev/null. */
     WIRE_SPAWN_ENDS_AT_EXIT = 4, /* So does its output, even if a background job holds it open. */
     WIRE_SPAWN_INHERITABLE = 8,  /* A clone keeps the handle. */
+    WIRE_SPAWN_SERVICE = 16,     /* WIRE_FREEZE names neither it nor what it starts. */
 };
 
 /* Followed by NUL-ended strings: the directory, the user, each NAME=VALUE, and each word. */

@@ -9,7 +9,7 @@ import time
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import Mount, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from agentenv import _telemetry
@@ -61,6 +61,11 @@ async def _unknown(scope: Scope, receive: Receive, send: Send) -> None:
     raise ApiError(501, f"agentenv does not support {call}")
 
 
+def _router(*routes: Route) -> Router:
+    """The mount takes a known path with another method, which would get a bare 405."""
+    return Router([*routes, Mount("", _unknown)], redirect_slashes=False, default=_unknown)
+
+
 def _error_response(request: HTTPConnection, error: ApiError) -> Response:
     is_rpc = request.scope["path"].startswith(_RPC_PATHS)
     if request.headers.get("content-type") == connect.STREAM_TYPE and error.status != 502:
@@ -82,8 +87,7 @@ class App:
         control = SandboxRoutes(settings, self._sandboxes, self._templates).routes()
         control += TemplateRoutes(settings.key, self._templates, store).routes()
         guest = [*processes.ROUTES, *transfers.ROUTES, *filesystem.ROUTES, *interpreter.ROUTES]
-        self._control = Router(control, redirect_slashes=False, default=_unknown)
-        self._guest = Router([*guest, Route("/health", _health)], False, _unknown)
+        self._control, self._guest = _router(*control), _router(*guest, Route("/health", _health))
         _telemetry.servers.add(self)
 
     async def prepare(self, template: str) -> None:
@@ -130,7 +134,7 @@ class App:
             port, sandbox_id = named.group(1, 2)
 
         if port and port not in _OWN_PORTS:
-            if not (port.isascii() and port.isdigit() and 0 < int(port[:6]) < 65536):
+            if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
                 raise ApiError(400, f"{port!r:.20} is no port")
             sandbox = self._find(sandbox_id)
             if not sandbox.record.has_public_ports and not self._shows_traffic_token(
@@ -190,5 +194,5 @@ class App:
     async def close(self) -> None:
         _telemetry.servers.discard(self)
         await self._sandboxes.close()
-        await self._pools.close()
         await self._templates.close()
+        await self._pools.close()

@@ -5,9 +5,9 @@ import datetime
 import errno
 import posixpath
 import stat
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from agentenv.backends.handles import CHUNK, ENVD_PROGRAM, Handle, Stream
 from agentenv.e2b.accounts import Accounts, User
@@ -19,9 +19,12 @@ from agentenv.sandbox.commands import Access
 
 Json = dict[str, Any]
 
-MAX_LISTING_BYTES = 16 << 20
-MAX_POLLED_EVENTS = 100_000
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
+MAX_LISTING_BYTES = 16 << 20
+
+_BATCH = 100
 _END_OF_RECORD = b"\0\0"
 _MAX_RECORD_BYTES = 1 << 20
 _TYPES = {stat.S_IFREG: "FILE_TYPE_FILE", stat.S_IFDIR: "FILE_TYPE_DIRECTORY"}
@@ -71,6 +74,16 @@ class Record(NamedTuple):
         return entry | ({"symlinkTarget": self.fields["L"]} if "L" in self.fields else {})
 
 
+async def _mapped(convert: Callable[[_Item], _Result], items: list[_Item]) -> list[_Result]:
+    """A large listing takes seconds, in which other clients must be served."""
+    results: list[_Result] = []
+    for start in range(0, len(items), _BATCH):
+        results += map(convert, items[start : start + _BATCH])
+        if len(results) < len(items):
+            await asyncio.sleep(0)
+    return results
+
+
 class Filesystem:
     """Each call has root's powers within the guest. What it makes belongs to the `user`."""
 
@@ -88,16 +101,16 @@ class Filesystem:
         await files.call(
             self._access, "root", *words, inputs=inputs, output=add, program=ENVD_PROGRAM
         )
-        return list(map(Record.parse, bytes(printed).split(_END_OF_RECORD)[:-1]))
+        return await _mapped(Record.parse, bytes(printed).split(_END_OF_RECORD)[:-1])
 
     async def _only(self, *words: str) -> Record:
         return next(iter(await self._call(*words)), Record.parse(b""))
 
     async def entries_of(self, records: list[Record]) -> list[Json]:
-        owners = [record.numbers("S", 7)[3:5] for record in records]
+        owners = await _mapped(lambda record: record.numbers("S", 7)[3:5], records)
         uids, gids = {uid for uid, _ in owners}, {gid for _, gid in owners}
         names = await self._accounts.names(self._access, uids, gids)
-        return [record.as_entry(*names) for record in records]
+        return await _mapped(lambda record: record.as_entry(*names), records)
 
     async def stat(self, path: str) -> Json:
         return (await self.entries_of([await self._only("stat", path)]))[0]
@@ -129,7 +142,9 @@ class Filesystem:
         return (await self._only("usage", "/")).numbers("U", 2)
 
     async def _start(self, *words: str) -> Handle:
-        return await self._access.start(self._access.command([ENVD_PROGRAM, *words], user="root"))
+        """For calls that change nothing, and so need not hold up a snapshot."""
+        command = self._access.command([ENVD_PROGRAM, *words], user="root")
+        return await self._access.start(command._replace(is_service=True))
 
     async def read(self, path: str) -> AsyncGenerator[bytes]:
         handle, room = await self._start("read", path), memoryview(bytearray(CHUNK))
@@ -165,7 +180,8 @@ class Watch:
     def __init__(self, filesystem: Filesystem, handle: Handle, folder: str) -> None:
         self._filesystem, self._handle, self._folder = filesystem, handle, folder
         self._records = Splitter(handle, _END_OF_RECORD, _MAX_RECORD_BYTES)
-        self._polling = asyncio.Lock()
+        self._polling, self._unanswered = asyncio.Lock(), 0
+        self._failure: GuestFileError | None = None
 
     async def next(self) -> Json | None:
         """Nothing, where the guest says that it has told of all so far."""
@@ -181,13 +197,23 @@ class Watch:
         return event
 
     async def poll(self) -> list[Json]:
-        """All that had happened when it was called."""
+        """All that had happened when it was called, up to a limit. A failure comes after those."""
         events: list[Json] = []
         async with self._polling:
+            self._unanswered, size = self._unanswered + 1, 0
             with suppress(BrokenPipeError):  # `next` says why.
                 await self._handle.write(memoryview(b"?"))
-            while len(events) < MAX_POLLED_EVENTS and (event := await self.next()):
-                events.append(event)
+            try:
+                while self._unanswered and size < MAX_LISTING_BYTES and not self._failure:
+                    if event := await self.next():
+                        events.append(event)
+                        size += len(str(event))
+                    else:
+                        self._unanswered -= 1
+            except GuestFileError as error:
+                self._failure = error
+        if self._failure and not events:
+            raise self._failure
         return events
 
     async def close(self) -> None:

@@ -38,11 +38,15 @@ _SS = r"""command -v ss >/dev/null || ss() {
 """
 
 
+def size_of(pairs: Mapping[str, str]) -> int:
+    return sum(len(f"{name}{value}".encode()) for name, value in pairs.items())
+
+
 def check_variables(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if not name or "=" in name or "\0" in name + value:
             raise ApiError(400, f"The variable {name!r:.80} needs a name with no =, and no NUL")
-    if sum(len(name) + len(value) for name, value in variables.items()) > MAX_VARIABLES_BYTES:
+    if size_of(variables) > MAX_VARIABLES_BYTES:
         raise ApiError(400, f"A sandbox's variables may take {MAX_VARIABLES_BYTES >> 10} KiB")
     return variables
 
@@ -112,7 +116,8 @@ class Guest:
     async def _run_start_command(self) -> None:
         user, words = await self.user(""), ["/bin/bash", "-l", "-c", self.setup.start_command]
         config = json.dumps({"cmd": words[0], "args": words[1:]})
-        process = await self.processes.start(self.command(words, user), config, _START_TAG)
+        command = self.command(words, user)._replace(is_service=True)
+        process = await self.processes.start(command, config, _START_TAG)
         with process.listening() as events:
             await first_of(_until_failure(events), self._wait_until_ready(user))
 
@@ -132,13 +137,8 @@ class Guest:
         the start command, which runs again."""
         is_kept = with_processes and self.spec.machine.keeps_processes
         before = self.processes.records
-        has_only_start_command = self.setup.start_command and not (
-            any(record.tag != _START_TAG for record in before)
-            or any(record.handle for record in self.interpreter.records)
-        )
-        may_drop = has_only_start_command or not with_processes
         try:
-            snapshot = await self.box.snapshot(processes="drop" if may_drop else "keep")
+            snapshot = await self.box.snapshot(processes="keep" if with_processes else "drop")
         except SnapshotError as error:
             remedy = "take a snapshot of the files alone, or serve with --backend firecracker"
             raise SnapshotError(str(error).replace('pass processes="drop"', remedy)) from None
@@ -149,6 +149,18 @@ class Guest:
             for record in self.interpreter.records
         )
         return snapshot, Running(is_kept=is_kept, processes=processes, contexts=contexts)
+
+    async def pause(self, *, with_processes: bool) -> tuple[Snapshot, Running, bool]:
+        """Also returns whether it is now frozen, to keep what the snapshot could not."""
+        try:
+            snapshot, running = await self.snapshot(with_processes=with_processes)
+            has_services = self.setup.start_command or self.watches
+            if running.is_kept or not (with_processes and has_services):
+                return snapshot, running, False
+        except SnapshotError:
+            snapshot, running = await self.snapshot(with_processes=False)
+        await self.box.pause()
+        return snapshot, running, True
 
     async def enforce(self, rules: Rules) -> None:
         if rules != self.spec.network and (proxy := self.access.machine().proxy):

@@ -7,15 +7,15 @@ import dataclasses
 import math
 import os
 import time
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from agentenv._lru import LruCache
 from agentenv.aio.waiting import off_loop
 from agentenv.backends.usage import available_memory
 from agentenv.config import VmConfig
 from agentenv.e2b.accounts import Accounts
+from agentenv.e2b.background import Background
 from agentenv.e2b.errors import ApiError, at_capacity
 from agentenv.e2b.guest import Guest
 from agentenv.e2b.records import Running, Setup
@@ -32,7 +32,9 @@ from agentenv.sandbox.source import find_source
 MAX_POOLS = 32
 MAX_WAITING_STARTS = 512
 IDLE_SECONDS = 600
+BUILD_WAIT_SECONDS = 600
 
+_RETRY_SECONDS = 5
 _READING_SECONDS = 0.25  # for which one reading of the free memory holds
 _REFILL_DELAY = 0.02  # so that it does not share a core with the sandbox's first command
 
@@ -66,16 +68,11 @@ class Pools:
         self._settings, self._store = settings, store
         self._pools: LruCache[Setup, _Pool] = LruCache(MAX_POOLS)
         self._guests: set[Guest] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._background = Background()
         self._turns = asyncio.Semaphore(max(4, 2 * len(os.sched_getaffinity(0))))
         self._waiting = self._free_mib = 0
         self._read_at = -math.inf
         self.warm_count = 0
-
-    def in_background(self, job: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        self._tasks.add(task := asyncio.create_task(job))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def resolve(self, setup: Setup, image: Image | None = None) -> LaunchSpec:
         """This blocks. The spec has all of the network that the operator has opened."""
@@ -100,12 +97,14 @@ class Pools:
 
     def admit(self, mem_size_mib: int) -> None:
         """A guest takes memory as it goes, so there must be room for one more to take it all."""
-        if mem_size_mib << 20 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-            raise ApiError(400, f"This host does not have {mem_size_mib} MiB of memory")
+        needed = self._settings.min_free_mib + mem_size_mib
+        if needed << 20 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise ApiError(
+                400, f"This host does not have {mem_size_mib} MiB of memory and --min-free-memory"
+            )
         if not self._has_room(mem_size_mib):
             for _, pool in self._pools.clear():
                 self._drain(pool)
-            needed = self._settings.min_free_mib + mem_size_mib
             raise at_capacity(f"it has less than {needed} MiB of memory free")
 
     async def start(
@@ -135,13 +134,14 @@ class Pools:
 
     async def start_when_there_is_room(self, spec: LaunchSpec, setup: Setup) -> Guest:
         """For a build, which no client can try again."""
+        deadline = time.monotonic() + BUILD_WAIT_SECONDS
         while True:
             try:
                 return await self.start(spec, setup, Running())
             except ApiError as error:
-                if error.status != 429:
+                if error.status != 429 or time.monotonic() > deadline:
                     raise
-            await asyncio.sleep(1)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _start_from(self, pool: _Pool, network: Rules | None = None) -> Guest:
         spec, setup = await asyncio.shield(pool.spec), pool.source.setup
@@ -153,7 +153,7 @@ class Pools:
 
     def _pool_for(self, source: Source) -> _Pool:
         if not (pool := self._pools.get(source.setup)):
-            spec = self.in_background(off_loop(self.resolve, source.setup, source.image))
+            spec = self._background.start(off_loop(self.resolve, source.setup, source.image))
             for _, evicted in self._pools.put(source.setup, pool := _Pool(source, spec)):
                 self._drain(evicted)
         if pool.expiry:
@@ -196,7 +196,7 @@ class Pools:
         if pool.expiry and pool.source.may_start_early:
             size = pool.spec.result().machine.mem_size_mib
             while len(pool.warm) < min(pool.uses, self._settings.warm) and self._has_room(2 * size):
-                pool.warm.append(self.in_background(self._start_from(pool)))
+                pool.warm.append(self._background.start(self._start_from(pool)))
                 self.warm_count += 1
 
     def _drain(self, pool: _Pool) -> None:
@@ -211,7 +211,7 @@ class Pools:
         pool.expiry = None
         while pool.warm:
             self.warm_count -= 1
-            self.in_background(end(pool.warm.pop()))
+            self._background.start(end(pool.warm.pop()))
 
     def forget(self, setup: Setup) -> None:
         if pool := self._pools.pop(setup):
@@ -226,7 +226,5 @@ class Pools:
     async def close(self) -> None:
         for _, pool in self._pools.clear():
             self._drain(pool)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._background.cancel()
         await asyncio.gather(*map(self.discard, list(self._guests)))

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from agentenv.backends.handles import CHUNK, Command, Exit, Handle, Stream
+from agentenv.e2b.background import Background
 from agentenv.e2b.errors import ApiError
 from agentenv.e2b.records import ProcessRecord
 from agentenv.errors import AgentEnvError, GuestFileError, MachineError
@@ -23,6 +24,7 @@ class Process:
 
     def __init__(self, handle: Handle, record: ProcessRecord) -> None:
         self.handle, self.record = handle, record
+        self.is_killed = False  # It is not listed, though a listener may yet have output to read.
         self._listeners: set[asyncio.Queue[Event]] = set()
         self._writing = asyncio.Lock()
 
@@ -80,7 +82,7 @@ class Process:
         with suppress(GuestFileError):  # It has ended meanwhile.
             await self.handle.signal(number)
         if number == signal.SIGKILL:
-            await self.handle.wait(_KILL_SECONDS)
+            self.is_killed = bool(await self.handle.wait(_KILL_SECONDS))
 
 
 class ProcessTable:
@@ -89,11 +91,11 @@ class ProcessTable:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._by_pid: dict[int, Process] = {}
-        self._relays: set[asyncio.Task[None]] = set()
+        self._relays = Background()
 
     @property
     def records(self) -> list[ProcessRecord]:
-        return [process.record for process in self._by_pid.values()]
+        return [process.record for process in self._by_pid.values() if not process.is_killed]
 
     async def start(self, command: Command, config: str, tag: str = "") -> Process:
         """To miss no output, listen before awaiting anything else."""
@@ -114,13 +116,13 @@ class ProcessTable:
 
     def _add(self, handle: Handle, record: ProcessRecord) -> Process:
         process = self._by_pid[record.pid] = Process(handle, record)
-        self._relays.add(task := asyncio.create_task(process.relay(self._by_pid)))
-        task.add_done_callback(self._relays.discard)
+        self._relays.start(process.relay(self._by_pid))
         return process
 
     def find(self, pid: int, tag: str) -> Process:
         tagged = (each for each in self._by_pid.values() if each.record.tag == tag)
-        if not (process := next(tagged, None) if tag else self._by_pid.get(pid)):
+        process = next(tagged, None) if tag else self._by_pid.get(pid)
+        if not process or process.is_killed:
             raise ApiError(404, f"The process {tag or pid!s:.80} was not found")
         return process
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+DEFAULT_TIMEOUT = 300
+
 
 class Frozen(BaseModel, frozen=True):
     """A record that can be a key."""
@@ -101,6 +103,7 @@ class SandboxRecord(BaseModel):
     metadata: dict[str, str] = {}
     network: Network = Network()
     has_public_ports: bool = True
+    timeout: float = DEFAULT_TIMEOUT  # that it was created with
     pauses_at_timeout: bool = False
     pause_keeps_processes: bool = True
     resumes_on_traffic: bool = False

@@ -1,6 +1,8 @@
 """The sandboxes that clients know by id, and their life: time-outs, pauses, forks and ends."""
 
 import asyncio
+import enum
+import functools
 import logging
 import secrets
 import time
@@ -9,19 +11,18 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from agentenv.aio.waiting import off_loop
+from agentenv.e2b.background import Background
 from agentenv.e2b.errors import ApiError, as_api_error, at_capacity, not_running
 from agentenv.e2b.guest import Guest
 from agentenv.e2b.network import rules_for
 from agentenv.e2b.pools import Pools, Source
-from agentenv.e2b.records import Network, Running, SandboxRecord, Setup
+from agentenv.e2b.records import DEFAULT_TIMEOUT, Network, Running, SandboxRecord, Setup
 from agentenv.e2b.settings import Settings
 from agentenv.e2b.store import Store
 from agentenv.e2b.usage import Usage
-from agentenv.errors import AgentEnvError, MachineError, SnapshotError, UsageError
+from agentenv.errors import AgentEnvError, MachineError, UsageError
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.sandbox.snapshot import contents_of
-
-DEFAULT_TIMEOUT = 300
 
 logger = logging.getLogger("agentenv.e2b")
 
@@ -35,15 +36,32 @@ def new_secrets() -> dict[str, Any]:
     return {"id": new_id(), "token": secrets.token_hex(32), "traffic_token": secrets.token_hex(32)}
 
 
-class Sandbox:
-    """A paused one still has its guest if it has processes that no snapshot can keep."""
+class State(enum.Enum):
+    """A paused sandbox still has its guest if it has processes that no snapshot can keep."""
 
-    def __init__(self, record: SandboxRecord, guest: Guest | None = None) -> None:
-        self.record, self.guest = record, guest
-        self.is_paused = guest is None
-        self.changing = asyncio.Lock()  # its state, or its machine
+    RUNNING = enum.auto()
+    PAUSED = enum.auto()  # from the moment that its pause begins
+    GONE = enum.auto()
+
+
+class Sandbox:
+    """Whoever changes its state or its guest holds `changing`."""
+
+    def __init__(self, record: SandboxRecord) -> None:
+        self.record, self.state, self.changing = record, State.PAUSED, asyncio.Lock()
+        self.guest: Guest | None = None
         self.timer: asyncio.TimerHandle | None = None
+        self.calls: set[asyncio.Timeout] = set()  # to its guest, each of which can be cut short
         self.usage = Usage()
+
+    @property
+    def is_paused(self) -> bool:
+        return self.state is State.PAUSED
+
+    @property
+    def has_died(self) -> bool:
+        is_idle = self.state is State.RUNNING and not self.changing.locked()
+        return bool(is_idle and self.guest and self.guest.has_died)
 
 
 class Sandboxes:
@@ -53,20 +71,17 @@ class Sandboxes:
         self._settings, self._store, self._pools = settings, store, pools
         self.by_id = {record.id: Sandbox(record) for record in store.sandboxes}
         self._running: set[Sandbox] = set()
-        self._starting = 0
+        self._starting, self._background = 0, Background()
 
     def counts(self) -> dict[str, int]:
         running = len(self._running)
         return {"running": running, "paused": len(self.by_id) - running, "starting": self._starting}
 
     def find(self, sandbox_id: str) -> Sandbox | None:
-        """One whose machine has died is gone."""
-        sandbox = self.by_id.get(sandbox_id)
-        is_idle = sandbox and not (sandbox.is_paused or sandbox.changing.locked())
-        if sandbox and is_idle and sandbox.guest and sandbox.guest.has_died:
+        """One whose machine turns out to have died is ended here."""
+        if (sandbox := self.by_id.get(sandbox_id)) and sandbox.has_died:
             self._end_later(sandbox)
-            return None
-        return sandbox
+        return self.by_id.get(sandbox_id)
 
     def all(self) -> list[Sandbox]:
         return list(filter(None, map(self.find, list(self.by_id))))
@@ -90,20 +105,28 @@ class Sandboxes:
     @asynccontextmanager
     async def serving(self, sandbox: Sandbox) -> AsyncIterator[Guest]:
         """For a call to its guest. A machine that fails is ended, and is then "not found"."""
-        if sandbox.is_paused and sandbox.record.resumes_on_traffic:
-            await self.resume(sandbox, DEFAULT_TIMEOUT)
-        if sandbox.is_paused or not (guest := sandbox.guest):
-            raise not_running(sandbox.record.id, is_paused=sandbox.is_paused)
+        record = sandbox.record
+        if sandbox.is_paused and record.resumes_on_traffic:
+            async with sandbox.changing:
+                if sandbox.is_paused:
+                    await self._resume(sandbox, max(record.timeout, DEFAULT_TIMEOUT), True)
+        if sandbox.state is not State.RUNNING or not (guest := sandbox.guest):
+            raise not_running(record.id, is_paused=sandbox.is_paused)
         try:
-            yield guest
-        except (MachineError, UsageError) as error:
-            if sandbox.guest is guest and not sandbox.is_paused:
+            async with asyncio.timeout(None) as call:
+                sandbox.calls.add(call)
+                yield guest
+        except (MachineError, UsageError, TimeoutError) as error:
+            if sandbox.guest is guest and sandbox.state is State.RUNNING and not call.expired():
                 if isinstance(error, UsageError):
                     raise ApiError(429, str(error)) from None
-                logger.warning("The sandbox %s is lost: %s", sandbox.record.id, error)
+                if not isinstance(error, MachineError):
+                    raise
+                logger.warning("The sandbox %s is lost: %s", record.id, error)
                 self._end_later(sandbox)
-            is_paused = sandbox.is_paused and sandbox.record.id in self.by_id
-            raise not_running(sandbox.record.id, is_paused=is_paused) from None
+            raise not_running(record.id, is_paused=sandbox.is_paused) from None
+        finally:
+            sandbox.calls.discard(call)
 
     async def _run(
         self, sandbox: Sandbox, start: Callable[[], Awaitable[Guest]], timeout: float
@@ -126,14 +149,15 @@ class Sandboxes:
             "E2B_TEMPLATE_ID": record.template_id,
             **dict(record.setup.variables),
         }
-        self.by_id[record.id], sandbox.is_paused = sandbox, False
+        self.by_id[record.id], sandbox.state = sandbox, State.RUNNING
         self._running.add(sandbox)
         self._expire_in(sandbox, timeout)
         return sandbox
 
-    async def create(self, source: Source, record: SandboxRecord, timeout: float) -> Sandbox:
+    async def create(self, source: Source, record: SandboxRecord) -> Sandbox:
         rules = rules_for(self._settings.network.agent, record.network)
-        return await self._run(Sandbox(record), lambda: self._pools.take(source, rules), timeout)
+        start = functools.partial(self._pools.take, source, rules)
+        return await self._run(Sandbox(record), start, record.timeout)
 
     async def set_timeout(self, sandbox: Sandbox, seconds: float) -> None:
         async with self._changing(sandbox):
@@ -141,25 +165,26 @@ class Sandboxes:
             self._expire_in(sandbox, seconds)
 
     def _expire_in(self, sandbox: Sandbox, seconds: float) -> None:
+        async def expire() -> None:
+            async with sandbox.changing:
+                if sandbox.timer is timer:  # A change that it waited for may have put it off.
+                    await self._expire(sandbox)
+
         if sandbox.timer:
             sandbox.timer.cancel()
         sandbox.record.end_at = time.time() + seconds
-        sandbox.timer = asyncio.get_running_loop().call_later(
-            seconds, lambda: self._pools.in_background(self._expire(sandbox))
+        sandbox.timer = timer = asyncio.get_running_loop().call_later(
+            seconds, lambda: self._background.start(expire())
         )
 
     async def _expire(self, sandbox: Sandbox) -> None:
-        if not (record := sandbox.record).pauses_at_timeout:
-            await self.kill(sandbox)
-            return
-        try:
-            await self.pause(sandbox, with_processes=record.pause_keeps_processes)
-        except AgentEnvError as error:
-            if record.id in self.by_id and not sandbox.is_paused:
-                logger.warning(
-                    "The sandbox %s could not pause at its time-out: %s", record.id, error
-                )
-                await self.kill(sandbox)
+        if (record := sandbox.record).pauses_at_timeout and sandbox.state is State.RUNNING:
+            try:
+                await self._pause(sandbox, record.pause_keeps_processes)
+            except AgentEnvError as error:
+                logger.warning("The sandbox %s could not pause, and ends: %s", record.id, error)
+        if sandbox.state is State.RUNNING:
+            await self._kill(sandbox)
 
     def _stop(self, sandbox: Sandbox) -> None:
         self._running.discard(sandbox)
@@ -167,18 +192,25 @@ class Sandboxes:
             sandbox.timer.cancel()
         sandbox.timer = None
 
-    def _end_later(self, sandbox: Sandbox) -> None:
+    def _forget(self, sandbox: Sandbox) -> None:
         self.by_id.pop(sandbox.record.id, None)
-        self._pools.in_background(self.kill(sandbox))
+        sandbox.state = State.GONE
+        self._stop(sandbox)
+
+    def _end_later(self, sandbox: Sandbox) -> None:
+        self._forget(sandbox)
+        self._background.start(self.kill(sandbox))
 
     async def kill(self, sandbox: Sandbox) -> None:
         async with sandbox.changing:
-            self.by_id.pop(sandbox.record.id, None)
-            self._stop(sandbox)
-            was_paused, sandbox.is_paused = sandbox.is_paused, False
-            await self._discard_guest(sandbox)
-            if was_paused:
-                await off_loop(self._store.remove, sandbox.record)
+            await self._kill(sandbox)
+
+    async def _kill(self, sandbox: Sandbox) -> None:
+        was_paused = sandbox.is_paused
+        self._forget(sandbox)
+        await self._discard_guest(sandbox)
+        if was_paused:
+            await off_loop(self._store.remove, sandbox.record)
 
     async def _discard_guest(self, sandbox: Sandbox) -> None:
         guest, sandbox.guest = sandbox.guest, None
@@ -186,55 +218,49 @@ class Sandboxes:
             await self._pools.discard(guest)
 
     async def pause(self, sandbox: Sandbox, *, with_processes: bool) -> None:
-        """It is on disk when this returns."""
-        async with self._changing(sandbox):
-            if sandbox.is_paused or not sandbox.guest:
-                raise ApiError(409, f"The sandbox {sandbox.record.id} is already paused")
-            sandbox.is_paused = True
-            try:
-                keeps_guest = await self._store_paused(
-                    sandbox.record, sandbox.guest, with_processes
-                )
-            except BaseException:
-                sandbox.is_paused = False
-                await off_loop(self._store.remove, sandbox.record)
-                raise
-            self._stop(sandbox)
-            if not keeps_guest:
-                await self._discard_guest(sandbox)
+        """It is on disk when this returns. A server that is asked to stop finishes it."""
 
-    async def _store_paused(
-        self, record: SandboxRecord, guest: Guest, with_processes: bool
-    ) -> bool:
-        """Returns whether the guest has been paused, since the store could not take all of it."""
+        async def pause() -> None:
+            async with self._changing(sandbox):
+                if sandbox.is_paused:
+                    raise ApiError(409, f"The sandbox {sandbox.record.id} is already paused")
+                await self._pause(sandbox, with_processes)
+
+        await asyncio.shield(self._background.start(pause()))
+
+    async def _pause(self, sandbox: Sandbox, with_processes: bool) -> None:
+        record, guest, sandbox.state = sandbox.record, self._running_guest(sandbox), State.PAUSED
         try:
-            snapshot, running = await guest.snapshot(with_processes=with_processes)
-            keeps_guest = (
-                with_processes and not running.is_kept and bool(record.setup.start_command)
-            )
-        except SnapshotError:
-            snapshot, running = await guest.snapshot(with_processes=False)
-            keeps_guest = True
-        saved = await off_loop(self._store.save, snapshot, running)
-        setup = record.setup.model_copy(update={"saved": saved})
-        await off_loop(self._store.put, record.model_copy(update={"setup": setup}))
-        if keeps_guest:
-            await guest.box.pause()
+            snapshot, running, is_frozen = await guest.pause(with_processes=with_processes)
+            saved = await off_loop(self._store.save, snapshot, running)
+            setup = record.setup.model_copy(update={"saved": saved})
+            await off_loop(self._store.put, record.model_copy(update={"setup": setup}))
+        except BaseException:
+            sandbox.state = State.RUNNING
+            await off_loop(self._store.remove, record)
+            await guest.box.resume()
+            raise
         record.setup = setup
-        return keeps_guest
+        self._stop(sandbox)
+        while sandbox.calls:
+            sandbox.calls.pop().reschedule(0)
+        if not is_frozen:
+            await self._discard_guest(sandbox)
 
     async def resume(
         self, sandbox: Sandbox, timeout: float, *, with_processes: bool = True
     ) -> bool:
         """Returns whether it was paused. A running one's time-out is only ever made longer."""
         async with self._changing(sandbox):
-            if not sandbox.is_paused:
-                if time.time() + timeout > sandbox.record.end_at:
-                    self._expire_in(sandbox, timeout)
-                return False
-            await self._run(sandbox, lambda: self._wake(sandbox, with_processes), timeout)
-            await off_loop(self._store.remove, sandbox.record)
-            return True
+            if was_paused := sandbox.is_paused:
+                await self._resume(sandbox, timeout, with_processes)
+            elif time.time() + timeout > sandbox.record.end_at:
+                self._expire_in(sandbox, timeout)
+            return was_paused
+
+    async def _resume(self, sandbox: Sandbox, timeout: float, with_processes: bool) -> None:
+        await self._run(sandbox, lambda: self._wake(sandbox, with_processes), timeout)
+        await off_loop(self._store.remove, sandbox.record)
 
     async def _wake(self, sandbox: Sandbox, with_processes: bool) -> Guest:
         record = sandbox.record
@@ -292,4 +318,10 @@ class Sandboxes:
 
     async def close(self) -> None:
         """Those that would pause at their time-out do so now."""
-        await asyncio.gather(*map(self._expire, list(self._running)))
+
+        async def expire(sandbox: Sandbox) -> None:
+            async with sandbox.changing:
+                await self._expire(sandbox)
+
+        await asyncio.gather(*map(expire, list(self._running)))
+        await self._background.finish()

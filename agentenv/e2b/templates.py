@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from pydantic import BaseModel, Field
@@ -18,6 +18,7 @@ from agentenv._scheduler import JobGroup, in_thread
 from agentenv.aio.waiting import off_loop, until_done
 from agentenv.builder.options import BuildOptions
 from agentenv.e2b import building
+from agentenv.e2b.background import Background
 from agentenv.e2b.errors import ApiError, unsupported
 from agentenv.e2b.pools import Pools, Source
 from agentenv.e2b.records import Build, Setup, Template
@@ -41,6 +42,7 @@ _Result = TypeVar("_Result")
 _NAME = re.compile(r"[A-Za-z0-9_][\w./-]{0,127}", re.ASCII)
 _KEPT_UNTAGGED_BUILDS = 8
 _KEPT_IMAGES = 1024
+_WAITING_SECONDS = 24 * 3600  # for its client to upload files and start it
 
 logger = logging.getLogger("agentenv.e2b")
 
@@ -72,7 +74,7 @@ class Templates:
         self._by_name = {template.name: template for template in store.templates}
         self._images: LruCache[tuple[str, str], asyncio.Task[Image]] = LruCache(_KEPT_IMAGES)
         self._turns, self._unfinished = asyncio.Semaphore(MAX_BUILDS_AT_ONCE), 0
-        self._writing, self._jobs = asyncio.Lock(), JobGroup()
+        self._writing, self._jobs, self._background = asyncio.Lock(), JobGroup(), Background()
         for template in store.templates:
             for build in template.builds.values():
                 if build.status in ("waiting", "building"):
@@ -108,10 +110,12 @@ class Templates:
         return template, build
 
     def is_ready_made(self, reference: str) -> bool:
-        """Whether it stands for an image that needs no build."""
+        """Whether it stands for an image that needs no build. A client's build comes first."""
+        with suppress(ApiError):
+            self.build_of(reference)
+            return False
         name = reference.removesuffix(f":{DEFAULT_TAG}")
-        is_image = name in building.BUILT_IN or building.is_tagged(name)
-        return is_image and not self.find(reference.partition(":")[0])
+        return name in building.BUILT_IN or building.is_tagged(name)
 
     async def source(self, reference: str) -> Source:
         if self.is_ready_made(reference):
@@ -126,7 +130,7 @@ class Templates:
         """The first call for a name can mean a pull or a build."""
         if not (task := self._images.get(key := (name, follow_aliases(name)))):
             job = functools.partial(building.ready_made, name, self._settings, self._options)
-            self._images.put(key, task := self._pools.in_background(self._in_thread(job)))
+            self._images.put(key, task := self._background.start(self._in_thread(job)))
         try:
             image = await asyncio.shield(task)
         except AgentEnvError:
@@ -134,18 +138,27 @@ class Templates:
             raise
         return Source(name, name, Setup(image=_id_of(image)), image)
 
-    async def _save(self, template: Template) -> None:
-        """First it forgets the oldest builds that no tag names. Snapshots are large, so all."""
+    async def _save(
+        self, template: Template, change: Callable[[Template], None] = lambda _: None
+    ) -> None:
+        """Clients see the change once it is on disk."""
         async with self._writing:
-            if self.by_id.get(template.id) is not template:
-                return
-            in_use = {*template.tags.values()}
-            old = [
-                b for b in template.builds.values() if b.id not in in_use and b.status != "building"
-            ]
-            for build in old if template.sandbox_id else old[:-_KEPT_UNTAGGED_BUILDS]:
-                self._forget(template.builds.pop(build.id))
-            await off_loop(self._store.put, template.model_copy(deep=True))
+            self.get(template.id)
+            change(draft := template.model_copy(deep=True))
+            for build_id in (old := _old_builds(draft)):
+                del draft.builds[build_id]
+            await off_loop(self._store.put, draft)
+            change(template)
+            for build_id in old:
+                self._forget(template.builds.pop(build_id))
+
+    async def _publish(self, template: Template, build_id: str, setup: Setup) -> None:
+        def change(template: Template) -> None:
+            build = template.builds[build_id]
+            build.status, build.setup = "ready", setup
+            template.tags |= dict.fromkeys(build.tags, build_id)
+
+        await self._save(template, change)
 
     def _forget(self, build: Build) -> None:
         if build.setup:
@@ -191,28 +204,29 @@ class Templates:
             raise ApiError(429, f"{self._unfinished} builds are waiting")
         build.status = "building"
         self._unfinished += 1
-        self._pools.in_background(self._build(template, build, recipe))
+        self._background.start(self._build(template, build, recipe))
 
     async def _build(self, template: Template, build: Build, recipe: Recipe) -> None:
         try:
             with closing(Lease()) as lease:  # Until it is stored, only this keeps its layers.
                 async with self._turns:
-                    image = await self._make_image(build, recipe, lease)
-                    build.setup = await self._try_out(build, recipe, image)
-                template.tags |= dict.fromkeys(build.tags, build.id)
-                await self._save(template)
-            build.status = "ready"
+                    image = await self._make_image(template, build, recipe, lease)
+                    setup = await self._try_out(build, recipe, image)
+                await self._publish(template, build.id, setup)
         except Exception as error:
             if not isinstance(error, AgentEnvError):
                 logger.exception("The build %s failed", build.id)
-            build.status, build.error, build.setup = "error", str(error), None
+            build.status, build.error = "error", str(error)
+            with suppress(AgentEnvError):  # What is stored already stands for a failed build.
+                await self._save(template)
         finally:
             self._unfinished -= 1
-        if build.status == "error":
-            await self._save(template)
 
-    async def _make_image(self, build: Build, recipe: Recipe, lease: Lease) -> Image:
+    async def _make_image(
+        self, template: Template, build: Build, recipe: Recipe, lease: Lease
+    ) -> Image:
         def begin(step: str, message: str) -> None:
+            self.get(template.id)  # A build ends with its template.
             build.step = step
             build.logs.append((time.time(), message))
 
@@ -269,17 +283,21 @@ class Templates:
 
     async def add_snapshot(self, reference: str, sandbox_id: str, setup: Setup) -> Template:
         template, build = self._new_build(reference, [])
-        template.sandbox_id, build.status, build.setup = sandbox_id, "ready", setup
-        template.tags |= dict.fromkeys(build.tags, build.id)
-        await self._save(template)
+        template.sandbox_id = sandbox_id
+        await self._publish(template, build.id, setup)
         return template
 
     async def set_tags(self, template: Template, tags: list[str], build: Build | None) -> None:
         """With no build, they are removed."""
-        for tag in [check_name("tag", tag) for tag in tags]:
-            template.tags.pop(tag, None)
-            template.tags |= {tag: build.id} if build else {}
-        await self._save(template)
+
+        def change(template: Template) -> None:
+            if build and build.id not in template.builds:
+                raise ApiError(404, f"The build {build.id} was not found")
+            for tag in tags:
+                template.tags.pop(check_name("tag", tag), None)
+                template.tags |= {tag: build.id} if build else {}
+
+        await self._save(template, change)
 
     async def remove(self, template: Template) -> None:
         del self.by_id[template.id], self._by_name[template.name]
@@ -289,7 +307,17 @@ class Templates:
             await off_loop(self._store.remove, template)
 
     async def close(self) -> None:
+        await self._background.cancel()
         await off_loop(self._jobs.close)
+
+
+def _old_builds(template: Template) -> list[str]:
+    """Those that no tag names, but for the last few. Snapshots are large, so of them all."""
+    untagged = [b for b in template.builds.values() if b.id not in template.tags.values()]
+    ended = [build.id for build in untagged if build.status in ("ready", "error")]
+    since = time.time() - _WAITING_SECONDS
+    abandoned = [b.id for b in untagged if b.status == "waiting" and b.created_at < since]
+    return abandoned + (ended if template.sandbox_id else ended[:-_KEPT_UNTAGGED_BUILDS])
 
 
 @functools.lru_cache(_KEPT_IMAGES)

@@ -70,7 +70,8 @@ static int open_terminal(struct handle *handle, struct wire_size size, int its_e
     return set_size(terminal, size) || adopt_both_ways(handle, terminal) ? -1 : 0;
 }
 
-static int start_child(struct handle *handle, const struct call *call, const int its_ends[3])
+static int start_child(struct handle *handle, const struct call *call, uint32_t flags,
+                       const int its_ends[3])
 {
     scoped_fd int report = -1;
     if ((handle->report_pipe = open_pipe(false, &report)) < 0)
@@ -87,6 +88,7 @@ static int start_child(struct handle *handle, const struct call *call, const int
                         {report, ENTER_REPORT_FD}},
         .is_inside = true,
         .is_forked = true,
+        .mark = flags & WIRE_SPAWN_SERVICE ? MARK_SERVICE : MARK_UNIQUE,
     };
     container_align_pids();
     memory_limit_on_request();
@@ -105,7 +107,7 @@ static int start_process(struct handle *handle, const struct call *call)
     int its_ends[3] = {-1, -1, -1};
     bool has_failed = (request.terminal.rows ? open_terminal(handle, request.terminal, its_ends)
                                              : open_pipes(handle, request.flags, its_ends)) ||
-                      start_child(handle, call, its_ends);
+                      start_child(handle, call, request.flags, its_ends);
     for (size_t i = 0; i < COUNT(its_ends); i++)
         close_and_clear(&its_ends[i]);
     if (has_failed)

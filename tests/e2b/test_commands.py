@@ -81,6 +81,15 @@ def test_a_background_command_outlives_its_stream(sandbox):
         sandbox.commands.connect(first.pid)
 
 
+def test_a_killed_command_is_gone_though_its_output_is_unread(sandbox):
+    unread = sandbox.commands.run("yes", background=True)
+    is_blocked = f"a=$(</proc/{unread.pid}/io); sleep 0.3; [[ $a == $(</proc/{unread.pid}/io) ]]"
+    sandbox.commands.run(f"until {{ {is_blocked}; }}; do :; done")
+    assert unread.kill()
+    assert sandbox.commands.list() == []
+    unread.disconnect()
+
+
 def test_a_terminal(sandbox):
     terminal, shown = sandbox.pty.create(PtySize(rows=24, cols=80)), []
     sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=100))

@@ -5,6 +5,7 @@ import io
 import random
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import pytest
 from e2b import (
@@ -14,6 +15,7 @@ from e2b import (
     InvalidArgumentException,
     NotEnoughSpaceException,
     Sandbox,
+    SandboxException,
 )
 
 from tests.support import eventually
@@ -87,6 +89,20 @@ def test_a_polled_watch_has_all_that_happened_before(sandbox):
     assert watch.get_new_events() == []
     watch.stop()
     eventually(lambda: sandbox.commands.run("pgrep envd || echo none").stdout == "none\n")
+
+
+def test_a_poll_has_a_limit_and_an_overflow_is_told_after_the_events(sandbox):
+    folder = "/".join(["d" * 250] * 12)
+    sandbox.files.make_dir(f"w/{folder}")
+    watch = sandbox.files.watch_dir("w", recursive=True)
+    queued = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    code = f"import os; [os.mkdir('a') or os.rmdir('a') for _ in range({queued})]"
+    sandbox.commands.run(f'python3 -c "{code}"', cwd=f"w/{folder}", timeout=0)
+    counts = []
+    with pytest.raises(SandboxException, match="nobody has read"):
+        counts.extend(len(watch.get_new_events()) for _ in range(queued))
+    assert max(counts) * len(folder) <= 16 << 20
+    assert sum(counts) >= queued
 
 
 def test_a_streamed_watch(server):

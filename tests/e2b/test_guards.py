@@ -130,6 +130,10 @@ def test_a_body_past_its_limit_is_refused(bare):
     cut = gzip.compress(b"new")[:-4]
     packed = headers_of(sandbox) | {"Content-Encoding": "gzip"}
     assert bare.ask("POST", "/files?path=kept", cut, packed).status == 400
+    part = b'--b\r\nContent-Disposition: form-data; name="file"; filename="kept"\r\n\r\nnew\r\n'
+    form = headers_of(sandbox) | {"Content-Type": "multipart/form-data; boundary=b"}
+    bodies = (part * 10001 + b"--b--", part * 2, b"no form")
+    assert [bare.ask("POST", "/files", body, form).status for body in bodies] == [413, 400, 400]
     assert sandbox.files.read("kept") == "old"
     assert bare.sandbox_ids() == [sandbox.sandbox_id]
 
@@ -164,6 +168,8 @@ def test_a_killed_machine_is_a_sandbox_that_is_gone(bare, is_busy):
         ("/sandboxes", {"volumeMounts": [{}]}, "does not support volumeMounts"),
         ("/v3/templates", {"name": "../a"}, "template's name"),
         ("/v3/templates", {"name": "base"}, "Only the operator"),
+        ("/sandboxes", {"envVars": {"A": "é" * 99999}}, "128 KiB"),
+        ("/snapshots", {}, "does not support POST /snapshots"),
         ("/volumes", {}, "does not support POST /volumes"),
     ],
     ids=lambda value: str(value)[:20],

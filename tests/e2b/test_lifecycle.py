@@ -8,6 +8,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 from e2b import (
     NotFoundException,
@@ -41,12 +42,15 @@ def test_listings_filter_and_page(server):
     Sandbox.pause(ids[0])
     assert list(pages(query=SandboxQuery(state=[SandboxState.PAUSED]))) == [[ids[0]]]
     assert Sandbox.get_info(ids[1]).metadata == odd
+    for year, count in (("0001", 5), ("9999", 0)):
+        listed = server.ask("GET", f"/v2/sandboxes?startedAfter={year}-01-01T00:00:00")
+        assert len(json.loads(listed.body)) == count
     assert [Sandbox.kill(ids[0]), Sandbox.kill(ids[0])] == [True, False]
 
 
 def test_a_time_out_kills_or_pauses(server):
     killed = Sandbox.create()
-    paused = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    paused = Sandbox.create(timeout=9000, lifecycle={"on_timeout": "pause", "auto_resume": True})
     paused.files.write("word", "kept")
     end = killed.get_info().end_at
     assert killed.connect(timeout=1).get_info().end_at == end
@@ -56,17 +60,29 @@ def test_a_time_out_kills_or_pauses(server):
         killed.get_info()
     eventually(lambda: paused.get_info().state == SandboxState.PAUSED)
     assert paused.files.read("word") == "kept"
-    assert paused.get_info().state == SandboxState.RUNNING
+    info = paused.get_info()
+    assert info.state == SandboxState.RUNNING
+    assert (info.end_at - info.started_at).total_seconds() >= 8999
 
 
-def test_a_pause_keeps_processes(sandbox):
-    process = sandbox.commands.run("read word; echo $word", background=True, stdin=True)
+def test_a_pause_keeps_processes_and_ends_their_streams(sandbox):
+    process = sandbox.commands.run("read word; echo $word", background=True, stdin=True, timeout=0)
     sandbox.pause()
     assert not sandbox.is_running()
-    with pytest.raises(SandboxException, match="is paused"):
-        sandbox.commands.run("true")
-    sandbox.connect().commands.send_stdin(process.pid, "kept\n")
-    assert process.wait().stdout == "kept\n"
+    for call in (process.wait, lambda: sandbox.commands.run("true")):
+        with pytest.raises(SandboxException, match="is paused"):
+            call()
+    again = sandbox.connect().commands.connect(process.pid)
+    sandbox.commands.send_stdin(process.pid, "kept\n")
+    assert again.wait().stdout == "kept\n"
+
+
+def test_a_watch_holds_up_no_snapshot_and_outlasts_a_pause(sandbox):
+    watch = sandbox.files.watch_dir("/tmp")
+    assert Sandbox.delete_snapshot(sandbox.create_snapshot().snapshot_id)
+    sandbox.pause()
+    sandbox.connect().files.make_dir("/tmp/new")
+    assert {event.name for event in watch.get_new_events()} == {"new"}
 
 
 @pytest.mark.new_sdk
@@ -93,7 +109,7 @@ def test_forks_are_independent_and_processes_are_refused_by_name(server):
 @pytest.mark.parametrize("is_killed", [False, True], ids=["stopped", "killed"])
 def test_what_is_stored_outlasts_the_server(start_server, tmp_path, is_killed):
     first = start_server()
-    Template.build(Template().from_image("small").run_cmd("echo built >word"), "app")
+    built = Template.build(Template().from_image("small").run_cmd("echo built >word"), "app")
     paused, running = Sandbox.create("app", envs={"A": "a"}, metadata={"m": "1"}), Sandbox.create()
     paused.commands.run("echo snapshot >>word")
     snapshot = paused.create_snapshot().snapshot_id
@@ -111,6 +127,7 @@ def test_what_is_stored_outlasts_the_server(start_server, tmp_path, is_killed):
     assert not Sandbox.kill(running.sandbox_id)
     assert not orphan.exists()
     assert "stopped during the build" in Template.get_build_status(building).reason.message
+    assert Template.get_build_status(built).status == "ready"
     resumed = Sandbox.connect(paused.sandbox_id)
     assert (resumed._envd_access_token, resumed.get_info().metadata) == (
         paused._envd_access_token,
@@ -150,7 +167,10 @@ def test_the_first_formats_records_open_whole(tmp_path, own_cache):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--max-sandboxes", 1], "is 1"), (["--min-free-memory", "999T"], "memory")],
+    [
+        (["--max-sandboxes", 1], "is 1"),
+        (["--min-free-memory", f"{(psutil.virtual_memory().total >> 20) - 1024}M"], "memory"),
+    ],
 )
 def test_a_full_host_answers_429(start_server, flags, cause):
     server = start_server(*flags)
@@ -168,6 +188,8 @@ def test_a_request_that_is_sent_again_makes_one_sandbox(server):
         json.loads(server.ask("POST", "/sandboxes", {}, headers).body)["sandboxID"] for _ in "ab"
     }
     assert list(ids) == server.sandbox_ids()
+    server.ask("POST", "/sandboxes", {"templateID": "small"}, headers)
+    assert len(server.sandbox_ids()) == 2
 
 
 def test_metrics_and_warm_pools(start_server, tmp_path):

@@ -17,7 +17,7 @@ import http.server
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_PUT(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(207)
+        self.send_response(999 if self.path == "/odd" else 207)
         self.end_headers()
         self.wfile.write(f"{self.path}\n{self.headers}".encode() + body)
 http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
@@ -52,6 +52,9 @@ def test_a_port_is_at_its_host_name_for_its_own_pages_alone(server, sandbox):
 
     other = f"http://{Sandbox.create().get_host(8000)}"
     assert server.ask("PUT", "/", b"", headers | {"Origin": other}).status == 403
+    assert server.ask("PUT", "/odd", b"", headers).status == 502
+    routed = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "008000" + "0" * 30}
+    assert server.ask("GET", "/", headers=routed).status == 400
     closed = server.ask("GET", "/", headers={"Host": sandbox.get_host(8001)})
     assert (closed.status, b"port is not open" in closed.body) == (502, True)
 

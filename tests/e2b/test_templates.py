@@ -1,5 +1,7 @@
 """Builds, start commands, tags, and which images a client may name."""
 
+import json
+
 import pytest
 from e2b import (
     BuildException,
@@ -72,6 +74,9 @@ def test_a_sandbox_is_handed_out_once_its_start_command_is_ready(server):
     (sandbox := Sandbox.create("web")).files.write("word", "served")
     for each in (sandbox, Sandbox.create(sandbox.create_snapshot().snapshot_id)):
         assert each.commands.run("curl -s localhost:8123/word").stdout == "served"
+    sandbox.commands.run("sleep 999 &>/dev/null & until pgrep sleep; do :; done")
+    with pytest.raises(SandboxException, match=r"are running: sleep\."):
+        sandbox.create_snapshot()
 
 
 def test_tags_choose_among_builds(server):
@@ -87,7 +92,19 @@ def test_tags_choose_among_builds(server):
     assert [Sandbox.create(name).files.read("w") for name in names] == ["new", "old", "old"]
 
 
+def test_builds_that_wait_for_their_client_are_all_kept(server):
+    asked = [json.loads(server.ask("POST", "/v3/templates", {"name": "w"}).body) for _ in range(20)]
+    paths = [f"/templates/w/builds/{each['buildID']}/status" for each in asked]
+    assert {json.loads(server.ask("GET", path).body)["status"] for path in paths} == {"waiting"}
+
+
+def test_a_build_that_can_never_start_fails(server):
+    with pytest.raises(BuildException, match="does not have"):
+        Template.build(Template().from_image("small"), "large", memory_mb=1 << 20)
+
+
 def test_an_image_that_the_operator_tagged_runs_as_it_says(server):
+    Template.build(Template().from_image("small"), "small.invalid/app:2")
     assert [Template.exists(name) for name in ("small", "minimal")] == [True, False]
     assert Sandbox.create("small.invalid/app:1").commands.run("whoami").stdout == "root\n"
 

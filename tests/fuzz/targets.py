@@ -4,6 +4,7 @@ python -m tests.fuzz.targets NAME [LIBFUZZER'S FLAGS]
 """
 
 import asyncio
+import io
 import json
 import os
 import socket
@@ -20,11 +21,12 @@ if __name__ == "__main__":
 from agentenv import _records
 from agentenv._core import lib
 from agentenv._filetree import FileTree, Node
+from agentenv.backends.waiting import run_blocking
 from agentenv.builder import dockerfile, words
 from agentenv.e2b.accounts import parse_users
 from agentenv.e2b.errors import ApiError
 from agentenv.e2b.filesystem import Record
-from agentenv.e2b.routes import bodies, connect, processes
+from agentenv.e2b.routes import bodies, connect, forms, processes
 from agentenv.envs.rest_api.messages import read_response
 from agentenv.errors import GuestFileError, ImageError, MachineError
 from agentenv.network import forwarding, proxy
@@ -106,10 +108,17 @@ def guest_texts(data):
 
 
 def e2b_messages(data):
-    """A client's frames, and what a guest's `envd` prints."""
+    """A client's frames and forms, and what a guest's `envd` prints."""
     with suppress(ApiError):
         for message in connect.take_frames(bytearray(data)):
             bodies.parse(processes._Start, message)
+
+    async def body():
+        yield data
+
+    with suppress(ApiError):
+        form = forms.read_form("multipart/form-data; boundary=b", body(), spool := io.BytesIO())
+        assert all(part.start <= part.end <= spool.tell() for part in run_blocking(form))
     with suppress(ApiError):
         json.dumps(Record.parse(data).as_entry({}, {}), allow_nan=False)
     for user in parse_users(data.decode(errors="replace")):
@@ -145,6 +154,7 @@ SEEDS = {
     e2b_messages: [
         connect.frame({"process": {"cmd": "a", "envs": {"b": "c"}}, "pty": {"size": {"rows": 1}}}),
         b"P/a\0S41471 33188 1 0 0 86400 5\0L/b\0Mk=v",
+        b'--b\r\nContent-Disposition: form-data; name=file; filename="a"\r\n\r\nb\r\n--b--',
         b"user:x:1000:1000::/home/user:/bin/bash\n",
     ],
     guest_texts: [

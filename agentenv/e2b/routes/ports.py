@@ -75,6 +75,8 @@ async def _relay_request(
     async def outward() -> None:
         while not isinstance(answer := await server.receive(), h11.Response):
             continue
+        if answer.status_code >= 600:
+            raise ValueError(f"{answer.status_code} is no status")
         head = {"status": answer.status_code, "headers": _passed_on(list(answer.headers))}
         await send({"type": "http.response.start", **head})
         while isinstance(event := await server.receive(), h11.Data):

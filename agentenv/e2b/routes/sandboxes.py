@@ -17,12 +17,12 @@ from agentenv._lru import LruCache
 from agentenv.config import MAX_SECONDS
 from agentenv.e2b.errors import ApiError, unsupported
 from agentenv.e2b.filesystem import timestamp
-from agentenv.e2b.guest import check_variables
-from agentenv.e2b.records import Network, SandboxRecord, Setup
+from agentenv.e2b.guest import check_variables, size_of
+from agentenv.e2b.records import DEFAULT_TIMEOUT, Network, SandboxRecord, Setup
 from agentenv.e2b.routes.bodies import Body, body_of, query_of
 from agentenv.e2b.routes.paging import Page, paged
 from agentenv.e2b.routes.templates import Mebibytes, Vcpus, snapshot_json
-from agentenv.e2b.sandboxes import DEFAULT_TIMEOUT, Sandbox, Sandboxes, new_secrets
+from agentenv.e2b.sandboxes import Sandbox, Sandboxes, new_secrets
 from agentenv.e2b.settings import Settings
 from agentenv.e2b.templates import DEFAULT_TAG, Templates
 from agentenv.network.rules import parse_address
@@ -98,7 +98,7 @@ class _Change(_Sizes):
 class _Listing(Page):
     metadata: str = ""
     template: str = ""
-    started_after: datetime.datetime | None = None
+    started_after: datetime.datetime = datetime.datetime.min
 
 
 class _Period(Body):
@@ -122,6 +122,10 @@ def _domain(request: Request) -> str:
     return request.url.netloc
 
 
+def _state(sandbox: Sandbox) -> str:
+    return "paused" if sandbox.is_paused else "running"
+
+
 def _summary(sandbox: Sandbox) -> dict[str, Any]:
     record = sandbox.record
     return {
@@ -133,7 +137,7 @@ def _summary(sandbox: Sandbox) -> dict[str, Any]:
         "cpuCount": record.setup.vcpus,
         "memoryMB": record.setup.mem_size_mib,
         "diskSizeMB": record.disk_mib,
-        "state": "paused" if sandbox.is_paused else "running",
+        "state": _state(sandbox),
         "startedAt": timestamp(record.started_at),
         "endAt": timestamp(record.end_at),
         "pausedRetentionSeconds": None,
@@ -194,7 +198,8 @@ class SandboxRoutes:
 
     async def create(self, request: Request) -> Response:
         """A sandbox whose client has gone meanwhile is killed, since nobody knows its id."""
-        call, key = await body_of(request, _Create), request.headers.get("idempotency-key")
+        call, key = await body_of(request, _Create), request.headers.get("idempotency-key", "")
+        key = key and f"{hash(call.model_dump_json())} {key}"
         if not (attempt := self._attempts.get(key) if key else None):
             attempt = _Attempt(asyncio.create_task(self._create(call)))
             if key:
@@ -203,22 +208,19 @@ class SandboxRoutes:
         try:
             sandbox = self._sandboxes.get(await attempt.task)
         except BaseException:
-            self._attempts.pop(key or "")
+            self._attempts.pop(key)
             raise
         if await request.is_disconnected():
             attempt.clients -= 1
         if not attempt.clients:
-            self._attempts.pop(key or "")
+            self._attempts.pop(key)
             await self._sandboxes.kill(sandbox)
         return JSONResponse(_detail(request, sandbox), 201)
 
     async def _create(self, call: _Create) -> str:
         start, metadata, network = time.monotonic(), call.metadata or {}, call.network or _Network()
         call.refuse_unsupported()
-        if (
-            sum(len(f"{name}{value}".encode()) for name, value in metadata.items())
-            > MAX_METADATA_BYTES
-        ):
+        if size_of(metadata) > MAX_METADATA_BYTES:
             raise ApiError(400, f"A sandbox's metadata may take {MAX_METADATA_BYTES >> 10} KiB")
         if self._settings.image_metadata and (image := metadata.get(self._settings.image_metadata)):
             source = await self._templates.source_for_image(image)
@@ -234,11 +236,12 @@ class SandboxRoutes:
             metadata=metadata,
             network=network.as_record(call.has_internet),
             has_public_ports=network.allow_public_traffic is not False,
+            timeout=call.timeout,
             pauses_at_timeout=bool(call.auto_pause),
             pause_keeps_processes=call.auto_pause_memory is not False,
             resumes_on_traffic=bool(call.auto_resume and call.auto_resume.enabled),
         )
-        await self._sandboxes.create(source, record, call.timeout)
+        await self._sandboxes.create(source, record)
         if _telemetry.observer:
             _telemetry.observer.timed("e2b", "reset", time.monotonic() - start)
         return record.id
@@ -249,14 +252,19 @@ class SandboxRoutes:
         # Clients quote each name and value once more than a query string needs.
         pairs = urllib.parse.parse_qsl(query.metadata, keep_blank_values=True)
         wanted = {urllib.parse.unquote(name): urllib.parse.unquote(value) for name, value in pairs}
-        earliest = query.started_after.timestamp() if query.started_after else 0
+        since = query.started_after.replace(tzinfo=query.started_after.tzinfo or datetime.UTC)
+
+        def is_wanted(record: SandboxRecord) -> bool:
+            return (
+                record.started_at >= since.timestamp()
+                and query.template in ("", record.template_id, record.template_name)
+                and wanted.items() <= record.metadata.items()
+            )
+
         found = [
-            (record.started_at, record.id, sandbox)
+            (sandbox.record.started_at, sandbox.record.id, sandbox)
             for sandbox in self._sandboxes.all()
-            if ("paused" if sandbox.is_paused else "running") in states.split(",")
-            and (record := sandbox.record).started_at >= earliest
-            and query.template in ("", record.template_id, record.template_name)
-            and wanted.items() <= record.metadata.items()
+            if _state(sandbox) in states.split(",") and is_wanted(sandbox.record)
         ]
         return paged(query, found, _summary)
 

@@ -7,12 +7,9 @@ import hashlib
 import posixpath
 import tempfile
 import zlib
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 from typing import IO
 
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -21,9 +18,9 @@ from agentenv.backends.handles import CHUNK
 from agentenv.e2b.errors import ApiError
 from agentenv.e2b.routes.bodies import MAX_UPLOAD_BYTES, Streamed, chunks_of, too_large
 from agentenv.e2b.routes.caller import guest_of, user_of
+from agentenv.e2b.routes.forms import Part, read_form
 from agentenv.errors import host_errors
 
-MAX_FILES = 10_000
 MAX_METADATA_BYTES = 4096
 
 _METADATA = "x-metadata-"
@@ -61,41 +58,28 @@ def _gunzip(packed: IO[bytes], plain: IO[bytes]) -> None:
         raise ApiError(400, f"The body is no whole gzip stream: {error}") from None
 
 
-@asynccontextmanager
-async def _received(request: Request) -> AsyncIterator[list[tuple[str, IO[bytes]]]]:
-    """Each file's name and content. All has arrived, so a client that fails changes no file."""
+async def _receive(request: Request, spool: IO[bytes]) -> list[Part]:
+    """Once all has arrived, so that a client that fails changes no file."""
     encoding = request.headers.get("content-encoding", "identity")
-    is_form = request.headers.get("content-type", "").startswith("multipart/")
+    is_form = (content_type := request.headers.get("content-type", "")).startswith("multipart/")
     if encoding not in (["identity"] if is_form else ["identity", "gzip"]):
         raise ApiError(400, f"This body cannot have the encoding {encoding!r:.40}")
+    body = chunks_of(request, MAX_UPLOAD_BYTES)
     if is_form:
-        chunks = chunks_of(request, MAX_UPLOAD_BYTES)
-        try:
-            form = await MultiPartParser(request.headers, chunks, max_files=MAX_FILES).parse()
-        except (MultiPartException, ValueError) as error:
-            raise ApiError(400, f"The form is malformed: {error!s:.200}") from None
-        try:
-            files = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
-            yield [(part.filename or "", part.file) for part in files]
-        finally:
-            await form.close()
-        return
-    with (
-        tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as body,
-        tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as plain,
-    ):
-        async for chunk in chunks_of(request, MAX_UPLOAD_BYTES):
-            body.write(chunk)
+        return await read_form(content_type, body, spool)
+    with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as packed:
+        async for chunk in body:
+            (packed if encoding == "gzip" else spool).write(chunk)
         if encoding == "gzip":
-            body.seek(0)
-            await asyncio.to_thread(_gunzip, body, plain)
-        yield [("", plain if encoding == "gzip" else body)]
+            packed.seek(0)
+            await asyncio.to_thread(_gunzip, packed, spool)
+    return [Part("", 0, spool.tell())]
 
 
-def _chunks(file: IO[bytes]) -> Iterator[memoryview]:
-    file.seek(0)
-    while chunk := file.read(CHUNK):
-        yield memoryview(chunk)
+def _content(spool: IO[bytes], part: Part) -> Iterator[memoryview]:
+    spool.seek(part.start)
+    for offset in range(part.start, part.end, CHUNK):
+        yield memoryview(spool.read(min(CHUNK, part.end - offset)))
 
 
 def _metadata_of(request: Request) -> dict[str, str]:
@@ -108,15 +92,15 @@ def _metadata_of(request: Request) -> dict[str, str]:
 async def upload(request: Request) -> Response:
     guest, user, metadata = guest_of(request), await user_of(request), _metadata_of(request)
     named, written = request.query_params.get("path"), []
-    with host_errors("hold the upload"):
-        async with _received(request) as files:
-            if not files or (named and len(files) > 1) or not all(named or n for n, _ in files):
-                raise ApiError(400, "Send one file with ?path=, or parts called file with names")
-            for name, file in files:
-                path = guest.resolve(user, named or name)
-                await guest.filesystem.write(path, _chunks(file), user, metadata)
-                entry = {"name": posixpath.basename(path), "type": "file", "path": path}
-                written.append({**entry, "metadata": metadata})
+    with host_errors("hold the upload"), tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+        parts = await _receive(request, spool)
+        if not parts or (named and len(parts) > 1) or not all(named or p.name for p in parts):
+            raise ApiError(400, "Send one file with ?path=, or parts called file with names")
+        for part in parts:
+            path = guest.resolve(user, named or part.name)
+            await guest.filesystem.write(path, _content(spool, part), user, metadata)
+            entry = {"name": posixpath.basename(path), "type": "file", "path": path}
+            written.append({**entry, "metadata": metadata})
     return JSONResponse(written)
 
 

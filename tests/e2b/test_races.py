@@ -1,0 +1,65 @@
+"""What happens while a pause is being stored."""
+
+import asyncio
+import threading
+from contextlib import closing
+
+import pytest
+
+from agentenv.config import VmConfig
+from agentenv.e2b.pools import Pools
+from agentenv.e2b.records import SandboxRecord
+from agentenv.e2b.sandboxes import Sandboxes, State, new_secrets
+from agentenv.e2b.settings import Settings
+from agentenv.e2b.store import Store
+from agentenv.e2b.templates import Templates
+from agentenv.network.rules import Rules
+
+SETTINGS = Settings("", "namespace", VmConfig(), Rules(), frozenset(), "", 9, 0, 0)
+
+
+class HeldStore(Store):
+    """A save waits until the test lets it go on."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.is_saving, self.may_save = threading.Event(), threading.Event()
+
+    def save(self, *arguments):
+        self.is_saving.set()
+        self.may_save.wait()
+        return super().save(*arguments)
+
+
+async def time_out(sandbox, pause):
+    sandbox.timer._run()
+
+
+async def cancel_the_request(sandbox, pause):
+    pause.cancel()
+
+
+@pytest.mark.parametrize("interfere", [time_out, cancel_the_request])
+def test_a_pause_that_has_begun_is_finished(tmp_path, interfere):
+    async def main(store):
+        pools = Pools(SETTINGS, store)
+        sandboxes, templates = Sandboxes(SETTINGS, store, pools), Templates(SETTINGS, store, pools)
+        try:
+            source = await templates.source_for_image("agentenv/minimal")
+            names = {"template_id": "", "template_name": ""}
+            record = SandboxRecord(**new_secrets(), **names, setup=source.setup)
+            sandbox = await sandboxes.create(source, record)
+            pause = asyncio.create_task(sandboxes.pause(sandbox, with_processes=True))
+            await asyncio.to_thread(store.is_saving.wait)
+            await interfere(sandbox, pause)
+        finally:
+            store.may_save.set()
+            for part in (sandboxes, templates, pools):
+                await part.close()
+        return sandbox
+
+    with closing(HeldStore(tmp_path)) as store:
+        sandbox = asyncio.run(main(store))
+    assert sandbox.state is State.PAUSED
+    with closing(Store(tmp_path)) as store:
+        assert [record.id for record in store.sandboxes] == [sandbox.record.id]
