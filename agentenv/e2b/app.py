@@ -169,6 +169,10 @@ class App:
         path = request.scope["path"]
         if path == "/files" and "signature" in request.query_params:
             return self._signer(request)
+        if not sandbox_id:  # After `connect`, SDK 2.20 sends only the token.
+            records = (sandbox.record for sandbox in self._sandboxes.by_id.values())
+            shown = (each.id for each in records if _shows(request, "x-access-token", each.token))
+            sandbox_id = next(shown, "")
         sandbox = self._find(sandbox_id)
         # The SDKs send only the traffic token with their calls on contexts.
         opens_interpreter = path.startswith(_INTERPRETER_PATHS) and self._shows_traffic_token(

@@ -30,10 +30,11 @@ _START_TAG = "start command"
 _READY_POLL_SECONDS = 0.05
 _OUTPUT_BYTES = 4096
 
-# The SDKs' `wait_for_port` asks `ss`, which most images lack.
+# The SDKs' `wait_for_port` asks `ss`, which most images lack. Only newer ones name the port to it.
 _SS = r"""command -v ss >/dev/null || ss() {
-    local port=$(printf %04X "${4#:}")
-    grep -Es "^ *[0-9]+: [0-9A-F]+:$port [0-9A-F:]+ 0[7A] " /proc/net/{tcp,udp}{,6}
+    cat /proc/net/{tcp,udp}{,6} 2>/dev/null | while read -r _ address _ state _; do
+        [[ $state == 0[7A] ]] && echo ":$((16#${address#*:}))"
+    done | grep -x "${4:-.*}"
 }
 """
 

@@ -100,7 +100,9 @@ async def upload(request: Request) -> Response:
             path = guest.resolve(user, named or part.name)
             await guest.filesystem.write(path, _content(spool, part), user, metadata)
             entry = {"name": posixpath.basename(path), "type": "file", "path": path}
-            written.append({**entry, "metadata": metadata})
+            written.append(
+                entry | ({"metadata": metadata} if metadata else {})
+            )  # SDK 2.20 has none.
     return JSONResponse(written)
 
 
