@@ -285,6 +285,7 @@ struct child {
     int wait_status;
     void (*on_exit)(struct child *child);
     uint64_t mark;
+    bool is_service;
     struct child *next;
 };
 struct program {
@@ -303,6 +304,7 @@ bool child_has_failed_to_exec(void); /* the last one, unless it was forked; with
 void child_kill(struct child *child, const struct process_list *spared); /* with its descendants */
 void child_forget(struct child *child); /* It is reaped unnoticed. */
 void child_describe_exit(const struct child *child, struct wire_reply *reply);
+bool child_is_service(pid_t pid);
 void child_poll(struct child *child);
 void children_reap(void);
 

@@ -60,6 +60,7 @@ int child_spawn(struct child *child, const struct program *program)
 {
     static uint64_t last_mark = SERVICE_MARK;
     child->mark = program->mark == MARK_UNIQUE ? ++last_mark : 0;
+    child->is_service = program->mark == MARK_SERVICE;
     has_failed_to_exec = false;
     if (program->is_inside && container_aim_children(true))
         return -1;
@@ -114,6 +115,20 @@ static void note_exit(struct child *child, int wait_status)
         child->on_exit(child);
 }
 
+static struct child *find(pid_t pid)
+{
+    struct child *child = table;
+    while (child && child->pid != pid)
+        child = child->next;
+    return child;
+}
+
+bool child_is_service(pid_t pid)
+{
+    const struct child *child = find(pid);
+    return child && child->is_service;
+}
+
 void child_poll(struct child *child)
 {
     int status;
@@ -125,9 +140,7 @@ void children_reap(void)
 {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-        struct child *child = table;
-        while (child && child->pid != pid)
-            child = child->next;
+        struct child *child = find(pid);
         if (child)
             note_exit(child, status);
     }

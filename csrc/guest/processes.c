@@ -144,22 +144,32 @@ void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *
     free(doomed.items);
 }
 
+/* sudo resets the mark, so ancestry counts too. */
+static bool is_service(struct process process, const struct process_list *services)
+{
+    return has_mark(process.pid, SERVICE_MARK) || child_is_service(process.pid) ||
+           contains(services, process.parent);
+}
+
 int processes_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];
     size_t length = 0;
-    struct process_list all = processes_list();
+    struct process_list all = processes_list(), services = {0};
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];
         if (process.state == 'T' && !frozen_at)
             append(&stopped_before_freeze, process);
-        bool ours = process.pid == shell_pid() || process.pid == container_init_pid();
-        call->reply.arg += !ours;
-        if (!ours && !has_mark(process.pid, SERVICE_MARK) &&
-            length + sizeof process.name + 1 <= sizeof names)
+        if (process.pid == shell_pid() || process.pid == container_init_pid())
+            continue;
+        call->reply.arg++;
+        if (is_service(process, &services))
+            append(&services, process);
+        else if (length + sizeof process.name + 1 <= sizeof names)
             length += (size_t)sprintf(names + length, "%s\n", process.name);
     }
     free(all.items);
+    free(services.items);
 
     kill(-1, SIGSTOP);
     streams_hang_up();

@@ -68,7 +68,7 @@ def test_a_failed_build_names_its_step_and_leaves_no_template(server):
 
 
 def test_a_sandbox_is_handed_out_once_its_start_command_is_ready(server):
-    serves = "sleep 0.3; exec python3 -m http.server 8123"
+    serves = "sleep 0.3; exec sudo python3 -m http.server 8123"
     template = Template().from_base_image().run_cmd("rm $(command -v ss)", user="root")
     Template.build(template.set_start_cmd(serves, wait_for_port(8123)), "web")
     (sandbox := Sandbox.create("web")).files.write("word", "served")
