@@ -70,7 +70,7 @@ test-portability:
 	tools/check-portability
 
 test-slow-rest: .venv/trainers
-	$(PYTEST) tests -m "slow and not heavy"
+	$(PYTEST) tests -m "slow and not firecracker and not heavy"
 
 test-isolated: .venv/trainers
 	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/e2b
