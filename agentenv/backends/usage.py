@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -85,6 +86,10 @@ def available_processes() -> int:
         if (most := _read(folder / "pids.max").strip()).isdigit():
             headrooms.append(int(most) - int(_read(folder / "pids.current") or 0))
     return min(headrooms)
+
+
+def available_descriptors() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
 
 
 class _MachineMetrics:

@@ -4,7 +4,6 @@ import asyncio
 import collections
 import copy
 import dataclasses
-import math
 import os
 import time
 from contextlib import suppress
@@ -12,9 +11,9 @@ from typing import NamedTuple
 
 from agentenv._lru import LruCache
 from agentenv.aio.waiting import off_loop
-from agentenv.backends.usage import available_memory
 from agentenv.config import VmConfig
 from agentenv.e2b.accounts import Accounts
+from agentenv.e2b.admission import Admission
 from agentenv.e2b.background import Background
 from agentenv.e2b.errors import ApiError, at_capacity
 from agentenv.e2b.guest import Guest
@@ -35,7 +34,6 @@ IDLE_SECONDS = 600
 BUILD_WAIT_SECONDS = 600
 
 _RETRY_SECONDS = 5
-_READING_SECONDS = 0.25  # for which one reading of the free memory holds
 _REFILL_DELAY = 0.02  # so that it does not share a core with the sandbox's first command
 
 
@@ -70,9 +68,8 @@ class Pools:
         self._guests: set[Guest] = set()
         self._background = Background()
         self._turns = asyncio.Semaphore(max(4, 2 * len(os.sched_getaffinity(0))))
-        self._waiting = self._free_mib = 0
-        self._read_at = -math.inf
-        self.warm_count = 0
+        self._admission = Admission(settings.min_free_mib)
+        self._waiting = self.warm_count = 0
 
     def resolve(self, setup: Setup, image: Image | None = None) -> LaunchSpec:
         """This blocks. The spec has all of the network that the operator has opened."""
@@ -90,22 +87,12 @@ class Pools:
         )
         return LaunchSpec(machine_spec(sized, self._settings.backend, image), network=network)
 
-    def _has_room(self, mem_size_mib: int) -> bool:
-        if (now := time.monotonic()) > self._read_at + _READING_SECONDS:
-            self._free_mib, self._read_at = available_memory() >> 20, now
-        return self._free_mib >= self._settings.min_free_mib + mem_size_mib
-
     def admit(self, mem_size_mib: int) -> None:
-        """A guest takes memory as it goes, so there must be room for one more to take it all."""
-        needed = self._settings.min_free_mib + mem_size_mib
-        if needed << 20 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-            raise ApiError(
-                400, f"This host does not have {mem_size_mib} MiB of memory and --min-free-memory"
-            )
-        if not self._has_room(mem_size_mib):
+        self._admission.require_fit(mem_size_mib)
+        if shortage := self._admission.shortage(mem_size_mib):
             for _, pool in self._pools.clear():
                 self._drain(pool)
-            raise at_capacity(f"it has less than {needed} MiB of memory free")
+            raise at_capacity(shortage)
 
     async def start(
         self, spec: LaunchSpec, setup: Setup, running: Running, accounts: Accounts | None = None
@@ -119,6 +106,7 @@ class Pools:
             try:
                 async with self._turns:
                     self.admit(spec.machine.mem_size_mib)
+                    self._admission.count_start()
                     self._guests.add(guest := Guest(spec, setup, copy.copy(accounts) or Accounts()))
                     await guest.until_launched()
             finally:
@@ -195,7 +183,8 @@ class Pools:
         """A template that has been used once, as each task's own may be, gets one."""
         if pool.expiry and pool.source.may_start_early:
             size = pool.spec.result().machine.mem_size_mib
-            while len(pool.warm) < min(pool.uses, self._settings.warm) and self._has_room(2 * size):
+            wanted = min(pool.uses, self._settings.warm)
+            while len(pool.warm) < wanted and not self._admission.shortage(2 * size):
                 pool.warm.append(self._background.start(self._start_from(pool)))
                 self.warm_count += 1
 

@@ -1,7 +1,5 @@
 """Adds machines to this host until a limit is near, and works out what it holds."""
 
-import os
-import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +8,12 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
-from agentenv.backends.usage import available_memory, available_processes, machine_metrics
+from agentenv.backends.usage import (
+    available_descriptors,
+    available_memory,
+    available_processes,
+    machine_metrics,
+)
 from agentenv.engine.engine import Engine
 from agentenv.engine.episode import Start
 from agentenv.engine.options import EnvOptions
@@ -38,11 +41,10 @@ class Level(NamedTuple):
 
 
 def _free() -> dict[str, float]:
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
     return {
         "memory": available_memory(),
         "processes": available_processes(),
-        "descriptors": descriptors,
+        "descriptors": available_descriptors(),
     }
 
 

@@ -17,12 +17,12 @@ from tests.support import AMPLE, descendants, eventually, is_running
 class Server:
     """Once it has ended, it must have left no process, and have said only what was `expected`."""
 
-    def __init__(self, state, *flags, backend="namespace", env=()):
+    def __init__(self, state, *flags, backend="namespace", env=(), prefix=()):
         self.expected, self._errors = (), tempfile.TemporaryFile("w+")  # noqa: SIM115
         argv = [sys.executable, "-m", "agentenv", "serve", "--api", "e2b", "--json", "--port", "0"]
         argv += ["--backend", backend, "--state", state, *flags]
         self.process = subprocess.Popen(
-            list(map(str, argv)),
+            list(map(str, [*prefix, *argv])),
             stdout=subprocess.PIPE,
             stderr=self._errors,
             env=os.environ | dict(env),

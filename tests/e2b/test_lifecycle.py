@@ -182,6 +182,18 @@ def test_a_full_host_answers_429(start_server, flags, cause):
         Sandbox.create()
 
 
+def test_a_server_that_is_short_of_descriptors_keeps_some_for_those_that_run(start_server):
+    server = start_server(prefix=["prlimit", "--nofile=400"])
+    while (reply := server.ask("POST", "/sandboxes", {})).status == 201:
+        pass
+    assert (reply.status, b"short of descriptors" in reply.body) == (429, True)
+    sandboxes = [Sandbox.connect(each) for each in server.sandbox_ids()]
+    handles = [each.commands.run("cat", stdin=True, background=True) for each in sandboxes[:5]]
+    assert {each.commands.run("echo x").stdout for each in sandboxes} == {"x\n"}
+    assert all(each.kill() for each in [*handles, *sandboxes])
+    eventually(lambda: server.ask("POST", "/sandboxes", {}).status == 201)
+
+
 def test_a_request_that_is_sent_again_makes_one_sandbox(server):
     headers = {"X-API-Key": server.key, "Idempotency-Key": "once"}
     ids = {
