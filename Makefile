@@ -96,7 +96,7 @@ test-old-kernel: .venv/dev
 test-as-user: .venv/dev
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/backends tests/builder \
-		tests/images tests/sandbox tests/tasks
+		tests/e2b tests/images tests/sandbox tests/tasks
 
 test-heavy: .venv/trainers
 	$(PYTEST) tests -m "not firecracker and heavy"

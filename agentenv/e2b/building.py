@@ -80,15 +80,29 @@ def find_base(name: str, settings: Settings, options: BuildOptions) -> Image:
 def with_default_user(base: Image, options: BuildOptions, *, runs_as_it: bool) -> Image:
     """E2B's images all have the account. A host that maps one id can only run as root."""
     stage = Stage(base, dataclasses.replace(options, refresh=False))
-    stage.steps.append(Account("The default user", DEFAULT_USER, may_sudo=True))
     if runs_as_it:
         can_be_user = options.backend == "firecracker" or choose_id_map().count > 1
         stage.settings = dataclasses.replace(
-            stage.settings,
-            user=DEFAULT_USER if can_be_user else "",
-            workdir=stage.settings.workdir or ("" if can_be_user else f"/home/{DEFAULT_USER}"),
+            stage.settings, user=DEFAULT_USER if can_be_user else ""
         )
+        if not can_be_user:
+            _move_roots_home(stage, base)
+    stage.steps.append(Account("The default user", DEFAULT_USER, may_sudo=True))
     return stage.build()
+
+
+def _move_roots_home(stage: Stage, base: Image) -> None:
+    """To the default user's, where clients expect both commands and relative paths to start."""
+    home = f"/home/{DEFAULT_USER}"
+    others = [row for row in _passwd(base).splitlines() if not row.startswith(b"root:")]
+    rows = [f"root:x:0:0:root:{home}:/bin/bash".encode(), *others]
+    passwd = Node.file(b"".join(row + b"\n" for row in rows))
+    stage.steps.append(Copy("Root's home", [("passwd", passwd)], "/etc/passwd", None))
+    _set_variables(stage, ["HOME", home])
+
+
+def _passwd(image: Image) -> bytes:
+    return (files_of(image).get("/etc/passwd") or Node.file(b"")).read()
 
 
 def ready_made(name: str, settings: Settings, options: BuildOptions) -> Image:
@@ -147,7 +161,7 @@ def _folder(image: Image, user: str = "") -> str:
     if image.settings.workdir:
         return image.settings.workdir
     name, files = (user or image.settings.user or "root").partition(":")[0], files_of(image)
-    passwd = (files.get("/etc/passwd") or Node.file(b"")).read().decode(errors="replace")
+    passwd = _passwd(image).decode(errors="replace")
     homes = (each.home for each in parse_users(passwd) if name in (each.name, str(each.uid)))
     return next(filter(files.get, homes), "/")
 

@@ -1,4 +1,4 @@
-"""What happens while a pause is being stored."""
+"""The server's parts with no HTTP, so that these also run as an ordinary user."""
 
 import asyncio
 import threading
@@ -63,3 +63,24 @@ def test_a_pause_that_has_begun_is_finished(tmp_path, interfere):
     assert sandbox.state is State.PAUSED
     with closing(Store(tmp_path)) as store:
         assert [record.id for record in store.sandboxes] == [sandbox.record.id]
+
+
+def test_commands_and_relative_paths_start_in_the_default_users_home(tmp_path, monkeypatch):
+    """Also where only root is mapped."""
+    (path := tmp_path / "aliases.toml").write_text('base = "agentenv/minimal"')
+    monkeypatch.setenv("AGENTENV_ALIASES", str(path))
+
+    async def main(store):
+        pools = Pools(SETTINGS, store)
+        templates = Templates(SETTINGS, store, pools)
+        try:
+            guest = await pools.take(await templates.source("base"), Rules())
+            user = await guest.user("")
+            done = await guest.access.execute(guest.command(["bash", "-c", "echo $PWD ~"], user))
+            return guest.resolve(user, "a"), done.stdout
+        finally:
+            await templates.close()
+            await pools.close()
+
+    with closing(Store(tmp_path / "state")) as store:
+        assert asyncio.run(main(store)) == ("/home/user/a", b"/home/user /home/user\n")
