@@ -52,7 +52,7 @@ class _Pool:
     source: Source
     spec: asyncio.Task[LaunchSpec]
     accounts: Accounts | None = None  # as every guest of it starts with
-    warm: collections.deque[asyncio.Task[Guest]] = dataclasses.field(
+    warm: collections.deque[asyncio.Task[Guest | None]] = dataclasses.field(
         default_factory=collections.deque
     )
     uses: int = 0
@@ -173,10 +173,15 @@ class Pools:
     async def _take_warm(self, pool: _Pool) -> Guest | None:
         while pool.warm:
             self.warm_count -= 1
-            with suppress(AgentEnvError):  # A start that is waited for says why.
-                if not (guest := await pool.warm.popleft()).has_died:
+            if guest := await pool.warm.popleft():
+                if not guest.has_died:
                     return guest
                 await self.discard(guest)
+        return None
+
+    async def _start_warm(self, pool: _Pool) -> Guest | None:
+        with suppress(AgentEnvError):  # A start that a client waits for says why.
+            return await self._start_from(pool)
         return None
 
     def _refill(self, pool: _Pool) -> None:
@@ -185,15 +190,15 @@ class Pools:
             size = pool.spec.result().machine.mem_size_mib
             wanted = min(pool.uses, self._settings.warm)
             while len(pool.warm) < wanted and not self._admission.shortage(2 * size):
-                pool.warm.append(self._background.start(self._start_from(pool)))
+                pool.warm.append(self._background.start(self._start_warm(pool)))
                 self.warm_count += 1
 
     def _drain(self, pool: _Pool) -> None:
-        async def end(start: asyncio.Task[Guest]) -> None:
+        async def end(start: asyncio.Task[Guest | None]) -> None:
             start.cancel()
             await asyncio.wait([start])
-            if not (start.cancelled() or start.exception()):
-                await self.discard(start.result())
+            if not start.cancelled() and (guest := start.result()):
+                await self.discard(guest)
 
         if pool.expiry:
             pool.expiry.cancel()

@@ -1,12 +1,15 @@
 """The server's parts with no HTTP, so that these also run as an ordinary user."""
 
 import asyncio
+import dataclasses
+import gc
 import threading
 from contextlib import closing
 
 import pytest
 
 from agentenv.config import VmConfig
+from agentenv.e2b.errors import ApiError
 from agentenv.e2b.pools import Pools
 from agentenv.e2b.records import SandboxRecord
 from agentenv.e2b.sandboxes import Sandboxes, State, new_secrets
@@ -84,3 +87,29 @@ def test_commands_and_relative_paths_start_in_the_default_users_home(tmp_path, m
 
     with closing(Store(tmp_path / "state")) as store:
         assert asyncio.run(main(store)) == ("/home/user/a", b"/home/user /home/user\n")
+
+
+@pytest.mark.parametrize("asks_again", [False, True])
+def test_only_a_client_hears_of_a_start_that_fails(tmp_path, monkeypatch, caplog, asks_again):
+    settings = dataclasses.replace(SETTINGS, warm=1)
+
+    async def main(store):
+        pools = Pools(settings, store)
+        templates = Templates(settings, store, pools)
+        try:
+            source = await templates.source_for_image("agentenv/minimal")
+            await pools.take(source, Rules())
+            monkeypatch.setattr("agentenv.e2b.pools.MAX_WAITING_STARTS", 0)
+            while not pools.warm_count or pools._background._tasks:
+                await asyncio.sleep(0.01)
+            if asks_again:
+                with pytest.raises(ApiError, match="waiting to start"):
+                    await pools.take(source, Rules())
+        finally:
+            await templates.close()
+            await pools.close()
+
+    with closing(Store(tmp_path / "state")) as store:
+        asyncio.run(main(store))
+    gc.collect()  # when asyncio logs a failure that nobody has read
+    assert caplog.text == ""
