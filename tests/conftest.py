@@ -166,14 +166,21 @@ def play(make_env):
     return play
 
 
+@pytest.fixture(autouse=True)
+def at_the_end(nothing_is_left):
+    """Takes a call to make after the fixtures that a test names have closed, in any order."""
+    with ExitStack() as stack:
+        yield stack.callback
+
+
 @pytest.fixture
-def own_cache(monkeypatch, tmp_path_factory, nothing_is_left):
+def own_cache(monkeypatch, tmp_path_factory, at_the_end):
     """An empty cache. It has no Firecracker."""
     home = tmp_path_factory.mktemp("cache") / "home"
     monkeypatch.setenv("AGENTENV_HOME", str(home))
     monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
-    yield home
-    remove_guest_files(home, choose_id_map())
+    at_the_end(remove_guest_files, home, choose_id_map())
+    return home
 
 
 @pytest.fixture

@@ -72,8 +72,8 @@ class Server:
             errors = self.errors()
         eventually(lambda: not any(map(is_running, machines)))
         expected = ("Getting the image", "note: This host cannot enforce", *self.expected)
-        assert [line for line in errors.splitlines() if not line.startswith(expected)] == []
-        assert is_killed or status == 0
+        assert all(line.startswith(expected) for line in errors.splitlines()), errors
+        assert is_killed or status == 0, status
 
     def __enter__(self):
         return self
