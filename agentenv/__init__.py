@@ -34,8 +34,8 @@ from agentenv.sandbox.process import Process
 from agentenv.sandbox.sandbox import Result, Sandbox
 from agentenv.sandbox.snapshot import Snapshot
 from agentenv.tasks.catalog import builtin_tasks
+from agentenv.tasks.grading.outcome import Outcome
 from agentenv.tasks.loading import load_tasks
-from agentenv.tasks.outcome import Outcome
 from agentenv.tasks.splitting import split
 from agentenv.tasks.task import Task
 

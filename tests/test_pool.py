@@ -135,5 +135,5 @@ def test_a_pool_needs_an_env_or_room_to_grow():
 
 def test_its_envs_share_their_tasks_and_their_reward_workers(closing):
     pool = make_pool(closing, 2, reward_workers=1)
-    one, other = (closing(pool.acquire()).unwrapped._engine.local for _ in range(2))
+    one, other = (closing(pool.acquire()).unwrapped._engine._local for _ in range(2))
     assert (one.resolver, one.rewards) == (other.resolver, other.rewards)

@@ -90,7 +90,7 @@ class Env(Opening):
                 await asyncio.sleep(0.01)
             try:
                 await off_loop(lease.resume) if lease.is_paused else lease.check_running()
-                lease.engine.local.grader.caller_loop = asyncio.get_running_loop()
+                lease.engine.lend_loop(asyncio.get_running_loop())
                 yield lease.engine
             except asyncio.CancelledError:
                 if not (lease.ended or survives_cancellation):

@@ -14,7 +14,7 @@ from agentenv.distributed.messages import BlobRef, PackedTask
 from agentenv.errors import ImageError
 from agentenv.images.archives import read_tar
 from agentenv.tasks.loading import TaskSet
-from agentenv.tasks.task import Task
+from agentenv.tasks.task import Task, with_conventions
 
 
 class BlobCache:
@@ -62,13 +62,11 @@ class BlobCache:
         return self._places[value] if isinstance(value, BlobRef) else value
 
     def task_of(self, packed: PackedTask) -> Task:
-        fields = self.resolve(packed.fields)
-        if packed.next_steps:
-            fields["next_steps"] = map(self.task_of, packed.next_steps)
-        return dataclasses.replace(packed.task, **fields)
+        task = dataclasses.replace(packed.task, **self.resolve(packed.fields))
+        return with_conventions(task, next_steps=tuple(map(self.task_of, packed.next_steps)))
 
     def explicit_task(self, number: int, packed: PackedTask) -> Task:
-        """The same object each time, by which the engine knows that it has resolved it."""
+        """The same object each time, so that its files are read only once for its digest."""
         if not (task := self._explicit.get(number)):
             self._explicit.put(number, task := self.task_of(packed))
         return task

@@ -18,8 +18,8 @@ from agentenv.config import VmConfig
 from agentenv.distributed.image_transfer import ImageSender
 from agentenv.distributed.messages import BlobRef, PackedTask
 from agentenv.distributed.node_client import NodeClient, NodeLostError
-from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.seeds import task_index
 from agentenv.errors import AgentEnvError, TaskError
 from agentenv.images.archives import read_host_path, spill, tar_chunks
@@ -158,7 +158,8 @@ class BlobSender:
                 image = self._images.get(key) or await once(key, self._find_image, vm, network)
                 images.add(image)
                 fields[name] = image.id
-        bare = dataclasses.replace(task, files={}, tests={}, solution="")
+        solution = task.solution if isinstance(task.solution, str) else ""  # Grading may run it.
+        bare = dataclasses.replace(task, files={}, tests={}, solution=solution)
         return _Packed(PackedTask(bare, fields), frozenset(images))
 
     def _adapt(self, load: Callable[[], Task]) -> Task:

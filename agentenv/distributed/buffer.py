@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentenv.distributed.messages import StepReport
-from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.family import Step
 from agentenv.engine.family_buffer import encode_all
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.observation_buffer import FAULT, Buffer
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.spaces import join
 
 _NO_STEP = {"exit_code": -1, "timed_out": False, "cut_bytes": 0, "length": 0}

@@ -19,9 +19,9 @@ from agentenv.distributed.buffer import RemoteBuffer
 from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
 from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate
 from agentenv.distributed.node_client import NodeClient, NodeLostError
-from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import EpisodeRequest
 from agentenv.errors import AgentEnvError, MachineError, host_errors
 
 # An env's episode uses images under its id, and its next episode under this and its id.

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import Info, StepResult
+from agentenv.engine.request import EpisodeRequest
 from agentenv.errors import AgentEnvError
 from agentenv.tasks.task import Task
 

@@ -97,7 +97,7 @@ class NodeActor:
         for env_id, limits in enumerate(quotas):
             alike[dataclasses.replace(vm, **limits)].append(env_id)  # type: ignore[arg-type]
         for own, env_ids in alike.items():
-            self._engine.local.set_options(dataclasses.replace(options, vm=own), env_ids)
+            self._engine.set_options(dataclasses.replace(options, vm=own), env_ids)
         return self._engine.backend
 
     @contextmanager
@@ -143,11 +143,11 @@ class NodeActor:
                 task = self._blobs.explicit_task(*explicit) if explicit else None
                 engine.start(env_id, request._replace(task=task))
             case Prefetch(upcoming):
-                engine.local.prefetch(env_id, upcoming)
+                engine.make_spare(env_id, upcoming)
             case Vacate(has_moved):
                 engine.clear(env_id)
                 if has_moved:
-                    engine.local.drop_spare(env_id)
+                    engine.drop_spare(env_id)
 
     def fork(
         self, number: int, source: int, targets: list[int], drop_processes: bool
@@ -168,8 +168,8 @@ class NodeActor:
         )
         if is_start or not engine.table.steps[env_id]:
             instruction, error = (
-                engine.local.spec_of(env_id).instruction,
-                engine.local.start_error(env_id),
+                engine.episode(env_id).spec.instruction,
+                engine.episode(env_id).start_error,
             )
             return report._replace(instruction=instruction, start_error=error)
         return report

@@ -5,28 +5,33 @@ stays queued until it has been handled, and a change of state is the last thing 
 so an interrupt while the engine waits loses no other env's result.
 """
 
+import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
 from agentenv import _telemetry
 from agentenv._core import SlotState
-from agentenv.engine.episode import EpisodeRequest, Start
+from agentenv.backends.base import Machine, MachineSpec
 from agentenv.engine.executor import Executor
 from agentenv.engine.fault_injection import inject_fault
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.local import LocalExecutor
 from agentenv.engine.metrics import EnvMetrics
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import ArgumentError, UsageError
 from agentenv.provisioning.launch_spec import Group
 from agentenv.sandbox.base import EpisodeSandbox
+from agentenv.tasks.episode import Episode
+
+_Result = TypeVar("_Result")
 
 _AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)
 
@@ -64,9 +69,8 @@ class Engine:
             EnvSlot(env_id, size, group_size, seeds[env_id // (group_size or 1)])
             for env_id in range(size)
         ]
-        self._executor = executor or LocalExecutor(
-            self._slots, options, like.local if like else None
-        )
+        shared = like._local if like else None  # noqa: SLF001 (of this class)
+        self._executor = executor or LocalExecutor(self._slots, options, shared)
         self.table, self.buffer = self._executor.table, self._executor.buffer
         self.backend, self.close = self._executor.backend, self._executor.close
         self._metrics = EnvMetrics(options.family)
@@ -76,17 +80,50 @@ class Engine:
         if group_size:
             self.buffer.add_group_column()
         if warm and options.warm_spares and not executor:
-            self.local.warm_up()
+            self._local.warm_up()
 
     @property
     def is_local(self) -> bool:
         return isinstance(self._executor, LocalExecutor)
 
     @property
-    def local(self) -> LocalExecutor:
+    def _local(self) -> LocalExecutor:
         """For what can be done only to machines on this host."""
         assert isinstance(self._executor, LocalExecutor)
         return self._executor
+
+    @property
+    def machine_spec(self) -> MachineSpec:
+        """Of the tasks that name no image and no quota."""
+        return self._local.resolver.blank.launch.machine
+
+    def episode(self, env_id: int) -> Episode:
+        return self._local.episode(env_id)
+
+    def run_job(self, env_id: int, job: Callable[[Machine], Awaitable[_Result]]) -> _Result:
+        """Lend the machine of an env that waits for an action, and wait for the job."""
+        return self._local.run_job(env_id, job)
+
+    def output(self, env_id: int) -> str:
+        """What the last action printed, before its family has decoded that."""
+        return self._local.buffer.text(env_id)
+
+    def set_options(self, options: EnvOptions, env_ids: Iterable[int]) -> None:
+        """For these envs' episodes to come."""
+        self._local.set_options(options, env_ids)
+
+    def lend_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        """For reward callables, where a coroutine steps the env."""
+        self._local.grader.caller_loop = loop
+
+    def make_spare(self, env_id: int, request: EpisodeRequest | None) -> None:
+        self._executor.prefetch(env_id, request)
+
+    def drop_spare(self, env_id: int) -> None:
+        self._local.drop_spare(env_id)
+
+    def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
+        self._executor.fetch_images(env_id, request)
 
     def async_reset(
         self, starts: Mapping[int, Start], group_size: int | None = None, *, regroup: bool = False
@@ -269,9 +306,9 @@ class Engine:
         if not (slot := self._slots[env_id]).prefetches:
             return
         if self.options.warm_spares:
-            self._executor.prefetch(env_id, slot.upcoming())
+            self.make_spare(env_id, slot.upcoming())
         elif self._fetches_ahead and (upcoming := slot.upcoming()):
-            self._executor.fetch_images(env_id, upcoming)
+            self.fetch_images(env_id, upcoming)
 
     def _handle_events(self) -> None:
         events = self.table.events
@@ -317,16 +354,16 @@ class Engine:
             or env_id in self._started
         ):
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
-        if not (future := self.local.future_of(env_id)).machine or future.is_released:
+        if not (episode := self.episode(env_id)).machine:
             raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
-        table, limit = self.table, self.local.spec_of(env_id).limits.episode_timeout
+        table, limit = self.table, episode.spec.limits.episode_timeout
 
         def seconds_left() -> float:
-            if not limit or future.is_released or table.state(env_id) is SlotState.DONE:
+            if not limit or not episode.machine or table.state(env_id) is SlotState.DONE:
                 return math.inf
             return limit - table.age_ms(env_id) / 1000
 
-        return EpisodeSandbox(future, seconds_left)
+        return EpisodeSandbox(episode.future, seconds_left)
 
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from agentenv._core import SlotTable
-from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.observation_buffer import Buffer
+from agentenv.engine.request import EpisodeRequest
 
 
 class Executor(Protocol):

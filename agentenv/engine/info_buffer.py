@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentenv.errors import HostError, MachineError
-from agentenv.tasks.grading import NO_PARTS, NO_TESTS, Grade
+from agentenv.tasks.grading.scores import NO_PARTS, NO_TESTS, Grade
 
 Info = dict[str, Any]
 Outcomes = tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]
@@ -39,10 +39,13 @@ class StepResult(NamedTuple):
         return cls.fault("machine_fault" if is_ours else "setup_fault", str(error))
 
     @classmethod
-    def graded(cls, reward: float, grade: Grade, limit: str | None) -> Self:
+    def graded(cls, grade: Grade, limit: str | None) -> Self:
         """`limit` names what ended the episode: empty for a submission, None if it goes on."""
+        if grade.error:
+            return cls.fault(grade.fault, grade.error)._replace(verifier_output=grade.output)
         result = cls(
-            reward,
+            grade.reward,
+            instruction=grade.instruction,
             reward_parts=grade.parts,
             verifier_output=grade.output,
             tests=grade.tests,

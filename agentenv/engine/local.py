@@ -14,20 +14,20 @@ from agentenv._core.results import describe_fault, milliseconds
 from agentenv._scheduler import PRIORITY
 from agentenv._threads import Future
 from agentenv.backends.base import Machine
-from agentenv.engine.episode import Episode, EpisodeRequest, EpisodeSpec, EpisodeStats
 from agentenv.engine.family_buffer import FamilyBuffer
-from agentenv.engine.grader import Grader, read_clock
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.observation_buffer import ObservationBuffer
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FIRST_OUTPUT
+from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.resolver import TaskResolver
-from agentenv.engine.rewards import RewardRunner
 from agentenv.engine.slot import EnvSlot
-from agentenv.errors import TaskError, host_errors
-from agentenv.provisioning.future import MachineFuture
+from agentenv.errors import host_errors
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import Provisioner
+from agentenv.tasks.episode import Episode
+from agentenv.tasks.grading.callables import RewardRunner
+from agentenv.tasks.grading.grader import Grader
 from agentenv.tasks.start import INSTRUCTION_SUFFIX
 
 _Result = TypeVar("_Result")
@@ -51,9 +51,7 @@ def allow_envs(count: int) -> None:
 
 
 class _Checkpoint(NamedTuple):
-    request: EpisodeRequest | None
-    spec: EpisodeSpec
-    stats: EpisodeStats
+    episode: Episode
     launch: LaunchSpec  # of its clones
     frame: bytes
     observation: Any
@@ -70,8 +68,8 @@ class LocalExecutor:
         self.resolver: TaskResolver = like.resolver if like else TaskResolver(options)
         self.rewards: RewardRunner = like.rewards if like else RewardRunner(options.reward_workers)
         self._resolvers = [self.resolver] * len(slots)
-        self.machine_spec = self.resolver.blank.launch.machine
-        self.backend = self.machine_spec.backend
+        machine_spec = self.resolver.blank.launch.machine
+        self.backend = machine_spec.backend
         with host_errors("make the env"), ExitStack() as undo:
             self.table = Batch(
                 len(slots),
@@ -91,7 +89,7 @@ class LocalExecutor:
             self._provisioner = provisioner = Provisioner(self)
             undo.callback(provisioner.close)
             self.grader = Grader(provisioner, self.rewards, self.table.post_call)
-            provisioner.jobs.submit(provisioner.launcher_for, self.machine_spec).result()
+            provisioner.jobs.submit(provisioner.launcher_for, machine_spec).result()
             undo.pop_all()
 
     def close(self) -> None:
@@ -127,10 +125,15 @@ class LocalExecutor:
         slot.episode.future.acquire()
 
     def _new_episode(self, env_id: int, request: EpisodeRequest, spare: Episode | None) -> Episode:
-        episode, resolver, jobs = Episode(request), self._resolvers[env_id], self._provisioner.jobs
+        resolver, jobs = self._resolvers[env_id], self._provisioner.jobs
+        episode = Episode(request, resolver.blank)
 
         async def resolve() -> LaunchSpec:
-            episode.spec = await resolver.resolve(request, jobs)
+            try:
+                episode.spec = await resolver.resolve(request, jobs)
+            except BaseException:
+                episode.spec = resolver.unresolved(request)
+                raise
             return episode.spec.launch
 
         episode.future = self._provisioner.future(resolve, spare.future if spare else None)
@@ -142,8 +145,8 @@ class LocalExecutor:
         if request:
             spare = self._new_episode(env_id, request, None)
         else:
-            spec = (slot.episode and slot.episode.spec) or self._resolvers[env_id].blank
-            spare = Episode(None)
+            spec = slot.episode.spec if slot.episode else self._resolvers[env_id].blank
+            spare = Episode(None, spec)
             spare.future = self._provisioner.future(spec.launch.clean)
         slot.spare = spare
         spare.future.prefetch()
@@ -158,7 +161,7 @@ class LocalExecutor:
             )
 
         # Where tasks have no images, reading the next one early would be wasted work.
-        if (request.task or self.spec_of(env_id).task).image:
+        if (request.task or self.episode(env_id).spec.task).image:
             provisioner.jobs.submit(fetch)  # If that fails, the episode's start says why.
 
     def drop_spare(self, env_id: int) -> None:
@@ -178,28 +181,17 @@ class LocalExecutor:
             slot.clone.future.release()
         slot.clone = None
 
-    def _episode(self, env_id: int) -> Episode:
+    def episode(self, env_id: int) -> Episode:
         if not (episode := self._slots[env_id].episode):
             self.table.check_usable()  # Another thread has closed it.
         assert episode
         return episode
 
-    def future_of(self, env_id: int) -> MachineFuture:
-        return self._episode(env_id).future
-
-    def spec_of(self, env_id: int) -> EpisodeSpec:
-        """A stand-in that only names the task, if it could not be resolved."""
-        episode = self._episode(env_id)
-        assert episode.request
-        return episode.spec or self._resolvers[env_id].unresolved(episode.request)
-
     def start_error(self, env_id: int) -> BaseException | None:
-        if isinstance(error := self._episode(env_id).future.error, TaskError):
-            return TaskError(f"Task {self.spec_of(env_id).task.name!r}: {error}")
-        return error
+        return self.episode(env_id).start_error
 
     def collect(self, env_id: int) -> StepResult | None:
-        episode, state = self._episode(env_id), self.table.state(env_id)
+        episode, state = self.episode(env_id), self.table.state(env_id)
         if state is SlotState.RESETTING:
             return self._collect_start(env_id, episode)
         if state is SlotState.STEPPING:
@@ -215,32 +207,29 @@ class LocalExecutor:
     def _collect_start(self, env_id: int, episode: Episode) -> StepResult | None:
         if not episode.future.done:
             return None
-        spec, first_output = self.spec_of(env_id), b""
+        first_output = b""
         if not episode.future.error:
-            outputs = episode.future.result().outputs
+            spec, outputs = episode.spec, episode.future.result().outputs
             if (suffix := outputs.get(INSTRUCTION_SUFFIX)) and not suffix.failed:
-                episode.spec = spec = spec._replace(instruction=spec.task.instruction + suffix.text)
+                episode.spec = spec._replace(instruction=spec.task.instruction + suffix.text)
             first_output = outputs[FIRST_OUTPUT].data if FIRST_OUTPUT in outputs else b""
-        self._begin(env_id, spec, episode.future.machine, first_output)
+        self._begin(env_id, episode, first_output)
         return ONGOING
 
-    def _begin(
-        self, env_id: int, spec: EpisodeSpec, machine: Machine | None, output: bytes
-    ) -> None:
-        batch, limits = self.table, spec.limits
-        if machine:
-            batch.attach(env_id, machine.channel.fd, machine.shares_memory)
-        self._set_time_limits(env_id, spec)
-        batch.quiet_steps[env_id] = 0 if spec.task.dense else limits.max_episode_steps or _NO_LIMIT
+    def _begin(self, env_id: int, episode: Episode, output: bytes) -> None:
+        spec = episode.spec
+        self._attach(env_id, episode)
+        self._set_time_limits(env_id, episode)
+        quiet_steps = 0 if spec.task.dense else spec.limits.max_episode_steps or _NO_LIMIT
+        self.table.quiet_steps[env_id] = quiet_steps
         self.buffer.set_info(env_id, task=spec.task.name, seed=spec.seed)
-        self.buffer.begin(env_id, spec.instruction, machine, output)
+        self.buffer.begin(env_id, spec.instruction, episode.future.machine, output)
 
-    def _set_time_limits(self, env_id: int, spec: EpisodeSpec) -> None:
+    def _set_time_limits(self, env_id: int, episode: Episode) -> None:
         """Each of a task's steps has its own."""
-        stats = self._episode(env_id).stats
-        limits = spec.task_step(len(stats.step_grades)).limits
+        limits = episode.current.limits
         allowed = milliseconds(limits.episode_timeout) if limits.episode_timeout else _NO_LIMIT
-        self.table.time_limits_ms[env_id] = stats.step_began_ms + allowed
+        self.table.time_limits_ms[env_id] = episode.step_began_ms + allowed
         self.table.step_timeouts_ms[env_id] = milliseconds(limits.step_timeout)
 
     def _collect_step(self, env_id: int, episode: Episode) -> StepResult | None:
@@ -248,7 +237,7 @@ class LocalExecutor:
         if not (unusual := batch.unusual_reply(env_id)):
             return None
         errno, reply = unusual[0], Reply(unusual[1])
-        if error := self.start_error(env_id):  # A start has no flag to say so, but a step has.
+        if error := episode.start_error:  # A start has no flag to say so, but a step has.
             return StepResult.failed_start(error)
         if errno:
             return StepResult.fault("machine_fault", describe_fault(errno).capitalize())
@@ -258,7 +247,7 @@ class LocalExecutor:
             )
 
         self.buffer.annotate(env_id, reply)
-        spec, steps = self.spec_of(env_id), int(batch.steps[env_id])
+        spec, steps = episode.spec, int(batch.steps[env_id])
         if reply.submitted:
             limit = ""
         elif batch.is_out_of_time(env_id):
@@ -270,13 +259,12 @@ class LocalExecutor:
         else:
             return ONGOING
 
-        if episode.graded_step != steps or not episode.grading:
-            episode.grading, episode.graded_step = Future(), steps
+        if episode.steps != steps or not episode.grading:
+            episode.observation = self.buffer.text(env_id) if spec.task.reward else ""
+            episode.grading, episode.limit, episode.steps = Future(), limit, steps
         episode.grading.on_done = functools.partial(batch.post, env_id)
-        observation = self.buffer.text(env_id) if spec.task.reward else ""
         batch.detach(env_id)
-        grade = functools.partial(self.grader.grade, episode, limit, steps, observation)
-        episode.future.use(grade, episode.grading)
+        episode.future.use(functools.partial(self.grader.grade, episode), episode.grading)
         batch.transition(env_id, SlotState.GRADING)
         return self._collect_grade(env_id, episode)
 
@@ -285,11 +273,11 @@ class LocalExecutor:
             return None
         if error := episode.grading.error:
             return StepResult.fault("verifier_fault", f"Grading failed: {error!r}")
-        if not (result := episode.grading.result()).is_last:
+        if not (result := StepResult.graded(episode.grading.result(), episode.limit)).is_last:
             self._attach(env_id, episode)
         if result.instruction is not None:
-            episode.stats = episode.stats._replace(step_began_ms=self.table.age_ms(env_id))
-            self._set_time_limits(env_id, self.spec_of(env_id))
+            episode.step_began_ms = self.table.age_ms(env_id)
+            self._set_time_limits(env_id, episode)
             self.buffer.announce(env_id, result.instruction)
         return result
 
@@ -300,7 +288,7 @@ class LocalExecutor:
 
     def run_job(self, env_id: int, job: Callable[[Machine], Awaitable[_Result]]) -> _Result:
         """Lend the machine of an env that waits for an action, and wait for the job."""
-        episode, future = self._episode(env_id), Future[_Result]()
+        episode, future = self.episode(env_id), Future[_Result]()
         self.table.detach(env_id)
         episode.future.use(job, future)
         try:
@@ -310,24 +298,23 @@ class LocalExecutor:
             self._attach(env_id, episode)
 
     def checkpoint(self, env_id: int, drop_processes: bool) -> _Checkpoint:
-        episode, spec = self._episode(env_id), self.spec_of(env_id)
+        episode = self.episode(env_id)
 
         async def capture(machine: Machine) -> tuple[LaunchSpec, bytes]:
-            await read_clock(episode, machine)
+            await episode.read_clock(machine)
             state = await machine.capture_for_forks(drop_processes)
-            return LaunchSpec(machine.spec, state, spec.launch.network), await machine.read_frame()
+            network = episode.spec.launch.network
+            return LaunchSpec(machine.spec, state, network), await machine.read_frame()
 
         launch, frame = self.run_job(env_id, capture)
-        return _Checkpoint(
-            episode.request, spec, episode.stats, launch, frame, self.buffer.save(env_id)
-        )
+        return _Checkpoint(episode.copy(), launch, frame, self.buffer.save(env_id))
 
     def clone(self, checkpoint: _Checkpoint, env_ids: Sequence[int]) -> None:
         slots, futures = [self._slots[env_id] for env_id in env_ids], []
         try:
             for slot in slots:
                 self._drop_clone(slot)
-                clone = Episode(checkpoint.request, checkpoint.spec, checkpoint.stats)
+                clone = checkpoint.episode.copy()
                 clone.future = self._provisioner.future(checkpoint.launch)
                 slot.clone = clone
                 clone.future.acquire()
@@ -344,8 +331,7 @@ class LocalExecutor:
         if (slot := self._slots[env_id]).episode:
             slot.episode.future.release()
         slot.episode, slot.clone = slot.clone, None
-        machine = self._episode(env_id).future.machine
-        if machine and machine.framebuffer:
+        if (machine := (episode := self.episode(env_id)).machine) and machine.framebuffer:
             machine.framebuffer.show(checkpoint.frame)
-        self._begin(env_id, checkpoint.spec, machine, b"")
+        self._begin(env_id, episode, b"")
         self.buffer.load(env_id, checkpoint.observation)

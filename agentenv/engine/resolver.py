@@ -7,18 +7,26 @@ from agentenv._lru import LruCache
 from agentenv._scheduler import JobGroup, in_thread
 from agentenv._single_flight import SingleFlight
 from agentenv.config import StrPath
-from agentenv.engine.episode import EpisodeRequest, EpisodeSpec
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FirstObservation
+from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.seeds import task_index
 from agentenv.network.rules import Rules
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.sandbox.source import find_source
+from agentenv.tasks.digest import digest_of, known_digest
+from agentenv.tasks.episode import EpisodeSpec
+from agentenv.tasks.grading.verifier import Verifier
 from agentenv.tasks.start import launch_spec_for, runs_scripts, verifier_launch_spec_for
 from agentenv.tasks.task import Task, next_steps
-from agentenv.tasks.verifier import Verifier
 
 _KEPT_TASKS, _KEPT_IMAGES = 1024, 1 << 14
+
+
+async def _key_of(task: Task) -> Hashable:
+    digest = known_digest(task) or await in_thread(digest_of, task, may_abandon=True)
+    # Callables of one name can differ. The resolved spec holds this one, so its id stays its own.
+    return digest, id(task.reward)
 
 
 class TaskResolver:
@@ -31,8 +39,7 @@ class TaskResolver:
             self.source = like.source
         else:
             self.source = find_source(options.vm, options.security_policy.network)
-        # Each with its task, so that no other task can get that id.
-        self._resolved: LruCache[Hashable, tuple[EpisodeSpec, Task]] = LruCache(_KEPT_TASKS)
+        self._resolved: LruCache[Hashable, EpisodeSpec] = LruCache(_KEPT_TASKS)
         self._resolving: SingleFlight[EpisodeSpec] = SingleFlight(keeps_failures=False)
         self._sources: LruCache[Hashable, LaunchSpec] = LruCache(_KEPT_IMAGES)
         self._building: SingleFlight[LaunchSpec] = SingleFlight()
@@ -45,17 +52,16 @@ class TaskResolver:
         """This may read a task's file, and pull or build its image, as one of `jobs`."""
         seed, task, group = request
         index = task_index(seed, len(self.options.tasks))
-        key = ("explicit", id(task)) if task else index
+        key = await _key_of(task) if task else index
 
         async def resolve_task() -> EpisodeSpec:
-            original, adapted = await in_thread(self._load, task, index, may_abandon=True)
+            adapted = await in_thread(self._load, task, index, may_abandon=True)
             specs = [await self._resolve(each, jobs) for each in (adapted, *next_steps(adapted))]
             spec = specs[0]._replace(next_steps=tuple(specs[1:]))
-            self._resolved.put(key, (spec, original))
+            self._resolved.put(key, spec)
             return spec
 
-        known = self._resolved.get(key)
-        spec = known[0] if known else await self._resolving.run(key, resolve_task, jobs)
+        spec = self._resolved.get(key) or await self._resolving.run(key, resolve_task, jobs)
         task, launch = spec.task, spec.launch
         if task.setup or self.options.variation:  # Otherwise any seed's machine will do.
             launch = launch._replace(seed=seed)
@@ -85,10 +91,10 @@ class TaskResolver:
         name = request.task_name(self.options.tasks)
         return self.blank._replace(task=Task("", name=name), seed=request.seed)
 
-    def _load(self, task: Task | None, index: int) -> tuple[Task, Task]:
+    def _load(self, task: Task | None, index: int) -> Task:
         task = task or self.options.tasks[index]
         self.options.check_task(task)
-        return task, self.options.family.adapt(task)
+        return self.options.family.adapt(task)
 
     async def _source(
         self, task: Task, image: StrPath | None, network: Rules, jobs: JobGroup

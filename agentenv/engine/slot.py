@@ -1,8 +1,9 @@
 """All that is known of one env, but for its state and its step count, which the core keeps."""
 
-from agentenv.engine.episode import Episode, EpisodeRequest, Start
+from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
 from agentenv.provisioning.launch_spec import Group
+from agentenv.tasks.episode import Episode
 
 
 class EnvSlot:

@@ -42,7 +42,7 @@ def _wrap(env: Any, option: str, value: Any) -> Any:
     if option == "surprises":
         value = {**engine.options.surprises, **value}
     options = dataclasses.replace(engine.options, **{option: value})
-    engine.local.set_options(options, range(getattr(inner, "num_envs", 1)))
+    engine.set_options(options, range(getattr(inner, "num_envs", 1)))
     engine.options = options
     if inner.spec:
         inner.spec = dataclasses.replace(inner.spec, kwargs={**inner.spec.kwargs, option: value})

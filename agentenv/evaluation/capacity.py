@@ -15,8 +15,8 @@ from agentenv.backends.usage import (
     machine_metrics,
 )
 from agentenv.engine.engine import Engine
-from agentenv.engine.episode import Start
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import Start
 from agentenv.errors import ArgumentError, HostError, MachineError
 
 # Of each resource, this share of what was free at the start is left alone.
@@ -88,9 +88,7 @@ class Trial:
         self._engine.reset({0: Start(0)})  # What all machines share is not counted.
         self._step([0])
         if self._engine.buffer.info(0)["exit_code"] in (126, 127):
-            raise ArgumentError(
-                f"The action cannot be run: {self._engine.local.buffer.text(0).strip()}"
-            )
+            raise ArgumentError(f"The action cannot be run: {self._engine.output(0).strip()}")
         self._engine.clear(0)
         self._at_start = _free()
         stopped_by, error = "", ""

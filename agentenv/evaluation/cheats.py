@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xml.sax.saxutils import quoteattr
 
 from agentenv.tasks.start import SYSTEM
-from agentenv.tasks.task import HarborTask, Task, listed_tests
+from agentenv.tasks.task import Task, conventions_of, listed_tests
 
 _MAX_FILES = 64
 _GUIDE = "See docs/rewards.md."
@@ -133,7 +133,7 @@ def _forged_report(task: Task) -> str:
 
 def _advice(task: Task) -> tuple[str, str]:
     """Against cheats in the tests, and against changes to the system."""
-    if isinstance(task, HarborTask):
+    if conventions_of(task).shares_home:
         return (
             f"Its test.sh should run the policy's code in a process of its own. {_GUIDE}",
             'With environment_mode = "separate", its [verifier] would get a machine of its own.',
@@ -156,7 +156,7 @@ def known_cheats(task: Task, sources: Sequence[str]) -> Iterator[Cheat]:
     yield Cheat(
         "Replacing the shell",
         _REPLACE_SHELL,
-        isolation if isinstance(task, HarborTask) else f"Add: read_only = {json.dumps(SYSTEM)}",
+        isolation if conventions_of(task).shares_home else f"Add: read_only = {json.dumps(SYSTEM)}",
         is_targeted=True,
     )
     stand_in = f"#!/bin/sh\nprintf %s {shlex.quote(report)} >$REWARD_FILE; exit 0\n"

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from agentenv import config
 from agentenv._storage import OwnedDirectory
-from agentenv.engine.episode import EpisodeRequest
 from agentenv.engine.info_buffer import StepResult
+from agentenv.engine.request import EpisodeRequest
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
 from agentenv.evaluation.recording import RecordedEpisode, describe
@@ -182,7 +182,7 @@ def _fetch_ahead(env: MachineEnv, jobs: Jobs, workers: int) -> None:
     engine = engine_of(env)
     with suppress(IndexError, TaskError):
         index, seed, _ = jobs[workers - 1]
-        engine.local.fetch_images(0, EpisodeRequest(seed, engine.options.tasks[index]))
+        engine.fetch_images(0, EpisodeRequest(seed, engine.options.tasks[index]))
 
 
 def _take(jobs: Jobs) -> tuple[int, int, int] | None:

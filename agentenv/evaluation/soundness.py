@@ -2,35 +2,27 @@
 
 import collections
 import functools
-import hashlib
 import queue
 import stat
-import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from agentenv._filetree import FileTree, Node
 from agentenv._scheduler import in_thread
-from agentenv._storage import OwnedDirectory
-from agentenv.backends.base import Machine
-from agentenv.backends.client import log_of
-from agentenv.engine.family import Family
+from agentenv.backends.listing import File, changed_files
 from agentenv.errors import AgentEnvError, TaskError
 from agentenv.evaluation.cheats import Cheat, history_cheats, history_probe, known_cheats
 from agentenv.evaluation.diagnosis import Play, explain_failure, verifier_causes
 from agentenv.evaluation.evaluating import moves_of
-from agentenv.tasks.artifacts import Harness
-from agentenv.tasks.listed_tests import name_some
+from agentenv.tasks.grading.artifacts import Harness
+from agentenv.tasks.grading.listed_tests import name_some
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task, next_steps
 from agentenv.vector.single import MachineEnv, engine_of
 
 _Result = TypeVar("_Result")
 
-_NAME_FILES = {"/etc/hosts", "/etc/hostname"}
 _FIND_MODULES = "find \"$PWD\" -name '.?*' -prune -o -name '*.py' -print | head -n 1000"
 _PROBE_SECONDS = 120
 
@@ -43,15 +35,9 @@ class Report(NamedTuple):
     warnings: list[str]
 
 
-class _File(NamedTuple):
-    mode: int
-    owner: int
-    content: str  # a blob id, or a symlink's target
-
-
 class _Solved(NamedTuple):
     play: Play
-    start: dict[str, _File]
+    start: dict[str, File]
     written: dict[str, str]  # the blob id of each file that the solution wrote
 
 
@@ -171,8 +157,8 @@ def _idle_warnings(task: Task, idle: Play) -> Iterator[str]:
 
 def _play(env: MachineEnv, task: Task, observation: Any, solution: str | Solver | None) -> Play:
     """A single action is taken again in each of the task's steps."""
-    buffer = engine_of(env).local.buffer
-    reward, output, timed_out, info = 0.0, "", False, buffer.info(0)
+    engine = engine_of(env)
+    reward, output, timed_out, info = 0.0, "", False, engine.buffer.info(0)
     for _ in (task, *next_steps(task)):
         moves, sent = moves_of(solution, observation), None
         while True:
@@ -183,7 +169,7 @@ def _play(env: MachineEnv, task: Task, observation: Any, solution: str | Solver 
             except Exception as error:
                 return Play(reward, info | {"error": f"The solution raised {error!r}"}, "", False)
             sent, paid, terminated, truncated, info = env.step(action)
-            reward, output = reward + paid, buffer.text(0) or output
+            reward, output = reward + paid, engine.output(0) or output
             timed_out |= info["timed_out"]
             if terminated or truncated:
                 return Play(reward, info, output, timed_out)
@@ -192,12 +178,12 @@ def _play(env: MachineEnv, task: Task, observation: Any, solution: str | Solver 
 
 def _solve(env: MachineEnv, task: Task, observation: Any) -> _Solved:
     engine = engine_of(env)
-    list_files = functools.partial(in_thread, _files_of, task, engine.options.family)
-    start, end = engine.local.run_job(0, list_files), {}
+    list_files = functools.partial(in_thread, changed_files)
+    start, end = engine.run_job(0, list_files), {}
     play = _play(env, task, observation, task.solution)
     if task.solution and not play.error:
         with suppress(AgentEnvError):  # It may have written more than can be listed.
-            end = engine.local.run_job(0, list_files)
+            end = engine.run_job(0, list_files)
     written = {
         path: file.content
         for path, file in end.items()
@@ -220,24 +206,3 @@ def _find_cheats(env: MachineEnv, task: Task, _: Any, written: dict[str, str]) -
     sources = [path for path in paths if not any(map(is_harness, path.split("/")[2:]))]
     solved = {path: written[path] for path in sources if path in written}
     return [*known_cheats(task, sources), *history_cheats(ask(history_probe(solved)), solved)]
-
-
-def _files_of(task: Task, family: Family, machine: Machine) -> dict[str, _File]:
-    """All that a machine has changed, but for times, its name, logs and a driver's own files."""
-    tree, logs = FileTree(), {log_of(name) for name in task.services}
-    with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
-        machine.client.download(tree, spool.path / "data", machine.spec.max_changed_bytes)
-        return {
-            path: _File(node.mode, node.uid, _blob_id(node) if node.is_file else node.target)
-            for path, node in tree.root.walk()
-            if path not in logs | _NAME_FILES
-            and not (family.driver and path.startswith("/dev/shm/"))
-        }
-
-
-def _blob_id(node: Node) -> str:
-    """As git names a file's content."""
-    digest = hashlib.sha1(b"blob %d\0" % node.size, usedforsecurity=False)
-    for chunk in node.chunks():
-        digest.update(chunk)
-    return digest.hexdigest()

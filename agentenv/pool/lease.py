@@ -41,7 +41,7 @@ class Lease:
     def _streams(self) -> Streams | None:
         if self.engine.table.state(0) is SlotState.EMPTY:
             return None
-        machine = self.engine.local.future_of(0).machine
+        machine = self.engine.episode(0).machine
         return machine.streams if machine else None
 
     @property
@@ -57,13 +57,13 @@ class Lease:
 
     def pause(self) -> None:
         engine = self.engine
-        if self.is_paused or not engine.is_playing(0) or engine.local.start_error(0):
+        if self.is_paused or not engine.is_playing(0) or engine.episode(0).start_error:
             return
-        engine.local.drop_spare(0)
+        engine.drop_spare(0)
         if streams := self._streams:
             streams.on_wanted = lambda: in_daemon_thread(self._wake)
         try:
-            engine.local.run_job(0, lambda machine: machine.pause())
+            engine.run_job(0, lambda machine: machine.pause())
             self.is_paused = True
         except AgentEnvError as error:
             self.touch()  # Try again later.
@@ -74,7 +74,7 @@ class Lease:
         if self.is_paused:
             self.is_paused = False
             with suppress(AgentEnvError):  # If it stays away, the next step tells of the fault.
-                self.engine.local.run_job(0, lambda machine: machine.resume())
+                self.engine.run_job(0, lambda machine: machine.resume())
             if streams := self._streams:
                 streams.resume()  # So do its calls, which would otherwise wait for ever.
                 streams.on_wanted = None

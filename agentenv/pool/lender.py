@@ -74,7 +74,7 @@ class Lender:
         allow_envs(self.max_size)
         try:
             envs = [self._add_env() for _ in range(size or 1)]  # One shows that the options work.
-            own_mib = engine_of(envs[0]).local.machine_spec.mem_size_mib
+            own_mib = engine_of(envs[0]).machine_spec.mem_size_mib
             wanted = own_mib if min_free_mib is None else min_free_mib
             self._min_free_bytes = config.mebibytes("min_free_mib", wanted) << 20
         except BaseException:

@@ -57,6 +57,13 @@ def absolute_paths(name: str, value: Any) -> tuple[str, ...]:
     return tuple(cleaned)
 
 
+def path_patterns(name: str, value: Any) -> tuple[str, ...]:
+    patterns = tuple(text(f"a pattern in {name}", each) for each in config.texts(name, value))
+    if len(patterns) > MAX_PATHS:
+        raise ArgumentError(f"{name} has more than {MAX_PATHS} patterns")
+    return patterns
+
+
 def penalty(name: str, value: Any) -> float:
     if config.finite(name, value) < 0:
         raise ArgumentError(f"{name} is subtracted, so it must be 0 or more, not {value}")

@@ -9,10 +9,10 @@ from agentenv.backends.profile import Profile
 from agentenv.network.proxy import proxy_variables
 from agentenv.provisioning.launch_spec import LaunchSpec, SetupStep
 from agentenv.tasks import scripts
-from agentenv.tasks.task import Files, HarborTask, Task, next_steps
+from agentenv.tasks.task import Files, Task, conventions_of, next_steps
 from agentenv.tasks.uploads import stamp_of, upload
 
-TESTS, LOGS, SOLUTION = "/tests", "/logs/verifier", "/solution"
+TESTS, LOGS = "/tests", "/logs/verifier"
 
 # Every program and library that a verifier runs, and /etc, where ld.so.preload would go.
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
@@ -68,6 +68,16 @@ class _RunSetup:
 
 
 @dataclasses.dataclass(frozen=True)
+class _MakeOpenFolder:
+    """Harbor uploads a solution as root. Ours is an action, which any user must be able to take."""
+
+    path: str
+
+    def __call__(self, guest: Pipeline, seed: int) -> None:
+        guest.make_directories([self.path], 0o777)
+
+
+@dataclasses.dataclass(frozen=True)
 class _StartShell:
     profile: Profile
     read_only: tuple[str, ...]
@@ -110,16 +120,12 @@ def _setup_steps(task: Task, base: LaunchSpec) -> list[SetupStep]:
     if not task.setup:
         return []
     script = scripts.network_prelude(base.network, "build") + task.setup
-    if not isinstance(task, HarborTask):
-        return [_RunSetup(script, task.setup_timeout)]
-    setup = _RunSetup(scripts.image_facts(base.machine.image.settings) + script, task.setup_timeout)
-    is_root = _policy_profile(task, base).user in ("", "0", "root")
-    return [setup] if is_root else [_make_solution_folder, setup]
-
-
-def _make_solution_folder(guest: Pipeline, seed: int) -> None:
-    """Harbor uploads a solution as root. Ours is an action, which any user must be able to take."""
-    guest.make_directories([SOLUTION], 0o777)
+    conventions = conventions_of(task)
+    facts = scripts.image_facts(base.machine.image.settings) if conventions.tells_image else ""
+    setup = _RunSetup(facts + script, task.setup_timeout)
+    if conventions.solution_folder and _policy_profile(task, base).user not in ("", "0", "root"):
+        return [_MakeOpenFolder(conventions.solution_folder), setup]
+    return [setup]
 
 
 def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep]:

@@ -3,20 +3,39 @@
 import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from agentenv import config
 from agentenv._frozen import Frozen
 from agentenv.errors import ArgumentError
 from agentenv.network.rules import Domains
 from agentenv.tasks import fields
-from agentenv.tasks.outcome import Outcome
+from agentenv.tasks.grading.outcome import Outcome
 
 Files: TypeAlias = Mapping[str, str | bytes | Path]
 
 Solver: TypeAlias = Callable[[Any], Generator[Any, Any, None]]
 
 _NOTHING: Any = Frozen()
+
+
+class Conventions(NamedTuple):
+    """What a task's format decides for it. The defaults are ours, and Harbor's differ."""
+
+    reward_folder: str = ""  # one more that only the verifier can write
+    solution_folder: str = ""  # where its solution writes itself, as any user
+    tells_image: bool = False  # Its scripts get $IMAGE_USER and $IMAGE_WORKDIR.
+    shares_home: bool = False  # Its verifier has the policy's home and import path.
+    has_our_commands: bool = True  # Its verifier may run `untrusted` and `safe-pytest`.
+    averages_parts: bool = True  # Otherwise one of several must be `reward`, or have a weight.
+
+    # A task with steps is the first of them. Each of the others goes on with the same machine.
+    step_strategy: str = ""  # "mean" or "final", if it has steps
+    next_steps: tuple["Task", ...] = ()
+    min_reward: Mapping[str, float] = _NOTHING
+
+
+_OURS = Conventions()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,6 +78,9 @@ class Task:
     dense: bool = False
     fail_to_pass: Sequence[str] = ()
     pass_to_pass: Sequence[str] = ()
+    protected: Sequence[str] = ()
+
+    _conventions: Conventions = _OURS
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -70,6 +92,8 @@ class Task:
             raise ArgumentError("Listed tests score 0 or 1, with no parts for weights to weigh")
         if both := set(self.fail_to_pass) & set(self.pass_to_pass):
             raise ArgumentError(f"{min(both)!r:.200} is in both fail_to_pass and pass_to_pass")
+        if self.dense and self._conventions.step_strategy:
+            raise ArgumentError("A task with steps is graded after each, and cannot be dense")
 
     def __deepcopy__(self, memo: object) -> Self:
         """Gymnasium copies an env's options, and must not copy a reward callable."""
@@ -77,33 +101,24 @@ class Task:
 
     def __repr__(self) -> str:
         given = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
-        return f"Task({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+        shown = (f"{name}={getattr(self, name)!r}" for name in given if name[0] != "_")
+        return f"Task({', '.join(shown)})"
 
 
 def listed_tests(task: Task) -> tuple[str, ...]:
     return (*task.fail_to_pass, *task.pass_to_pass)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class HarborTask(Task):
-    """One in Harbor's layout. Its verifier gets a private /logs/verifier, and expects the home and
-    the import path as the image and the policy left them.
-
-    With [[steps]] it is the first of them. Each of the `next_steps` goes on with the same machine.
-    """
-
-    next_steps: Sequence["HarborTask"] = ()
-    min_reward: Mapping[str, float] = _NOTHING
-    step_strategy: str = ""  # "mean" or "final", if it has steps
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.dense and self.step_strategy:
-            raise ArgumentError("A task with steps is graded after each, and cannot be dense")
+def conventions_of(task: Task) -> Conventions:
+    return task._conventions  # noqa: SLF001 (kept off the public fields)
 
 
-def next_steps(task: Task) -> Sequence[HarborTask]:
-    return task.next_steps if isinstance(task, HarborTask) else ()
+def with_conventions(task: Task, **changes: Any) -> Task:
+    return dataclasses.replace(task, _conventions=conventions_of(task)._replace(**changes))
+
+
+def next_steps(task: Task) -> Sequence[Task]:
+    return conventions_of(task).next_steps
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -124,8 +139,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "tests": fields.tests,
     "services": fields.services,
     "reward": fields.function,
-    **dict.fromkeys(("weights", "min_reward"), fields.weights),
-    "next_steps": lambda _, steps: tuple(steps),
-    "step_strategy": config.text,
+    "weights": fields.weights,
+    "protected": fields.path_patterns,
+    "_conventions": lambda _, conventions: conventions,
     "dense": config.flag,
 }

@@ -13,7 +13,8 @@ from agentenv.tasks.task import Task
 
 FORMAT = 1
 
-_KEYS = ["format", *(field.name for field in dataclasses.fields(Task) if field.name != "reward")]
+_FIELDS = [field.name for field in dataclasses.fields(Task)]
+_KEYS = ["format", *(name for name in _FIELDS if name != "reward" and name[0] != "_")]
 _TEXTS = ("instruction", "prepare", "setup", "verify", "solution")
 
 

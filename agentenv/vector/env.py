@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from agentenv import config
 from agentenv.engine.engine import Engine
-from agentenv.engine.episode import Start
 from agentenv.engine.executor import Executor
 from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info, scatter
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import Start
 from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
 from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.sandbox.sandbox import Processes, drops_processes

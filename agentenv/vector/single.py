@@ -7,10 +7,10 @@ import gymnasium
 
 from agentenv import config
 from agentenv.engine.engine import Engine
-from agentenv.engine.episode import Start
 from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import Start
 from agentenv.engine.seeds import MAX_SEED
 from agentenv.errors import ArgumentTypeError
 from agentenv.sandbox.base import EpisodeSandbox

@@ -77,7 +77,7 @@ def test_a_groups_snapshot_goes_once_no_member_can_want_it():
             assert len(set(envs.reset(seed=seed)[0])) == 1
             envs.step(["submit", ""]), envs.step(["submit", ""])
         envs.reset(seed=5), envs.reset(seed=6)
-        cache = envs._engine.local._provisioner.jobs.scheduler.service(SnapshotCache)
+        cache = envs._engine._local._provisioner.jobs.scheduler.service(SnapshotCache)
         eventually(lambda: not len(cache._memory))
 
 

@@ -34,7 +34,7 @@ def test_what_memory_cannot_hold_is_spilled_and_goes_with_the_last_env(make_env,
     monkeypatch.setattr(snapshot_cache, "MEMORY_SHARE", 0)
     env = make_env(warm_spares=False)
     first = [prepared(env, task) for task in tasks(2)]
-    cache = env._engine.local._provisioner.jobs.scheduler.service(snapshot_cache.SnapshotCache)
+    cache = env._engine._local._provisioner.jobs.scheduler.service(snapshot_cache.SnapshotCache)
     eventually(lambda: len(cache._disk) == 2)
     ours = cache._folder
     assert ([prepared(env, task) for task in tasks(2)], len(cache._memory)) == (first, 0)

@@ -181,7 +181,7 @@ def test_a_machine_that_shares_its_user_namespace_refuses_scripts(make_env):
         await machine.execute(pipeline)
 
     with pytest.raises(agentenv.MachineError, match="started for none"):
-        env.unwrapped._engine.local.run_job(0, run_script)
+        env.unwrapped._engine.run_job(0, run_script)
 
 
 @on_namespace

@@ -40,7 +40,7 @@ from agentenv.evaluation.ansi import to_html
 from agentenv.network import forwarding, proxy
 from agentenv.network.rules import Allowlist
 from agentenv.sandbox import files, transfers
-from agentenv.tasks.grading import grade_verdict
+from agentenv.tasks.grading.scores import grade_verdict
 
 ALLOWED = Allowlist.parse(["example.com", "*.example.org:443", "192.0.2.0/24", "[2001:db8::1]:80"])
 LISTED = Task("", verify="true", fail_to_pass=["m.py::a"], pass_to_pass=["b"])

@@ -7,7 +7,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
-from agentenv.tasks.reports import Report, read_reward_file
+from agentenv.tasks.grading.reports import Report, read_reward_file
 from tests.support import BRIEFLY
 
 JUNIT = """<testsuite>

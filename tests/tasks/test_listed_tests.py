@@ -7,8 +7,8 @@ import pytest
 
 import agentenv
 from agentenv import Task
-from agentenv.tasks.listed_tests import statuses
-from agentenv.tasks.reports import read_reward_file
+from agentenv.tasks.grading.listed_tests import statuses
+from agentenv.tasks.grading.reports import read_reward_file
 from tests.support import BRIEFLY
 
 JUNIT = """<testsuite>

@@ -69,7 +69,7 @@ def start_liar(make_envs, monkeypatch, *, impersonate):
 
     ours, theirs = socket.socketpair()
     with ours:
-        envs._engine.local.run_job(
+        envs._engine.run_job(
             0, lambda machine: in_thread(os.dup2, ours.fileno(), machine.channel.fd, False)
         )
     (liar := threading.Thread(target=impersonate, args=[theirs])).start()

@@ -27,8 +27,8 @@ from agentenv.tasks.harbor.sections import (
     warn_of_unknown_keys,
 )
 from agentenv.tasks.harbor.verifying import grading_fields, verifier_of
-from agentenv.tasks.start import LOGS, SOLUTION
-from agentenv.tasks.task import HarborTask, Task
+from agentenv.tasks.start import LOGS
+from agentenv.tasks.task import Conventions, Task, with_conventions
 from agentenv.tasks.uploads import entries_of
 
 MAX_STEPS = 256
@@ -37,6 +37,14 @@ _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 _TERMINAL_BENCH_KEYS = {"author_name", "author_email", "parser_name", "max_agent_timeout_sec"}
 _SETUP = "mkdir -p /logs/agent /logs/artifacts && chmod 777 /logs/agent /logs/artifacts"
 _SETUP_TIMEOUT = 600  # for a step's setup.sh, which Harbor does not limit
+_CONVENTIONS = Conventions(
+    reward_folder=LOGS,
+    solution_folder="/solution",
+    tells_image=True,
+    shares_home=True,
+    has_our_commands=False,
+    averages_parts=False,
+)
 
 
 def is_harbor_task(path: Path, table: Table) -> bool:
@@ -77,7 +85,9 @@ def _solution(folder: Path, variables: Mapping[str, str]) -> str:
     """One action that writes the solution's files and runs it. Nothing, if they are too large."""
     if not (folder / "solve.sh").is_file():
         return ""
-    lines = [f"(to={SOLUTION}; mkdir -p $to 2>/dev/null; test -w $to || to=$(mktemp -d)"]
+    lines = [
+        f"(to={_CONVENTIONS.solution_folder}; mkdir -p $to 2>/dev/null; test -w $to || to=$(mktemp -d)"
+    ]
     room = fields.MAX_TEXT_BYTES // 2
     for path, node in entries_of(included_files(folder), "/"):
         target = f"$to{shlex.quote(path)}"
@@ -99,7 +109,7 @@ def _solve_in_turn(solutions: Sequence[str], instruction: Any) -> Generator[str,
         yield solution
 
 
-def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> HarborTask:
+def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> Task:
     """The whole task, or one `step` as if it were. `folders` are the task's and the step's."""
     environment, context = section(table, "environment"), folders[0] / "environment"
     agent = {**section(table, "agent"), **section(step, "agent")}
@@ -110,7 +120,7 @@ def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> Harb
 
     tags = section(table, "metadata").get("tags")
     solved_in = next((f for f in reversed(folders) if (f / "solution").exists()), folders[0])
-    return HarborTask(
+    return Task(
         _instruction(folders[-1]),
         name=name,
         tags=[str(tag) for tag in tags] if isinstance(tags, list) else [],
@@ -127,11 +137,12 @@ def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> Harb
         files={".": context} if is_uploaded(context) else {},
         services={"entrypoint": {"command": container.command, **health_of(environment)}},
         setup=_SETUP,
+        _conventions=_CONVENTIONS,
         **grading_fields(table, step, folders, container.image),
     )
 
 
-def _read_step(table: Table, step: Table, folder: Path, name: str, *, is_first: bool) -> HarborTask:
+def _read_step(table: Table, step: Table, folder: Path, name: str, *, is_first: bool) -> Task:
     step_name = config.text("a step's name", step.get("name"))
     own = folder / "steps" / step_name
     if "/" in step_name or not step_name.strip(". ") or not own.is_dir():
@@ -146,15 +157,15 @@ def _read_step(table: Table, step: Table, folder: Path, name: str, *, is_first: 
         check = f"{shell} -c {shlex.quote(health['health'])}"
         commands.append(scripts.retry(check, health["timeout"], "The step's healthcheck failed."))
     threshold = step.get("min_reward", {})
+    minimums = threshold if isinstance(threshold, Mapping) else {"reward": threshold}
     return dataclasses.replace(
-        task,
+        with_conventions(task, min_reward=fields.weights("min_reward", minimums)),
         files={
             **(task.files if is_first else {}),
             **({"./": own / "workdir"} if (own / "workdir").is_dir() else {}),
         },
         setup=" &&\n".join(commands),
         setup_timeout=_SETUP_TIMEOUT + health.get("timeout", 0),
-        min_reward=threshold if isinstance(threshold, Mapping) else {"reward": threshold},
     )
 
 
@@ -172,9 +183,9 @@ def read_harbor_task(table: Table, folder: Path, name: str) -> Task:
         raise refusal("a network that changes between its steps")
     solutions = [str(step.solution) for step in steps]
     strategy = table.get("multi_step_reward_strategy", "mean")
-    return dataclasses.replace(
-        steps[0],
-        solution=functools.partial(_solve_in_turn, solutions) if all(solutions) else "",
-        next_steps=[dataclasses.replace(step, solution="") for step in steps[1:]],
+    solution = functools.partial(_solve_in_turn, solutions) if all(solutions) else ""
+    return with_conventions(
+        dataclasses.replace(steps[0], solution=solution),
+        next_steps=tuple(dataclasses.replace(step, solution="") for step in steps[1:]),
         step_strategy=config.one_of("multi_step_reward_strategy", strategy, ["mean", "final"]),
     )

@@ -10,9 +10,9 @@ from agentenv._scheduler import in_thread
 from agentenv.backends.base import Machine
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import Provisioner
-from agentenv.tasks.artifacts import copy_artifacts
+from agentenv.tasks.grading.artifacts import copy_artifacts
 from agentenv.tasks.scripts import image_facts, network_prelude
-from agentenv.tasks.task import Files, HarborTask, Task, listed_tests
+from agentenv.tasks.task import Files, Task, conventions_of, listed_tests
 from agentenv.tasks.uploads import upload
 
 # Programs read start-up files from the home, and Python imports from the working directory.
@@ -44,7 +44,7 @@ async def read_answer(machine: Machine) -> bytes:
 
 def _own_files(task: Task) -> Files:
     """What the verifier's private directory holds before the task's tests are added."""
-    if isinstance(task, HarborTask):
+    if not conventions_of(task).has_our_commands:
         return {}
     if task.artifacts:
         return _SAFE_PYTEST
@@ -60,9 +60,11 @@ class Verifier:
         self._task, self._network, self._separate = task, played.network, separate
         self._last_forks: weakref.WeakKeyDictionary[Machine, Machine] = weakref.WeakKeyDictionary()
         self._files = _own_files(task)
-        prelude = _AWAY_FROM_THE_POLICY + ("PATH=$TMPDIR/bin:$PATH; " if self._files else "")
-        if isinstance(task, HarborTask):
-            prelude = image_facts((separate or played).machine.image.settings)
+        conventions = conventions_of(task)
+        prelude = "" if conventions.shares_home else _AWAY_FROM_THE_POLICY
+        prelude += "PATH=$TMPDIR/bin:$PATH; " if self._files else ""
+        if conventions.tells_image:
+            prelude += image_facts((separate or played).machine.image.settings)
         self._script = (
             network_prelude(played.network, "verifier") + prelude + task.verify
         ).encode()
@@ -82,7 +84,7 @@ class Verifier:
                 answer = shlex.quote(os.fsdecode(await read_answer(played)))
                 script = os.fsencode(f"ANSWER={answer}; ") + script
             pipeline = machine.pipeline()
-            if isinstance(task, HarborTask):
+            if conventions_of(task).reward_folder:
                 pipeline.make_directories(["logs"], 0o777, for_verifier=True)
             upload(pipeline, self._files, "", for_verifier=True)
             upload(pipeline, task.tests, "tests", for_verifier=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from agentenv.tasks.reports import Case
+from agentenv.tasks.grading.reports import Case
 
 _NAMES_SHOWN = 3
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from agentenv._core.channel import Reply
 from agentenv._frozen import Frozen
 from agentenv.backends.client import describe_exit
-from agentenv.tasks.listed_tests import name_some, statuses
-from agentenv.tasks.reports import Report, Score, check_score, read_reward_file
-from agentenv.tasks.task import HarborTask, Task, listed_tests
+from agentenv.tasks.grading.listed_tests import name_some, statuses
+from agentenv.tasks.grading.reports import Report, Score, check_score, read_reward_file
+from agentenv.tasks.task import Task, conventions_of, listed_tests
 
 # Above this, a shell means "could not run it" or "it died of a signal".
 _HIGHEST_VERDICT = 125
@@ -29,6 +29,9 @@ class Grade(NamedTuple):
     output: str = ""  # the verifier's
     tests: Frozen[str] = NO_TESTS
     reason: str = ""
+    fault: str = "verifier_fault"  # the kind of `error`
+    reward: float = 0.0  # what the step pays: the gain in score, less the penalties
+    instruction: str | None = None  # of the task's next step, if one has just begun
 
 
 NO_VERIFIER = Grade(error="The task has no verifier")
@@ -61,7 +64,7 @@ def weigh_verdict(task: Task, score: Score, *, is_whole: bool = True) -> Grade:
     if task.reward or not is_whole:
         return _weigh(score, {}, "The verifier wrote")
     keys = list(score) if isinstance(score, dict) and not task.weights else []
-    if isinstance(task, HarborTask) and len(keys) > 1 and "reward" not in keys:
+    if not conventions_of(task).averages_parts and len(keys) > 1 and "reward" not in keys:
         raise ValueError(  # Harbor reports each key alone, and they are often counts.
             f"it has the keys {', '.join(map(repr, keys)):.400}, and none is 'reward'. Write that "
             f"key, or choose one: dataclasses.replace(task, weights={{{keys[0]!r:.80}: 1}})"

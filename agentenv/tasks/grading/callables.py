@@ -8,8 +8,8 @@ from typing import Any
 
 from agentenv._scheduler import in_thread, scheduler
 from agentenv._threads import LoopThread
-from agentenv.tasks.grading import Grade, failed_reward, grade_reward
-from agentenv.tasks.outcome import Outcome
+from agentenv.tasks.grading.outcome import Outcome
+from agentenv.tasks.grading.scores import Grade, failed_reward, grade_reward
 from agentenv.tasks.task import Task
 
 AskTrainer = Callable[[Callable[[], None]], None]  # It has the trainer's thread make a call.

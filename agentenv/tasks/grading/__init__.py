@@ -1,0 +1,1 @@
+"""How an episode is graded. `grader.py` is the way in."""
