@@ -85,9 +85,8 @@ def _solution(folder: Path, variables: Mapping[str, str]) -> str:
     """One action that writes the solution's files and runs it. Nothing, if they are too large."""
     if not (folder / "solve.sh").is_file():
         return ""
-    lines = [
-        f"(to={_CONVENTIONS.solution_folder}; mkdir -p $to 2>/dev/null; test -w $to || to=$(mktemp -d)"
-    ]
+    wanted = _CONVENTIONS.solution_folder
+    lines = [f"(to={wanted}; mkdir -p $to 2>/dev/null; test -w $to || to=$(mktemp -d)"]
     room = fields.MAX_TEXT_BYTES // 2
     for path, node in entries_of(included_files(folder), "/"):
         target = f"$to{shlex.quote(path)}"
