@@ -4,7 +4,7 @@ import fnmatch
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from agentenv._filetree import FileTree, Node, stays_inside
@@ -37,6 +37,8 @@ class Harness:
 
     def __init__(self, task: Task) -> None:
         self._artifacts = task.artifacts
+        self.released: Collection[str] = ()
+        self.withheld: list[str] = []
         self.is_kept_apart = bool(listed_tests(task)) or not task.verify_image
         self._listed_modules = {*map(_module_of, listed_tests(task))} - {""}
 
@@ -69,8 +71,12 @@ def _module_of(node_id: str) -> str:
     return "" if is_doctest or not path.endswith(".py") else module
 
 
-def copy_artifacts(task: Task, source: GuestClient, target: GuestClient) -> None:
+def copy_artifacts(
+    task: Task, source: GuestClient, target: GuestClient, released: Collection[str] = ()
+) -> list[str]:
+    """Returns the paths of the policy's changes that were withheld, but for those `released`."""
     harness = Harness(task)
+    harness.released = released
     with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
         source.freeze()
         try:
@@ -102,6 +108,7 @@ def copy_artifacts(task: Task, source: GuestClient, target: GuestClient) -> None
             if task.verify_image:  # Its accounts are others.
                 node.uid = node.gid = 0
         target.upload((path, node) for path, node in changes if node)
+    return sorted(harness.withheld)
 
 
 def _download(task: Task, guest: GuestClient, spool: Path) -> dict[str, Node | None]:
@@ -130,14 +137,15 @@ def _differences(
     if new and not old:
         yield path, new
     ours, theirs = (old.children if old else {}), (new.children if new else {})
-    changes = [
-        change
-        for name in sorted({*ours, *theirs})
-        if not (kept and kept.has(name, theirs.get(name), ours.get(name)))
-        for change in _differences(
-            f"{path}/{name}", theirs.get(name), ours.get(name), kept, depth + 1
-        )
-    ]
+    changes: list[_Change] = []
+    for name in sorted({*ours, *theirs}):
+        child = (f"{path}/{name}", theirs.get(name), ours.get(name))
+        if not (kept and kept.has(name, *child[1:])):
+            changes += _differences(*child, kept, depth + 1)
+        elif child[0] in kept.released:
+            changes += _differences(*child, None, depth + 1)
+        elif name != _BYTECODE and any(_differences(*child, None, depth + 1)):
+            kept.withheld.append(child[0])
     # Python would miss an edit that kept the file's size and second.
     if changes and kept and _BYTECODE in ours:
         yield f"{path}/{_BYTECODE}", None
