@@ -17,7 +17,7 @@ enum {
     WIRE_MAX_PAYLOAD = 2101248, /* above WIRE_MAX_ACTION, so the guest can refuse an action */
     WIRE_MAX_OUTPUT = 67108864,
     WIRE_MIN_OUTPUT = 128,
-    WIRE_MAX_REWARD = 1048576,
+    WIRE_MAX_REWARD = 1048576, /* of a reward file, in a verifier's reply */
     WIRE_MAX_ANSWER = 65536,
     WIRE_MAX_PROFILE = 131072,
     WIRE_MAX_VARIABLES = 1000,
@@ -25,6 +25,9 @@ enum {
     WIRE_MAX_HANDLES = 512,
     WIRE_MAX_STREAM_CONNECTIONS = 860, /* Firecracker has 1,023, and the proxy can take 128. */
     WIRE_STREAM_CHUNK = 262144,
+    /* On a busy host a time limit may last this many times as long, and this much more. */
+    WIRE_MAX_STRETCH = 256,
+    WIRE_STRETCH_SLACK_MS = 60000,
 };
 
 enum wire_op {
@@ -76,6 +79,17 @@ enum wire_op {
     WIRE_RELEASE = 37,  /* Forgets the handle. Its output is dropped, and a terminal hangs up. */
     WIRE_END = 38,      /* Likewise, but first kills a running process and all that it started. */
     WIRE_INHERIT = 39, /* Replies with a wire_exchange's offsets, for a clone's host to go on at. */
+    WIRE_WAITED = 40,  /* The reply's arg, like WIRE_END's, is the ms that the host has kept the
+                          machine waiting since the process started. */
+
+    /* These come on the channel again. */
+    WIRE_RECORD = 48, /* The system is now as the episode starts with it: see guest/pristine.c. */
+    WIRE_REVIEW = 49, /* NUL-ended paths that the verifier may take from the policy after all.
+                         Replies with those that it will not, and then has a status of 1. With an
+ arg, the verifier is expected to run `untrusted`. */
+    WIRE_REWARD =
+        50,         /* More of the last reward file; arg is the offset. The reply's is its size. */
+    WIRE_DISK = 51, /* The reply's status is ENOSPC if the host's disk has been full. */
 };
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };
@@ -102,6 +116,9 @@ enum wire_flag {
     WIRE_STDOUT_ENDED = 2048,
     WIRE_STDERR_ENDED = 4096,
     WIRE_WAS_RESET = 8192, /* That is how a TCP connection's output has ended. */
+    /* No reply yet, but a header that comes before it. The host has kept the machine waiting for a
+     * CPU for arg more ms, and the request's time-out has moved by as much. */
+    WIRE_POSTPONED = 16384,
 };
 
 /* To the launcher, a WIRE_LAUNCH brings a new supervisor's channel and its cgroups, and the reply's

@@ -50,11 +50,10 @@ def load_humaneval() -> list[agentenv.Task]:
             image="python",
             files={"solution.py": problem["prompt"]},
             tests={"check.py": CLIENT.format(server=SERVER, **problem)},
-            verify="timeout 100 python -I /tests/check.py",
-            verify_timeout=120,
+            verify="python -I /tests/check.py",
+            verify_timeout=100,
             solution=shlex.join(["printf", "%s", problem["canonical_solution"]])
             + " >>solution.py; submit",
-            read_only=["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64"],
         )
         for problem in problems
     ]

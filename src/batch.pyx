@@ -168,6 +168,7 @@ cdef class Batch(SlotTable):
             self.events.append(env_id)
             return 0
 
+        self._started_ms[env_id] += link.postponed_ms
         self.set_length(env_id, reply.length)
         self._exit_codes[env_id] = reply.status
         self._cut_bytes[env_id] = <int64_t>reply.arg

@@ -7,6 +7,8 @@ No call here but `close` gives up the GIL, since a busy trainer would keep it fo
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport Py_DECREF, Py_INCREF
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as c_open
+from posix.unistd cimport close as c_close, read
 
 from job cimport *
 
@@ -72,6 +74,16 @@ cdef class LayerLaunch(Launch):
 def end_episode(int supervisor, int channel):
     """Close a namespace machine's channel. Returns whether its supervisor was told to kill it."""
     return c_end_episode(supervisor, channel) == 0
+
+
+def peek(bytes path):
+    """The start of a file that the kernel makes up, or nothing."""
+    cdef char text[512]
+    cdef int fd = c_open(path, O_RDONLY | O_CLOEXEC)
+    cdef ssize_t length = read(fd, text, sizeof(text))
+    if fd >= 0:
+        c_close(fd)
+    return text[:max(length, 0)]
 
 
 cdef class FirecrackerRestore(Launch):

@@ -29,6 +29,7 @@ cdef extern from "host/mux.h" nogil:
         wire_request request
         wire_reply reply
         size_t received
+        int64_t postponed_ms
 
     struct mux_slot:
         link link

@@ -37,7 +37,7 @@ cdef class SlotTable:
     cdef object forward
     cdef uint8_t[::1] states, pending
     cdef int64_t[::1] _steps
-    cdef int64_t[::1] _started_ms  # when the trainer got the instruction
+    cdef int64_t[::1] _started_ms  # when the trainer got the instruction, plus the time that does not count
     cdef double[::1] _ready_at
 
     cdef readonly object steps
@@ -138,13 +138,14 @@ cdef class SlotTable:
         return 0
 
     def deliver(self, list env_ids):
-        """The trainer gets these envs' results now. That starts the clock of a new episode."""
+        """The trainer gets these envs' results now. An episode's clock stands while one waits."""
         cdef int64_t now = now_ms()
         cdef uint32_t env_id
         for env_id in env_ids:
             self.pending_count -= self.pending[env_id]
             self.pending[env_id] = False
-            self._started_ms[env_id] = min(self._started_ms[env_id], now)
+            self._started_ms[env_id] = min(self._started_ms[env_id], <int64_t>(self._ready_at[env_id] * 1000))
+            self._started_ms[env_id] += now - <int64_t>(self._ready_at[env_id] * 1000)
         self.ready[:] = [env_id for env_id in self.ready if self.pending[env_id]]
 
     def resume(self, uint32_t env_id, int64_t steps, int64_t age_ms):
@@ -159,6 +160,11 @@ cdef class SlotTable:
 
     def set_age_ms(self, uint32_t env_id, int64_t age):
         self._started_ms[env_id] = now_ms() - age
+
+    def postpone(self, uint32_t env_id, int64_t ms):
+        """That much of the episode's age does not count. Safe from any thread."""
+        if self._started_ms[env_id] != NEVER:
+            self._started_ms[env_id] += ms
 
     def post(self, env_id):
         """Have the engine look at an env. Safe from any thread."""

@@ -20,7 +20,7 @@ GUEST_AGENT = Path(__file__).with_name("guest-agent")
 MIN_OUTPUT: int = lib.WIRE_MIN_OUTPUT
 MAX_OUTPUT: int = lib.WIRE_MAX_OUTPUT
 MAX_ANSWER: int = lib.WIRE_MAX_ANSWER
-MAX_REWARD: int = lib.WIRE_MAX_REWARD
+MAX_REWARD = 64 << 20
 PROXY_PORT: int = lib.WIRE_PROXY_PORT
 
 __all__ = [

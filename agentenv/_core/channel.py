@@ -63,6 +63,10 @@ class Reply(NamedTuple):
         """The last `arg` bytes of a verifier's `data` are its reward file."""
         return bool(self.flags & lib.WIRE_HAS_REWARD)
 
+    @property
+    def has_more(self) -> bool:
+        return bool(self.flags & lib.WIRE_MORE)
+
     def checked(self) -> "Reply":
         if self.failed:
             raise StepFailedError(f"could not {self.text}")
@@ -118,6 +122,11 @@ class Channel:
         assert self._buffers
         output, reply = self._buffers[1], self._finish(timeout)
         return Reply(reply.flags, reply.status, reply.arg, ffi.unpack(output, reply.length))
+
+    @property
+    def postponed_seconds(self) -> float:
+        """How far the guest has moved the time-out of the call, since the host is busy."""
+        return float(self._link.postponed_ms / 1000)
 
     def give_up(self) -> None:
         """The guest has been silent for too long."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from agentenv._core import ffi
+from agentenv._core import ffi, lib
 from agentenv.errors import MachineError
 
 ERROR_BYTES = 512
@@ -17,6 +17,9 @@ _MACHINE_FAULTS = {
     errno.ESRCH: "the machine died",
     errno.ENOTCONN: "the machine is gone",
     errno.ETIMEDOUT: "the machine stopped answering",
+    errno.ETIME: (
+        f"the host is so overloaded that a time limit stretched {lib.WIRE_MAX_STRETCH} times over"
+    ),
     errno.EPROTO: "the machine broke the protocol",
     errno.EPROTONOSUPPORT: "the guest agent speaks a protocol that this release does not know",
 }

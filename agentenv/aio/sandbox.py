@@ -127,5 +127,6 @@ async def _until_answered(channel: Channel, timeout: float) -> None:
     while event := channel.advance():
         start = clock()
         await until_ready(channel.fd, to_write=event == select.POLLOUT)
-        if (timeout := timeout - min(clock() - start, POLL_SECONDS)) <= 0 and channel.advance():
+        timeout -= min(clock() - start, POLL_SECONDS)
+        if timeout <= 0 and channel.advance() and timeout + channel.postponed_seconds <= 0:
             channel.give_up()

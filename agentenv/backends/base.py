@@ -35,6 +35,7 @@ from agentenv.network.proxy import Dial, EgressProxy
 from agentenv.network.rules import Rules
 
 IMAGE_FILE = "image"
+HOST_DISK_FULL = "the disk that holds agentenv's cache has been full"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,6 +205,14 @@ class Machine(abc.ABC):
         if not (framebuffer := self.framebuffer):
             return b""
         return await in_thread(lambda: framebuffer.read(self.channel).tobytes())
+
+    async def host_shortage(self) -> str:
+        """What the host has failed to give it, if anything."""
+        return ""
+
+    def exhaustion(self) -> str:
+        """Of one that has died or fallen silent: what its own processes used up, if anything."""
+        return ""
 
     def recycle(self) -> "Machine | None":
         """End all that runs in it, and hand its process to a clean machine, which is to be given

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentenv import _records
-from agentenv._core import lib
+from agentenv._core import MAX_REWARD, lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._filetree import FileTree, Node
 from agentenv.backends.profile import Profile
@@ -32,6 +32,7 @@ logger = logging.getLogger("agentenv.images")
 
 _OUTPUT_BYTES = 4096  # of a script
 _EXIT_SECONDS = 30
+_FILES_SECONDS = 300
 _ANY_FLAG = (1 << 32) - 1
 
 
@@ -62,6 +63,23 @@ class ServiceError(TaskError):
 
     def with_log(self, log: Reply) -> TaskError:
         return TaskError(f"{self}{log.text}".rstrip())
+
+
+class WithheldError(Exception):
+    """A review has found changes to the verifier's tools, and its pipeline has stopped there."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        super().__init__()
+        self.paths = paths
+
+
+def paths_in(review: Reply) -> list[str]:
+    """Those that it withholds."""
+    return [] if review.failed else [*map(os.fsdecode, review.data.split(b"\0")[:-1])]
+
+
+def _nul_ended(paths: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
 def exports(variables: Mapping[str, str]) -> str:
@@ -136,7 +154,7 @@ class GuestApi(abc.ABC):
 
     def start_shell(self, read_only: Sequence[str] = (), *, startup_files: bool = True) -> None:
         """Replace the policy's container and all that runs in it, and start a shell there."""
-        paths = b"".join(os.fsencode(path) + b"\0" for path in read_only)
+        paths = _nul_ended(read_only)
         arg = 0 if startup_files else lib.WIRE_START_NO_STARTUP_FILES
         self.add(Request(lib.WIRE_START, paths, arg, on_reply=_check_shell))
         self.state = self.state._replace(has_shell=True, read_only=read_only)
@@ -262,6 +280,40 @@ class Pipeline(GuestApi):
         """Run a trusted script for its output, however it ends."""
         self._keep(key, Request(lib.WIRE_SCRIPT, script.encode(), limit=1 << 16))
 
+    def act(self, action: str, timeout: float) -> None:
+        """As the policy would, and however it ends."""
+        run = Request(lib.WIRE_RUN, action.encode(), timeout=timeout, fatal_flags=0)
+        self.add(run._replace(on_reply=lambda _: None))
+
+    def record_system(self) -> None:
+        """Verifiers get the programs and libraries as they are now."""
+
+        def check(reply: Reply) -> None:
+            if reply.status != errno.ENOSYS:  # A saved VM runs the guest agent of its release.
+                _blame_task(reply)
+
+        self.add(Request(lib.WIRE_RECORD, timeout=_FILES_SECONDS, fatal_flags=0, on_reply=check))
+
+    def review(self, key: str, released: Iterable[str], *, isolates: bool, stops: bool) -> None:
+        """Before `verify`. `released` are patterns of the tools that are the policy's to change.
+
+        If it `stops`, it raises `WithheldError` where the policy has changed others.
+        """
+
+        def check(reply: Reply) -> None:
+            if stops and (reply.status or reply.failed):
+                raise WithheldError(paths_in(reply))
+
+        request = Request(lib.WIRE_REVIEW, _nul_ended(released), isolates, 1 << 16, _FILES_SECONDS)
+        fatal = lib.WIRE_FAILED if stops else 0
+        self._keep(
+            key, request._replace(fatal_flags=fatal, needs_zero_status=stops, on_reply=check)
+        )
+
+    def ask_about_disk(self, key: str) -> None:
+        """The reply has a status if the host's disk has been full."""
+        self._keep(key, Request(lib.WIRE_DISK))
+
     def verify(self, key: str, script: bytes, seed: int, timeout: float) -> None:
         """However the verifier ends, that is for its grader to judge."""
         verify = Request(
@@ -344,6 +396,18 @@ class GuestClient(GuestApi):
             if len(reply.data) < lib.WIRE_CHUNK:
                 return bytes(content)
 
+    def finish_reward(self, verdict: Reply) -> Reply:
+        """A verifier's reply, with all of its reward file. Raises ValueError past the limit."""
+        parts, length, reply = [verdict.data], verdict.arg, verdict
+        while reply.has_more:
+            reply = self.channel.require(lib.WIRE_REWARD, arg=length, limit=lib.WIRE_CHUNK)
+            if max(reply.arg, length) >= MAX_REWARD:
+                raise ValueError(f"it is {MAX_REWARD >> 20} MiB or more")
+            parts.append(reply.data)
+            length += lib.WIRE_CHUNK
+        data = b"".join(parts)
+        return verdict._replace(data=data, arg=verdict.arg + len(data) - len(verdict.data))
+
     def _absolute(self, path: StrPath) -> bytes:
         return os.fsencode(self.state.profile.resolve(path))
 
@@ -352,17 +416,21 @@ class GuestClient(GuestApi):
         # Every chunk but the last is nearly full, so this bounds a guest that never ends.
         for number in range(is_split, is_split + 1 + max_bytes // lib.WIRE_CHUNK):
             reply = self.channel.require(
-                lib.WIRE_PACK, os.fsencode(path), arg=number, limit=lib.WIRE_CHUNK, timeout=300
+                lib.WIRE_PACK,
+                os.fsencode(path),
+                arg=number,
+                limit=lib.WIRE_CHUNK,
+                timeout=_FILES_SECONDS,
             )
             yield reply.data
-            if not reply.flags & lib.WIRE_MORE:
+            if not reply.has_more:
                 return
         raise MachineError(f"the guest has more than {max_bytes >> 20} MiB of files to send")
 
     def split(self, *, unnoticed: bool) -> int | None:
         """Choose the changes that a layer is to hold. Returns their size, or None if none can."""
         arg = lib.WIRE_SPLIT_UNNOTICED if unnoticed else lib.WIRE_SPLIT_ALL
-        reply = self.channel.request(lib.WIRE_SPLIT, arg=arg, timeout=300)
+        reply = self.channel.request(lib.WIRE_SPLIT, arg=arg, timeout=_FILES_SECONDS)
         return None if reply.failed else reply.arg
 
     def seal(self) -> int:

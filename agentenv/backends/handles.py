@@ -121,7 +121,8 @@ class Handle:
         self._offsets = [0] * len(Stream)
         self._ended: set[Stream] = set()
         self._signals = itertools.count(1)
-        self._deadline, self._overdue_exchanges = math.inf, 0
+        self.waited_ms = 0  # for a CPU of the host, as last heard
+        self._timeout, self._deadline, self._overdue_exchanges = 0.0, math.inf, 0
         self._finalizer = weakref.finalize(self, _release_later, streams, self.id)
         self._finalizer.atexit = False
 
@@ -161,6 +162,7 @@ class Handle:
     async def spawn(self, command: Command) -> None:
         self.pid = (await self._open(lib.WIRE_SPAWN, command.encode())).status
         if command.timeout:
+            self._timeout = command.timeout
             self._deadline = self._streams.clock() + command.timeout + channel.GRACE_SECONDS
 
     async def inherit(self, pid: int) -> None:
@@ -188,7 +190,7 @@ class Handle:
             self._offsets[Stream.STDIN] += len(data)
         seconds = min(timeout, _HEARTBEAT_SECONDS)
         if wanted & _EXIT and self._deadline < math.inf:
-            seconds = min(seconds, self._seconds_to_deadline())
+            seconds = min(seconds, await self._seconds_to_deadline())
         reply, length = await self._call(lib.WIRE_EXCHANGE, payload, room, seconds, timeout)
         source = Stream.STDERR if reply.flags & lib.WIRE_IS_STDERR else Stream.STDOUT
         if length and not wanted & 1 << source:
@@ -204,9 +206,15 @@ class Handle:
             self.exit = ended
         return reply, length
 
-    def _seconds_to_deadline(self) -> float:
+    async def _seconds_to_deadline(self) -> float:
         """The guest keeps the time-out. This bounds one that does not."""
-        left = self._deadline - self._streams.clock()
+        if not self.exit and self._deadline + self.waited_ms / 1000 <= self._streams.clock():
+            with suppress(GuestFileError):  # An earlier release's guest agent cannot tell.
+                self.waited_ms = (await self._call(lib.WIRE_WAITED, b""))[0].arg
+            most = milliseconds(self._timeout) * lib.WIRE_MAX_STRETCH + lib.WIRE_STRETCH_SLACK_MS
+            if self.waited_ms > most:
+                raise error_of(errno.ETIME, "")
+        left = self._deadline + self.waited_ms / 1000 - self._streams.clock()
         self._overdue_exchanges += left <= 0
         if self._overdue_exchanges > _EXCHANGES_AFTER_EXIT:
             raise MachineError("the machine did not end a process at its time-out")
@@ -314,7 +322,7 @@ class Handle:
         ended, self.exit, self.is_closed = self.exit, self.exit or _KILLED, True
         try:
             reply, _ = await self._call(lib.WIRE_END, b"", patience=0)
-            self.exit = ended or _exit_of(reply) or _KILLED
+            self.exit, self.waited_ms = ended or _exit_of(reply) or _KILLED, reply.arg
         except MachineError:
             return  # A broken machine takes it along.
         except BaseException as error:

@@ -38,6 +38,11 @@ class File(NamedTuple):
     content: str  # a blob id, or a symlink's target
 
 
+def is_runtime_file(path: str) -> bool:
+    """Such as a log or a pid file."""
+    return bool(_RUNTIME_FILE.fullmatch(path))
+
+
 def changed_files(machine: Machine, without_services_files: bool = False) -> dict[str, File]:
     """But for its name, its logs and a driver's own files. This blocks.
 
@@ -76,7 +81,7 @@ def _without_services_files(guest: GuestClient, nodes: dict[str, Node]) -> dict[
     return {
         path: node
         for path, node in nodes.items()
-        if not (path in written or path.startswith(folders) or _RUNTIME_FILE.fullmatch(path))
+        if not (path in written or path.startswith(folders) or is_runtime_file(path))
         and not stat.S_ISSOCK(node.mode)
     }
 

@@ -94,6 +94,8 @@ class RayExecutor:
             raise outcome
         if isinstance(outcome, StepReport):
             report = outcome
+            if arrival.step:
+                self.table.set_age_ms(env_id, report.age_ms)
         elif arrival.step:
             report = self.buffer.fault(env_id, outcome)
         else:

@@ -64,3 +64,4 @@ class StepReport(NamedTuple):
     instruction: str | None = None  # at the start of an episode
     start_error: BaseException | None = None
     frame: Any = None  # for `render`
+    age_ms: int = 0  # of the episode, less what its machine has waited

@@ -165,6 +165,7 @@ class NodeActor:
             buffer.info(env_id),
             buffer.take_result(env_id),
             frame=frame,
+            age_ms=engine.table.age_ms(env_id),
         )
         if is_start or not engine.table.steps[env_id]:
             instruction, error = (

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from gymnasium.vector import AutoresetMode
 
 from agentenv import _telemetry
-from agentenv._core import SlotState
+from agentenv._core import SlotState, SlotTable
 from agentenv.backends.base import Machine, MachineSpec
 from agentenv.engine.executor import Executor
 from agentenv.engine.fault_injection import inject_fault
@@ -43,6 +43,26 @@ class Checkpoint(NamedTuple):
     steps: int
     age_ms: int
     content: Any  # the executor's
+
+
+class _EpisodeClock(NamedTuple):
+    table: SlotTable
+    env_id: int
+    episode: Episode
+
+    def seconds_left(self) -> float:
+        table, env_id, episode = self
+        limit = episode.current.limits.episode_timeout
+        if not limit or not episode.machine or table.state(env_id) is SlotState.DONE:
+            return math.inf
+        return limit - (table.age_ms(env_id) - episode.step_began_ms) / 1000
+
+    def excuse(self, ms: int) -> None:
+        """Commands that ran side by side have waited for the same time."""
+        table, env_id, episode = self
+        if episode.machine:
+            table.postpone(env_id, max(min(ms, table.age_ms(env_id) - episode.age_ms), 0))
+            episode.age_ms = table.age_ms(env_id)
 
 
 class Engine:
@@ -356,14 +376,7 @@ class Engine:
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
         if not (episode := self.episode(env_id)).machine:
             raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
-        table, limit = self.table, episode.spec.limits.episode_timeout
-
-        def seconds_left() -> float:
-            if not limit or not episode.machine or table.state(env_id) is SlotState.DONE:
-                return math.inf
-            return limit - table.age_ms(env_id) / 1000
-
-        return EpisodeSandbox(episode.future, seconds_left)
+        return EpisodeSandbox(episode.future, _EpisodeClock(self.table, env_id, episode))
 
     def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""

@@ -23,12 +23,11 @@ from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.resolver import TaskResolver
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import host_errors
-from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
 from agentenv.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import Episode
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader
-from agentenv.tasks.start import INSTRUCTION_SUFFIX
 
 _Result = TypeVar("_Result")
 
@@ -240,15 +239,18 @@ class LocalExecutor:
         if error := episode.start_error:  # A start has no flag to say so, but a step has.
             return StepResult.failed_start(error)
         if errno:
-            return StepResult.fault("machine_fault", describe_fault(errno).capitalize())
-        if reply.failed:
-            return StepResult.fault(
-                "machine_fault", f"The machine could not {self.buffer.text(env_id)}"
-            )
+            if not (episode.machine and episode.machine.exhaustion()):
+                return StepResult.fault("machine_fault", describe_fault(errno).capitalize())
+            episode.machine.process.kill()  # Its channel is useless.
+        elif reply.failed and not episode.damage:  # as once the policy has deleted its shell
+            episode.damage = f"The machine could not {self.buffer.text(env_id):.400}"
+        if errno or reply.failed:
+            self.buffer.fail(env_id)
+        else:
+            self.buffer.annotate(env_id, reply)
 
-        self.buffer.annotate(env_id, reply)
         spec, steps = episode.spec, int(batch.steps[env_id])
-        if reply.submitted:
+        if reply.submitted or errno or reply.failed:
             limit = ""
         elif batch.is_out_of_time(env_id):
             limit = "time_limit"
@@ -261,6 +263,7 @@ class LocalExecutor:
 
         if episode.steps != steps or not episode.grading:
             episode.observation = self.buffer.text(env_id) if spec.task.reward else ""
+            episode.age_ms = batch.age_ms(env_id)
             episode.grading, episode.limit, episode.steps = Future(), limit, steps
         episode.grading.on_done = functools.partial(batch.post, env_id)
         batch.detach(env_id)
@@ -273,10 +276,11 @@ class LocalExecutor:
             return None
         if error := episode.grading.error:
             return StepResult.fault("verifier_fault", f"Grading failed: {error!r}")
+        self.table.set_age_ms(env_id, episode.age_ms)  # Grading is not the policy's time.
         if not (result := StepResult.graded(episode.grading.result(), episode.limit)).is_last:
             self._attach(env_id, episode)
         if result.instruction is not None:
-            episode.step_began_ms = self.table.age_ms(env_id)
+            episode.step_began_ms = episode.age_ms
             self._set_time_limits(env_id, episode)
             self.buffer.announce(env_id, result.instruction)
         return result

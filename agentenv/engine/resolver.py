@@ -17,7 +17,12 @@ from agentenv.sandbox.source import find_source
 from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.episode import EpisodeSpec
 from agentenv.tasks.grading.verifier import Verifier
-from agentenv.tasks.start import launch_spec_for, runs_scripts, verifier_launch_spec_for
+from agentenv.tasks.start import (
+    launch_spec_for,
+    record_system,
+    runs_scripts,
+    verifier_launch_spec_for,
+)
 from agentenv.tasks.task import Task, next_steps
 
 _KEPT_TASKS, _KEPT_IMAGES = 1024, 1 << 14
@@ -79,12 +84,9 @@ class TaskResolver:
         return self._spec(task, played, separate)
 
     def _shares_start(self, spec: EpisodeSpec) -> bool:
-        """Whether starts could differ, and a snapshot would keep the programs that run."""
+        """Whether starts could differ."""
         task, family = spec.task, self.options.family
-        runs_programs = bool(task.services or family.driver)
-        if runs_programs and not spec.launch.machine.keeps_processes:
-            return False
-        return bool(task.setup or family.first_action or runs_programs)
+        return bool(task.setup or task.services or family.first_action or family.driver)
 
     def unresolved(self, request: EpisodeRequest) -> EpisodeSpec:
         """A stand-in that only names the task."""
@@ -126,6 +128,6 @@ class TaskResolver:
         if separate:
             separate = verifier_launch_spec_for(task, separate)
         elif task.artifacts:  # They are graded on a new start of the same episode.
-            separate = launch
+            separate = launch._replace(setup=(*launch.setup, record_system))
         verifier = Verifier(task, played, separate)
         return EpisodeSpec(task, launch, verifier, options.limits_for(task), task.instruction)

@@ -10,6 +10,8 @@ from agentenv.network.rules import Rules
 SetupStep = Callable[[Pipeline, int], None]
 """Adds its calls to a pipeline, given the seed. Equal steps must add equal calls."""
 
+INSTRUCTION_SUFFIX = "instruction suffix"  # among the outputs of those steps
+
 
 class Group(NamedTuple):
     """One of `size` machines that must start alike. The same envs' groups are a `series`, in which

@@ -7,6 +7,7 @@ from agentenv._storage import build_once, cache_directory
 from agentenv.backends.base import MachineSpec
 from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.backends.firecracker.template import machine_key
+from agentenv.backends.namespace.disks import can_use_folder
 from agentenv.backends.namespace.quotas import unenforced_quotas
 from agentenv.builder.options import BuildOptions
 from agentenv.config import BACKENDS, VmConfig, one_of
@@ -16,6 +17,11 @@ from agentenv.network.rules import Allowlist
 from agentenv.provisioning.launch_spec import LaunchSpec
 from agentenv.provisioning.provisioner import temporary_machine
 from agentenv.resolution.images import find_image
+
+DEFAULT_DISK_MIB = 10 << 10
+
+# An image that asks for no more memory, as `minimal` does, is for work that writes little.
+_SMALL_IMAGE_MIB = 256
 
 _warned = False
 
@@ -45,6 +51,13 @@ def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Machine
     return machine_spec(config, backend, image)
 
 
+def _default_disk_mib(backend: str, image: Image) -> int | None:
+    is_small = image.settings.mem_size_mib <= _SMALL_IMAGE_MIB
+    return (
+        None if is_small or (backend == "namespace" and not can_use_folder()) else DEFAULT_DISK_MIB
+    )
+
+
 def machine_spec(config: VmConfig, backend: str, image: Image) -> MachineSpec:
     mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
     spec = MachineSpec(
@@ -53,7 +66,7 @@ def machine_spec(config: VmConfig, backend: str, image: Image) -> MachineSpec:
         vcpus=config.vcpus or 1,
         mem_size_mib=mem_size_mib,
         max_processes=config.max_processes or min(mem_size_mib, 4096),
-        disk_mib=config.disk_mib,
+        disk_mib=config.disk_mib or _default_disk_mib(backend, image),
         kernel_image=config.kernel_image,
         frame_shape=config.frame_shape,
         cpu_affinity=config.cpu_affinity,

@@ -1,7 +1,8 @@
 """The calls that every sandbox has, be it a machine of its own or an episode's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 from agentenv.backends.base import Machine
 from agentenv.backends.waiting import in_this_thread, run_blocking
@@ -115,14 +116,21 @@ class BaseSandbox:
         return forwarded(self._access.machine, port)
 
 
+class EpisodeClock(Protocol):
+    """An episode's time limit, as its sandbox sees it."""
+
+    def seconds_left(self) -> float: ...
+    def excuse(self, ms: int) -> None: ...
+
+
 class EpisodeSandbox(BaseSandbox):
     """An episode's machine, with exactly its policy's powers. Its calls spend no step.
 
     It stays open until its env's next episode starts.
     """
 
-    def __init__(self, future: MachineFuture, seconds_left: Callable[[], float]) -> None:
-        self._future, self._seconds_left = future, seconds_left
+    def __init__(self, future: MachineFuture, clock: EpisodeClock) -> None:
+        self._future, self._clock = future, clock
 
     def _machine(self) -> Machine:
         if self._future.is_released or not (machine := self._future.machine):
@@ -131,9 +139,8 @@ class EpisodeSandbox(BaseSandbox):
 
     @property
     def _access(self) -> Access:
-        return Access(
-            self._machine, in_this_thread, is_episodes=True, seconds_left=self._seconds_left
-        )
+        clock = self._clock
+        return Access(self._machine, in_this_thread, True, clock.seconds_left, clock.excuse)
 
     @property
     def submitted(self) -> bool:

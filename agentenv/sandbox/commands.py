@@ -82,6 +82,7 @@ class Access(NamedTuple):
     wait: Wait
     is_episodes: bool = False  # Then only a policy that is root can choose its user.
     seconds_left: Callable[[], float] = lambda: math.inf  # of the episode
+    on_wait: Callable[[int], object] = lambda ms: None  # A command waited so long for a CPU.
 
     def check_time(self) -> float:
         """Returns the seconds left."""
@@ -145,6 +146,8 @@ class Access(NamedTuple):
             return await handle.communicate(inputs, stdout, stderr)
         finally:
             await handle.close()
+            if handle.waited_ms:
+                self.on_wait(handle.waited_ms)
 
     async def execute(
         self, command: Command, data: Data | None = None, limit: int = DEFAULT_OUTPUT_BYTES

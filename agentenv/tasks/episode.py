@@ -26,6 +26,9 @@ class EpisodeSpec(NamedTuple):
     seed: int = 0
     next_steps: tuple["EpisodeSpec", ...] = ()  # of a task with steps
 
+    def step(self, index: int) -> "EpisodeSpec":
+        return self.next_steps[index - 1] if index else self
+
 
 @dataclasses.dataclass(eq=False)
 class Episode:
@@ -43,6 +46,7 @@ class Episode:
     paid: float = 0.0  # by dense grading
     seconds: float = 0.0  # that its actions took, as last read from the guest
     step_grades: tuple[Grade, ...] = ()  # of the task's steps that lie behind it
+    age_ms: int = 0  # when its clock was last stopped or set back
     step_began_ms: int = 0  # its age when the task's current step began
 
     future: MachineFuture = dataclasses.field(init=False)
@@ -56,13 +60,17 @@ class Episode:
     @property
     def current(self) -> EpisodeSpec:
         """Of the task's step that is being played."""
-        return (self.spec, *self.spec.next_steps)[len(self.step_grades)]
+        return self.spec.step(len(self.step_grades))
 
     @property
     def start_error(self) -> BaseException | None:
         if isinstance(error := self.future.error, TaskError):
             return TaskError(f"Task {self.spec.task.name!r}: {error}")
         return error
+
+    def end(self, damage: str) -> None:
+        """It is graded as it stands, as after a submission."""
+        self.damage, self.limit = self.damage or damage, self.limit or ""
 
     def copy(self) -> "Episode":
         """For a clone, which is yet to get its `future`."""

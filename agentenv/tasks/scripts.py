@@ -11,6 +11,8 @@ from agentenv.images.image import Settings
 from agentenv.network.proxy import proxy_variables
 from agentenv.network.rules import Rules
 
+IDLE_COMMAND = ("sh", "-c", "sleep infinity")  # what Harbor gives the image's entry point
+
 _SERVICE_TIMEOUT = 60
 
 # Images need have no useradd. The last line fails by name where the host maps only root.
@@ -92,6 +94,12 @@ def _image_functions(image: Settings) -> str:
         f'exec {shlex.join(image.entrypoint)} "$@"; }}; '
         f"healthcheck() {{ {shlex.join(image.healthcheck) or ':'}; }}; "
     )
+
+
+def idles(declared: Mapping[str, Any], image: Settings) -> bool:
+    """Whether a service would only keep a container alive, as Harbor's default does."""
+    command = shlex.join(["entrypoint", *IDLE_COMMAND])
+    return declared == {"command": command} and not image.entrypoint
 
 
 def service(name: str, declared: Mapping[str, Any], image: Settings) -> Service:

@@ -1,13 +1,14 @@
 """Turns a task into the launch spec of the machines that its episodes start on."""
 
 import dataclasses
+import hashlib
 import posixpath
 from collections.abc import Sequence
 
 from agentenv.backends.client import Pipeline, Service
 from agentenv.backends.profile import Profile
 from agentenv.network.proxy import proxy_variables
-from agentenv.provisioning.launch_spec import LaunchSpec, SetupStep
+from agentenv.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec, SetupStep
 from agentenv.tasks import scripts
 from agentenv.tasks.task import Files, Task, conventions_of, next_steps
 from agentenv.tasks.uploads import stamp_of, upload
@@ -19,8 +20,6 @@ SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 
 _ACCOUNTS_TIMEOUT = 60
 _INSTRUCTION_FILE = "/dev/shm/.agentenv-instruction"
-
-INSTRUCTION_SUFFIX = "instruction suffix"  # among the outputs of a set-up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +60,11 @@ class _RunSetup:
     timeout: float
 
     def __call__(self, guest: Pipeline, seed: int) -> None:
-        script = f"export INSTRUCTION_FILE={_INSTRUCTION_FILE}; : >$INSTRUCTION_FILE; {self.script}"
+        # So that the same seed gives the same start, and the start does not give the seed away.
+        script = f"RANDOM={int.from_bytes(hashlib.sha256(b'%d' % seed).digest()[:3])}; "
+        script += (
+            f"export INSTRUCTION_FILE={_INSTRUCTION_FILE}; : >$INSTRUCTION_FILE; {self.script}"
+        )
         guest.run_script(f"The set-up, with seed {seed},", script, self.timeout, seed)
         guest.read_text(INSTRUCTION_SUFFIX, _INSTRUCTION_FILE, "$INSTRUCTION_FILE")
         guest.remove(_INSTRUCTION_FILE)
@@ -91,6 +94,16 @@ class _StartShell:
         guest.start_shell(self.read_only)
         if self.driver:
             guest.start_driver(self.driver, self.timeout)
+
+
+def _keep_shell(guest: Pipeline, seed: int) -> None:
+    if not guest.state.has_shell:
+        guest.start_shell()
+
+
+def record_system(guest: Pipeline, seed: int) -> None:
+    """The last step for a machine on which a verifier will run."""
+    guest.record_system()
 
 
 def _plain_profile(base: LaunchSpec) -> Profile:
@@ -130,7 +143,10 @@ def _setup_steps(task: Task, base: LaunchSpec) -> list[SetupStep]:
 
 def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep]:
     profile, image = _task_profile(task, base), base.machine.image.settings
-    has_content = task.accounts or task.files or task.prepare or task.services
+    services = {
+        name: each for name, each in task.services.items() if not scripts.idles(each, image)
+    }
+    has_content = task.accounts or task.files or task.prepare or services
     if not has_content and profile == _plain_profile(base):
         return []
     return [
@@ -142,7 +158,7 @@ def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep
             stamp_of(task.files) if is_kept else "",
             task.prepare and scripts.network_prelude(base.network, "build") + task.prepare,
             task.prepare_timeout,
-            tuple(scripts.service(name, each, image) for name, each in task.services.items()),
+            tuple(scripts.service(name, each, image) for name, each in services.items()),
         )
     ]
 
@@ -150,6 +166,12 @@ def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep
 def runs_scripts(task: Task) -> bool:
     """Whether anything of its episodes runs outside the policy's container."""
     return bool(task.accounts or task.prepare or task.services or task.setup or task.verify.strip())
+
+
+def _needs_record(task: Task) -> bool:
+    """Whether a script with every power follows the policy on its machine."""
+    has_own_machine = task.artifacts or task.verify_image
+    return bool(next_steps(task) or (task.verify.strip() and not has_own_machine))
 
 
 def launch_spec_for(
@@ -171,9 +193,11 @@ def launch_spec_for(
     elif driver:
         own = [shell, *setup]
     elif not (shared or setup or read_only or last) and profile == _plain_profile(base):
-        own = []  # The shell of a clean machine will do.
+        own = [_keep_shell] if task.verify.strip() else []  # That of a clean machine will do.
     if last:
         own.append(last)
+    if _needs_record(task):
+        own.append(record_system)
     if is_kept:
         return base._replace(prepare=tuple(shared), setup=tuple(own))
     return base._replace(setup=(*shared, *own))
@@ -195,5 +219,5 @@ def verifier_launch_spec_for(task: Task, base: LaunchSpec) -> LaunchSpec:
     """For a verifier's own machine. It has a policy's container too, for `untrusted`."""
     read_only = [path for path in task.read_only if path in (LOGS, *SYSTEM)]
     return base._replace(
-        setup=(_StartShell(_task_profile(task, base), (*read_only, *_hidden(task))),)
+        setup=(_StartShell(_task_profile(task, base), (*read_only, *_hidden(task))), record_system)
     )

@@ -19,7 +19,7 @@ int action_open(void)
 int action_restart(struct call *call)
 {
     bool reads_startup_files = !(call->request.arg & WIRE_START_NO_STARTUP_FILES);
-    int64_t deadline = now_ms() + call->request.timeout_ms;
+    int64_t deadline = clock_now() + call->request.timeout_ms;
     shell_kill();
     shell_take_loss();
     host_name_publish(); /* A task's files may have replaced /etc/hosts. */
@@ -39,14 +39,14 @@ int action_restart(struct call *call)
 static enum shell_outcome execute(const char *action, size_t length, int64_t timeout_ms,
                                   bool is_policys)
 {
-    int64_t limit = now_ms() + timeout_ms, latest = limit + REPLY_SLACK_MS / 2;
+    int64_t limit = clock_now() + timeout_ms, latest = limit + REPLY_SLACK_MS / 2;
     enum shell_outcome outcome = SHELL_SKIPPED;
     for (int shells = 0; shells < 2 && outcome == SHELL_SKIPPED; shells++) {
         if (shell_await_idle(latest))
             return SHELL_FAILED;
         if (is_policys)
             container_align_pids();
-        outcome = shell_execute(action, length, MIN(now_ms() + timeout_ms, latest), is_policys,
+        outcome = shell_execute(action, length, MIN(clock_now() + timeout_ms, latest), is_policys,
                                 limit + REPLY_SLACK_MS);
     }
     return outcome;

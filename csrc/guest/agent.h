@@ -18,6 +18,10 @@
 #define PRELOAD_PATH INTERNAL_DIR "/preload.so"
 #define FILES_PATH INTERNAL_DIR "/files"
 #define ENVD_PATH INTERNAL_DIR "/envd"
+#define PRISTINE_LINK INTERNAL_DIR "/pristine" /* leads to PRISTINE_FD */
+#define PRISTINE_DIR INTERNAL_DIR "/pristine-mount"
+#define LIVE_DIR INTERNAL_DIR "/live" /* for a verifier on the pristine root */
+#define RECORD_PATH "/dev/record"     /* in the pristine root */
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define SUBMIT_ADDRESS "\0agentenv/submit"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
@@ -33,6 +37,9 @@
 /* Descriptors with fixed numbers, above those that scripts choose for themselves. */
 enum {
     CONTROL_FD = 3,
+    SERVICES_PIDS_FD = 240,
+    SERVICES_MOUNTS_FD = 241,
+    PRISTINE_FD = 242,
     PROFILE_FD = 248,
     FRAMEBUFFER_FD = 249,
     CONTAINER_PIDS_FD = 250,
@@ -69,6 +76,9 @@ extern struct machine {
     int policy_cgroup;  /* a cgroup.procs file */
     int policy_cgroup_folder;
     int scratch; /* the file system that holds every change */
+    bool has_pristine;
+    int changes[1 + WIRE_MAX_LAYERS]; /* the overlay's layers above the image */
+    size_t change_count;
     int framebuffer;
     uint64_t framebuffer_offset;
     uint64_t framebuffer_bytes;
@@ -81,6 +91,7 @@ struct call {
     struct wire_reply reply;
     const void *output;
     int descriptor; /* sent with the reply, and closed */
+    bool was_postponed;
 };
 
 /* system.c */
@@ -89,6 +100,7 @@ const char *failure(void);
 int failure_errno(void);
 int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
+char *read_text(const char *path, char *text, size_t size); /* empty after a failure */
 int copy_file(int from, int to);
 int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
@@ -209,6 +221,7 @@ int connection_receive(struct connection *connection, struct call *call);
 bool connection_has_buffered(const struct connection *connection);
 void connection_close_descriptors(struct connection *connection);
 void connection_take_mailbox(struct connection *connection);
+bool connection_postpone(struct connection *connection, struct call *call, int64_t ms);
 void connection_complete_reply(struct call *call, int result);
 int connection_reply(struct connection *connection, struct call *call, int result);
 
@@ -230,6 +243,7 @@ enum event {
     EVENT_SOCKET_REQUEST = 512,
     EVENT_SHELL_EXIT = 1024,
     EVENT_STREAM = 2048,
+    EVENT_DISK_CHECK = 4096,
 };
 int events_open(void);
 /* Callbacks run in the order of their subscription, and then children are reaped. */
@@ -259,6 +273,7 @@ struct process {
     pid_t pid, parent;
     char state;
     char name[16];
+    unsigned threads;
     uint64_t cpu_ms, resident_kib; /* with the CPU time of the children that it has reaped */
 };
 struct process_list {
@@ -270,6 +285,8 @@ struct activity { /* of a process and its descendants */
     int64_t cpu_ms;
 };
 struct process_list processes_list(void); /* all live ones but the agent; free the items */
+size_t processes_count(void);             /* likewise, and zombies */
+unsigned processes_runnable_threads(const struct process *process);
 struct activity processes_activity(pid_t root);
 uint64_t processes_field(pid_t pid, const char *file, const char *name, int base); /* or 0 */
 struct process_list processes_children(pid_t parent);
@@ -288,12 +305,13 @@ struct child {
     bool is_service;
     struct child *next;
 };
+enum place { OUTSIDE, WITH_POLICY, WITH_SERVICES }; /* which container, if any */
 struct program {
     const char *path, *directory;
     char **words, **environment;
     int descriptors[8][2]; /* each ours and its number there, up to the first that is {0, 0} */
-    bool is_inside;        /* the policy's container */
-    bool is_forked;        /* We do not wait for its exec, which the policy could stop. */
+    enum place place;
+    bool is_forked; /* We do not wait for its exec, which the policy could stop. */
     enum { MARK_UNIQUE, MARK_SERVICE, MARK_NONE } mark;
     int (*prepare)(char **environment); /* in the child */
     const struct call *call;            /* A WIRE_SPAWN gives the path and the words. */
@@ -326,10 +344,10 @@ int handle_exchange(struct call *call);
 int handle_signal(struct call *call);
 int handle_resize(struct call *call);
 int handle_inherit(struct call *call);
+int handle_waited(struct call *call);
 int handle_release(struct call *call);
 size_t handles_count(void);
 void handles_poll_exits(void);
-int64_t handles_check_timeouts(void); /* returns the next deadline */
 void handles_postpone_timeouts(int64_t ms);
 void handles_abandon(void);
 
@@ -359,7 +377,6 @@ int streams_await(int fd, short event, uint64_t handle); /* returns CALL_PENDING
 void streams_ignore(int fd);
 void streams_notify(uint64_t handle);
 void streams_hang_up(void);
-void streams_check_timeouts_by(int64_t deadline);
 void streams_serve_until(int fd, short event);
 
 /* grace.c */
@@ -377,24 +394,37 @@ int memory_limit_open(void);
 void memory_limit_on_request(void);
 void memory_limit_check(bool request_is_running);
 
+/* disk_limit.c */
+int disk_limit_open(void);
+void disk_limit_on_request(void);
+void disk_limit_check(bool request_is_running);
+void disk_limit_apply(pid_t pid); /* 0 for this process */
+int64_t disk_limit_measure(void);
+int disk_limit_report(struct call *call);
+
 /* pids.c */
 void pids_prepare(void);
 _Noreturn void pids_serve(int agent);
 void pids_note_script(void);
 void pids_align(int init);
+void pids_align_now(int init);
 
 /* container.c */
 int container_build(const char *read_only, size_t length, bool *has_bad_path);
-pid_t container_init_pid(void);
+int container_open_for_services(void);
+bool container_is_init(pid_t pid);
+bool container_has_services(void);
+bool container_is_idle(void); /* Nothing runs but the agent, the inits and the shell. */
 void container_align_pids(void);
 void container_bequeath(void);
-int container_aim_children(bool inside);
+int container_aim_children(enum place place);
 int container_limit(pid_t pid); /* 0 for this process */
 pid_t container_fork(void);     /* It counts against the policy's limit on processes. */
-int container_enter(const char *directory, const int *kept, size_t kept_count);
+int container_enter(enum place place, const char *directory, const int *kept, size_t kept_count);
 
 /* read_only.c */
 int make_read_only(const char *paths, size_t length); /* each NUL-ended */
+int make_fixed(const char *path);                     /* It stays writable, but cannot be moved. */
 
 /* prompt.c */
 struct prompts {
@@ -478,9 +508,23 @@ int action_query(struct call *call);
 int driver_start(struct call *call);
 int driver_drive(struct call *call);
 
-/* clock.c */
+/* clock.c. Every deadline of a request, and events_wait's, is by this clock. */
+int64_t clock_now(void);
+int64_t clock_waited(void);
+void clock_subscribe(void (*on_wait)(void));
+void clock_set_alarm(int64_t time, void (*on_alarm)(void)); /* There is one. */
+int clock_sleep_ms(int64_t deadline); /* poll's time-out. Call clock_update after each sleep. */
+void clock_update(bool has_news);
 void clock_charge(int64_t start);
 int clock_take(struct call *call);
+
+/* cpu_wait.c */
+struct interval {
+    int64_t ms;
+    int64_t overdue_ms; /* for which the agent had news, but no CPU */
+    bool is_first;      /* since a limit began */
+};
+int64_t cpu_wait_ms(const struct interval *interval);
 
 /* submission.c */
 int submission_open(void);
@@ -497,14 +541,29 @@ int verifier_open(void);
 int verifier_stage(struct call *call);
 int verifier_become(char **environment);
 void verifier_close(struct wire_reply *reply, char *text);
+int verifier_read_reward(struct call *call);
+
+/* pristine.c */
+int pristine_record(struct call *call);
+int pristine_review(struct call *call);
+bool pristine_withholds(void); /* at the last review */
+bool pristine_open(void);      /* Whether there is a record. The rest need one. */
+bool pristine_is_needed(void);
+const char *pristine_shell(void);
+void pristine_set_path(char **environment);
+int pristine_enter(void); /* in a new mount namespace */
+int pristine_separate(void);
+int pristine_refresh(void);
 
 /* files.c */
 int file_open_regular(const char *path, int flags, bool follows_links); /* returns a descriptor */
 int file_write(struct call *call);
 int file_read(struct call *call);
+int file_read_chunk(int fd, const char *name, struct call *call);
 int frame_read(struct call *call);
 
 /* pack.c, unpack.c */
+bool overlay_hides_lower(int parent, const char *path); /* for a folder of an upper layer */
 int archive_pack(struct call *call);
 int archive_pack_layer(struct call *call);
 int archive_split(struct call *call);

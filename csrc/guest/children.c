@@ -35,8 +35,8 @@ static int exec_program(const struct program *program, uint64_t mark)
     if (mark && !getrlimit(RLIMIT_LOCKS, &locks))
         setrlimit(RLIMIT_LOCKS, &(struct rlimit){mark, locks.rlim_max});
     if ((program->prepare && program->prepare(program->environment)) ||
-        (program->is_inside ? container_enter(program->directory, kept, kept_count)
-                            : enter_outside(program->directory)))
+        (program->place ? container_enter(program->place, program->directory, kept, kept_count)
+                        : enter_outside(program->directory)))
         return -1;
     if (program->call)
         enter_exec(program);
@@ -46,7 +46,7 @@ static int exec_program(const struct program *program, uint64_t mark)
 
 static pid_t start(const struct program *program, uint64_t mark)
 {
-    pid_t pid = program->is_forked ? container_fork() : vfork();
+    pid_t pid = !program->is_forked ? vfork() : program->place ? container_fork() : fork();
     if (pid == 0) {
         exec_program(program, mark);
         has_failed_to_exec = true;
@@ -62,7 +62,7 @@ int child_spawn(struct child *child, const struct program *program)
     child->mark = program->mark == MARK_UNIQUE ? ++last_mark : 0;
     child->is_service = program->mark == MARK_SERVICE;
     has_failed_to_exec = false;
-    if (program->is_inside && container_aim_children(true))
+    if (program->place && container_aim_children(program->place))
         return -1;
     pid_t pid = start(program, child->mark);
     if (pid > 0) {
@@ -70,7 +70,7 @@ int child_spawn(struct child *child, const struct program *program)
         child->next = table;
         table = child;
     }
-    return (program->is_inside && container_aim_children(false)) || pid < 0 ? -1 : 0;
+    return (program->place && container_aim_children(OUTSIDE)) || pid < 0 ? -1 : 0;
 }
 
 bool child_has_failed_to_exec(void)

@@ -98,7 +98,7 @@ void connection_take_mailbox(struct connection *connection)
 static bool leave_in_mailbox(struct mailbox *mailbox, const struct call *call)
 {
     if (!mailbox || call->request.op != WIRE_RUN || call->request.arg != WIRE_RUN_MAILBOX ||
-        call->reply.flags || call->reply.length > sizeof mailbox->output)
+        call->was_postponed || call->reply.flags || call->reply.length > sizeof mailbox->output)
         return false;
     mailbox->reply = call->reply;
     memcpy(mailbox->output, call->output, call->reply.length);
@@ -136,6 +136,20 @@ static int send_whole(const struct connection *connection, struct msghdr *messag
         message->msg_iov->iov_len -= (size_t)sent;
         message->msg_controllen = 0;
     }
+}
+
+/* Returns false if it would have to wait for the host, which then is not timing us. */
+bool connection_postpone(struct connection *connection, struct call *call, int64_t ms)
+{
+    struct wire_reply notice = {
+        .id = call->request.id, .flags = WIRE_POSTPONED, .arg = (uint64_t)ms};
+    ssize_t sent = send(connection->fd, &notice, sizeof notice, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent <= 0)
+        return false;
+    struct iovec rest = {(char *)&notice + sent, sizeof notice - (size_t)sent};
+    if (rest.iov_len)
+        send_whole(connection, &(struct msghdr){.msg_iov = &rest, .msg_iovlen = 1});
+    return call->was_postponed = true;
 }
 
 int connection_reply(struct connection *connection, struct call *call, int result)

@@ -1,5 +1,8 @@
 /* The policy's container: its own PID and mount namespaces, few capabilities, and limits.
- * The agent, set-up and the verifier stay outside, where the policy cannot see or signal them. */
+ * The agent, set-up and the verifier stay outside, where the policy cannot see or signal them.
+ *
+ * The policy can often make a service run its code, so the services share another such container.
+ */
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -11,8 +14,14 @@
 #include "../capabilities.h"
 #include "agent.h"
 
-static pid_t init_pid;
-static int init_socket = -1, own_pidfd = -1;
+static struct container {
+    int pids, mounts; /* the descriptors of its namespaces */
+    int socket;       /* to its init */
+    pid_t init;
+} policy = {CONTAINER_PIDS_FD, CONTAINER_MOUNTS_FD, -1, 0},
+  services = {SERVICES_PIDS_FD, SERVICES_MOUNTS_FD, -1, 0};
+
+static int own_pidfd = -1;
 
 struct init_start {
     const char *read_only;
@@ -33,7 +42,7 @@ static _Noreturn void report_failure(int agent, bool has_bad_path)
     _exit(1);
 }
 
-/* PID 1 inside the policy's container. It keeps every capability, which puts it beyond the policy's
+/* PID 1 inside a container. It keeps every capability, which puts it beyond the policy's
  * ptrace. Its first message is an init_failure, or else a pid. */
 static int run_init(void *argument)
 {
@@ -48,73 +57,98 @@ static int run_init(void *argument)
     pids_serve(agent);
 }
 
-/* Builds a new container. Whatever ran inside the old one dies with it. */
-int container_build(const char *read_only, size_t length, bool *has_bad_path)
+/* Whatever ran inside the old one dies with it. */
+static int build(struct container *container, const char *read_only, size_t length,
+                 bool *has_bad_path)
 {
-    if (init_pid > 0)
-        kill(init_pid, SIGKILL);
+    if (container->init > 0)
+        kill(container->init, SIGKILL);
     if (own_pidfd < 0)
         own_pidfd = open_pidfd(getpid());
 
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
-        return fail("connect to the policy's init");
-    close_and_clear(&init_socket);
-    init_socket = ends[0];
+        return fail("connect to a container's init");
+    close_and_clear(&container->socket);
+    container->socket = ends[0];
     pids_prepare();
     /* Sharing our memory spares a fork, and it runs only while we wait for it. But the policy can
      * mark it for the OOM killer, which in a VM must never take us along. */
-    static _Alignas(16) char stack[1 << 20];
+    static _Alignas(16) char stacks[2][1 << 20];
+    char *stack = stacks[container == &services];
     int flags = CLONE_NEWPID | CLONE_NEWNS | SIGCHLD | (machine.owns_kernel ? 0 : CLONE_VM);
     struct init_start start = {read_only, length, ends[1]};
-    init_pid = clone(run_init, stack + sizeof stack, flags, &start);
+    container->init = clone(run_init, stack + sizeof stacks[0], flags, &start);
     close_and_clear(&ends[1]);
-    if (init_pid < 0)
-        return fail("create the policy's namespaces");
+    if (container->init < 0)
+        return fail("create a container's namespaces");
 
     struct init_failure report;
-    if (read(init_socket, &report, sizeof report) == sizeof report) {
-        init_pid = errno = 0;
+    if (read(container->socket, &report, sizeof report) == sizeof report) {
+        container->init = errno = 0;
         *has_bad_path = report.has_bad_path;
         return fail("%s", report.text);
     }
     /* Its pidfd stands for both namespaces, and costs less than their files. */
-    return place_fd(open_pidfd(init_pid), CONTAINER_PIDS_FD) ||
-                   place_fd(dup(CONTAINER_PIDS_FD), CONTAINER_MOUNTS_FD)
+    return place_fd(open_pidfd(container->init), container->pids) ||
+                   place_fd(dup(container->pids), container->mounts)
                ? -1
                : 0;
 }
 
-static int hold_namespace(const char *kind, int number)
+int container_build(const char *read_only, size_t length, bool *has_bad_path)
+{
+    return build(&policy, read_only, length, has_bad_path);
+}
+
+int container_open_for_services(void)
+{
+    if (services.init <= 0)
+        return build(&services, NULL, 0, &(bool){false});
+    pids_align_now(services.socket);
+    return 0;
+}
+
+static int hold_namespace(pid_t init, const char *kind, int number)
 {
     char path[64];
-    snprintf(path, sizeof path, "/proc/%d/ns/%s", init_pid, kind);
-    return place_fd(open(path, O_RDONLY | O_CLOEXEC), number);
+    snprintf(path, sizeof path, "/proc/%d/ns/%s", init, kind);
+    return init > 0 ? place_fd(open(path, O_RDONLY | O_CLOEXEC), number) : -1;
 }
 
 /* For `untrusted`, which opens our descriptors again by /proc, as it cannot do with a pidfd. */
 void container_bequeath(void)
 {
-    if (init_pid > 0 && !hold_namespace("pid", CONTAINER_PIDS_FD))
-        hold_namespace("mnt", CONTAINER_MOUNTS_FD);
+    if (!hold_namespace(policy.init, "pid", policy.pids))
+        hold_namespace(policy.init, "mnt", policy.mounts);
+    hold_namespace(services.init, "mnt", services.mounts);
 }
 
-pid_t container_init_pid(void)
+bool container_is_init(pid_t pid)
 {
-    return init_pid;
+    return pid == policy.init || pid == services.init;
+}
+
+bool container_has_services(void)
+{
+    return services.init > 0;
+}
+
+bool container_is_idle(void)
+{
+    return processes_count() <= (size_t)(policy.init > 0) + (services.init > 0) + (shell_pid() > 0);
 }
 
 void container_align_pids(void)
 {
-    pids_align(init_socket);
+    pids_align(policy.socket);
 }
 
-/* Chooses whether the next children are born inside the container. */
-int container_aim_children(bool inside)
+/* Chooses where the next children are born. */
+int container_aim_children(enum place place)
 {
-    return setns(inside ? CONTAINER_PIDS_FD : own_pidfd, CLONE_NEWPID)
-               ? fail("change PID namespace")
-               : 0;
+    int pids = place == OUTSIDE ? own_pidfd : place == WITH_POLICY ? policy.pids : services.pids;
+    return setns(pids, CLONE_NEWPID) ? fail("change PID namespace") : 0;
 }
 
 int container_limit(pid_t pid)
@@ -123,10 +157,7 @@ int container_limit(pid_t pid)
     /* This fails only where the host's own limit is already lower. */
     if (machine.max_processes)
         prlimit(pid, RLIMIT_NPROC, &processes, NULL);
-    /* A folder of the host has no quota, but no one file need outgrow it. */
-    struct rlimit file = {(rlim_t)machine.disk_mib << 20, (rlim_t)machine.disk_mib << 20};
-    if (machine.disks)
-        prlimit(pid, RLIMIT_FSIZE, &file, NULL);
+    disk_limit_apply(pid);
     char path[48] = "/proc/self/oom_score_adj";
     if (pid)
         snprintf(path, sizeof path, "/proc/%d/oom_score_adj", pid);
@@ -151,19 +182,29 @@ pid_t container_fork(void)
     return pid;
 }
 
+/* A service has no limit on its processes, and the OOM killer takes the policy's first. */
+static int take_limits(enum place place)
+{
+    if (place == WITH_SERVICES) {
+        disk_limit_apply(0);
+        return write_file("/proc/self/oom_score_adj", "0");
+    }
+    if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
+        return fail("join the policy's cgroup");
+    return container_limit(0);
+}
+
 /* For a child born inside, just before it execs. Only the bounding set shrinks here: until exec
  * applies it, the child still holds our memory and must stay beyond the policy's ptrace.
  *
  * The policy chooses where every later path leads, /proc/self/fd included. So only the standard
  * descriptors and the `kept` ones stay open. */
-int container_enter(const char *directory, const int *kept, size_t kept_count)
+int container_enter(enum place place, const char *directory, const int *kept, size_t kept_count)
 {
-    if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
-        return fail("join the policy's cgroup");
-    if (setsid() < 0 || container_limit(0))
+    if (take_limits(place) || setsid() < 0)
         return -1;
-    if (setns(CONTAINER_MOUNTS_FD, CLONE_NEWNS))
-        return fail("enter the policy's mounts");
+    if (setns(place == WITH_POLICY ? policy.mounts : services.mounts, CLONE_NEWNS))
+        return fail("enter a container's mounts");
     close_all_but(kept, kept_count);
     if (profile_enter(directory))
         return -1;

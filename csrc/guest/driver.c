@@ -86,7 +86,7 @@ static int spawn(void)
                         {theirs, STDOUT_FILENO},
                         {driver.log, STDERR_FILENO},
                         {canvas, FRAMEBUFFER_FD}},
-        .is_inside = true,
+        .place = WITH_POLICY,
         .is_forked = true,
     };
     driver.child.on_exit = on_driver_exit;
@@ -139,7 +139,7 @@ static enum outcome await_line(int64_t deadline, bool is_interruptible)
 {
     int watched = fcntl(driver.socket, F_DUPFD_CLOEXEC, 0);
     enum outcome outcome = events_watch(watched, EVENT_DRIVER) ? ENDED : SILENT;
-    while (outcome == SILENT && now_ms() < deadline &&
+    while (outcome == SILENT && clock_now() < deadline &&
            !(is_interruptible && server_is_interrupted()))
         if (events_wait(deadline) & EVENT_DRIVER)
             outcome = read_some();
@@ -151,7 +151,7 @@ static enum outcome await_line(int64_t deadline, bool is_interruptible)
 static enum outcome await_interrupted(int64_t deadline)
 {
     enum outcome outcome = SILENT;
-    while (outcome == SILENT && now_ms() < deadline) {
+    while (outcome == SILENT && clock_now() < deadline) {
         outcome = await_line(driver.grace.next_check, false);
         if (outcome == SILENT && grace_has_run_out(&driver.grace))
             outcome = ENDED;
@@ -189,13 +189,13 @@ int driver_start(struct call *call)
         return 0;
     if (begin_line(call->request.reply_limit) || spawn())
         return -1;
-    reply_with(call, await_ready(now_ms() + call->request.timeout_ms));
+    reply_with(call, await_ready(clock_now() + call->request.timeout_ms));
     return 0;
 }
 
 static bool send_line(const struct call *call, int64_t deadline)
 {
-    int ms = MAX(ms_until(deadline), SHORTEST_SEND_MS);
+    int64_t ms = MAX(deadline - clock_now(), SHORTEST_SEND_MS);
     struct timeval timeout = {ms / 1000, ms % 1000 * 1000};
     struct iovec parts[] = {{call->payload, call->request.length}, {"\n", 1}};
     setsockopt(driver.socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
@@ -216,7 +216,7 @@ static enum outcome ask(struct call *call, int64_t deadline)
         kill(driver.child.pid, SIGINT);
     call->reply = timed_out;
     driver.grace = grace_begin(driver.child.pid, INTERRUPT_GRACE_MS);
-    return await_interrupted(now_ms() + REPLY_SLACK_MS);
+    return await_interrupted(clock_now() + REPLY_SLACK_MS);
 }
 
 int driver_drive(struct call *call)
@@ -226,7 +226,7 @@ int driver_drive(struct call *call)
         return fail("act: it has no driver");
     if (begin_line(call->request.reply_limit) || (driver.socket < 0 && spawn()))
         return -1;
-    int64_t start = now_ms(), deadline = start + call->request.timeout_ms;
+    int64_t start = clock_now(), deadline = start + call->request.timeout_ms;
     enum outcome outcome = await_ready(deadline);
     if (outcome == ANSWERED)
         outcome = ask(call, deadline);

@@ -6,7 +6,7 @@
 
 #include "agent.h"
 
-enum { MAX_SUBSCRIBERS = 12 };
+enum { MAX_SUBSCRIBERS = 16 };
 
 static int poller = -1, child_signals = -1;
 
@@ -54,11 +54,12 @@ void events_forget(int *fd)
     close_and_clear(fd);
 }
 
-/* Sleeps once, and returns the events that it saw. */
+/* Sleeps once, at most until the machine's clock shows the deadline, and returns the events that it
+ * saw. */
 unsigned events_wait(int64_t deadline)
 {
     struct epoll_event ready[16];
-    int count = epoll_wait(poller, ready, COUNT(ready), ms_until(deadline));
+    int count = epoll_wait(poller, ready, COUNT(ready), clock_sleep_ms(deadline));
     unsigned events = 0;
     for (int i = 0; i < count; i++)
         events |= ready[i].data.u32;
@@ -69,5 +70,6 @@ unsigned events_wait(int64_t deadline)
     struct signalfd_siginfo signals[4];
     if (events & EVENT_CHILD && read(child_signals, signals, sizeof signals) > 0)
         children_reap();
+    clock_update(count > 0);
     return events;
 }

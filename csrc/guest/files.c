@@ -39,20 +39,23 @@ int file_write(struct call *call)
     return 0;
 }
 
-int file_read(struct call *call)
+int file_read_chunk(int fd, const char *name, struct call *call)
 {
     static char chunk[WIRE_CHUNK];
-    scoped_fd int fd = file_open_regular(call->payload, O_RDONLY, call->request.op == WIRE_READ);
-    if (fd < 0)
-        return -1;
     size_t wanted = MIN(sizeof chunk, call->request.reply_limit);
     ssize_t got = pread(fd, chunk, wanted, (off_t)call->request.arg);
     if (got < 0)
-        return fail("%s", call->payload);
+        return fail("%s", name);
     call->output = chunk;
     call->reply.length = (uint32_t)got;
     call->reply.flags = (size_t)got == wanted ? WIRE_MORE : 0;
     return 0;
+}
+
+int file_read(struct call *call)
+{
+    scoped_fd int fd = file_open_regular(call->payload, O_RDONLY, call->request.op == WIRE_READ);
+    return fd < 0 ? -1 : file_read_chunk(fd, call->payload, call);
 }
 
 int frame_read(struct call *call)

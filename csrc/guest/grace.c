@@ -1,7 +1,7 @@
 /* A grace period that counts only the time that a process could use.
  *
- * On a busy host a process can wait for a CPU for seconds. A limit on the clock would take that
- * for a refusal to obey. */
+ * Among its machine's other processes, one can wait for a CPU for seconds. A limit on the clock
+ * would take that for a refusal to obey. */
 #include "agent.h"
 
 /* One that never gets a CPU, or never leaves the kernel, still ends after this many periods. */
@@ -12,13 +12,13 @@ struct grace grace_begin(pid_t pid, int ms)
     return (struct grace){.pid = pid,
                           .left_ms = ms,
                           .checks_left = MAX_STRETCH * ms / GRACE_CHECK_MS,
-                          .next_check = now_ms() + GRACE_CHECK_MS,
+                          .next_check = clock_now() + GRACE_CHECK_MS,
                           .cpu_ms = -1};
 }
 
 bool grace_has_run_out(struct grace *grace)
 {
-    if (now_ms() < grace->next_check)
+    if (clock_now() < grace->next_check)
         return false;
     struct activity activity = processes_activity(grace->pid);
     /* Capped, because a VM that is not running can be charged CPU time too. */
@@ -26,6 +26,6 @@ bool grace_has_run_out(struct grace *grace)
     grace->left_ms -=
         activity.wants_cpu ? MIN(MAX(used_ms, 0), 2 * GRACE_CHECK_MS) : GRACE_CHECK_MS;
     grace->cpu_ms = activity.cpu_ms;
-    grace->next_check = now_ms() + GRACE_CHECK_MS;
+    grace->next_check = clock_now() + GRACE_CHECK_MS;
     return grace->left_ms <= 0 || --grace->checks_left <= 0;
 }

@@ -86,12 +86,13 @@ static int start_child(struct handle *handle, const struct call *call, uint32_t 
                         {its_ends[1], STDOUT_FILENO},
                         {its_ends[2], STDERR_FILENO},
                         {report, ENTER_REPORT_FD}},
-        .is_inside = true,
+        .place = WITH_POLICY,
         .is_forked = true,
         .mark = flags & WIRE_SPAWN_SERVICE ? MARK_SERVICE : MARK_UNIQUE,
     };
     container_align_pids();
     memory_limit_on_request();
+    disk_limit_on_request();
     if (!child_spawn(&handle->child, &program))
         return 0;
     if ((errno = failure_errno()) == EAGAIN)
@@ -116,8 +117,10 @@ static int start_process(struct handle *handle, const struct call *call)
     handle->has_terminal = request.terminal.rows;
     handle->ends_at_exit = request.flags & WIRE_SPAWN_ENDS_AT_EXIT;
     handle->is_inheritable = request.flags & WIRE_SPAWN_INHERITABLE;
-    if (request.timeout_ms)
-        streams_check_timeouts_by(handle->deadline = now_ms() + request.timeout_ms);
+    if (request.timeout_ms) {
+        handle->deadline = clock_now() + request.timeout_ms;
+        handles_set_alarm();
+    }
     return 0;
 }
 

@@ -40,6 +40,7 @@ static void free_if_unused(struct handle *handle)
         if (handles[i] == handle)
             handles[i] = handles[--count];
     free(handle);
+    handles_set_alarm();
 }
 
 void handles_close_report(struct handle *handle)
@@ -82,6 +83,7 @@ struct handle *handles_create(const struct call *call)
     *handle = (struct handle){.child.on_exit = on_process_exit,
                               .id = call->request.arg,
                               .deadline = NEVER,
+                              .waited_before = clock_waited(),
                               .report_pipe = -1,
                               .input.fd = -1,
                               .outputs = {{.fd = -1}, {.fd = -1}}};
@@ -212,6 +214,15 @@ int handle_inherit(struct call *call)
     return 0;
 }
 
+int handle_waited(struct call *call)
+{
+    struct handle *handle = handles_find(call);
+    if (!handle)
+        return -1;
+    call->reply.arg = (uint64_t)(clock_waited() - handle->waited_before);
+    return 0;
+}
+
 /* Its process, or a child of that which still holds its output. */
 static bool is_running(const struct handle *handle)
 {
@@ -224,6 +235,7 @@ int handle_release(struct call *call)
     struct handle *handle = handles_find(call);
     if (!handle)
         return 0;
+    handle_waited(call);
     if (!handle->child.pid)
         describe_exit(handle, &call->reply);
     if (call->request.op == WIRE_END && is_running(handle)) {
@@ -251,26 +263,33 @@ void handles_abandon(void)
             release(handles[i], handles[i]->is_process);
 }
 
-int64_t handles_check_timeouts(void)
+static void check_timeouts(void)
 {
-    int64_t next = NEVER;
     handles_poll_exits(); /* One that has finished has not timed out. */
     for (size_t i = 0; i < count && !processes_are_frozen(); i++) {
         struct handle *handle = handles[i];
-        if (handle->deadline <= now_ms()) {
+        if (handle->deadline <= clock_now()) {
             handle->deadline = NEVER;
             handle->has_timed_out = handle->child.pid;
             if (is_running(handle))
                 child_kill(&handle->child, NULL);
         }
-        next = MIN(next, handle->deadline);
     }
-    return next;
+    handles_set_alarm();
+}
+
+void handles_set_alarm(void)
+{
+    int64_t next = NEVER;
+    for (size_t i = 0; i < count && !processes_are_frozen(); i++)
+        next = MIN(next, handles[i]->deadline);
+    clock_set_alarm(next, check_timeouts);
 }
 
 void handles_postpone_timeouts(int64_t ms)
 {
     for (size_t i = 0; i < count; i++)
         if (handles[i]->deadline != NEVER)
-            streams_check_timeouts_by(handles[i]->deadline += ms);
+            handles[i]->deadline += ms;
+    handles_set_alarm();
 }

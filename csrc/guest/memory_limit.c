@@ -44,7 +44,7 @@ static void kill_if_over(const struct process_list *all, uint64_t limit_kib)
     pid_t victim = 0;
     for (size_t i = 0; i < all->count; i++) {
         pid_t pid = all->items[i].pid;
-        uint64_t size = pid == container_init_pid() ? 0 : proportional_kib(pid);
+        uint64_t size = container_is_init(pid) ? 0 : proportional_kib(pid);
         uint64_t rank = size ? processes_field(pid, "oom_score_adj", "", 10) << 40 | size : 0;
         total += size;
         if (rank > highest) {
@@ -63,7 +63,7 @@ void memory_limit_check(bool request_is_running)
     bool has_work = request_is_running;
     for (size_t i = 0; i < all.count; i++) {
         resident_kib += all.items[i].resident_kib;
-        has_work |= all.items[i].pid != shell_pid() && all.items[i].pid != container_init_pid();
+        has_work |= all.items[i].pid != shell_pid() && !container_is_init(all.items[i].pid);
     }
     if (resident_kib > limit_kib) /* That sum is too high, but far cheaper to get. */
         kill_if_over(&all, limit_kib);

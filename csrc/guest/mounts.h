@@ -13,7 +13,8 @@ enum {
     WITH_SUBMOUNTS = 0x8000,
     MOVE_FROM_FD = 4,
     CONFIG_CREATE = 6,
-    NEW_MOUNT_CLOEXEC = 1
+    NEW_MOUNT_CLOEXEC = 1,
+    IS_MOUNT_ROOT = 0x2000, /* STATX_ATTR_MOUNT_ROOT, from Linux 5.8 */
 };
 
 /* Mounts `tree` on `path` itself, even if that is a symlink. */
@@ -27,6 +28,15 @@ static inline int clone_mount(const char *path)
 {
     int flags = TREE_CLONE | O_CLOEXEC | WITH_SUBMOUNTS | AT_SYMLINK_NOFOLLOW;
     return (int)syscall(NR_OPEN_TREE, AT_FDCWD, path, flags);
+}
+
+/* Binds one entry over another, with the mounts below it. It follows neither, if it is a symlink.
+ */
+static inline int bind_entry(int from, const char *source, int to, const char *target)
+{
+    int flags = TREE_CLONE | O_CLOEXEC | WITH_SUBMOUNTS | AT_SYMLINK_NOFOLLOW;
+    scoped_fd int tree = (int)syscall(NR_OPEN_TREE, from, source, flags);
+    return tree < 0 ? -1 : (int)syscall(NR_MOVE_MOUNT, tree, "", to, target, MOVE_FROM_FD);
 }
 
 /* With the mounts below it. Moving is cheaper, but a user namespace cannot move what it inherited.

@@ -1,5 +1,5 @@
-/* Turns a path into records, or all of a machine's changes: its overlay's upper layer and /dev/shm.
- */
+/* Turns a path into records, or all of a machine's changes: its overlay's upper layer, /dev/shm,
+ * and what pristine.c has recorded. */
 #include <argz.h>
 #include <dirent.h>
 #include <fcntl.h>
@@ -47,8 +47,8 @@ static int plan(enum wire_record_kind kind, const char *source, const struct sta
         steps = grown;
         step_capacity = 2 * step_capacity + 64;
     }
-    const char *parent = strncmp(source, "shm", 3) ? "" : "/dev/";
-    size_t skipped = strncmp(source, "upper", 5) ? 0 : 5;
+    size_t skipped = strcspn(source, "/");
+    const char *parent = *source == 's' ? "/dev/shm" : *source == 'p' ? PRISTINE_LINK : "";
     char *copy;
     if (asprintf(&copy, "%s%c%s%s", source, 0, parent, source + skipped) < 0)
         return fail("list the changed files");
@@ -148,13 +148,13 @@ static int plan_children(const char *source, int (*plan_child)(const char *))
     return result;
 }
 
-/* An opaque directory hides the image's directory of that name. */
-static bool is_opaque(const char *source)
+bool overlay_hides_lower(int parent, const char *path)
 {
-    scoped_fd int fd = openat(machine.scratch, source, O_RDONLY | O_CLOEXEC);
+    scoped_fd int fd = openat(parent, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     const char *name = machine.owns_kernel ? "trusted.overlay.opaque" : "user.overlay.opaque";
     char value;
-    return fgetxattr(fd, name, &value, 1) == 1 && value == 'y';
+    return (fgetxattr(fd, name, &value, 1) == 1 && value == 'y') ||
+           (machine.owns_kernel && fgetxattr(fd, "trusted.overlay.redirect", NULL, 0) >= 0);
 }
 
 static bool is_kernels(const char *source)
@@ -174,10 +174,22 @@ static int plan_entry(const char *source)
         return plan(WIRE_RECORD_REMOVE, source, &status);
     if (!S_ISDIR(status.st_mode))
         return plan_file(source, &status);
-    if ((is_opaque(source) && plan(WIRE_RECORD_REMOVE, source, &status)) ||
+    if ((*source != '/' && overlay_hides_lower(machine.scratch, source) &&
+         plan(WIRE_RECORD_REMOVE, source, &status)) ||
         plan(WIRE_RECORD_CREATE, source, &status) || plan_children(source, plan_entry))
         return -1;
     return plan(WIRE_RECORD_FINISH, source, &status);
+}
+
+/* Those that no layer holds. */
+static int plan_other_changes(void)
+{
+    bool is_recorded =
+        machine.has_pristine && !faccessat(machine.scratch, "pristine" RECORD_PATH, F_OK, 0);
+    return plan_children("shm", plan_entry) ||
+                   (is_recorded && plan_children("pristine", plan_entry))
+               ? -1
+               : 0;
 }
 
 static void forget_plan(void)
@@ -281,7 +293,7 @@ int archive_pack(struct call *call)
         forget_plan();
         struct stat status;
         if (*call->payload ? !lstat(call->payload, &status) && plan_entry(call->payload)
-                           : plan_children("upper", plan_entry) || plan_children("shm", plan_entry))
+                           : plan_children("upper", plan_entry) || plan_other_changes())
             return -1;
     }
     return emit_chunk(call);
@@ -342,19 +354,23 @@ int archive_split(struct call *call)
     struct statvfs space;
     if (fstatvfs(machine.scratch, &space))
         return fail("measure the changes");
+    uint64_t room =
+        machine.disks ? (uint64_t)machine.disk_mib << 20 : space.f_blocks * space.f_bsize;
+    uint64_t used =
+        machine.disks ? (uint64_t)disk_limit_measure() : room - space.f_bfree * space.f_bsize;
     /* Shared files leave more room, which a task about a full disk would notice. */
-    bool is_all = call->request.arg == WIRE_SPLIT_ALL, is_full = 2 * space.f_bfree < space.f_blocks;
+    bool is_all = call->request.arg == WIRE_SPLIT_ALL, is_full = 2 * used > room;
     if (!machine.may_seal || machine.has_plain_sys ||
         (is_all ? !can_remove_lower_folders() : is_full)) {
         errno = ENOTSUP;
         return fail("share the changes");
     }
     if (is_all)
-        shared_bytes = (space.f_blocks - space.f_bfree) * space.f_bsize;
+        shared_bytes = used;
     else if (plan_children("upper", plan_unshared))
         return -1;
     call->reply.arg = shared_bytes;
-    return plan_children("shm", plan_entry);
+    return plan_other_changes();
 }
 
 /* After it, the machine's own root is in pieces. */

@@ -75,10 +75,16 @@ static bool has_outsiders(void)
     struct process_list children = processes_children(1);
     bool found = false;
     for (size_t i = 0; i < children.count; i++)
-        found |=
-            children.items[i].pid != container_init_pid() && children.items[i].pid != shell_pid();
+        found |= !container_is_init(children.items[i].pid) && children.items[i].pid != shell_pid();
     free(children.items);
-    return found;
+    return found || container_has_services();
+}
+
+/* For the services' container, whose pids are the outer ones as far as each service's start goes.
+ */
+void pids_align_now(int init)
+{
+    tell_init(init, read_counter());
 }
 
 /* Again if a background job forks meanwhile. */

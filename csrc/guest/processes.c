@@ -28,27 +28,24 @@ static bool read_process(int proc, const char *pid, struct process *process)
     unsigned long user, system, reaped_user, reaped_system, pages;
     if (!name || !rest ||
         sscanf(rest,
-               ") %c %d %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu %lu %lu %*s %*s %*s %*s %*s "
+               ") %c %d %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu %lu %lu %*s %*s %u %*s %*s "
                "%*s %lu",
                &process->state, &process->parent, &user, &system, &reaped_user, &reaped_system,
-               &pages) != 7)
+               &process->threads, &pages) != 8)
         return false;
     process->pid = atoi(pid);
     process->cpu_ms =
         (user + system + reaped_user + reaped_system) * 1000 / (unsigned long)sysconf(_SC_CLK_TCK);
     process->resident_kib = pages * (unsigned long)getpagesize() >> 10;
     snprintf(process->name, sizeof process->name, "%.*s", (int)(rest - name - 1), name + 1);
-    return process->pid != 1 && process->state != 'Z';
+    return process->pid != 1 && (process->state != 'Z' || process->threads > 1);
 }
 
 uint64_t processes_field(pid_t pid, const char *file, const char *name, int base)
 {
     char text[4096];
     snprintf(text, sizeof text, "/proc/%d/%s", pid, file);
-    scoped_fd int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t got = read(fd, text, sizeof text - 1);
-    text[MAX(got, 0)] = '\0';
-    const char *field = strstr(text, name);
+    const char *field = strstr(read_text(text, text, sizeof text), name);
     return field ? strtoull(field + strlen(name), NULL, base) : 0;
 }
 
@@ -69,10 +66,10 @@ static bool contains(const struct process_list *list, pid_t pid)
     return false;
 }
 
-struct process_list processes_list(void)
+static struct process_list list_folder(const char *path)
 {
     struct process_list list = {0};
-    DIR *proc = opendir("/proc");
+    DIR *proc = opendir(path);
     if (!proc)
         return list;
     for (struct dirent *entry; (entry = readdir(proc));) {
@@ -82,6 +79,37 @@ struct process_list processes_list(void)
     }
     closedir(proc);
     return list;
+}
+
+struct process_list processes_list(void)
+{
+    return list_folder("/proc");
+}
+
+size_t processes_count(void)
+{
+    size_t count = 0;
+    DIR *proc = opendir("/proc");
+    if (!proc)
+        return SIZE_MAX;
+    for (struct dirent *entry; (entry = readdir(proc));)
+        count += atoi(entry->d_name) > 1;
+    closedir(proc);
+    return count;
+}
+
+unsigned processes_runnable_threads(const struct process *process)
+{
+    if (process->threads < 2)
+        return process->state == 'R';
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/task", process->pid);
+    struct process_list threads = list_folder(path);
+    unsigned count = 0;
+    for (size_t i = 0; i < threads.count; i++)
+        count += threads.items[i].state == 'R';
+    free(threads.items);
+    return count;
 }
 
 struct process_list processes_children(pid_t parent)
@@ -160,7 +188,7 @@ int processes_freeze(struct call *call)
         struct process process = all.items[i];
         if (process.state == 'T' && !frozen_at)
             append(&stopped_before_freeze, process);
-        if (process.pid == shell_pid() || process.pid == container_init_pid())
+        if (process.pid == shell_pid() || container_is_init(process.pid))
             continue;
         call->reply.arg++;
         if (is_service(process, &services))
@@ -173,7 +201,7 @@ int processes_freeze(struct call *call)
 
     kill(-1, SIGSTOP);
     streams_hang_up();
-    frozen_at = frozen_at ? frozen_at : now_ms();
+    frozen_at = frozen_at ? frozen_at : clock_now();
     call->reply.arg += handles_count();
     call->output = names;
     call->reply.length = (uint32_t)length;
@@ -189,9 +217,9 @@ int processes_thaw(struct call *call)
             kill(all.items[i].pid, SIGCONT);
     free(all.items);
     stopped_before_freeze.count = 0;
-    if (frozen_at)
-        handles_postpone_timeouts(now_ms() - frozen_at);
+    int64_t frozen_ms = frozen_at ? clock_now() - frozen_at : 0;
     frozen_at = 0;
+    handles_postpone_timeouts(frozen_ms);
     return 0;
 }
 

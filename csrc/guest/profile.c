@@ -145,14 +145,15 @@ int profile_enter(const char *directory)
     return fchdir(fd) && chdir("/") ? fail("enter %s", directory) : 0;
 }
 
-/* Leaves the profile open for `untrusted`, which is another process. */
+/* Leaves the machine's settings and the profile open for `untrusted`, which is another process. */
 int profile_bequeath(void)
 {
     char *environment[MAX_ENVIRONMENT];
     const char *user = profile_user();
     profile_environment(environment);
     scoped_fd int fd = memfd_create("profile", MFD_CLOEXEC);
-    bool failed = write_all(fd, text, (size_t)(user - text) + strlen(user) + 1);
+    bool failed = write_all(fd, &machine, sizeof machine) ||
+                  write_all(fd, text, (size_t)(user - text) + strlen(user) + 1);
     for (char **variable = environment; *variable; variable++)
         failed |= write_all(fd, *variable, strlen(*variable) + 1);
     if (failed || dup3(fd, PROFILE_FD, O_CLOEXEC) < 0)
@@ -162,7 +163,9 @@ int profile_bequeath(void)
 
 int profile_inherit(void)
 {
-    ssize_t got = pread(PROFILE_FD, text, sizeof text - 2, 0);
+    ssize_t got = pread(PROFILE_FD, &machine, sizeof machine, 0);
+    if (got > 0)
+        got = pread(PROFILE_FD, text, sizeof text - 2, sizeof machine);
     length = (size_t)MAX(got, 0);
     return got < 0 ? fail("read the policy's profile") : 0;
 }

@@ -8,7 +8,7 @@
 #include "agent.h"
 #include "mounts.h"
 
-enum { MAX_SYMLINKS = 40, IS_MOUNT_ROOT = 0x2000 /* STATX_ATTR_MOUNT_ROOT, from Linux 5.8 */ };
+enum { MAX_SYMLINKS = 40 };
 
 static char **pinned; /* parents first */
 static size_t pinned_count;
@@ -57,6 +57,11 @@ static int pin_each_step(const char *path, int symlinks_left)
             return -1;
     }
     return 0;
+}
+
+int make_fixed(const char *path)
+{
+    return pin_each_step(path, MAX_SYMLINKS);
 }
 
 static int seal(const char *path)

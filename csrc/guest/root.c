@@ -5,7 +5,7 @@
  *   sys/      what becomes /sys, likewise
  *   layers/   on the namespace backend, earlier machines' changes that lie over the image
  *   scratch/  a tmpfs or a private disk, for every change
- *   root/     the overlay of them all, which becomes / */
+ *   root/     the overlay of them all, which becomes /. See pristine.c for a second one. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mount.h>
@@ -18,18 +18,20 @@
 
 #define FD_PATH(number) "/proc/self/fd/" TEXT(number)
 
-_Static_assert(SCRIPT_FD == 253, "the links below name it");
+_Static_assert(SCRIPT_FD == 253 && PRISTINE_FD == 242, "the links below name them");
 
 static const char *const devices[] = {"null", "zero", "full", "random", "urandom", "tty"};
-static const char *const directories[] = {"dev/pts", "dev/shm", "." TOOLS_DIR, "." INTERNAL_DIR,
-                                          "." PRIVATE_DIR};
+static const char *const directories[] = {"dev/pts",        "dev/shm",       "." TOOLS_DIR,
+                                          "." INTERNAL_DIR, "." PRIVATE_DIR, "." PRISTINE_DIR,
+                                          "." LIVE_DIR};
 static const char *const links[][2] = {
-    {"dev/fd", "/proc/self/fd"},      {"dev/stdin", FD_PATH(0)},
-    {"dev/stdout", FD_PATH(1)},       {"dev/stderr", FD_PATH(2)},
-    {"dev/ptmx", "pts/ptmx"},         {"." ACTION_PATH, FD_PATH(253)},
-    {"." SCRIPT_PATH, FD_PATH(253)},  {"." TOOLS_DIR "/untrusted", "submit"},
-    {"." TOOLS_DIR "/tcp", "submit"}, {"." AS_USER_PATH, "submit"},
-    {"." FILES_PATH, "../submit"},    {"." ENVD_PATH, "../submit"},
+    {"dev/fd", "/proc/self/fd"},       {"dev/stdin", FD_PATH(0)},
+    {"dev/stdout", FD_PATH(1)},        {"dev/stderr", FD_PATH(2)},
+    {"dev/ptmx", "pts/ptmx"},          {"." ACTION_PATH, FD_PATH(253)},
+    {"." SCRIPT_PATH, FD_PATH(253)},   {"." TOOLS_DIR "/untrusted", "submit"},
+    {"." TOOLS_DIR "/tcp", "submit"},  {"." AS_USER_PATH, "submit"},
+    {"." FILES_PATH, "../submit"},     {"." ENVD_PATH, "../submit"},
+    {"." PRISTINE_LINK, FD_PATH(242)},
 };
 
 /* The build names the library's file. */
@@ -101,42 +103,78 @@ static char *layer_folder(size_t number)
     return path;
 }
 
-/* Lists them for the overlay, from the highest down. */
-static int attach_layers(const int *layers, size_t count, char *list)
+static int note_changes(int parent, const char *upper)
+{
+    int fd = move_to_spare_fd(openat(parent, upper, O_PATH | O_CLOEXEC));
+    machine.changes[machine.change_count++] = fd;
+    return fd < 0 ? fail("open %s", upper) : 0;
+}
+
+/* Lists them for the overlay, from the highest down. Returns where the image's part begins. */
+static char *attach_layers(const int *layers, size_t count, char *list)
 {
     while (count--) {
         scoped_fd int layer = layers[count];
-        if (attach_mount(layer, layer_folder(count)))
-            return fail("mount a layer");
+        if (attach_mount(layer, layer_folder(count)) || note_changes(layer, "upper")) {
+            fail("mount a layer");
+            return NULL;
+        }
         list += sprintf(list, "%s/upper:", layer_folder(count));
     }
+    char *image = list;
     for (unsigned number = machine.image_folders; number--;)
         list += sprintf(list, "image/%u%s", number, number ? ":" : "");
+    return image;
+}
+
+/* At root/, with its changes in scratch/NAME. */
+static int mount_overlay(const char *lower, const char *name)
+{
+    char upper[32], work[32];
+    snprintf(upper, sizeof upper, "scratch/%s", name);
+    snprintf(work, sizeof work, "scratch/work-%s", name);
+    scoped_fd int changes = mkdir(upper, 0755) ? -1 : open(upper, O_PATH | O_CLOEXEC);
+    if (mkdirat(changes, "dev", 0755) || mkdirat(changes, "proc", 0755) ||
+        mkdirat(changes, "sys", 0755) || mkdir(work, 0755))
+        return fail("lay out the scratch space");
+    /* A redirect lets an image's directory be renamed, but pack.c cannot follow one. */
+    const char *vm_options = machine.building ? "redirect_dir=off" : "redirect_dir=on";
+    /* No change outlasts its machine, so none need reach the host's disk. */
+    const char *host_options = machine.disks ? "userxattr,volatile" : "userxattr";
+    scoped_memory char *options = NULL;
+    if (asprintf(&options, "lowerdir=%s,upperdir=%s,workdir=%s,%s", lower, upper, work,
+                 machine.owns_kernel ? vm_options : host_options) < 0 ||
+        mount("root", "root", "overlay", 0, options))
+        return fail("mount the overlay");
     return 0;
 }
 
-static int mount_overlay(const char *disk, const int *layers, size_t layer_count)
+/* The root then covers it, and only the copy of its mount lasts. */
+static int mount_pristine(const char *image)
+{
+    if (mount_overlay(image, "pristine") || place_fd(clone_mount("root"), PRISTINE_FD))
+        return -1;
+    machine.has_pristine = true;
+    return 0;
+}
+
+static int mount_root(const char *disk, const int *layers, size_t layer_count, bool is_graded)
 {
     char lower[WIRE_MAX_LAYERS * sizeof "layers/99/upper:" +
                MAX_IMAGE_FOLDERS * sizeof "image/999:"] = "";
-    if (attach_layers(layers, layer_count, lower))
+    const char *image = attach_layers(layers, layer_count, lower);
+    if (!image)
         return -1;
     if (mount_scratch(disk))
         return fail("mount the scratch space");
     /* Once the root has been switched, the mount can no longer be copied. */
     machine.scratch =
         machine.may_seal ? clone_mount("scratch") : open("scratch", O_PATH | O_CLOEXEC);
-    if (mkdir("scratch/upper", 0755) || mkdir("scratch/upper/dev", 0755) ||
-        mkdir("scratch/upper/proc", 0755) || mkdir("scratch/upper/sys", 0755) ||
-        mkdir("scratch/work", 0755) || mkdir("scratch/shm", 01777))
+    if ((is_graded && mount_pristine(image)) || mount_overlay(lower, "upper"))
+        return -1;
+    if (mkdir("scratch/shm", 01777))
         return fail("lay out the scratch space");
-
-    /* A redirect lets an image's directory be renamed, but pack.c cannot follow one. */
-    const char *vm_options = machine.building ? "redirect_dir=off" : "redirect_dir=on";
-    char options[sizeof lower + 96];
-    snprintf(options, sizeof options, "lowerdir=%s,upperdir=scratch/upper,workdir=scratch/work,%s",
-             lower, machine.owns_kernel ? vm_options : "userxattr");
-    return mount("root", "root", "overlay", 0, options) ? fail("mount the overlay") : 0;
+    return is_graded ? note_changes(AT_FDCWD, "scratch/upper") : 0;
 }
 
 static int mount_kernel_files(void)
@@ -184,11 +222,11 @@ int root_leave_host(const char *disk)
     return mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? fail("seal the stage") : 0;
 }
 
-static int build(const char *disk, const int *layers, size_t layer_count)
+static int build(const char *disk, const int *layers, size_t layer_count, bool is_graded)
 {
     umask(0);
-    if (mount_overlay(disk, layers, layer_count) || mount_kernel_files() || root_switch("root") ||
-        (!machine.refuses_scripts && kernel_files_hide_host()))
+    if (mount_root(disk, layers, layer_count, is_graded) || mount_kernel_files() ||
+        root_switch("root") || (!machine.refuses_scripts && kernel_files_hide_host()))
         return -1;
     if (!layer_count) { /* Or else they have been made, and perhaps removed. */
         mkdir("/tmp", 01777);
@@ -205,7 +243,7 @@ static int build(const char *disk, const int *layers, size_t layer_count)
 /* Turns the staging directory into a running machine's root. */
 int root_enter(const char *disk, const int *layers, size_t layer_count)
 {
-    if (build(disk, layers, layer_count))
+    if (build(disk, layers, layer_count, !machine.refuses_scripts && !machine.building))
         return -1;
     return machine.refuses_scripts ? 0 : root_allow_user_namespaces(false);
 }
@@ -213,7 +251,8 @@ int root_enter(const char *disk, const int *layers, size_t layer_count)
 /* For a zygote, whose files its shells can reach by /proc/self/exe. */
 int root_enter_read_only(void)
 {
-    return build(NULL, NULL, 0) || mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? -1 : 0;
+    return build(NULL, NULL, 0, false) || mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? -1
+                                                                                               : 0;
 }
 
 /* In a user namespace of its own, the policy would have every capability again. */

@@ -37,11 +37,30 @@ static void retire_output(void)
     discard_output(steal_fd(&output[0]));
 }
 
-static int start(struct child *script, const struct call *call)
+static int enter_pristine(char **environment)
 {
-    char *environment[MAX_ENVIRONMENT], *path = (char *)shell_path();
+    pristine_set_path(environment);
+    return pristine_enter();
+}
+
+static int enter_pristine_as_verifier(char **environment)
+{
+    return pristine_enter() || verifier_become(environment) ? -1 : 0;
+}
+
+/* One that `is_isolated` gets the system as the episode started with it. */
+static int start(struct child *script, const struct call *call, bool is_isolated)
+{
+    bool is_service = call->request.op == WIRE_SERVICE;
+    char *environment[MAX_ENVIRONMENT];
+    char *path = (char *)(is_isolated ? pristine_shell() : shell_path());
+    int (*prepare)(char **) = is_isolated ? enter_pristine : NULL;
+    if (call->request.op == WIRE_VERIFY)
+        prepare = is_isolated ? enter_pristine_as_verifier : verifier_become;
     profile_environment(environment);
-    if (call->request.op != WIRE_SERVICE)
+    if (is_service && container_open_for_services())
+        return -1;
+    if (!is_service)
         environment_export(environment, "AGENTENV_SEED=%" PRIu64, call->request.arg);
     if (machine.framebuffer >= 0) {
         environment_export(environment, "AGENTENV_WINDOW_FD=%d", FRAMEBUFFER_FD);
@@ -52,29 +71,30 @@ static int start(struct child *script, const struct call *call)
                   nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (text < 0 || nothing < 0 || write_all(text, call->payload, call->request.length))
         return fail("store the script");
-    return child_spawn(script,
-                       &(struct program){
-                           .path = path,
-                           .words = (char *[]){basename(path), SCRIPT_PATH, NULL},
-                           .environment = environment,
-                           .directory = profile_directory(),
-                           .descriptors = {{nothing, STDIN_FILENO},
-                                           {output[1], STDOUT_FILENO},
-                                           {output[1], STDERR_FILENO},
-                                           {text, SCRIPT_FD},
-                                           {machine.framebuffer, FRAMEBUFFER_FD}},
-                           .mark = call->request.op == WIRE_SERVICE ? MARK_SERVICE : MARK_UNIQUE,
-                           .prepare = call->request.op == WIRE_VERIFY ? verifier_become : NULL,
-                       });
+    return child_spawn(script, &(struct program){
+                                   .path = path,
+                                   .words = (char *[]){basename(path), SCRIPT_PATH, NULL},
+                                   .environment = environment,
+                                   .directory = profile_directory(),
+                                   .descriptors = {{nothing, STDIN_FILENO},
+                                                   {output[1], STDOUT_FILENO},
+                                                   {output[1], STDERR_FILENO},
+                                                   {text, SCRIPT_FD},
+                                                   {machine.framebuffer, FRAMEBUFFER_FD}},
+                                   .place = is_service ? WITH_SERVICES : OUTSIDE,
+                                   .is_forked = is_isolated,
+                                   .mark = is_service ? MARK_SERVICE : MARK_UNIQUE,
+                                   .prepare = prepare,
+                               });
 }
 
-static int run_to_end(struct call *call)
+static int run_to_end(struct call *call, bool is_isolated)
 {
     struct child script = {0};
-    if (start(&script, call))
+    if (start(&script, call, is_isolated))
         return -1;
-    int64_t deadline = now_ms() + call->request.timeout_ms;
-    while (script.pid && now_ms() < deadline && !server_is_interrupted())
+    int64_t deadline = clock_now() + call->request.timeout_ms;
+    while (script.pid && clock_now() < deadline && !server_is_interrupted())
         events_wait(deadline);
     if (script.pid) {
         child_kill(&script, NULL);
@@ -87,13 +107,15 @@ static int run_to_end(struct call *call)
     return 0;
 }
 
-static int run(struct call *call, size_t output_limit)
+static int run(struct call *call, size_t output_limit, bool is_isolated)
 {
     if (machine.refuses_scripts) {
         errno = EPERM;
         return fail("run a script on a machine that was started for none");
     }
-    int result = capture_resize(&captured, output_limit) || open_output() ? -1 : run_to_end(call);
+    int result = capture_resize(&captured, output_limit) || open_output()
+                     ? -1
+                     : run_to_end(call, is_isolated);
     retire_output();
     pids_note_script();
     return result;
@@ -101,7 +123,9 @@ static int run(struct call *call, size_t output_limit)
 
 int script_run(struct call *call)
 {
-    if (run(call, call->request.reply_limit))
+    /* The set-up of a task's next step has every power, and must not run the policy's bash. */
+    if (run(call, call->request.reply_limit,
+            call->request.op == WIRE_SCRIPT && pristine_withholds()))
         return -1;
     call->output = capture_take(&captured, &call->reply);
     return 0;
@@ -110,8 +134,20 @@ int script_run(struct call *call)
 int script_verify(struct call *call)
 {
     container_bequeath();
-    if (verifier_open() || profile_bequeath() ||
-        run(call, call->request.reply_limit - WIRE_MAX_REWARD))
+    if (verifier_open() || profile_bequeath())
+        return -1;
+    /* Where the policy has changed no tool and has nothing running, the live system will do. */
+    bool is_guarded = pristine_open();
+    pid_t stopped = is_guarded ? shell_pid() : 0;
+    if (stopped)
+        kill(stopped, SIGSTOP);
+    bool is_isolated = is_guarded && pristine_is_needed();
+    if (stopped && is_isolated)
+        kill(stopped, SIGCONT);
+    int result = run(call, call->request.reply_limit - WIRE_MAX_REWARD, is_isolated);
+    if (stopped && stopped == shell_pid())
+        kill(stopped, SIGCONT);
+    if (result)
         return -1;
     char *text = capture_take(&captured, &call->reply);
     verifier_close(&call->reply, text);

@@ -29,11 +29,20 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_SOCKETS] = relay_offer_sockets,
     [WIRE_SPLIT] = archive_split,
     [WIRE_SEAL] = layer_seal,
+    [WIRE_RECORD] = pristine_record,
+    [WIRE_REVIEW] = pristine_review,
+    [WIRE_REWARD] = verifier_read_reward,
+    [WIRE_DISK] = disk_limit_report,
 };
+
+/* The host allows a request many times this long past its time-out. */
+enum { WORTH_TELLING_MS = 1000 };
 
 static struct connection host;
 static int listener = -1;
-static bool is_busy, is_interrupted;
+static struct call *running;
+static int64_t told_ms; /* of the clock's wait */
+static bool is_interrupted;
 
 /* A cancellation can arrive in the same read as its request. */
 bool server_is_interrupted(void)
@@ -44,7 +53,7 @@ bool server_is_interrupted(void)
 /* What the host sent stays unread until the request is over, and must not wake every wait. */
 static void on_host_event(void)
 {
-    if (!is_busy)
+    if (!running)
         return;
     is_interrupted = true;
     events_ignore(host.fd);
@@ -53,7 +62,24 @@ static void on_host_event(void)
 
 static void on_memory_check(void)
 {
-    memory_limit_check(is_busy);
+    memory_limit_check(running);
+}
+
+static void on_disk_check(void)
+{
+    disk_limit_check(running);
+}
+
+static void tell_wait(int64_t least_ms)
+{
+    int64_t ms = clock_waited() - told_ms;
+    if (running && ms >= least_ms && connection_postpone(&host, running, ms))
+        told_ms += ms;
+}
+
+static void on_wait(void)
+{
+    tell_wait(WORTH_TELLING_MS);
 }
 
 static int watch_host(void)
@@ -77,9 +103,12 @@ static int answer_request(void)
     }
     connection_take_mailbox(&host);
     memory_limit_on_request();
-    is_busy = true;
+    disk_limit_on_request();
+    running = &call;
+    told_ms = clock_waited();
     int result = handlers[op](&call);
-    is_busy = false;
+    tell_wait(1);
+    running = NULL;
     if (is_interrupted && watch_host())
         return -1;
     return connection_reply(&host, &call, result);
@@ -108,11 +137,13 @@ int serve(int channel, int vsock_listener, int stream_listener)
     listener = vsock_listener;
     events_subscribe(EVENT_REQUEST | EVENT_CONNECTION, on_host_event);
     events_subscribe(EVENT_MEMORY_CHECK, on_memory_check);
+    events_subscribe(EVENT_DISK_CHECK, on_disk_check);
+    clock_subscribe(on_wait);
     discard_open();
     relay_open();
     script_open();
     if (events_open() || action_open() || submission_open() || memory_limit_open() ||
-        streams_open(stream_listener) || watch_host())
+        disk_limit_open() || streams_open(stream_listener) || watch_host())
         return -1;
 
     while (host.fd >= 0 || listener >= 0) {

@@ -132,7 +132,8 @@ static void send_text(const char *text)
 static bool await_prompt(int64_t deadline, bool is_interruptible)
 {
     for (bool has_looked = false; shell.child.pid && !shell.prompts.arrived; has_looked = true) {
-        if ((is_interruptible && server_is_interrupted()) || (has_looked && now_ms() >= deadline))
+        if ((is_interruptible && server_is_interrupted()) ||
+            (has_looked && clock_now() >= deadline))
             return false;
         events_wait(deadline);
     }
@@ -229,7 +230,7 @@ static void continue_abort(void)
         kill(shell.child.pid, SIGCONT);
         processes_kill_below(shell.child.pid, 0, &shell.jobs);
     }
-    if (await_prompt(now_ms() + GRACE_CHECK_MS, false) && shell.child.pid) {
+    if (await_prompt(clock_now() + GRACE_CHECK_MS, false) && shell.child.pid) {
         if (shell.state == INTERRUPTED || shell.prompts.mark == shell.mark_seen) {
             send_mark();
         } else if (shell.prompts.mark != shell.mark_sent) { /* The last is still to come. */
@@ -246,7 +247,7 @@ static void continue_abort(void)
 
 int shell_await_idle(int64_t deadline)
 {
-    while (shell.state != IDLE && now_ms() < deadline && !server_is_interrupted()) {
+    while (shell.state != IDLE && clock_now() < deadline && !server_is_interrupted()) {
         if (shell.state > IDLE)
             continue_abort();
         else if (shell.state == ABSENT ? shell_start(true) : continue_start())
@@ -275,7 +276,7 @@ static enum shell_outcome abort_action(int64_t deadline)
         shell.grace = grace_begin(shell.child.pid, ABORT_GRACE_MS);
         do
             continue_abort();
-        while (shell.state > IDLE && now_ms() < deadline);
+        while (shell.state > IDLE && clock_now() < deadline);
     }
     return has_begun ? SHELL_STOPPED : SHELL_NOT_IN_TIME;
 }
@@ -286,7 +287,7 @@ enum shell_outcome shell_execute(const char *action, size_t length, int64_t dead
     if (shell.state != IDLE)
         return SHELL_NOT_IN_TIME;
     do {
-        int64_t start = now_ms(); /* before the shell wakes, since it may run first */
+        int64_t start = clock_now(); /* before the shell wakes, since it may run first */
         if (delivery_send(action, length, is_policys, &shell.prompts))
             return SHELL_FAILED;
         shell.state = RUNNING;
@@ -297,7 +298,7 @@ enum shell_outcome shell_execute(const char *action, size_t length, int64_t dead
         if (is_policys)
             clock_charge(start);
         if (!finished)
-            return abort_action(MIN(reply_deadline, now_ms() + REPLY_SLACK_MS));
+            return abort_action(MIN(reply_deadline, clock_now() + REPLY_SLACK_MS));
         if (delivery_has_begun(&shell.prompts)) {
             if (shell.child.pid)
                 become_idle();

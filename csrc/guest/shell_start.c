@@ -140,7 +140,7 @@ int shell_spawn(struct child *shell, struct shell_start *start)
                         {start->action_file, SCRIPT_FD},
                         {start->is_bash ? start->prompts : -1, LOOP_PROMPTS_FD},
                         {start->is_bash ? start->loop : -1, LOOP_ACTIONS_FD}},
-        .is_inside = true,
+        .place = WITH_POLICY,
         .mark = MARK_NONE, /* Its background jobs outlive it. */
     };
     if (!child_spawn(shell, &program) && !child_has_failed_to_exec())

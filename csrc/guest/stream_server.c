@@ -21,6 +21,7 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_EXCHANGE] = handle_exchange, [WIRE_SIGNAL] = handle_signal,
     [WIRE_RESIZE] = handle_resize,     [WIRE_RELEASE] = handle_release,
     [WIRE_END] = handle_release,       [WIRE_INHERIT] = handle_inherit,
+    [WIRE_WAITED] = handle_waited,
 };
 
 static struct peer {
@@ -56,7 +57,7 @@ void streams_ignore(int fd)
         epoll_ctl(poller, EPOLL_CTL_DEL, fd, NULL);
 }
 
-void streams_check_timeouts_by(int64_t deadline)
+static void set_timer_by(int64_t deadline)
 {
     if (deadline >= timer_deadline)
         return;
@@ -139,7 +140,7 @@ static void make_call(struct peer *peer)
     int result = is_known ? handlers[op](&call) : fail("request %u", op);
     if (result == CALL_PENDING && now_ms() < peer->deadline) {
         peer->state = PENDING;
-        streams_check_timeouts_by(peer->deadline);
+        set_timer_by(peer->deadline);
         return;
     }
     errno = ETIMEDOUT;
@@ -239,12 +240,11 @@ static void on_timer(void)
 {
     timer_deadline = NEVER;
     timerfd_settime(timer, 0, &(struct itimerspec){0}, NULL);
-    streams_check_timeouts_by(handles_check_timeouts());
     for (size_t i = 0; i < peer_count; i++) {
         if (peers[i].state == PENDING && peers[i].deadline <= now_ms())
             make_call(&peers[i]);
         else if (peers[i].state == PENDING)
-            streams_check_timeouts_by(peers[i].deadline);
+            set_timer_by(peers[i].deadline);
     }
 }
 
@@ -286,11 +286,13 @@ void streams_serve_until(int fd, short event)
 {
     for (;;) {
         struct pollfd ready[] = {{fd, event, 0}, {poller < 0 ? listener : poller, POLLIN, 0}};
-        poll(ready, COUNT(ready), handles_count() ? EXIT_POLL_MS : -1);
+        int sleep_ms = clock_sleep_ms(NEVER);
+        poll(ready, COUNT(ready), handles_count() ? EXIT_POLL_MS : sleep_ms);
         if (ready[0].revents)
             return;
         if (ready[1].revents)
             serve_ready();
         handles_poll_exits();
+        clock_update(false);
     }
 }

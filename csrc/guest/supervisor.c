@@ -1,7 +1,7 @@
 /* The part of a namespace machine that outlasts an episode. For each WIRE_LAUNCH it kills the last
  * episode, and forks a new guest agent into new namespaces, on a new root and a new channel.
  *
- * It reads nothing that an episode wrote, and no episode can name it. Scripts keep every
+ * It only deletes what an episode wrote, and no episode can name it. Scripts keep every
  * capability, so an episode that may run one gets a user namespace of its own, and with it power
  * over nothing of ours. The others share ours, where their agent refuses scripts. */
 #include <fcntl.h>
@@ -12,6 +12,9 @@
 #include <sys/wait.h>
 
 #include "agent.h"
+
+static const char *const on_disk[] = {"disk/upper", "disk/work-upper", "disk/pristine",
+                                      "disk/work-pristine", "disk/shm"};
 
 static pid_t agent;
 
@@ -127,6 +130,9 @@ static void end_episode(void)
     for (pid_t pid; (pid = waitpid(-1, NULL, __WALL)) != agent && pid > 0;)
         zygote_on_exit(pid);
     agent = 0;
+    for (size_t i = 0; machine.disks && i < COUNT(on_disk); i++)
+        if (remove_tree(on_disk[i]))
+            _exit(1);
 }
 
 static int launch(const struct connection *host, const struct call *call)

@@ -55,6 +55,14 @@ int write_file(const char *path, const char *text)
     return 0;
 }
 
+char *read_text(const char *path, char *text, size_t size)
+{
+    scoped_fd int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t got = read(fd, text, size - 1);
+    text[MAX(got, 0)] = '\0';
+    return text;
+}
+
 int copy_file(int from, int to)
 {
     ssize_t sent;

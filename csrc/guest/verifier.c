@@ -8,7 +8,7 @@
 /* Where the host has staged one of these folders, it covers that path too. */
 static const char *const covered[][2] = {{"tests", "/tests"}, {"logs", "/logs/verifier"}};
 
-static int private = -1;
+static int private = -1, reward = -1;
 
 int verifier_open(void)
 {
@@ -38,6 +38,7 @@ static int mount_private(void)
 /* Gives this process alone the private directory. */
 int verifier_become(char **environment)
 {
+    pristine_set_path(environment);
     if (mount_private())
         return -1;
     const char *answer = submission_answer();
@@ -49,12 +50,12 @@ int verifier_become(char **environment)
     return 0;
 }
 
-/* Appends the reward file to the reply's text, and lets go of the directory. */
+/* Appends the start of the reward file to the reply's text, and lets go of the directory. */
 void verifier_close(struct wire_reply *reply, char *text)
 {
     scoped_fd int directory = steal_fd(&private);
-    scoped_fd int reward =
-        openat(directory, "reward", O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
+    close_and_clear(&reward);
+    reward = openat(directory, "reward", O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
     reply->arg = 0;
     if (reward < 0 && errno == ENOENT)
         return;
@@ -62,4 +63,17 @@ void verifier_close(struct wire_reply *reply, char *text)
     reply->flags |= WIRE_HAS_REWARD;
     reply->arg = (uint64_t)MAX(got, 0);
     reply->length += (uint32_t)reply->arg;
+    if (got == WIRE_MAX_REWARD)
+        reply->flags |= WIRE_MORE;
+    else
+        close_and_clear(&reward);
+}
+
+int verifier_read_reward(struct call *call)
+{
+    struct stat status;
+    if (fstat(reward, &status) || file_read_chunk(reward, "the reward file", call))
+        return fail("read the reward file");
+    call->reply.arg = (uint64_t)status.st_size;
+    return 0;
 }

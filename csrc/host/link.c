@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <string.h>
 #include <sys/random.h>
 #include <sys/socket.h>
@@ -20,6 +21,7 @@ void link_begin(struct link *link, const char *payload, char *output)
     link->payload = payload;
     link->output = output;
     link->sent = link->received = 0;
+    link->postponed_ms = 0;
     link->state = LINK_SENDING;
 }
 
@@ -59,6 +61,30 @@ static int send_some(struct link *link)
     return -EAGAIN;
 }
 
+static bool has_postponement(const struct link *link)
+{
+    return link->received >= sizeof link->reply && link->reply.flags == WIRE_POSTPONED &&
+           link->reply.id == link->request.id;
+}
+
+/* What was read behind it moves up into its place. */
+static int take_postponement(struct link *link)
+{
+    int64_t most = (int64_t)link->request.timeout_ms * WIRE_MAX_STRETCH + WIRE_STRETCH_SLACK_MS;
+    if (link->reply.arg > (uint64_t)(most - link->postponed_ms))
+        return link_break(link, ETIME);
+    link->postponed_ms += (int64_t)link->reply.arg;
+    link->time_left_ms += (int64_t)link->reply.arg;
+
+    size_t rest = link->received -= sizeof link->reply, header = MIN(rest, sizeof link->reply);
+    if (rest) {
+        memcpy(&link->reply, link->output, header);
+        memmove(link->output, link->output + header, rest - header);
+        memset(link->output + rest - header, 0, header);
+    }
+    return 0;
+}
+
 /* Only one reply can be on its way, so a single read takes header and body to their places. The
  * guest's length is only compared; our own limit bounds every write. */
 static int receive_some(struct link *link)
@@ -72,6 +98,9 @@ static int receive_some(struct link *link)
     if (got <= 0)
         return link_break(link, got ? errno : ECONNRESET);
     link->received += (size_t)got;
+    while (has_postponement(link))
+        if (take_postponement(link))
+            return -link->error;
     if (link->received < sizeof link->reply)
         return -EAGAIN;
 

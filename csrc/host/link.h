@@ -22,6 +22,7 @@ struct link {
     size_t sent, received;
     int64_t time_left_ms; /* for blocking calls. It outlasts a signal, and stands still during a
                              stop. */
+    int64_t postponed_ms; /* how far the guest has moved the request's time-out */
 };
 
 /* Starts the request that the caller has put in link->request. */

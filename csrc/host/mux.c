@@ -207,11 +207,12 @@ static void expire(struct mux *mux, int64_t now)
     mux->earliest_deadline = NEVER;
     for (uint32_t index = 0; index < mux->size; index++) {
         struct mux_slot *slot = &mux->slots[index];
-        if (slot->in_flight && slot->deadline <= now) {
+        int64_t deadline = slot->deadline + slot->link.postponed_ms;
+        if (slot->in_flight && deadline <= now) {
             link_break(&slot->link, ETIMEDOUT);
             advance(mux, index);
         } else if (slot->in_flight) {
-            mux->earliest_deadline = MIN(mux->earliest_deadline, slot->deadline);
+            mux->earliest_deadline = MIN(mux->earliest_deadline, deadline);
         }
     }
 }

@@ -24,7 +24,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     if (!result) {
         assert(link.reply.id == link.request.id && link.reply.length <= limit);
-        assert(!memcmp(output, data + 3 + sizeof link.reply, link.reply.length));
+        const uint8_t *header = data + 3;
+        while (memcmp(header, &link.reply, sizeof link.reply)) /* past postponements */
+            header += sizeof link.reply;
+        assert(!memcmp(output, header + sizeof link.reply, link.reply.length));
     }
     close(ends[0]);
     close(ends[1]);

@@ -14,7 +14,7 @@ from agentenv._core.channel import Channel
 from agentenv._core.jobs import GuestJob
 from agentenv._scheduler import in_thread
 from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
-from agentenv.backends.base import IMAGE_FILE, Launcher, Machine, State
+from agentenv.backends.base import HOST_DISK_FULL, IMAGE_FILE, Launcher, Machine, State
 from agentenv.backends.client import GuestState, Pipeline
 from agentenv.backends.firecracker.devices import Device, guest_paths
 from agentenv.backends.firecracker.diff_base import DiffBase, copy_memory
@@ -23,6 +23,8 @@ from agentenv.backends.framebuffer import Framebuffer
 from agentenv.backends.profile import Profile
 from agentenv.errors import host_errors
 from agentenv.network.proxy import Dial
+
+_HOST_RESERVE = 32 << 20
 
 
 class FirecrackerMachine(Machine):
@@ -145,6 +147,13 @@ class FirecrackerMachine(Machine):
     def _carry_on(self) -> None:
         self._vmm.resume()
         self.client.channel = self._vmm.connect_guest(renew=False)
+
+    async def host_shortage(self) -> str:
+        """The host's OOM killer would have ended all of it."""
+        if SCRATCH not in self._state.files:
+            return ""
+        space = os.fstatvfs(self._scratch.fileno())
+        return HOST_DISK_FULL if space.f_bavail * space.f_frsize < _HOST_RESERVE else ""
 
     def _listen(self) -> tuple[socket.socket, Dial]:
         return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial

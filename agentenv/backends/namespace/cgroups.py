@@ -3,11 +3,14 @@
 import errno
 import itertools
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from agentenv._core.jobs import peek
 from agentenv._storage import OwnedDirectory
 from agentenv.backends.base import MachineSpec
 
@@ -18,6 +21,18 @@ _PERIOD_US = 100_000
 
 # Room for the guest agent and the verifier, beyond the policy's own RLIMIT_NPROC.
 _SPARE_PROCESSES = 64
+
+
+class MemoryEvents(NamedTuple):
+    """How often the OOM killer has struck in a cgroup, and the cgroup has reached its own limit."""
+
+    kills: int = 0
+    limit_hits: int = 0
+
+
+def _count(text: bytes, label: bytes = b"") -> int:
+    match = re.search(rb"^%b(\d+)" % label, text, re.MULTILINE)
+    return int(match[1]) if match else 0
 
 
 def _own_cgroups() -> dict[str, str]:
@@ -103,11 +118,13 @@ class Cgroups:
         self._names = map(str, itertools.count())
         self._free: list[str] = []
         self._folders: dict[Path, list[str]] = {}  # each with its controllers
+        self._folder_of: dict[str, bytes] = {}  # by controller
         parents = find_parents()
         with ExitStack() as stack:
             for parent in dict.fromkeys(parents.values()):
                 folder = stack.enter_context(OwnedDirectory(parent, _remove)).path
                 names = self._folders[folder] = [n for n in parents if parents[n] == parent]
+                self._folder_of |= dict.fromkeys(names, os.fsencode(folder))
                 if self.unified:
                     folder.chmod(0o711)  # so that a machine can mount its own
                     (folder / "cgroup.subtree_control").write_text("+" + " +".join(names))
@@ -133,6 +150,21 @@ class Cgroups:
             # Version 1 refuses a quota above its parent's, which then binds us anyway.
             if (error.errno, file.name) != (errno.EINVAL, "cpu.cfs_quota_us"):
                 raise
+
+    def _peek(self, name: str, file: str) -> bytes:
+        folder = self._folder_of.get(file.partition(".")[0])
+        return peek(b"%b/%b/%b" % (folder, name.encode(), file.encode())) if folder else b""
+
+    def memory_events(self, name: str) -> MemoryEvents:
+        if self.unified:
+            events = self._peek(name, "memory.events")
+            return MemoryEvents(_count(events, b"oom_kill "), _count(events, b"oom "))
+        hits = (self._peek(name, file) for file in ("memory.failcnt", "memory.memsw.failcnt"))
+        kills = _count(self._peek(name, "memory.oom_control"), b"oom_kill ")
+        return MemoryEvents(kills, sum(map(_count, hits)))
+
+    def process_count(self, name: str) -> int:
+        return _count(self._peek(name, "pids.current"))
 
     def give_back(self, name: str) -> None:
         self._free.append(name)

@@ -1,4 +1,4 @@
-"""Folders of the host that hold machines' changes, where memory is too small for them."""
+"""Folders of the host that hold machines' changes, unless those are to stay in memory."""
 
 import functools
 import itertools
@@ -14,8 +14,12 @@ def outgrows_memory(spec: MachineSpec) -> bool:
     return (spec.disk_mib or 0) > spec.mem_size_mib // 2
 
 
+def can_use_folder() -> bool:
+    return mount_of(cache_directory()).can_be_upper_layer
+
+
 def uses_folder(spec: MachineSpec) -> bool:
-    return outgrows_memory(spec) and mount_of(cache_directory()).can_be_upper_layer
+    return outgrows_memory(spec) and can_use_folder()
 
 
 class Disks:
@@ -30,6 +34,12 @@ class Disks:
 
     def take(self) -> int:
         return next(self._numbers) % (1 << 32)
+
+    def hand_over(self, number: int) -> OwnedDirectory:
+        """It then outlasts the others. Its mounts move along."""
+        keeper = OwnedDirectory(self.path.parent, self._remove)
+        (self.path / str(number)).rename(keeper.path / "changes")
+        return keeper
 
     def give_back(self, number: int) -> None:
         self._remove(self.path / str(number))

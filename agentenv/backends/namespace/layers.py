@@ -13,6 +13,7 @@ from agentenv._core.jobs import GuestJob, LayerLaunch
 from agentenv._core.process import Process
 from agentenv._core.results import error_of
 from agentenv._scheduler import PRIORITY, run_guest_job
+from agentenv._storage import OwnedDirectory
 from agentenv.backends.client import GuestClient, GuestState
 
 
@@ -37,6 +38,10 @@ class Layer:
             raise error_of(job.error, job.message)
         return layer
 
+    def own(self, folder: OwnedDirectory) -> None:
+        """The host's, which holds its files."""
+        weakref.finalize(self, _remove, os.getpid(), folder)
+
     def is_alive(self) -> bool:
         return not self._process.has_exited()
 
@@ -57,3 +62,8 @@ def _close(owner: int, process: Process, channel: Channel) -> None:
     if owner == os.getpid():
         process.close()
         channel.close()
+
+
+def _remove(owner: int, folder: OwnedDirectory) -> None:
+    if owner == os.getpid():
+        folder.close()

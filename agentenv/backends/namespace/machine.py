@@ -11,9 +11,10 @@ from agentenv._core.jobs import GuestJob, end_episode
 from agentenv._core.process import Process
 from agentenv._core.results import error_of
 from agentenv._scheduler import in_thread
-from agentenv.backends.base import Machine, MachineSpec, State
+from agentenv.backends.base import HOST_DISK_FULL, Machine, MachineSpec, State
 from agentenv.backends.client import GuestState, Pipeline
 from agentenv.backends.framebuffer import Framebuffer
+from agentenv.backends.namespace.cgroups import MemoryEvents
 from agentenv.backends.namespace.layers import Layer
 from agentenv.backends.namespace.ports import GuestPorts, PassingDialer
 from agentenv.backends.namespace.state import Captured, Sharing, capture, layers_of, restore
@@ -26,6 +27,9 @@ from agentenv.userns.diagnosis import host_refusals
 
 # In its supervisor's user namespace, an episode's limit also counts that and the zygote.
 _FEW_PROCESSES = 128
+
+# The guest agent takes turns with them, and among so many its answers can be late.
+_MANY_PROCESSES = 128
 
 
 class _Launcher(Protocol):
@@ -46,9 +50,10 @@ class NamespaceMachine(Machine):
     def __init__(self, launcher: _Launcher, supervisor: Supervisor) -> None:
         super().__init__(launcher.spec, launcher.image)
         self._launcher, self._supervisor = launcher, supervisor
-        self._owns_supervisor, self._holds_files = True, not supervisor.is_reusable
+        self._owns_supervisor, self._holds_files = True, supervisor.has_disk
         self.process = supervisor.process
-        self._flags = 0
+        self._flags, self._exhaustion = 0, ""
+        self._events_before = MemoryEvents()  # Its cgroup has served others.
         self._state: State | None = None  # until its restore has been planned
         self._layers: tuple[Layer, ...] = ()
         self._for_launch, self._for_proxy = ExitStack(), ExitStack()
@@ -60,7 +65,7 @@ class NamespaceMachine(Machine):
         runs_scripts = runs_scripts or has_services or self.spec.max_processes < _FEW_PROCESSES
         may_seal = runs_scripts if self.spec.copy_on_write is None else self.spec.copy_on_write
         self._flags = lib.WIRE_LAUNCH_SCRIPTS if runs_scripts else 0
-        if may_seal and self._supervisor.is_reusable:
+        if may_seal:
             self._flags |= lib.WIRE_LAUNCH_MAY_SEAL
         if shape := self.spec.frame_shape:
             self.framebuffer = Framebuffer(shape, shared=True)
@@ -70,6 +75,7 @@ class NamespaceMachine(Machine):
         self._state, self._layers, mounts = state, layers_of(state), []
         if layers := self._layers:
             mounts = await in_thread(lambda: [layer.mount(self._for_launch) for layer in layers])
+        self._events_before = self._supervisor.memory_events()
         framebuffer = self.framebuffer.file.fileno() if self.framebuffer else -1
         self._launch = self._supervisor.launch(self._flags, framebuffer, mounts)
 
@@ -105,16 +111,35 @@ class NamespaceMachine(Machine):
         super()._close_proxy()
         self._for_proxy.close()
 
+    def _memory_events(self) -> MemoryEvents:
+        now, before = self._supervisor.memory_events(), self._events_before
+        return MemoryEvents(now.kills - before.kills, now.limit_hits - before.limit_hits)
+
+    async def host_shortage(self) -> str:
+        if (events := self._memory_events()).kills and not events.limit_hits:
+            return "the host ran out of memory, and killed a process of the machine"
+        if not self._supervisor.has_disk:
+            return ""
+        (pipeline := self.pipeline()).ask_about_disk("disk")
+        return HOST_DISK_FULL if (await self.execute(pipeline))["disk"].status else ""
+
+    def exhaustion(self) -> str:
+        if all(self._memory_events()):
+            self._exhaustion = "its memory"
+        elif not self.process.has_exited() and self._supervisor.process_count() > _MANY_PROCESSES:
+            self._exhaustion = "its CPU time"
+        return self._exhaustion
+
     def recycle(self) -> Machine | None:
         supervisor = self._supervisor
-        if not (self.spec.recycle and supervisor.is_reusable) or supervisor.has_layer:
+        if not self.spec.recycle or supervisor.has_layer:
             return None
         self.streams.close()
         if self.channel.fd < 0 or not end_episode(supervisor.channel.fd, self.channel.detach()):
             return None
         if self.client.state.has_shell:
             supervisor.note_shell(self.client.state.profile)
-        self._owns_supervisor, self.process = False, Process()
+        self._owns_supervisor, self._holds_files, self.process = False, False, Process()
         return NamespaceMachine(self._launcher, supervisor)
 
     def capture(self, drop_processes: bool) -> State:
@@ -138,7 +163,9 @@ class NamespaceMachine(Machine):
                 return state, False
             self._supervisor.has_layer = self._holds_files = True
             try:
-                state.layers += (await self._launcher.keep_layer(scratch, size),)
+                state.layers += (layer := await self._launcher.keep_layer(scratch, size),)
+                if folder := self._supervisor.hand_over_disk():
+                    layer.own(folder)
             except Exception:
                 await in_thread(self.client.thaw)
                 raise
@@ -167,7 +194,7 @@ class NamespaceMachine(Machine):
         await in_thread(self._supervisor.close)
         with host_errors("start a machine"):
             self._supervisor = await self._launcher.new_supervisor()
-        self._holds_files, self.counted_cpu_seconds = False, 0
+        self._holds_files, self.counted_cpu_seconds = self._supervisor.has_disk, 0
         self.client.state = GuestState()
         await self._plan_launch(state)
         pipeline = self.pipeline()

@@ -16,12 +16,7 @@ def unenforced_quotas(config: VmConfig, spec: MachineSpec) -> Iterator[str]:
             "mem_size_mib exactly: it gives us no memory cgroup, so memory is polled, and a "
             "machine can overshoot for a moment. `agentenv doctor` says how to mend that."
         )
-    if disks.uses_folder(spec):
-        yield (
-            "disk_mib above half of the memory, but for each file alone: the namespace backend "
-            "then keeps files in a folder of the host."
-        )
-    elif disks.outgrows_memory(spec):
+    if disks.outgrows_memory(spec) and not disks.can_use_folder():
         yield (
             "disk_mib: files count against memory, as the cache's file system cannot hold an "
             "overlay. Point AGENTENV_HOME at a local disk."

@@ -94,7 +94,7 @@ class LayeredState(State):
             )
         with ExitStack() as undo, _packing():
             files = {"shell": undo.enter_context(_reopen(self.files["shell"]))}
-            files["changes"] = changes = undo.enter_context(memory_file("changes"))
+            files["changes"] = changes = undo.enter_context(_new_file(self._spec, "changes"))
             for layer in self.layers:
                 layer.pack(self._spec.max_changed_bytes, functools.partial(_append, changes))
             with _reopen(self.files["changes"]) as own:
@@ -103,8 +103,12 @@ class LayeredState(State):
         return State(files, self.facts)
 
 
+def _new_file(spec: MachineSpec, name: str) -> BinaryIO:
+    return (nameless_file if outgrows_memory(spec) else memory_file)(name)
+
+
 def _room(spec: MachineSpec) -> int:
-    """For changed files in memory, as the guest agent sets it."""
+    """For changed files, as the guest agent sets it."""
     return (spec.disk_mib or spec.mem_size_mib // 2) << 20
 
 
@@ -135,8 +139,8 @@ def capture(
         raise SnapshotError("The shell's variables and functions take more than 2 MiB")
 
     with ExitStack() as undo:
-        new_file = nameless_file if outgrows_memory(machine.spec) else memory_file
-        files = {name: undo.enter_context(new_file(name)) for name in ("changes", "shell")}
+        names = "changes", "shell"
+        files = {name: undo.enter_context(_new_file(machine.spec, name)) for name in names}
         files["shell"].write(shell)
         with ExitStack() as frozen:
             frozen.callback(client.thaw)

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from agentenv._core.channel import Channel
 from agentenv._core.jobs import NamespaceLaunch
 from agentenv._core.process import Process
-from agentenv.backends.namespace.cgroups import Cgroups
+from agentenv._storage import OwnedDirectory
+from agentenv.backends.namespace.cgroups import Cgroups, MemoryEvents
 from agentenv.backends.namespace.disks import Disks
 from agentenv.backends.profile import Profile
 
@@ -19,9 +20,9 @@ class Supervisor:
 
     def __init__(self, launcher: int, cgroups: Cgroups, disks: Disks | None, cpus: list[int]):
         self.process, self.channel = Process(), Channel()
-        self.is_reusable = not disks
+        self.has_disk = bool(disks)
         self.has_layer = False  # whose memory counts against its cgroup for as long as it lasts
-        self._launcher, self._cgroups, self._cpus = launcher, cgroups, cpus
+        self._launcher, self._cgroups, self._disks, self._cpus = launcher, cgroups, disks, cpus
         self._zygote_profile: Profile | None = None
         self._last_profile: Profile | None = None
         self._wants_zygote = False
@@ -51,6 +52,16 @@ class Supervisor:
             folders = self._cgroups.folders_of(self._cgroup)
             launch.fork_from(self._launcher, self._disk, self._cgroups.unified, folders, self._cpus)
         return launch
+
+    def memory_events(self) -> MemoryEvents:
+        return self._cgroups.memory_events(self._cgroup)
+
+    def process_count(self) -> int:
+        return self._cgroups.process_count(self._cgroup)
+
+    def hand_over_disk(self) -> OwnedDirectory | None:
+        """For the layer that its changes have become."""
+        return self._disks.hand_over(self._disk) if self._disks else None
 
     def close(self) -> None:
         self.process.close()

@@ -44,13 +44,9 @@ answer_is() { [[ $ANSWER =~ ^[[:space:]]*"$1"[[:space:]]*$ ]]; }
 # holds FILE TEXT. A symlink or a pipe in the file's place does not count.
 holds() { [[ -f $1 && ! -L $1 && $(head -c 65536 -- "$1") == "$2" ]]; }
 
-# prints TEXT COMMAND... runs the policy's code inside the policy's container. A busy host must not fail a right
-# program, so the tight limit is on CPU time, and the clock allows nearly all of `verify_timeout`.
+# prints TEXT COMMAND... runs the policy's code inside the policy's container.
 prints() {
-    local output left=$((SECONDS < 50 ? 50 - SECONDS : 1))
-    read -r -d '' -t $left -n 65536 output < <(
-        ulimit -t 10
-        exec timeout -s KILL $left untrusted "${@:2}" 2>/dev/null
-    )
+    local output
+    read -r -d '' -n 65536 output < <(exec untrusted --timeout 10 "${@:2}" 2>/dev/null)
     [[ $output == "$1" ]]
 }

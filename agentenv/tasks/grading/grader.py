@@ -1,24 +1,41 @@
-"""Grades an episode: the verifier, then the reward callable, then the penalties."""
+"""Grades an episode: the verifier, then the reward callable, then the penalties.
+
+A fault is never the policy's choice, since a trainer leaves those out. So where grading breaks, it
+is tried on an untouched start too. If it works there, the policy's work has failed.
+"""
 
 import asyncio
+import dataclasses
+import errno
+import functools
 import math
+from collections.abc import Sequence
 
+from agentenv._core.results import StepFailedError
 from agentenv._scheduler import in_thread
 from agentenv.backends.base import Machine
 from agentenv.config import StrPath
-from agentenv.errors import AgentEnvError, MachineError, TaskError, UsageError
+from agentenv.errors import (
+    AgentEnvError,
+    GuestFileError,
+    HostError,
+    MachineError,
+    TaskError,
+    UsageError,
+)
 from agentenv.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import Episode
-from agentenv.tasks.grading.artifacts import ArtifactError
 from agentenv.tasks.grading.callables import AskTrainer, RewardRunner
+from agentenv.tasks.grading.controls import Controls
 from agentenv.tasks.grading.outcome import Outcome
-from agentenv.tasks.grading.scores import NO_VERIFIER, Grade, grade_verdict, without_report
+from agentenv.tasks.grading.scores import NO_VERIFIER, Grade, without_report
 from agentenv.tasks.grading.steps import combine, unmet_minimum
-from agentenv.tasks.grading.verifier import read_answer
+from agentenv.tasks.grading.verifier import NoForkError, read_answer
 from agentenv.tasks.start import begin_next_step
-from agentenv.tasks.task import conventions_of, listed_tests
+from agentenv.tasks.task import conventions_of
 
 _FILES_CLOSED = "An outcome's files can be read only while its callable runs"
+_PATHS_SHOWN = 10
 
 
 class Grader:
@@ -27,19 +44,37 @@ class Grader:
     def __init__(
         self, provisioner: Provisioner, rewards: RewardRunner, ask_trainer: AskTrainer
     ) -> None:
-        self._provisioner, self._rewards, self._ask_trainer = provisioner, rewards, ask_trainer
+        self._rewards, self._ask_trainer = rewards, ask_trainer
+        self._controls = Controls(provisioner)
         self.caller_loop: asyncio.AbstractEventLoop | None = None  # if a coroutine steps the env
 
     async def grade(self, episode: Episode, machine: Machine) -> Grade:
         """This also notes in the episode what it has been paid, and whether it goes on."""
         try:
-            grade = await self._score(episode, machine)
-            await episode.read_clock(machine)
-        except MachineError as error:
+            grade = await self._score_or_forfeit(episode, machine)
+        except (MachineError, HostError) as error:
             return Grade(error=f"During grading, {error}", fault="machine_fault")
         except (AgentEnvError, OSError) as error:
             return Grade(error=f"The verifier could not be set up. {error}")
+        if episode.damage:
+            grade = grade._replace(reason=f"{episode.damage}. {grade.reason}".rstrip())
         return grade if grade.error or grade.instruction is not None else _pay(episode, grade)
+
+    async def _score_or_forfeit(self, episode: Episode, machine: Machine) -> Grade:
+        try:
+            grade = await self._score(episode, machine)
+            if grade.score < 1 and (shortage := await machine.host_shortage()):
+                raise HostError(shortage)
+            await episode.read_clock(machine)
+            return grade
+        except MachineError:
+            if not (resource := machine.exhaustion()):
+                raise
+        episode.end(f"The machine used up {resource}, and its files are lost")
+        grade = await self._failure(episode, Grade())
+        if grade.error or not conventions_of(episode.spec.task).step_strategy:
+            return grade
+        return _combine_all(episode, grade)
 
     async def _score(self, episode: Episode, machine: Machine) -> Grade:
         task, grade = episode.spec.task, None
@@ -48,59 +83,110 @@ class Grader:
         elif task.verify.strip():
             grade = await self._verify(episode, machine)
         if task.reward and not (grade and (grade.error or grade.instruction is not None)):
-            grade = await self._judge(episode, machine, grade)
+            grade = await self._call_reward(episode, machine, grade)
         return grade or NO_VERIFIER
 
     async def _verify(self, episode: Episode, machine: Machine) -> Grade:
-        spec = episode.current
+        spec, step = episode.spec, len(episode.step_grades)
+        releases = functools.partial(self._controls.releases, spec, step)
         try:
-            reply = await spec.verifier.run(
-                self._provisioner, machine, episode.spec.seed, is_final=episode.limit is not None
+            grade, verdict = await self._controls.verify(
+                spec, step, machine, releases, is_final=episode.limit is not None
             )
-        except ArtifactError as error:
-            if not listed_tests(spec.task):
-                raise
-            return without_report(spec.task, f"{error}.")
-        is_whole = not conventions_of(episode.spec.task).step_strategy
-        return grade_verdict(spec.task, reply, is_whole=is_whole)
+        except NoForkError as error:
+            episode.end(str(error))
+            return await self._verify(episode, machine)
+        if grade.error:
+            grade = await self._failure(episode, grade)
+        if not verdict:
+            return grade
+        reason = (
+            grade.reason
+            + _naming("Not taken from the policy", verdict.withheld)
+            + _naming("Taken from the policy because the solution changes them", verdict.released)
+        )
+        return grade._replace(reason=reason)
+
+    async def _failure(self, episode: Episode, broken: Grade) -> Grade:
+        """It earns no more than doing nothing. It stays a fault if doing nothing is one too."""
+        task, idle = episode.current.task, Grade()
+        if task.verify.strip():
+            idle = await self._controls.idle_grade(episode.spec, len(episode.step_grades))
+        if idle.error:
+            return broken if broken.error else idle
+        reason = broken.error.partition("\n")[0].rstrip(".")
+        reason = reason and f"{reason}. Grading works on an untouched start."
+        return without_report(task, reason)._replace(score=min(idle.score, 0), output=broken.output)
 
     async def _grade_task_step(self, episode: Episode, machine: Machine) -> Grade:
         """The whole task's grade if it ends here. Otherwise its next step begins."""
         spec, number = episode.spec, len(episode.step_grades) + 1
-        count = 1 + len(spec.next_steps)
-        if number < count and episode.steps >= (spec.limits.max_episode_steps or math.inf):
+        is_last = number > len(spec.next_steps)
+        if not is_last and episode.steps >= (spec.limits.max_episode_steps or math.inf):
             episode.limit = "step_limit"
         if (grade := await self._verify(episode, machine)).error:
             return grade._replace(error=f"In step {number}: {grade.error}")
         if unmet := unmet_minimum(episode.current.task, grade):
             grade = grade._replace(reason=f"{grade.reason} {unmet}")
         grades = (*episode.step_grades, grade)
-        if unmet or number == count:
+        if unmet or is_last:
             return combine(spec.task, grades, number)
-        if episode.limit == "step_limit":
-            return combine(spec.task, grades, count)  # Stalling must not raise the mean.
+        if episode.limit == "step_limit" or episode.damage:
+            return _combine_all(episode, grade)
 
-        following = spec.next_steps[number - 1]
+        following = spec.step(number)
         begin_next_step(pipeline := machine.pipeline(), following.task, following.launch, spec.seed)
         try:
             await machine.execute(pipeline)
-        except TaskError as error:
-            return Grade(error=f"In step {number + 1}: {error}", fault="setup_fault")
+        except (TaskError, StepFailedError) as error:
+            try:
+                async with self._controls.untouched(spec, number):
+                    episode.end(f"Step {number + 1} could not start on what the policy left")
+            except TaskError:
+                return Grade(error=f"In step {number + 1}: {error}", fault="setup_fault")
+            return _combine_all(episode, grade)
         episode.step_grades, episode.limit = grades, None
         machine.client.streams.has_seen_submission = False
         return grade._replace(instruction=following.instruction)
 
-    async def _judge(self, episode: Episode, machine: Machine, verdict: Grade | None) -> Grade:
+    async def _call_reward(
+        self, episode: Episode, machine: Machine, verdict: Grade | None
+    ) -> Grade:
+        grade, missed = await self._judge(episode, machine, verdict)
+        if not grade.error:
+            return grade
+        idle = dataclasses.replace(episode, observation="")
+        idle.future = episode.future
+        async with self._controls.untouched(episode.spec) as untouched:
+            control, missed_too = await self._judge(idle, untouched, verdict)
+        if control.error and not missed_too:  # A file that the work is to make may well be missing.
+            return grade
+        # A judge that failed by chance has not failed the policy.
+        if not missed and not (grade := (await self._judge(episode, machine, verdict))[0]).error:
+            return grade
+        reason = f"The reward callable failed on this work: {grade.error.splitlines()[-1]:.400}"
+        return grade._replace(score=min(control.score, 0), error="", reason=reason)
+
+    async def _judge(
+        self, episode: Episode, machine: Machine, verdict: Grade | None
+    ) -> tuple[Grade, bool]:
+        """Also whether the callable failed for lack of a file."""
         answer = (await read_answer(machine)).decode(errors="replace")
         score = verdict.score if verdict else None
         _, parts, _, output, tests, reason, *_ = verdict or Grade()
-        is_open, reading = True, asyncio.Lock()
+        is_open, has_missed, reading = True, False, asyncio.Lock()
 
         async def read_in_turn(path: StrPath, max_bytes: int) -> bytes:
+            nonlocal has_missed
             async with reading:
                 if not is_open:
                     raise UsageError(_FILES_CLOSED)
-                return await in_thread(machine.client.read_file, path, max_bytes, False)
+                try:
+                    has_missed = False
+                    return await in_thread(machine.client.read_file, path, max_bytes, False)
+                except GuestFileError as error:
+                    has_missed = error.errno == errno.ENOENT
+                    raise
 
         def read(path: StrPath, max_bytes: int) -> bytes:
             if not is_open:
@@ -115,7 +201,20 @@ class Grader:
             is_open = False
         async with reading:  # A read that the callable left behind must end first.
             reason = f"{reason} {grade.reason}".lstrip()
-            return Grade(grade.score, grade.parts or parts, grade.error, output, tests, reason)
+            grade = Grade(grade.score, grade.parts or parts, grade.error, output, tests, reason)
+            return grade, has_missed and "No such file" in grade.error.rpartition("\n")[2]
+
+
+def _naming(what: str, paths: Sequence[str]) -> str:
+    shown = ", ".join(ascii(path)[1:-1][:200] for path in paths[:_PATHS_SHOWN])
+    more = f" and {len(paths) - _PATHS_SHOWN:,} more" if len(paths) > _PATHS_SHOWN else ""
+    return f" {what}: {shown}{more}." if paths else ""
+
+
+def _combine_all(episode: Episode, last: Grade) -> Grade:
+    """Steps that it does not reach count too, or stopping early would raise the mean."""
+    spec = episode.spec
+    return combine(spec.task, (*episode.step_grades, last), 1 + len(spec.next_steps))
 
 
 def _pay(episode: Episode, grade: Grade) -> Grade:

@@ -72,10 +72,13 @@ def weigh_verdict(task: Task, score: Score, *, is_whole: bool = True) -> Grade:
     return _weigh(score, task.weights, "The verifier wrote")
 
 
-def grade_verdict(task: Task, reply: Reply, *, is_whole: bool = True) -> Grade:
+def grade_verdict(task: Task, reply: Reply, refusal: str, is_whole: bool) -> Grade:
+    """`refusal` says why the reward file was not read, if it was not."""
     split = max(len(reply.data) - reply.arg, 0)
     output, written = reply.data[:split].decode(errors="replace"), reply.data[split:]
 
+    if refusal:
+        return Grade(error=f"The verifier's reward file cannot be read: {refusal}", output=output)
     if listed_tests(task) and not reply.failed:
         return _grade_by_lists(task, reply, written)._replace(output=output)
     ending = describe_exit(reply, task.verify_timeout)
@@ -118,7 +121,7 @@ def _report_of(task: Task, reply: Reply, written: bytes) -> Report | str:
 
 
 def without_report(task: Task, reason: str) -> Grade:
-    """The plain 0 of a task that lists its tests."""
+    """A plain 0, with any listed tests missing."""
     return Grade(tests=Frozen(statuses((), listed_tests(task))), reason=reason)
 
 

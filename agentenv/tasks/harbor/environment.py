@@ -13,6 +13,7 @@ from agentenv.errors import ArgumentError
 from agentenv.images.sources import as_docker_means_it
 from agentenv.network.rules import exactly
 from agentenv.tasks.harbor.sections import Table, refusal, section, shared_variable
+from agentenv.tasks.scripts import IDLE_COMMAND
 
 _MODES = ("public", "no-network", "allowlist")
 _UNSUPPORTED = {"gpus": "GPUs", "tpu": "a TPU", "mcp_servers": "MCP servers"}
@@ -21,7 +22,6 @@ _COMPOSE_KEYS = ("build", "command", "entrypoint", "environment", "image", "work
 _COMPOSE_VARIABLE = re.compile(
     r"\$(?:\$|(?P<plain>[A-Za-z_]\w*)|\{(?P<braced>\w+)(?::?-(?P<default>[^}$]*+))?\})"
 )
-_IDLE = ("sh", "-c", "sleep infinity")  # what Harbor gives the image's entry point
 
 
 class Container(NamedTuple):
@@ -97,7 +97,7 @@ def _command(main: Table) -> str:
         return map(_interpolate, listed)
 
     start = ["exec", *words("entrypoint")] if "entrypoint" in main else ["entrypoint"]
-    return shlex.join([*start, *(words("command") or _IDLE)])
+    return shlex.join([*start, *(words("command") or IDLE_COMMAND)])
 
 
 def read_container(environment: Table, folder: Path) -> Container:

@@ -16,7 +16,7 @@ from agentenv.tasks.harbor.sections import Table, list_in, refusal, section, var
 _ADD_THE_IMAGES_TESTS = "cp -an /proc/1/root/tests/. /tests 2>/dev/null; "
 
 # Harbor ignores the script's status. No reward file is an error there, as status 126 is here.
-_VERIFY = """unset TMPDIR; user={user}; test -x /tests/test.sh || chmod +x /tests/test.sh
+_VERIFY = """user={user}; test -x /tests/test.sh || chmod +x /tests/test.sh
 (unset REWARD_FILE; {exports}exec ${{user:+as-user "$user"}} "${{BASH:-/bin/sh}}" -c /tests/test.sh)
 for file in /logs/verifier/reward.json /logs/verifier/reward.txt; do
     if test -f $file; then
