@@ -17,6 +17,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from xml.sax.saxutils import escape
 
 if __name__ == "__main__":
     import atheris
@@ -40,6 +41,7 @@ from agentenv.evaluation.ansi import to_html
 from agentenv.network import forwarding, proxy
 from agentenv.network.rules import Allowlist
 from agentenv.sandbox import files, transfers
+from agentenv.tasks.grading.reports import read_reward_file
 from agentenv.tasks.grading.scores import grade_verdict
 
 ALLOWED = Allowlist.parse(["example.com", "*.example.org:443", "192.0.2.0/24", "[2001:db8::1]:80"])
@@ -123,6 +125,28 @@ def reward_files(data):
     assert not listed.error
     assert listed.score == (listed.tests["m.py::a"] == listed.tests["b"] == "passed")
     (plain.reason + listed.reason + "".join(listed.tests)).encode()
+
+
+def report_texts(data):
+    """Whatever a test is called, and whatever it prints, the test after it is read."""
+    text = data.decode(errors="replace")
+    escaped = escape(text, {'"': "&quot;"})
+    references = "".join(f"&#{ord(each)};&#x{ord(each):X};" for each in text)
+    junit = (
+        f'<a><testcase name="a{escaped}"><failure>{escaped}{references}'
+        f"<![CDATA[{text.replace(']]>', ']]]]><![CDATA[>')}]]></failure></testcase>"
+        '<testcase name="b"/></a>'
+    )
+    name = text.replace("\\", "\\\\").replace("#", "\\#").replace("\n", " ")
+    output = text.replace("\n", "\n    ")
+    tap = f"not ok 1 - a{name}\n  ---\n  error: |\n    {output}\n  ...\nok 2 - b\n1..2\n"
+    tests = [{"name": f"a{text}", "status": "failed"}, {"name": "b", "status": "passed"}]
+    ctrf = json.dumps({"results": {"summary": {"tests": 2, "passed": 1}, "tests": tests}})
+    for written in (junit, tap, ctrf):
+        report = read_reward_file(written.encode())
+        assert report.share == 0.5
+        assert [case.status for case in report.cases] == ["failed", "passed"]
+        assert report.cases[1].name == "b"
 
 
 def task_files(data):
@@ -216,7 +240,17 @@ SEEDS = {
         b'<a><testcase classname="m" name="a"/><testcase name="b"><error/></testcase></a>',
         b"1..2\nok 1 - m.py::a\nok 2 b # SKIP\n",
         b'{"a": 0.5, "reward": true}',
+        b'{"results": {"summary": {"passed": 1, "tests": 1}, "tests": [{"name": "b\\\\\\"[", '
+        b'"suite": ["s"], "status": "passed"}]}}',
+        b'<?xml version="1.0"?><!DOCTYPE a><testsuites name="jest tests" tests="1" errors="1">'
+        b'<testsuite name="s"><testcase name="b" classname="c"><skipped type="todo">&#x1B;\x1b]]>'
+        b"<![CDATA[<!ENTITY]]></skipped></testcase></testsuite></testsuites>"
+        b"<a><!-- tests 2 --><!-- pass 1 --></a>",
+        b"    ok 1 - b \\# c\n      ---\n      duration_ms: 1\n      ...\n    1..1\nnot ok 1 - s\n"
+        b"  ---\n  type: 'suite'\n  ...\nok 2 # time=1 {\n    1..2\n    ok - d # TODO\n}\n1..2\n"
+        b"Bail out!",
     ],
+    report_texts: [b'\x1b]]><![CDATA[<?xml "&#1;\\ # SKIP {\n...\nok 3\r\n\xef\xbf\xbf[{'],
     task_files: [
         b'\0artifacts = ["/a", {source = "/b"}]\n[[steps]]\nname = "a"\nmin_reward = {a = 1}\n'
         b'healthcheck = {command = "a", retries = 1}\nverifier.environment.env.A = "${B:-c}"',

@@ -46,7 +46,7 @@ TAP = "1..4\nok 1 - adds up\nnot ok 2 divides # TODO\nok 3 - rounds # skip no ti
         (CTRF, "m.py::a", "passed"),
         (CTRF, "b", "skipped"),
         (TAP, "adds up", "passed"),
-        (TAP, "divides", "failed"),
+        (TAP, "divides", "skipped"),
         (TAP, "rounds", "skipped"),
         (TAP, "4", "passed"),
     ],

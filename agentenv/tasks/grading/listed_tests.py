@@ -1,8 +1,9 @@
 """Looks a task's `fail_to_pass` and `pass_to_pass` tests up in a report."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from agentenv.tasks.grading.reports import Case
+from agentenv.tasks.grading.reports.cases import SEPARATOR, Case
+from agentenv.tasks.grading.reports.junit import as_attribute
 
 _NAMES_SHOWN = 3
 
@@ -14,30 +15,62 @@ def _as_in_junit(node_id: str) -> str:
     return ".".join([path.removesuffix(".py").replace("/", "."), *names]) + bracket + parameters
 
 
-def _worst(cases: Iterable[Case]) -> str:
+def _as_listed(name: str) -> str:
+    return name
+
+
+def _with_spaces(name: str) -> str:
+    return name.replace(SEPARATOR, " ").replace(" \u203a ", " ")
+
+
+# Pairs of how to spell a listed name, and a name of a test. The first that finds any test decides.
+_LOOKUPS: Sequence[tuple[Callable[[str], str], Callable[[Case], str]]] = (
+    (_as_listed, lambda case: case.full_name),
+    (_as_in_junit, lambda case: case.full_name),
+    (_as_listed, lambda case: case.name),
+    (_as_listed, lambda case: case.nested_name),
+    (_as_listed, lambda case: f"{case.classname}.{case.name}"),
+    (_as_listed, lambda case: f"{case.classname}::{case.name}"),  # Rust
+    (_as_listed, lambda case: f"{case.classname}#{case.name}"),  # Maven
+    (_as_listed, lambda case: f"{case.classname.rpartition('.')[2]}#{case.name}"),
+    (_as_listed, lambda case: case.nested_name.partition(SEPARATOR)[2]),  # without its file
+    (_as_listed, lambda case: case.name.rpartition(SEPARATOR)[2]),  # Vitest
+    (_as_listed, lambda case: case.name.partition(" # ")[0]),  # without TAP's comment
+    (_with_spaces, lambda case: case.full_name),  # Jest
+    (_as_listed, lambda case: _with_spaces(case.nested_name)),  # nextest and Mocha
+    (_as_listed, lambda case: case.name.replace("&quot;", '"')),  # Node 20 escapes it twice.
+    (as_attribute, lambda case: case.full_name),
+    (as_attribute, lambda case: case.name),
+)
+
+
+def _add(statuses: dict[str, str], name: str, status: str) -> None:
     """Tests can share a name, and one that fails in its teardown is reported twice."""
-    return next((case.status for case in cases if case.status != "passed"), "passed")
+    if statuses.get(name, "passed") == "passed":
+        statuses[name] = status
 
 
 def statuses(cases: Sequence[Case], listed: Iterable[str] = ()) -> dict[str, str]:
     """Each listed test's status by the name in its list, and then the others' by their own."""
-    by_full_name: dict[str, list[Case]] = {}
-    by_name: dict[str, list[Case]] = {}
-    for case in cases:
-        by_full_name.setdefault(case.full_name, []).append(case)
-        by_name.setdefault(case.name, []).append(case)
+    found = dict.fromkeys(listed, "missing")
+    sought, matched = list(found), set[int]()
+    for spell, name_of in _LOOKUPS:
+        if not (sought and cases):
+            break
+        spellings = list(map(spell, sought))
+        wanted, seen = set(spellings), dict[str, str]()
+        for index, name in enumerate(map(name_of, cases)):
+            if name in wanted:
+                _add(seen, name, cases[index].status)
+                matched.add(index)
+        found |= {name: seen[it] for name, it in zip(sought, spellings, strict=True) if it in seen}
+        sought = [name for name in sought if found[name] == "missing"]
 
-    found: dict[str, str] = {}
-    matched: set[str] = set()
-    for name in listed:
-        matches = (
-            by_full_name.get(name) or by_full_name.get(_as_in_junit(name)) or by_name.get(name)
-        )
-        found[name] = _worst(matches) if matches else "missing"
-        matched.update(case.full_name for case in matches or ())
-    return found | {
-        name: _worst(same) for name, same in by_full_name.items() if name not in matched
-    }
+    others: dict[str, str] = {}
+    for index, case in enumerate(cases):
+        if index not in matched and not case.is_suite:
+            _add(others, case.full_name, case.status)
+    return found | others
 
 
 def name_some(names: Sequence[str], tests: Mapping[str, str]) -> str:

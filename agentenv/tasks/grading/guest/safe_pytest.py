@@ -26,7 +26,7 @@ def run_pytest(arguments: "list[str]") -> "list[bytes]":
     variables = [f"{name}={value}" for name, value in os.environ.items() if name not in _PRIVATE]
     variables += [f"{name}=" for name in _EMPTIED]
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(":") if path != "/tests"]
-    command = [sys.executable, "-c", source, ":".join(paths), *_OPTIONS, *arguments]
+    command = [sys.executable, "-c", source, source, ":".join(paths), *_OPTIONS, *arguments]
     with tempfile.TemporaryFile() as events:
         subprocess.call(["untrusted", "env", *variables, *command], stdout=events)
         events.seek(0)

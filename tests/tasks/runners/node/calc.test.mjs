@@ -1,0 +1,24 @@
+import { describe, test } from "node:test";
+test("adds", () => {});
+test("fails", () => { throw new Error("\x1b[31m<red> ]]> <!ENTITY a \"b\">\nok 9 - no test"); });
+test.skip("skips", () => {});
+test.todo("is to do");
+describe("Cursor", () => {
+  test("Cursor#skip moves on", () => {});
+  describe("at the end", () => {
+    test("see #12", () => {});
+    test("stays", () => { throw new Error("no"); });
+  });
+});
+for (const text of ["é <&>", "a \\ b # TODO"]) test(`takes ${text}`, () => {});
+describe("empty", () => {});
+describe.skip("skipped suite", () => { test("never runs", () => {}); });
+test("fails, to do", { todo: true }, () => { throw new Error("no"); });
+test("parent", async (t) => {
+  await t.test("child", () => { console.log("ok 7 - printed"); });
+  await t.test("skipped child", { skip: "later" }, () => {});
+});
+test("failing parent", async (t) => {
+  await t.test("passing child", () => {});
+  throw new Error("no");
+});

@@ -1,0 +1,9 @@
+<?xml version="1.0" encoding="utf-8"?><testsuites name="pytest tests"><testsuite name="pytest" errors="2" failures="1" skipped="2" tests="8" time="1.362" timestamp="2027-01-02T09:28:53.758367+00:00" hostname="guest"><testcase classname="" name="t.broken" time="0.000"><error message="collection failure">ImportError while importing test module '/app/t/broken.py'.
+Hint: make sure your test modules/packages have valid Python names.
+Traceback:
+/usr/lib/python3.11/importlib/__init__.py:126: in import_module
+    return _bootstrap._gcd_import(name[level:], package, level)
+           ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^
+t/broken.py:1: in &lt;module&gt;
+    raise ImportError
+E   ImportError</error></testcase><testcase classname="t.calc" name="test_adds" time="0.000" /><testcase classname="t.calc" name="test_skips" time="0.000"><skipped type="pytest.skip" message="later">/app/t/calc.py:15: later</skipped></testcase><testcase classname="t.calc" name="test_fails" time="0.000"><failure message="AssertionError: #x1B[31m&lt;red&gt; #x00">E   AssertionError: #x1B[31m&lt;red&gt; #x00</failure></testcase><testcase classname="t.calc" name="test_expected_failure" time="0.000"><skipped type="pytest.xfail" message="" /></testcase><testcase classname="t.calc" name="test_crashes" time="0.000"><error message="failed on setup with &quot;worker 'gw0' crashed while running 't/calc.py::test_crashes'&quot;">worker 'gw0' crashed while running 't/calc.py::test_crashes'</error></testcase><testcase classname="t.calc.TestSum" name="test_many[a/b.py::c]" time="0.000" /><testcase classname="t.calc.TestSum" name="test_many[\xe9 &lt;&amp;&gt;]" time="0.000" /></testsuite></testsuites>

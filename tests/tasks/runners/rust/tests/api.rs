@@ -1,0 +1,7 @@
+#[test]
+fn from_outside() {}
+
+#[test]
+fn aborts() {
+    std::process::abort();
+}
