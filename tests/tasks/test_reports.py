@@ -198,6 +198,12 @@ def test_junit(junit, counts, names):
     assert_is_read(junit.encode(), counts, names)
 
 
+def test_junit_is_read_after_much_output_and_a_long_message(monkeypatch):
+    monkeypatch.setattr("agentenv.tasks.grading.reports.MAX_REWARD", 64 << 20)
+    written = b'<a>%b<testcase name="a"><error message="%b"/></testcase><testcase name="b"/></a>'
+    assert_is_read(written % (b"a" * (20 << 20), b"b" * (5 << 20)), (1, 2), {"b": "passed"})
+
+
 def ctrf(tests):
     summary = {"tests": len(tests), "passed": sum(test["status"] == "passed" for test in tests)}
     return json.dumps({"results": {"summary": summary, "tests": tests}})
@@ -275,3 +281,9 @@ def test_too_many_tests_are_refused(written, monkeypatch):
     monkeypatch.setattr("agentenv.tasks.grading.reports.cases.MAX_TESTS", 2)
     with pytest.raises(ValueError, match="more than 2 tests"):
         read_reward_file(written.encode())
+
+
+def test_too_many_suites_are_refused(monkeypatch):
+    monkeypatch.setattr("agentenv.tasks.grading.reports.tap.MAX_TESTS", 10)
+    with pytest.raises(ValueError, match="more than 10 suites"):
+        read_reward_file(b"1..2\n" + (b"    " * 6 + b"ok 1\nok\n") * 2)

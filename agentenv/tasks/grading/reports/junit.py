@@ -48,7 +48,7 @@ def as_attribute(name: str) -> str:
 
 
 def _chunks(data: bytes) -> Iterator[bytes]:
-    """Each ends outside of any reference or CDATA, and holds only what XML allows."""
+    """They hold only what XML allows. The data is cleaned in parts that split no reference."""
     start = 0
     while start < len(data):
         end = found.start() if (found := _MARKUP.search(data, start + _CHUNK)) else len(data)
@@ -61,7 +61,7 @@ def _chunks(data: bytes) -> Iterator[bytes]:
         if not chunk.isascii():
             chunk = chunk.decode(errors="replace").encode()
             chunk = chunk.replace("\ufffe".encode(), b"?").replace("\uffff".encode(), b"?")
-        yield chunk
+        yield from (chunk[at : at + _CHUNK] for at in range(0, len(chunk), _CHUNK))
         start = end
 
 
@@ -140,12 +140,13 @@ def read_junit(data: bytes) -> Report:
     parser.StartElementHandler, parser.EndElementHandler = reader.start, reader.end
     parser.CommentHandler = reader.comment
     parser.Parse(chunk := b"<files>")
-    fed, is_read = len(chunk), False
+    fed, parsed, is_read = len(chunk), 0, False
     try:
         for chunk in _chunks(data):
             fed += len(chunk)
             parser.Parse(chunk)
-            check_count(fed - parser.CurrentByteIndex, _MAX_TAG, "bytes in one XML tag")
+            parsed = max(parsed, parser.CurrentByteIndex)  # It is -1 while expat waits for more.
+            check_count(fed - parsed, _MAX_TAG, "bytes in one XML tag")
         is_read = True
         parser.Parse(b"</files>", True)
     except expat.ExpatError as error:

@@ -97,7 +97,7 @@ class _Reader:
         self._flaw = ""
 
     def read(self, data: bytes) -> Report:
-        end = plans = 0
+        end = plans = suites = 0
         while line := _LINE.search(data, end):
             end = line.end()
             if line["bail"]:
@@ -106,6 +106,7 @@ class _Reader:
                 return self._report(has_bailed_out=True)
             check_depth(depth := len(line["indent"]) // _INDENT)
             while len(self._levels) <= depth:
+                check_count(suites := suites + 1, MAX_TESTS, "suites")
                 self._levels.append(_Level(self._levels[-1]))
             level = self._levels[depth]
             if line["plan"]:
