@@ -120,7 +120,7 @@ def reward_files(data):
     """With lists, nothing is a fault, and only a pass of each listed test is paid."""
     reply = SimpleNamespace(data=data, arg=len(data), status=0, has_reward=True)
     reply.failed = reply.timed_out = reply.signalled = False
-    plain, listed = (grade_verdict(task, reply) for task in (Task(""), LISTED))
+    plain, listed = (grade_verdict(task, reply, "", True) for task in (Task(""), LISTED))
     assert math.isfinite(plain.score)
     assert not listed.error
     assert listed.score == (listed.tests["m.py::a"] == listed.tests["b"] == "passed")

@@ -198,8 +198,7 @@ def test_junit(junit, counts, names):
     assert_is_read(junit.encode(), counts, names)
 
 
-def test_junit_is_read_after_much_output_and_a_long_message(monkeypatch):
-    monkeypatch.setattr("agentenv.tasks.grading.reports.MAX_REWARD", 64 << 20)
+def test_junit_is_read_after_much_output_and_a_long_message():
     written = b'<a>%b<testcase name="a"><error message="%b"/></testcase><testcase name="b"/></a>'
     assert_is_read(written % (b"a" * (20 << 20), b"b" * (5 << 20)), (1, 2), {"b": "passed"})
 
@@ -219,8 +218,7 @@ def test_ctrf_tests_are_told_apart_by_their_suites():
 
 
 @pytest.mark.parametrize("form", ["junit", "tap", "ctrf"])
-def test_the_most_tests_that_a_list_holds_are_found(form, monkeypatch):
-    monkeypatch.setattr("agentenv.tasks.grading.reports.MAX_REWARD", 64 << 20)
+def test_the_most_tests_that_a_list_holds_are_found(form):
     names = [f"t/m.py::test_{number}" for number in range(100_000)]
     written = {
         "junit": lambda: "".join(f'<testcase classname="t.m" name="{n[8:]}"/>' for n in names),
@@ -258,9 +256,7 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("name", REFUSALS)
-def test_a_report_past_a_limit_is_refused_by_name_in_little_memory(name, monkeypatch):
-    if name != "size":
-        monkeypatch.setattr("agentenv.tasks.grading.reports.MAX_REWARD", 64 << 20)
+def test_a_report_past_a_limit_is_refused_by_name_in_little_memory(name):
     make, complaint = REFUSALS[name]
     written = make()
     tracemalloc.start()
