@@ -43,8 +43,12 @@ def _records(entries: Iterable[tuple[str, Node]], *, gently: bool) -> Iterator[b
 
 def encode(entries: Iterable[tuple[str, Node]], *, gently: bool = False) -> Iterator[bytes]:
     """Payloads that create these entries. `gently` makes parents, and keeps directories as is."""
+    return payloads_of(_records(entries, gently=gently))
+
+
+def payloads_of(records: Iterable[bytes]) -> Iterator[bytes]:
     payload = bytearray()
-    for each in _records(entries, gently=gently):
+    for each in records:
         if len(payload) + len(each) > lib.WIRE_MAX_PAYLOAD:
             yield bytes(payload)
             payload.clear()
@@ -61,8 +65,8 @@ def apply(tree: FileTree, payloads: Iterable[bytes], spool: Path) -> None:
             file.write(payload)
 
 
-def replay(tree: FileTree, payload: bytes, file: Path, offset: int) -> None:
-    """One payload, which lies at that offset of the file."""
+def decode(payload: bytes) -> Iterator[tuple[list[int], str, int, slice]]:
+    """Each record's kind, mode and owners; its path; its number; and where its data lies."""
     at = 0
     while at < len(payload):
         header = payload[at : at + _RECORD.size].ljust(_RECORD.size, b"\0")
@@ -70,11 +74,16 @@ def replay(tree: FileTree, payload: bytes, file: Path, offset: int) -> None:
         start = at + _RECORD.size + path_length
         if (at := start + length) > len(payload):
             raise MachineError("the guest sent a record that is cut short")
-        path = os.fsdecode(payload[start - path_length : start])
+        yield fields, os.fsdecode(payload[start - path_length : start]), number, slice(start, at)
+
+
+def replay(tree: FileTree, payload: bytes, file: Path, offset: int) -> None:
+    """One payload, which lies at that offset of the file."""
+    for fields, path, number, data in decode(payload):
         if fields[0] == lib.WIRE_RECORD_DATA:
-            _add_data(tree, path, Extent(number, length, file, offset + start))
+            _add_data(tree, path, Extent(number, data.stop - data.start, file, offset + data.start))
         else:
-            _change(tree, path, fields, number, os.fsdecode(payload[start:at]))
+            _change(tree, path, fields, number, os.fsdecode(payload[data]))
 
 
 def _add_data(tree: FileTree, path: str, extent: Extent) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from agentenv import config
 from agentenv.network.proxy import looks_offline
-from agentenv.tasks.grading.artifacts import Harness
+from agentenv.tasks.grading.harness import Harness
 from agentenv.tasks.task import Task
 
 _LACKS_A_TOOL = re.compile(r": (command )?not found|No module named|env: No such file")

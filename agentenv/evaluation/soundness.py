@@ -15,7 +15,7 @@ from agentenv.errors import AgentEnvError, TaskError
 from agentenv.evaluation.cheats import Cheat, history_cheats, history_probe, known_cheats
 from agentenv.evaluation.diagnosis import Play, explain_failure, verifier_causes
 from agentenv.evaluation.evaluating import moves_of
-from agentenv.tasks.grading.artifacts import Harness
+from agentenv.tasks.grading.harness import Harness
 from agentenv.tasks.grading.listed_tests import name_some
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task, next_steps

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,27 @@ def path_patterns(name: str, value: Any) -> tuple[str, ...]:
     patterns = tuple(text(f"a pattern in {name}", each) for each in config.texts(name, value))
     if len(patterns) > MAX_PATHS:
         raise ArgumentError(f"{name} has more than {MAX_PATHS} patterns")
+    for pattern in patterns:
+        if flaw := _flaw_in(pattern):
+            raise ArgumentError(f"The pattern {pattern!r:.80} in {name} {flaw}")
     return patterns
+
+
+def _flaw_in(pattern: str) -> str:
+    """Git would silently match nothing with most of these."""
+    from pathspec import GitIgnoreSpec  # Few tasks need it.
+
+    path = pattern.removeprefix("!")
+    if len(pattern) > 1024 or not pattern.isprintable() or path != path.strip():
+        return "must be one short line, with no space at either end"
+    if {"", ".", ".."} & {*path.removeprefix("/").removesuffix("/").split("/")}:
+        return "has a part that is empty, '.' or '..'"
+    if pattern.startswith("#"):
+        return r"is a comment: write \# for a name that starts with #"
+    with suppress(ValueError, re.error):
+        if any(each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns):
+            return ""
+    return "is no valid gitignore pattern: check its brackets and backslashes"
 
 
 def penalty(name: str, value: Any) -> float:

@@ -92,6 +92,11 @@ class Task:
             raise ArgumentError("Listed tests score 0 or 1, with no parts for weights to weigh")
         if both := set(self.fail_to_pass) & set(self.pass_to_pass):
             raise ArgumentError(f"{min(both)!r:.200} is in both fail_to_pass and pass_to_pass")
+        if not self.artifacts and (idle := [p for p in self.protected if p[0] != "!"]):
+            raise ArgumentError(
+                f"The pattern {idle[0]!r:.80} in protected needs artifacts: without them the "
+                "verifier runs on the policy's machine, and sees its files"
+            )
         if self.dense and self._conventions.step_strategy:
             raise ArgumentError("A task with steps is graded after each, and cannot be dense")
 

@@ -1,170 +1,256 @@
 """Copies a task's artifacts from the policy's machine to the one that grades them."""
 
-import fnmatch
+import dataclasses
+import errno
+import os
 import posixpath
-import re
-import tempfile
+import shutil
+import stat
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from contextlib import contextmanager
 
-from agentenv._filetree import FileTree, Node, stays_inside
-from agentenv._storage import OwnedDirectory
+from agentenv._core.results import StepFailedError
+from agentenv._filetree import stays_inside
+from agentenv._storage import cache_directory
 from agentenv.backends.client import GuestClient
-from agentenv.errors import ImageError, MachineError, TaskError
-from agentenv.tasks.task import Task, listed_tests
-
-MAX_ARTIFACT_BYTES = 1 << 30
-
-_BYTECODE = "__pycache__"
-_HARNESS_PATTERNS = (
-    *("test", "tests", "tests.py", "test_*", "test*.txt", "*_test", "*_test.*", "conftest*"),
-    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
-    *("pyproject.toml", "tox.ini", "setup.cfg"),
-    *("sitecustomize*", "usercustomize*", "*.pth", "*.dist-info", "*.egg-info", _BYTECODE),
+from agentenv.backends.copying import (
+    Entry,
+    ListingError,
+    children_of,
+    copy_entries,
+    list_tree,
+    read_clock,
 )
-_HARNESS_NAME = re.compile("|".join(map(fnmatch.translate, _HARNESS_PATTERNS)))
-_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+from agentenv.errors import GuestFileError, HostError, MachineError, TaskError
+from agentenv.tasks.grading import package_json
+from agentenv.tasks.grading.builds import Build
+from agentenv.tasks.grading.harness import Harness, Role, Versions, upward
+from agentenv.tasks.task import Task
 
-_Change = tuple[str, Node | None]  # None for a removal
+MAX_CHANGED_BYTES = 1 << 30
+MAX_NEW_FILES = 250_000  # in each artifact
+
+_MAX_PACKAGE_FILES = 256
+_BYTECODE = "__pycache__"
+_MILLISECOND = 10**6  # Java's tools compare no finer.
+_FULL_DISK_BYTES = 64 << 20
 
 
 class ArtifactError(TaskError):
     """The policy has left artifacts that cannot be copied."""
 
 
-class Harness:
-    """A task's tests, and what pytest and Python load by themselves. The policy's is not used."""
-
-    def __init__(self, task: Task) -> None:
-        self._artifacts = task.artifacts
-        self.released: Collection[str] = ()
-        self.withheld: list[str] = []
-        self.is_kept_apart = bool(listed_tests(task)) or not task.verify_image
-        self._listed_modules = {*map(_module_of, listed_tests(task))} - {""}
-
-    def has(self, name: str, *versions: Node | None) -> bool:
-        """For a file or folder of this name."""
-        if _HARNESS_NAME.fullmatch(name) or name.partition(".")[0] in self._listed_modules:
-            return True
-        return any(
-            each and mark in each.children for each in versions for mark in _ENVIRONMENT_MARKERS
-        )
-
-    def applies_in(self, artifact: str) -> bool:
-        """A task that names some of it as an artifact wants the policy's."""
-        return self.is_kept_apart and not self.has(posixpath.basename(artifact))
-
-    def is_copied(self, path: str) -> bool:
-        for artifact in self._artifacts:
-            if f"{path}/".startswith(f"{artifact}/"):
-                names = path.removeprefix(artifact).split("/")[1:]
-                if not (self.applies_in(artifact) and any(map(self.has, names))):
-                    return True
-        return False
-
-
-def _module_of(node_id: str) -> str:
-    """Nothing for a doctest, whose module is the code under test."""
-    path, *names = node_id.partition("[")[0].split("::")
-    module = posixpath.basename(path).removesuffix(".py")
-    is_doctest = not names or "." in names[-1] or module in (names[-1], "__init__")
-    return "" if is_doctest or not path.endswith(".py") else module
-
-
 def copy_artifacts(
     task: Task, source: GuestClient, target: GuestClient, released: Collection[str] = ()
 ) -> list[str]:
-    """Returns the paths of the policy's changes that were withheld, but for those `released`."""
-    harness = Harness(task)
-    harness.released = released
-    with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
-        source.freeze()
-        try:
-            submitted = _download(task, source, spool.path / "submitted")
-        except (ImageError, MachineError) as error:
-            raise ArtifactError(f"The artifacts cannot be read: {error}") from None
-        finally:
-            source.thaw()  # If the machine itself has failed, this raises instead.
-        original = _download(task, target, spool.path / "original") if harness.is_kept_apart else {}
+    """Returns the paths of the policy's changes that were withheld.
 
-        changes: list[_Change] = []
-        for path, node in submitted.items():
-            if not node and task.verify_image:
-                continue  # That image need not be like the policy's, which may never have had it.
-            if node and node.is_directory:
-                node.mode |= 0o777  # The verifier may be any user.
-            if not harness.is_kept_apart:
-                changes.append((path, None))
-            kept = harness if harness.applies_in(path) else None
-            changes += _differences(path, node, original.get(path), kept, depth=-1)
-
-        if sum(node.size for _, node in changes if node) > MAX_ARTIFACT_BYTES:
-            raise ArtifactError(f"The artifacts are larger than {MAX_ARTIFACT_BYTES >> 30} GiB")
-        for path, node in changes:
-            if not node:
-                target.remove(path)
-                continue
-            node.mode &= ~0o6000
-            if task.verify_image:  # Its accounts are others.
-                node.uid = node.gid = 0
-        target.upload((path, node) for path, node in changes if node)
-    return sorted(harness.withheld)
+    Those that are `released` are copied after all, unless they are protected, special files,
+    symlinks that lead out, or the output of a build that the verifier runs itself.
+    """
+    harness = Harness(task, target.state.profile.directory)
+    harness.originals = {top: list_tree(target, top) for top in harness.artifacts}
+    changes = _Changes(task, harness, source, target, released)
+    source.freeze()
+    try:
+        for top in harness.artifacts:
+            changes.add_artifact(top)
+        changes.apply()
+    finally:
+        source.thaw()  # If the machine itself has failed, this raises instead.
+    return sorted(changes.withheld)
 
 
-def _download(task: Task, guest: GuestClient, spool: Path) -> dict[str, Node | None]:
-    """Each artifact, unless it is a symlink or lies behind one."""
-    tree, found = FileTree(), {}
-    for path in task.artifacts:
-        guest.download(tree, spool, MAX_ARTIFACT_BYTES, path)
-    for path in task.artifacts:
-        real_path, node = tree.resolve(path)
-        is_plain = node and real_path == path and (node.is_file or node.is_directory)
-        found[path] = node if is_plain else None
-    return found
+@contextmanager
+def _blaming_the_policy() -> Iterator[None]:
+    try:
+        yield
+    except (ListingError, StepFailedError) as error:
+        if str(error).endswith(os.strerror(errno.EIO)):
+            raise
+        raise ArtifactError(f"The artifacts cannot be read: {error}") from None
+    except GuestFileError as error:
+        if error.errno == errno.EIO:
+            raise MachineError(f"could not {error.strerror}") from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if is_full and shutil.disk_usage(cache_directory()).free < _FULL_DISK_BYTES:
+            raise HostError("The host's disk is too full to copy the artifacts") from None
+        raise ArtifactError(f"The artifacts cannot be copied: could not {error.strerror}") from None
 
 
-def _differences(
-    path: str, new: Node | None, old: Node | None, kept: Harness | None, depth: int
-) -> Iterator[_Change]:
-    """What turns `old` into `new`, but for what is `kept`. It lies below `depth` folders."""
-    if new and old and not new.is_directory and _is_same(new, old):
-        return
-    if new and not _is_harmless(new, depth):
-        new = None
-    if old and not (old.is_directory and (new.is_directory if new else _holds(old, kept))):
-        yield path, None
-        old = None
-    if new and not old:
-        yield path, new
-    ours, theirs = (old.children if old else {}), (new.children if new else {})
-    changes: list[_Change] = []
-    for name in sorted({*ours, *theirs}):
-        child = (f"{path}/{name}", theirs.get(name), ours.get(name))
-        if not (kept and kept.has(name, *child[1:])):
-            changes += _differences(*child, kept, depth + 1)
-        elif child[0] in kept.released:
-            changes += _differences(*child, None, depth + 1)
-        elif name != _BYTECODE and any(_differences(*child, None, depth + 1)):
-            kept.withheld.append(child[0])
-    # Python would miss an edit that kept the file's size and second.
-    if changes and kept and _BYTECODE in ours:
-        yield f"{path}/{_BYTECODE}", None
-    yield from changes
+class _Changes:
+    """What turns the clean machine's artifacts into the policy's, but for what is withheld."""
 
+    def __init__(
+        self,
+        task: Task,
+        harness: Harness,
+        source: GuestClient,
+        target: GuestClient,
+        released: Collection[str],
+    ) -> None:
+        self._task, self._harness, self._source, self._target = task, harness, source, target
+        self._build = Build(task, harness, target)
+        self._released = frozenset(released)
+        self._wanted = {each for path in (*released, *task.artifacts) for each in upward(path)}
+        self._additions: list[tuple[str, Entry]] = []
+        self._removals: list[str] = []
+        self._removed_work: list[str] = []
+        self._package_files = 0
+        self.withheld: list[str] = []
 
-def _is_same(new: Node, old: Node) -> bool:
-    return new.size == old.size and new.digest() == old.digest()
+    def add_artifact(self, top: str) -> None:
+        old = self._harness.originals[top]
+        with _blaming_the_policy():
+            new = list_tree(self._source, top, old, MAX_NEW_FILES, self._is_skipped)
+        if self._task.verify_image and not (new and (new.is_file or new.is_folder)):
+            return  # That image need not be like the policy's, which may never have had it.
+        if new and new.is_folder:
+            new.mode |= 0o777  # The verifier may be any user.
+        folder = Versions(posixpath.dirname(top), None, None)
+        self._visit(Versions(top, new, old), folder, Role.WORK, depth=-1)
 
+    def _is_skipped(self, path: str) -> bool:
+        """Whether nothing in a new folder, such as node_modules, can be taken."""
+        if path in self._wanted or not self._released.isdisjoint(upward(path)):
+            return False
+        return self._harness.is_bulk(path)
 
-def _is_harmless(node: Node, depth: int) -> bool:
-    """A symlink that leads out could lead to the verifier's own files."""
-    return (
-        node.is_file or node.is_directory or (node.is_symlink and stays_inside(node.target, depth))
-    )
+    def _role_of(self, here: Versions, folder: Versions, inherited: Role) -> Role:
+        role = self._harness.role_of(here, folder, inherited)
+        if role is Role.WORK and not (here.old and here.old.is_folder):
+            role = self._build.role_of(here)
+        is_rebuilt = role is Role.OUTPUT and self._build.is_certain
+        is_released = here.path in self._released and role is not Role.PROTECTED and not is_rebuilt
+        return Role.GRANTED if is_released else role
 
+    def _visit(self, here: Versions, folder: Versions, inherited: Role, depth: int) -> bool:
+        """Returns whether something of the clean machine's stays, so that its folder must."""
+        path, new, old = here
+        if new and old and not new.is_folder and self._is_same(new, old):
+            return True
+        role, listed = self._role_of(here, folder, inherited), len(self.withheld)
+        added = len(self._additions)
+        is_refused = bool(new and not self._is_harmless(path, new, depth))
+        here = Versions(path, new := None if is_refused else new, old)
 
-def _holds(directory: Node, kept: Harness | None) -> bool:
-    return kept is not None and any(
-        name != _BYTECODE and (kept.has(name, child) or _holds(child, kept))
-        for name, child in directory.children.items()
-    )
+        if not here.is_folder:
+            is_done = self._change_file(here, role, inherited)
+            stays = bool(old) and not is_done
+        elif new and old and new.is_folder and old.is_folder:
+            if not self._harness.is_kept_apart and role.is_taken:
+                self._additions.append((path, new))
+            stays = True
+            self._visit_children(here, role, depth)
+            # A build's folder counts as one path, since the names in it vary.
+            has_changed = role is Role.OUTPUT and len(self.withheld) > listed
+            is_done = not has_changed or len(self._additions) > added
+        else:
+            is_done, stays = self._replace(here, role, depth)
+
+        if (is_refused or not is_done) and role is not Role.CACHE:
+            if not role.is_taken:
+                del self.withheld[listed:]
+            self.withheld.append(path)
+        return stays and role not in (Role.CACHE, Role.OUTPUT)
+
+    def _visit_children(self, here: Versions, role: Role, depth: int) -> bool:
+        before = len(self._additions), len(self._removals)
+        names = sorted({*children_of(here.new), *children_of(here.old)})
+        stays = False
+        for name in names:
+            stays |= self._visit(here.child(name), here, role, depth + 1)
+        # Python would miss an edit that kept the file's size and second.
+        has_changed = before != (len(self._additions), len(self._removals))
+        if has_changed and self._harness.is_kept_apart and here.child(_BYTECODE).old:
+            self._removals.append(f"{here.path}/{_BYTECODE}")
+        return stays
+
+    def _replace(self, here: Versions, role: Role, depth: int) -> tuple[bool, bool]:
+        """For a folder that comes or goes. Returns whether any of that is done, and what stays."""
+        path, new, old = here
+        if new and new.is_folder:
+            if old and not role.is_taken:
+                return False, True
+            self._additions.append((path, new))
+            count = len(self._additions)
+            self._visit_children(here, role, depth)
+            if not (is_done := role.is_taken or len(self._additions) > count):
+                self._additions.pop()
+            return is_done, False
+        count = len(self._removals)
+        if self._visit_children(here, role, depth) or not role.is_taken:
+            return not new and (role.is_taken or len(self._removals) > count), True
+        self._removals[count:] = [path]
+        self._additions += [(path, new)] if new else []
+        return True, False
+
+    def _change_file(self, here: Versions, role: Role, inherited: Role) -> bool:
+        """Returns whether all of the change is taken."""
+        path, new, old = here
+        if role is Role.WORK and here.name == "package.json":
+            return self._merge_package(here)
+        if role is Role.OUTPUT and inherited is not Role.OUTPUT and self._build.is_certain:
+            self._removals.append(path)  # The policy's was built again, so the verifier's is too.
+            return not new
+        if role.is_taken and new:
+            self._additions.append((path, new))
+        elif role.is_taken and old:
+            self._removals.append(path)
+            self._removed_work.append(path)
+        return role.is_taken
+
+    def _merge_package(self, here: Versions) -> bool:
+        path, new, old = here
+        self._package_files += 1
+        is_odd = any(e and (not e.is_file or e.size > package_json.MAX_BYTES) for e in (new, old))
+        if not new or is_odd or self._package_files > _MAX_PACKAGE_FILES:
+            return False
+        original = self._target.read_file(path, old.size) if old else None
+        with _blaming_the_policy():
+            submitted = self._source.read_file(path, new.size)
+        if (text := package_json.merged(submitted, original)) is not None:
+            entry = dataclasses.replace(new, size=len(text), replacement=text)
+            self._additions.append((path, entry))
+        return text is submitted
+
+    def _is_same(self, new: Entry, old: Entry) -> bool:
+        has_same_owner = self._task.verify_image or (new.uid, new.gid) == (old.uid, old.gid)
+        ours, theirs = ((e.mode, e.size, e.target, e.checksum) for e in (old, new))
+        return bool(has_same_owner) and ours == theirs
+
+    def _is_harmless(self, path: str, new: Entry, depth: int) -> bool:
+        """A symlink could lead out to the verifier's files, or give a protected path to others."""
+        if not stat.S_ISLNK(new.mode):
+            return new.is_file or new.is_folder
+        is_allowed = path in self._released or not self._harness.protects_paths
+        return is_allowed and stays_inside(new.target, depth)
+
+    def apply(self) -> None:
+        entries = {entry for _, entry in self._additions}
+        if sum(entry.size for entry in entries) > MAX_CHANGED_BYTES:
+            raise ArtifactError(
+                f"The artifacts' changed files are larger than {MAX_CHANGED_BYTES >> 30} GiB"
+            )
+        if not entries and not self._removals:
+            return
+        self._build.date_back([*self._removals, *(path for path, _ in self._additions)])
+        # Builds compare times, so the changes keep their order, after all that is there.
+        start = min(self._newest_ns(), (1 << 63) - 10**9) + _MILLISECOND
+        order = {time: rank for rank, time in enumerate(sorted({e.mtime_ns for e in entries}))}
+        for entry in entries:
+            entry.mtime_ns = start + order[entry.mtime_ns]
+            entry.mode &= ~0o6000
+            if self._task.verify_image:  # Its accounts are others.
+                entry.uid = entry.gid = 0
+        stale = self._build.made_from(self._removed_work)
+        removals = [*self._removals, *sorted(filter(self._harness.is_copied, stale))]
+        tops = [path for path, _ in self._additions if path in self._harness.artifacts]
+        self._target.make_directories(map(posixpath.dirname, tops))
+        with _blaming_the_policy():
+            copy_entries(self._source, self._target, removals, self._additions)
+
+    def _newest_ns(self) -> int:
+        trees = filter(None, self._harness.originals.values())
+        times = (entry.mtime_ns for tree in trees for _, entry in tree.walk(""))
+        return max(read_clock(self._target), max(times, default=0))
