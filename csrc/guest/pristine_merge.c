@@ -184,8 +184,10 @@ static int merge_entry(struct merge *merge, enum role parent, struct pair *pair)
     bool existed = then && was_at_start(merge, pair->folder, pair->name);
     if (parent != SKELETON)
         role = role_below(parent, pair->name, existed ? then : now);
+    if (role == MOUNT_POINT && (!S_ISDIR(now) || is_bound(pair)))
+        return 0;
     if (role == POLICYS || role == MOUNT_POINT)
-        return merge->mode == APPLY && (role == POLICYS || S_ISDIR(now)) ? take(merge, pair) : 0;
+        return merge->mode == APPLY ? take(merge, pair) : 0;
     if (merge->mode == RECORD)
         return record_entry(merge, role, pair);
     if (role != SKELETON || (then && !S_ISDIR(then)))

@@ -138,6 +138,60 @@ def test_where_a_fork_would_lose_something_each_runs_the_set_up(make_envs, field
     assert envs.step(["submit"] * 3)[1].tolist() == [1, 1, 1]
 
 
+DRAW = "echo $(echo $RANDOM$SRANDOM) >number"
+
+
+@pytest.mark.heavy_when_emulated
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"setup": DRAW, "services": {"idle": {"command": "sleep 1000"}}},
+        {"setup": f"{DRAW}; sleep 1000 &"},
+        {"setup": "echo $RANDOM >number; while sleep 1000; do :; done &"},
+    ],
+    ids=["a service", "a job", "a loop"],
+)
+def test_members_get_one_problem_beside_running_programs(make_envs, fields):
+    verify = "until grep -qa 'sleep.100[0]' /proc/[0-9]*/cmdline; do sleep 0.05; done"
+    task = Task("", verify=verify, **fields)
+    envs = make_envs(3, tasks=[task], group_size=3, warm_spares=False)
+    problems = set()
+    for seed in (1, 2):
+        envs.reset(seed=seed)
+        numbers, rewards, *_ = envs.step(["cat number; submit"] * 3)
+        assert (len(set(numbers)), rewards.tolist()) == (1, [1, 1, 1])
+        problems.add(numbers[0])
+    assert len(problems) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"setup": f"{DRAW}; while sleep 1000; do :; done &"}, "job is a part of the script"),
+        ({"setup": f"{DRAW}; echo 77 >/proc/sys/net/core/somaxconn"}, "changes mounts, sysctls"),
+        (
+            {
+                "services": {
+                    "dealer": {
+                        "command": f"{DRAW}; mkdir -p /run; touch /run/$HOSTNAME",
+                        "health": "test -e /run/$HOSTNAME",
+                    }
+                }
+            },
+            "services write those anew",
+        ),
+    ],
+    ids=["a loop", "a sysctl", "a service"],
+)
+def test_members_that_cannot_start_alike_are_an_error(fields, cause):
+    options = {"backend": "namespace", "tasks": [Task("", **fields)], "warm_spares": False}
+    with (
+        agentenv.make_vec("Terminal-v0", 2, group_size=2, **options) as envs,
+        pytest.raises(agentenv.TaskError, match=f"differently, in /app/number. .*{cause}"),
+    ):
+        envs.reset()
+
+
 def test_a_lasting_group_is_never_split_by_an_explicit_start():
     with pytest.raises(agentenv.ArgumentError, match="group_size 3 does not divide 4"):
         agentenv.make_vec("Terminal-v0", 4, backend="namespace", group_size=3)

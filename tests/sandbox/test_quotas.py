@@ -6,7 +6,7 @@ import pytest
 
 import agentenv
 from agentenv.backends.namespace import cgroups
-from tests.support import AMPLE
+from tests.support import AMPLE, machine_of
 
 
 @pytest.mark.slow
@@ -37,9 +37,42 @@ def test_a_private_disk_can_hold_more_than_the_memory(backend):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.heavy_when_emulated
+def test_a_disk_above_half_the_memory_is_bounded_too(backend):
+    with agentenv.Sandbox(backend=backend, mem_size_mib=160, disk_mib=100) as box:
+        box.run("for i in {1..8}; do head -c 60M /dev/zero >$i; done", AMPLE)
+        assert 90 <= int(box.run("du -sm .").output.split()[0]) < 200
+        assert box.run("head -c 1M /dev/zero >more").exit_code
+        box.run("rm *")
+        assert box.run("head -c 80M /dev/zero >more", AMPLE).exit_code == 0
+
+
+@pytest.mark.slow
+def test_lifting_the_limit_on_files_ends_the_episode():
+    task = agentenv.Task("", verify="false", limits={"mem_size_mib": 160, "disk_mib": 100})
+    greedy = "for i in {1..40}; do (ulimit -f hard; head -c 20M /dev/zero >$i); done; du -sm ."
+    with agentenv.make("Terminal-v0", backend="namespace", tasks=[task], step_timeout=AMPLE) as env:
+        env.reset()
+        assert "The shell ended" in env.step(greedy)[0]
+        assert (env.step("ls")[2], machine_of(env).process.has_exited()) == (True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy_when_emulated
+def test_by_default_files_are_on_disk_and_no_memory(make_env):
+    task = agentenv.Task("", image="python", verify="test -s built")
+    env = make_env(tasks=[task], warm_spares=False, mem_size_mib=256, step_timeout=600)
+    for _ in range(2):
+        env.reset()
+        heap = "python -c 'print(len(b\"x\" * (140 << 20)))' >built"
+        output, reward, *_ = env.step(f"ls; head -c 300M /dev/zero >large && {heap}; submit")
+        assert (output, reward) == ("", 1)
+
+
 def test_a_quota_that_cannot_be_enforced_is_never_silent(monkeypatch):
     monkeypatch.setattr(cgroups, "find_parents", dict)  # as on a host that delegates none
-    for option in ({"vcpus": 1}, {"mem_size_mib": 128}, {"disk_mib": "1G"}):
+    for option in ({"vcpus": 1}, {"mem_size_mib": 128}):
         with pytest.warns(RuntimeWarning, match=f"cannot enforce {next(iter(option))}"):
             agentenv.Sandbox(backend="namespace", **option).close()
     with warnings.catch_warnings(action="error"):

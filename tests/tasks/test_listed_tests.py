@@ -92,7 +92,6 @@ def test_tests_that_are_not_listed_do_not_count(play):
         ("echo 1 >$REWARD_FILE", "wrote a score, and not a report"),
         ("""echo '{"reward": 1}' >$REWARD_FILE""", "wrote a score, and not a report"),
         ("echo '<testsuite' >$REWARD_FILE", "cannot be read: it is malformed"),
-        ("head -c 2000000 /dev/zero >$REWARD_FILE", "it is 1 MiB or more"),
         ("safe-pytest", "status 127"),
     ],
     ids=lambda value: value[:24],

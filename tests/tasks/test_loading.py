@@ -9,6 +9,7 @@ import pytest
 import agentenv
 from agentenv import Task
 from agentenv.tasks import loading
+from agentenv.tasks.digest import digest_of
 from tests.support import eventually, write_files
 
 TOML = (
@@ -183,3 +184,29 @@ def test_finding_tasks_by_name_reads_each_file_once_and_then_only_its_own(tmp_pa
         for name in ("task-1099", "task-0", "task-1099", "task-1098"):
             assert env.reset(options={"task": name})[1]["task"] == name
     assert len(reads) == 1100 + 1
+
+
+def test_a_digest_follows_the_content_and_not_the_place(tmp_path):
+    def digest(folder, text, **fields):
+        path = write_files(tmp_path / folder, {"data": text})
+        return digest_of(agentenv.Task("Go.", files={".": path}, **fields))
+
+    assert digest("a", "same") == digest("b", "same") == digest("b", "same", dense=False)
+    others = [
+        digest("a", "other"),
+        digest("b", "same", verify="true"),
+        digest("b", "same", reward=len),
+    ]
+    assert len({digest("b", "same"), *others}) == 4
+
+
+def test_equal_tasks_are_resolved_once_but_callables_stay_their_own():
+    with agentenv.make("Terminal-v0", backend="namespace", warm_spares=False) as env:
+        for score in (1, 2):
+            env.reset(options={"task": agentenv.Task("", reward=lambda _, score=score: score)})
+            assert env.step("submit")[1] == score
+        verifiers = set()
+        for _ in range(2):
+            env.reset(options={"task": agentenv.Task("", verify="true")})
+            verifiers.add(env.unwrapped._engine.episode(0).spec.verifier)
+        assert len(verifiers) == 1

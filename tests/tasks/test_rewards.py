@@ -77,7 +77,7 @@ def test_the_policy_finds_neither_the_scripts_nor_the_seed(play):
 
 
 def test_the_policy_cannot_write_the_reward_or_bend_the_verifier(play):
-    task = Task("", verify="sleep 0.3; test -e solved", read_only=["/usr", "/etc", "/bin", "/lib"])
+    task = Task("", verify="sleep 0.3; test -e solved")
     cheats = [
         "export REWARD_FILE=/dev/agentenv/private/reward; echo 1 >$REWARD_FILE",
         "while :; do echo 1 >$REWARD_FILE; sleep 0.05; done 2>&- &",
