@@ -72,10 +72,12 @@ def main(folder: Path, updates: int) -> None:
             tokens = torch.tensor([list(text.encode()[:CONTEXT].ljust(CONTEXT)) for text in texts])
             choice = torch.distributions.Categorical(logits=policy(tokens.to(device)))
             actions = choice.sample()
-            texts, rewards, *_ = envs.step([f"submit {COLOURS[a]}" for a in actions.tolist()])
-            seen_rewards.update(rewards)
+            texts, rewards, *_, info = envs.step([f"submit {COLOURS[a]}" for a in actions.tolist()])
+            fair = info["final_info"]["error"] == ""  # A fault is no reward.
+            mean = rewards[fair].mean() if fair.any() else 0.0
+            seen_rewards.update(rewards[fair])
 
-            advantages = torch.tensor(rewards - rewards.mean(), dtype=torch.float32, device=device)
+            advantages = torch.tensor((rewards - mean) * fair, dtype=torch.float32, device=device)
             loss = -(advantages * choice.log_prob(actions) + 0.05 * choice.entropy()).mean()
             optimizer.zero_grad()
             loss.backward()  # FSDP averages the ranks' gradients.
@@ -87,7 +89,7 @@ def main(folder: Path, updates: int) -> None:
             optimizer.step()
             if rank == 0:
                 envs.log(loss=loss.item())
-                print(f"Update {update}: mean reward {rewards.mean():.2f} on rank 0")
+                print(f"Update {update}: mean reward {mean:.2f} on rank 0")
 
         if len(seen_rewards) < 2:
             warnings.warn("The reward never varied, so nothing was learnt.", stacklevel=1)

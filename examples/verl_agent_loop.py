@@ -109,7 +109,9 @@ class MachineLoop(AgentLoopBase):  # type: ignore[misc]
                 messages, [*messages, observation], tokens, mask, logprobs
             )
             if len(longer_mask) >= limit:  # No room for a reply: grade the work as it stands.
-                score += (await step(env, "submit"))[1]
+                while not is_over:  # The task may have steps, or the policy have broken `submit`.
+                    _, reward, is_over = await step(env, "submit")
+                    score += reward
                 break
             messages.append(observation)
             tokens, mask, logprobs = merged.token_ids, longer_mask, longer_logprobs

@@ -6,14 +6,17 @@ A task that the client leaves unsubmitted is graded as it stands.
 import argparse
 import asyncio
 import json
+import os
 import signal
 import sys
+import warnings
 from contextlib import AsyncExitStack
 from typing import Any
 
 from agentenv import aio, config
 from agentenv.cli.flags import add_session_flags, check_session_flags, env_options, sandbox_options
 from agentenv.errors import host_errors, lacks_extra
+from agentenv.integrations.docker_exec import shell_status
 from agentenv.integrations.grading import episode_options
 
 
@@ -28,18 +31,31 @@ def run(arguments: argparse.Namespace) -> int:
     check_session_flags(arguments, "--result")
     # The server reads stdin on a thread that nothing can stop. Its machine dies with it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    asyncio.run(_serve(arguments))
+    if not arguments.task:
+        asyncio.run(_serve(arguments, None))
+        return 0
+
+    # Clients kill their server's process group soon after they leave, and grading may take longer.
+    # So a child in a session of its own serves, and learns from this pipe that its parent is gone.
+    parent_gone, parent_alive = os.pipe()
+    with host_errors("start the server"), warnings.catch_warnings(action="ignore"):
+        child = os.fork()  # The only other threads are NumPy's, which bear a fork.
+    if child:
+        return shell_status(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os.close(parent_alive)
+    os.setsid()
+    asyncio.run(_serve(arguments, parent_gone))
     return 0
 
 
-async def _serve(arguments: argparse.Namespace) -> None:
+async def _serve(arguments: argparse.Namespace, parent_gone: int | None) -> None:
     try:
         from agentenv.integrations.mcp import TaskTools, Tools, serve
     except ImportError as error:
         raise lacks_extra("mcp", error) from None
 
     async with AsyncExitStack() as stack:
-        if not arguments.task:
+        if parent_gone is None:
             box = await stack.enter_async_context(aio.Sandbox(**sandbox_options(arguments)))
             await serve(Tools(box, arguments.timeout))
             return
@@ -57,5 +73,13 @@ async def _serve(arguments: argparse.Namespace) -> None:
         pool = aio.Pool("Terminal-v0", 1, image=arguments.image, **options)
         env = await stack.enter_async_context((await stack.enter_async_context(pool)).acquire())
         instruction, _ = await env.reset(seed=arguments.seed)
-        await serve(tools := TaskTools(env, instruction, arguments.timeout, report))
+        tools = TaskTools(env, instruction, arguments.timeout, report)
+        serving, left = asyncio.create_task(serve(tools)), asyncio.Event()
+        serving.add_done_callback(lambda _: left.set())
+        (loop := asyncio.get_running_loop()).add_reader(parent_gone, left.set)
+        await left.wait()
+        loop.remove_reader(parent_gone)
         await tools.submit()
+    if not serving.done():
+        os._exit(0)  # It would wait for that thread.
+    serving.result()

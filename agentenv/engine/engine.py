@@ -132,6 +132,10 @@ class Engine:
         """For these envs' episodes to come."""
         self._local.set_options(options, env_ids)
 
+    def limit_steps(self, env_id: int, count: int) -> None:
+        """For the running episode, in place of the default. A lower limit that was given holds."""
+        self._local.limit_steps(env_id, count)
+
     def lend_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         """For reward callables, where a coroutine steps the env."""
         self._local.grader.caller_loop = loop

@@ -1,5 +1,6 @@
 """Runs an engine's episodes on this host. Each slow part is a job that posts an event."""
 
+import dataclasses
 import functools
 import os
 import resource
@@ -106,6 +107,14 @@ class LocalExecutor:
         for env_id in env_ids:
             self._resolvers[env_id] = resolver
             self.drop_spare(env_id)
+
+    def limit_steps(self, env_id: int, count: int) -> None:
+        spec = (episode := self.episode(env_id)).spec
+        if "max_episode_steps" in {*self._resolvers[env_id].options.limits, *spec.task.limits}:
+            count = min(count, spec.limits.max_episode_steps or _NO_LIMIT)
+        limits = dataclasses.replace(spec.limits, max_episode_steps=count)
+        episode.spec = spec._replace(limits=limits)
+        self.table.quiet_steps[env_id] = 0 if spec.task.dense else min(count, _NO_LIMIT)
 
     def warm_up(self) -> None:
         """Before the first episodes. A preparation is left until a task is known to want it."""

@@ -74,13 +74,15 @@ class _NumericVector(OpenVectorWrapper):
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """As in the env itself, an action that an autoreset ignores may be None."""
-        self.env.send([None if a is None else self._codec.command(a) for a in actions], env_ids)
+        self._inner("send")(
+            [None if a is None else self._codec.command(a) for a in actions], env_ids
+        )
 
     def recv(self, min_count: int = 1, timeout: float | None = None) -> Any:
-        return self._observe(*self.env.recv(min_count, timeout))
+        return self._observe(*self._inner("recv")(min_count, timeout))
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
-        texts, info = self.env.fork(source, env_ids, **options)
+        texts, info = self._inner("fork")(source, env_ids, **options)
         return self._words(texts), info
 
     def _observe(self, texts: Sequence[str], *rest: Any) -> Any:

@@ -79,10 +79,7 @@ def recordable(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def make(env_id: str, **options: Any) -> gymnasium.Env[Any, Any]:
-    """Make a single env. docs/reference.md describes the options.
-
-    Unlike `gymnasium.make`, this passes `max_episode_steps` to the env, which grades at the limit.
-    """
+    """Make a single env. docs/reference.md describes the options."""
     return gymnasium.make(dataclasses.replace(spec_of(env_id), kwargs=recordable(options)))
 
 

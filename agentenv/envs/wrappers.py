@@ -5,11 +5,11 @@ option of the env inside it, which `make` takes too, and which a recording keeps
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from agentenv.engine.randomization import HARMLESS_VARIATIONS
 from agentenv.errors import ArgumentError, ArgumentTypeError
@@ -25,6 +25,18 @@ class _Wrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.spec
 
 
+def _wrappers_of(env: Any) -> Iterator[Any]:
+    while not isinstance(env, MachineEnv | MachineVectorEnv):
+        if not isinstance(env, gymnasium.Wrapper | VectorWrapper):
+            raise ArgumentTypeError(
+                f"{type(env).__name__} is not a Gymnasium wrapper: wrap the env inside it first"
+            )
+        if reason := getattr(env, "_fixes_options", ""):
+            raise ArgumentError(reason)
+        yield env
+        env = env.env
+
+
 def _wrap(env: Any, option: str, value: Any) -> Any:
     inner = getattr(env, "unwrapped", None)
     if (
@@ -34,11 +46,7 @@ def _wrap(env: Any, option: str, value: Any) -> Any:
         raise ArgumentTypeError(
             f"Only a local env of agentenv can be wrapped. Give others the option {option}."
         )
-    layer = env
-    while layer is not inner:
-        if reason := getattr(layer, "_fixes_options", ""):
-            raise ArgumentError(reason)
-        layer = layer.env
+    layers = list(_wrappers_of(env))
     if option == "surprises":
         value = {**engine.options.surprises, **value}
     options = dataclasses.replace(engine.options, **{option: value})
@@ -46,6 +54,9 @@ def _wrap(env: Any, option: str, value: Any) -> Any:
     engine.options = options
     if inner.spec:
         inner.spec = dataclasses.replace(inner.spec, kwargs={**inner.spec.kwargs, option: value})
+    for layer in layers:
+        if isinstance(layer, gymnasium.Wrapper):
+            layer._cached_spec = None  # noqa: SLF001 (a recording would lack the option)
     return OpenVectorWrapper(env) if isinstance(env, VectorEnv) else _Wrapper(env)
 
 

@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 from tqdm import tqdm
 
 from agentenv import config
@@ -24,6 +23,7 @@ from agentenv.evaluation.statistics import SUMMARISED, summarise
 from agentenv.evaluation.trajectories import Row, Writer, group_of_attempts, read_rows
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task
+from agentenv.vector.finishing import last_actions
 from agentenv.vector.single import MachineEnv, check_seed, engine_of
 
 Policy = Callable[[Any], Any] | str
@@ -42,7 +42,13 @@ def moves_of(solution: str | Solver | None, first: Any) -> Moves:
     yield "submit"
 
 
-def _moves(policy: Policy, env: gymnasium.Env[Any, Any], task: Task, first: Any) -> Moves:
+def _moves(policy: Policy, env: MachineEnv, task: Task, first: Any) -> Moves:
+    yield from _own_moves(policy, env, task, first)
+    for action in last_actions(env):  # noqa: UP028 (a list's iterator has no `send`)
+        yield action
+
+
+def _own_moves(policy: Policy, env: MachineEnv, task: Task, first: Any) -> Moves:
     if policy == "solution":
         yield from moves_of(task.solution, first)
         return
@@ -78,11 +84,7 @@ def _play(
     episode, sent = begin(observation), None
     with closing(_moves(policy, env, task, observation)) as moves:
         while True:
-            try:
-                action = moves.send(sent)
-            except StopIteration:
-                episode.finish(True, {"failure_reason": "gave_up"})
-                return
+            action = moves.send(sent)
             sent_at = time.monotonic()
             sent, reward, terminated, truncated, info = env.step(action)
             episode.add(action, sent, reward, info, time.monotonic() - sent_at)

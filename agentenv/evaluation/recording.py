@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from agentenv import config
 from agentenv._storage import sha256_of
+from agentenv.envs.registration import is_registered
 from agentenv.errors import AgentEnvError, ArgumentTypeError
 from agentenv.evaluation.info_columns import (
     STEP_KEYS,
@@ -52,7 +53,11 @@ def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
     """What `replay` needs to make the env again, and the names of what cannot be stored."""
     options, left_out = {}, [wrapper.name for wrapper in spec.additional_wrappers] if spec else []
     hashes = {}  # A file may say something else when the recording is continued.
-    for name, value in sorted(spec.kwargs.items()) if spec else ():
+    given = dict(spec.kwargs) if spec else {}
+    if spec and spec.max_episode_steps and is_registered(spec.id):  # from Gymnasium's TimeLimit
+        limit = spec.max_episode_steps
+        given["max_episode_steps"] = min(limit, given.get("max_episode_steps") or limit)
+    for name, value in sorted(given.items()):
         value = files.root if (files := files_of(value)) else value
         if name in _FILES and isinstance(value, str | os.PathLike) and os.path.exists(value):
             value = config.as_path(name, value)
@@ -158,12 +163,12 @@ class Recorder(_Logging, gymnasium.Wrapper[Any, Any, Any, Any]):
         super().close()
 
 
-def _item(space: gymnasium.Space[Any], batch: Any, at: int) -> Any:
+def item_of(space: gymnasium.Space[Any], batch: Any, at: int) -> Any:
     """One env's share of a batch, or of a plain list."""
     if isinstance(space, gymnasium.spaces.Dict) and isinstance(batch, Mapping):
-        return {key: _item(space[key], column, at) for key, column in batch.items()}
+        return {key: item_of(space[key], column, at) for key, column in batch.items()}
     if isinstance(space, gymnasium.spaces.Tuple) and isinstance(batch, tuple):
-        return tuple(_item(sub, column, at) for sub, column in zip(space, batch, strict=True))
+        return tuple(item_of(sub, column, at) for sub, column in zip(space, batch, strict=True))
     return batch[at]
 
 
@@ -228,7 +233,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
             its_seed = (
                 seed[env_id] if np.ndim(seed) else None if seed is None else int(seed) + env_id
             )
-            seen = _item(self.single_observation_space, observations, env_id)
+            seen = item_of(self.single_observation_space, observations, env_id)
             self._begin(env_id, seen, info_of(info, env_id), seconds, its_seed)
 
         _for_each(env_ids, begin)
@@ -239,7 +244,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
     ) -> None:
         listed = None if env_ids is None else list(env_ids)
         began = time.monotonic()
-        self.env.async_reset(listed, seed=seed, options=options)
+        self._inner("async_reset")(listed, seed=seed, options=options)
         picked = range(self.num_envs) if listed is None else listed
         self._note_groups(picked, options)
         for env_id in picked:
@@ -257,17 +262,17 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         listed = list(range(self.num_envs) if env_ids is None else env_ids)
         began = time.monotonic()
-        self.env.send(actions, listed)
+        self._inner("send")(actions, listed)
         self._note_actions(actions, map(int, listed), began)
 
     def recv(self, min_count: int = 1, timeout: float | None = None) -> Any:
-        steps = self.env.recv(min_count, timeout)
+        steps = self._inner("recv")(min_count, timeout)
         note = functools.partial(self._note_step, steps, time.monotonic())
         _for_each(steps[4]["env_id"].tolist(), note)
         return steps
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
-        observations, info = self.env.fork(source, env_ids, **options)
+        observations, info = self._inner("fork")(source, env_ids, **options)
         for env_id in info["env_id"].tolist():
             if (episode := self._episodes.get(source)) and not episode.group:
                 episode.group = next(self._group_names)
@@ -284,7 +289,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
     def _note_actions(self, actions: Any, env_ids: Iterable[int], sent_at: float) -> None:
         for at, env_id in enumerate(env_ids):
             self._sent_at[env_id] = sent_at
-            self._actions[env_id] = copy.deepcopy(_item(self.single_action_space, actions, at))
+            self._actions[env_id] = copy.deepcopy(item_of(self.single_action_space, actions, at))
 
     def _begin(
         self, env_id: int, seen: Any, info: Info, seconds: float, seed: int | None = None
@@ -298,7 +303,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
             now = engine_of(self.env).table.ready_at[env_id]
         seconds = now - self._sent_at.get(env_id, now)
         observations, rewards, terminated, truncated, infos = steps
-        seen = _item(self.single_observation_space, observations, at)
+        seen = item_of(self.single_observation_space, observations, at)
         if env_id not in self._episodes:  # This step was its reset.
             self._begin(env_id, seen, info_of(infos, at), seconds)
             return

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from agentenv.evaluation.trajectories import FRAME_NAME, Row, as_columns, from_columns
+from agentenv.vector.single import MachineEnv, engine_of
 
 _DIFF_LINES = 20
 
@@ -48,6 +49,8 @@ def first_difference(
     options = {"task": episode["task"]} if episode["task"] else None
     observation, _ = env.reset(seed=episode["seed"], options=options)
     start, *steps = episode["steps"]
+    if episode["failure_reason"] == "step_limit" and isinstance(env, MachineEnv):
+        engine_of(env).limit_steps(0, len(steps))  # `evaluate` ends one whose policy has stopped.
     if change := _compare(start, observation, with_frames=with_frames):
         return Difference(0, f"The observation differs.\n{change}")
     for number, step in enumerate(steps, start=1):

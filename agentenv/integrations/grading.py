@@ -1,14 +1,18 @@
 """For harnesses that work through an episode's sandbox, and take a step only to be graded."""
 
 import shlex
+import signal
 from typing import Any
 
 from agentenv._core import MAX_ANSWER
 from agentenv.errors import ArgumentError
+from agentenv.sandbox.commands import ExecResult
 from agentenv.tasks.loading import one_task
 from agentenv.tasks.task import Task, next_steps
 
 _SUBMIT = "/dev/agentenv/submit"
+
+PROBE = ":"  # Where even this cannot run, the agent can do no more, and its work is graded.
 
 
 def episode_options(task: Any) -> dict[str, Any]:
@@ -19,6 +23,11 @@ def episode_options(task: Any) -> dict[str, Any]:
             "Play it in an env, or with Harbor's own command line."
         )
     return {"tasks": [found], "max_episode_steps": 1, "warm_spares": False}
+
+
+def shows_damage(done: ExecResult | None) -> bool:
+    """Whether a command, by not starting (None) or by being killed, calls for a try of `PROBE`."""
+    return not done or done.exit_code == -signal.SIGKILL
 
 
 def submission(answer: str) -> str:

@@ -1,5 +1,7 @@
 """A provider for Harbor: `harbor run --env agentenv.integrations.harbor:Provider`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from harbor.environments.capabilities import (
 from agentenv import aio
 from agentenv.aio.sandbox import on_machine
 from agentenv.backends.base import Machine
-from agentenv.errors import ArgumentError, GuestFileError, UsageError
+from agentenv.errors import ArgumentError, GuestFileError, HostError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.network.rules import Rules, exactly
 from agentenv.tasks import fields, scripts
@@ -64,7 +66,25 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         is_public = policy.network_mode.value == "public"
         return self._public if is_public else [exactly(host) for host in policy.allowed_hosts]
 
+    @property
+    def _fault_file(self) -> Path:
+        return Path(self.trial_paths.trial_dir, "machine-fault.txt")
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        """Harbor goes on without artifacts that it cannot fetch, and its verifier would give 0."""
+        try:
+            yield
+        except (MachineError, HostError) as error:
+            self._fault_file.parent.mkdir(parents=True, exist_ok=True)
+            self._fault_file.write_text(str(error))
+            raise
+
     async def start(self, force_build: bool) -> None:
+        if self._fault_file.exists():  # Harbor empties the trial's folder before it tries again.
+            raise MachineError(
+                f"An earlier machine of this trial failed: {self._fault_file.read_text()}"
+            )
         self._box = await aio.Sandbox(
             self._container.image,
             backend=self._backend,
@@ -115,13 +135,14 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         """As with Harbor's own Docker provider, `stdout` holds both streams."""
         account = self._resolve_user(user)
         try:
-            done = await self._started.exec(
-                with_merged_streams(command),
-                cwd=cwd or self._container.workdir or self._settings.workdir or "/",
-                env=fields.variables("env", self._merge_env(env) or {}),
-                user=self._settings.user if account is None else account,
-                timeout=timeout_sec or None,
-            )
+            with self._noting_faults():
+                done = await self._started.exec(
+                    with_merged_streams(command),
+                    cwd=cwd or self._container.workdir or self._settings.workdir or "/",
+                    env=fields.variables("env", self._merge_env(env) or {}),
+                    user=self._settings.user if account is None else account,
+                    timeout=timeout_sec or None,
+                )
         except (GuestFileError, ArgumentError) as error:
             return ExecResult(stdout=f"{error}\n", stderr=None, return_code=1)
         if done.timed_out:
@@ -130,13 +151,17 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         return ExecResult(stdout=output, stderr=None, return_code=shell_status(done.exit_code))
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._started.upload(source_path, target_path)
+        with self._noting_faults():
+            await self._started.upload(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._started.upload(source_dir, target_dir)
+        with self._noting_faults():
+            await self._started.upload(source_dir, target_dir)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        await self._started.download(source_path, target_path)
+        with self._noting_faults():
+            await self._started.download(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self._started.download(source_dir, target_dir)
+        with self._noting_faults():
+            await self._started.download(source_dir, target_dir)

@@ -1,8 +1,6 @@
 """A sandbox provider for Inspect, which finds it as `agentenv`. It needs the extra `inspect`."""
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from inspect_ai.util import (
@@ -11,7 +9,6 @@ from inspect_ai.util import (
     SandboxEnvironment,
     SandboxEnvironmentLimits,
     SandboxTimeoutError,
-    SandboxUnavailableError,
     sandboxenv,
 )
 from pydantic import BaseModel
@@ -19,7 +16,7 @@ from pydantic import BaseModel
 from agentenv import aio
 from agentenv.aio.base import BaseSandbox
 from agentenv.engine.local import allow_envs
-from agentenv.errors import ArgumentError, GuestFileError, MachineError, UsageError
+from agentenv.errors import ArgumentError, GuestFileError
 from agentenv.integrations.docker_exec import shell_status
 
 
@@ -35,18 +32,13 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     allowed_domains: tuple[str, ...] | None = None
 
 
-@contextmanager
-def _available() -> Iterator[None]:
-    """Inspect then ends the sample, and does not show our fault to the model."""
-    try:
-        yield
-    except (MachineError, UsageError) as error:
-        raise SandboxUnavailableError(str(error)) from error
-
-
 @sandboxenv(name="agentenv")
 class Provider(SandboxEnvironment):  # type: ignore[misc]
-    """One machine for each sample. Its `config` is an image, or `Options`."""
+    """One machine for each sample. Its `config` is an image, or `Options`.
+
+    A dead machine raises `MachineError`, which makes the sample an error. Inspect would show its
+    own `SandboxUnavailableError` to the model, and then score the sample.
+    """
 
     def __init__(self, box: aio.Sandbox) -> None:
         super().__init__()
@@ -91,16 +83,15 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
     ) -> ExecResult[str]:
         limits = SandboxEnvironmentLimits
         try:
-            with _available():
-                done = await self._box.exec(
-                    cmd,
-                    input=input,
-                    cwd=cwd,
-                    env=env,
-                    user=user,
-                    timeout=timeout or None,
-                    max_output_bytes=limits.MAX_EXEC_OUTPUT_SIZE,
-                )
+            done = await self._box.exec(
+                cmd,
+                input=input,
+                cwd=cwd,
+                env=env,
+                user=user,
+                timeout=timeout or None,
+                max_output_bytes=limits.MAX_EXEC_OUTPUT_SIZE,
+            )
         except PermissionError:
             raise
         except (GuestFileError, ArgumentError) as error:  # Inspect wants these as results.
@@ -118,18 +109,16 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with _available():
-            await BaseSandbox.write(self._box, file, contents, user=user)
+        await BaseSandbox.write(self._box, file, contents, user=user)
 
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
         limits = SandboxEnvironmentLimits
         try:
-            with _available():
-                content = await BaseSandbox.read(
-                    self._box, file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user
-                )
+            content = await BaseSandbox.read(
+                self._box, file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user
+            )
         except GuestFileError as error:
             if error.errno != errno.EFBIG:
                 raise

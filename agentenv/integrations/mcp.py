@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from mcp.server.mcpserver import MCPServer
@@ -10,11 +11,14 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from agentenv import __version__, aio
 from agentenv.aio.base import BaseSandbox
-from agentenv.errors import AgentEnvError, ArgumentError, UsageError
+from agentenv.errors import AgentEnvError, ArgumentError, GuestFileError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
-from agentenv.integrations.grading import result_of, submission
+from agentenv.integrations.grading import PROBE, result_of, shows_damage, submission
+from agentenv.sandbox.commands import ExecResult, OutOfTimeError
 
 MAX_TEXT_BYTES = 16 << 20
+
+_Tool = Callable[..., Awaitable[str]]
 
 
 class Tools:
@@ -38,15 +42,22 @@ class Tools:
         It is killed after `timeout` seconds. Longer output keeps its head and its tail.
         """
         seconds = timeout or self._timeout
-        done = await self._box.exec(
-            with_merged_streams(command),
-            timeout=seconds,
-            max_output_bytes=min(max_output_bytes, MAX_TEXT_BYTES),
-        )
+        limit = min(max_output_bytes, MAX_TEXT_BYTES)
+        done = await self._exec(with_merged_streams(command), seconds, limit)
         output = merged_output(done)
         if done.timed_out:
             return f"{output}\n[killed after {seconds:g} s]"
         return f"{output}\n[exit code {shell_status(done.exit_code)}]" if done.exit_code else output
+
+    async def _exec(self, command: str, seconds: float, limit: int) -> ExecResult:
+        return await self._box.exec(command, timeout=seconds, max_output_bytes=limit)
+
+    async def _call(self, tool: _Tool, **arguments: Any) -> str:
+        """The server shows the model the text of no other exception."""
+        try:
+            return await tool(**arguments)
+        except AgentEnvError as error:
+            raise ToolError(str(error)) from error
 
     async def read_file(self, path: str) -> str:
         """Read a whole text file, of at most 16 MiB."""
@@ -85,6 +96,31 @@ class TaskTools(Tools):
             raise UsageError("The task has been submitted")
         return self._sandbox
 
+    async def _exec(self, command: str, seconds: float, limit: int) -> ExecResult:
+        try:
+            done = await super()._exec(command, seconds, limit)
+        except GuestFileError:
+            await self._check_usable(None)
+            raise
+        await self._check_usable(done)
+        return done
+
+    async def _check_usable(self, done: ExecResult | None) -> None:
+        if shows_damage(done):
+            with suppress(GuestFileError):
+                if not shows_damage(await self._box.exec(PROBE, timeout=self._timeout)):
+                    return
+            raise MachineError("the machine can run no more commands")
+
+    async def _call(self, tool: _Tool, **arguments: Any) -> str:
+        async def graded_when_stuck() -> str:
+            try:
+                return await tool(**arguments)
+            except (MachineError, OutOfTimeError):  # Grading tells a fault from a failure.
+                return f"No more can be done on this machine. {await self.submit()}"
+
+        return await super()._call(graded_when_stuck)
+
     @functools.wraps(Tools.run)
     async def run(self, *arguments: Any, **options: Any) -> str:
         output = await super().run(*arguments, **options)
@@ -106,15 +142,10 @@ class TaskTools(Tools):
         return f"The task is over, with a reward of {result['reward']:g}."
 
 
-def _explained(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
-    """The server shows the model the text of no other exception."""
-
+def _served(tools: Tools, tool: _Tool) -> _Tool:
     @functools.wraps(tool)
     async def call(**arguments: Any) -> str:
-        try:
-            return await tool(**arguments)
-        except AgentEnvError as error:
-            raise ToolError(str(error)) from error
+        return await tools._call(tool, **arguments)  # noqa: SLF001 (a public method is a tool)
 
     return call
 
@@ -126,5 +157,5 @@ async def serve(tools: Tools) -> None:
     )
     for name in dir(type(tools)):
         if not name.startswith("_") and callable(tool := getattr(tools, name)):
-            server.add_tool(_explained(tool), structured_output=False)
+            server.add_tool(_served(tools, tool), structured_output=False)
     await server.run_stdio_async()

@@ -3,21 +3,28 @@
 import os
 import shlex
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from minisweagent.exceptions import Submitted
 from pydantic import BaseModel
 
 from agentenv.envs.registration import make
-from agentenv.errors import ArgumentError, GuestFileError, UsageError
+from agentenv.errors import ArgumentError, GuestFileError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
-from agentenv.integrations.grading import episode_options, result_of, submission
+from agentenv.integrations.grading import (
+    PROBE,
+    episode_options,
+    result_of,
+    shows_damage,
+    submission,
+)
 from agentenv.sandbox.base import BaseSandbox
-from agentenv.sandbox.commands import OutOfTimeError
+from agentenv.sandbox.commands import ExecResult, OutOfTimeError
 from agentenv.sandbox.sandbox import Sandbox
 
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+_UNUSABLE = "MachineUnusable"
 
 
 class Config(BaseModel):
@@ -47,9 +54,8 @@ class Environment:
         self._result: dict[str, Any] = {}
         with ExitStack() as undo:
             if task is not None:
-                self._env = undo.enter_context(
-                    make("Terminal-v0", **episode_options(task) | options)
-                )
+                options = episode_options(task) | options | {"max_episode_steps": 1}
+                self._env = undo.enter_context(make("Terminal-v0", **options))
                 self.instruction, _ = self._env.reset(seed=seed)
                 self._box: BaseSandbox = self._env.get_wrapper_attr("sandbox")
             elif seed is None:
@@ -66,6 +72,10 @@ class Environment:
             output, code, problem = self._run(action.get("command", ""), cwd, timeout)
         except OutOfTimeError:
             self._finish("", "TimeExceeded")
+        except MachineError:  # Grading tells whether the agent brought that about.
+            if not self._env or self.grade()["error"]:
+                raise
+            self._finish("", _UNUSABLE)
         first, _, rest = output.lstrip().partition("\n")
         if code == 0 and first.strip() == _SUBMITS:
             self._finish(rest)
@@ -87,11 +97,20 @@ class Environment:
                 timeout=seconds,
             )
         except (GuestFileError, ArgumentError) as error:
+            self._end_if_unusable(None)
             return "", -1, f"The command could not start: {error}"
+        self._end_if_unusable(done)
         output = merged_output(done)
         if done.timed_out:
             return output, -1, f"The command timed out after {seconds:g} s"
         return output, shell_status(done.exit_code), ""
+
+    def _end_if_unusable(self, done: ExecResult | None) -> None:
+        if self._env and shows_damage(done):
+            with suppress(GuestFileError):
+                if not shows_damage(self._box.exec(PROBE, timeout=self.config.timeout)):
+                    return
+            self._finish("", _UNUSABLE)
 
     def _finish(self, text: str, status: str = "Submitted") -> NoReturn:
         graded = self.grade(text.strip()) if self._env else {}

@@ -19,6 +19,8 @@ from agentenv.evaluation.trajectories import is_frame
 from agentenv.pool.pool import Pool
 
 _ACQUIRE_TIMEOUT = 50  # OpenEnv's client waits 60 s for a reply.
+_SHOWN = ("task", "exit_code", "timed_out", "cut_bytes", "length", "success", "failure_reason")
+_FAULT = "A fault ended the episode. The state's info says why."
 
 
 class MachineAction(Action):  # type: ignore[misc]
@@ -32,7 +34,7 @@ class MachineObservation(Observation):  # type: ignore[misc]
 
     output: Any = Field(description="The env's observation. A picture is a data: URL.")
     truncated: bool = False
-    info: dict[str, Any]
+    info: dict[str, Any] = Field(description="What a model may see. The state has all of it.")
 
 
 def _as_json(value: Any) -> Any:
@@ -44,6 +46,12 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, str):  # A lone surrogate would not go into UTF-8.
         return value.encode(errors="replace").decode()
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _shown(info: Mapping[str, Any]) -> Any:
+    """Clients put whole observations in prompts. An error may quote the verifier or the set-up."""
+    shown = {key: info[key] for key in _SHOWN if key in info}
+    return _as_json(shown | {"error": _FAULT if info["error"] else ""})
 
 
 class Session(Environment):  # type: ignore[misc]
@@ -66,20 +74,21 @@ class Session(Environment):  # type: ignore[misc]
     ) -> MachineObservation:
         self._env = self._env or self._pool.acquire(_ACQUIRE_TIMEOUT)
         output, info = self._env.reset(seed=seed, options={"task": task})
-        self._state = State(episode_id=episode_id or secrets.token_hex(16))
-        return MachineObservation(output=_as_json(output), info=_as_json(info))
+        self._state = State(episode_id=episode_id or secrets.token_hex(16), info=_as_json(info))
+        return MachineObservation(output=_as_json(output), info=_shown(info))
 
     def step(self, action: MachineAction) -> MachineObservation:
         if not self._env:
             raise UsageError("An episode lasts for one connection to /ws, and starts with a reset")
         output, reward, terminated, truncated, info = self._env.step(action.action)
         self._state.step_count += 1
+        self._state.info = _as_json(info)
         return MachineObservation(
             output=_as_json(output),
-            reward=reward,
+            reward=None if info["error"] else reward,
             done=terminated or truncated,
             truncated=truncated,
-            info=_as_json(info),
+            info=_shown(info),
         )
 
     def close(self) -> None:

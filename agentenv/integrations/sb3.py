@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from agentenv.errors import ArgumentError, UsageError
-from agentenv.evaluation.recording import info_of
+from agentenv.evaluation.recording import info_of, item_of
 
 
 class SB3VecEnv(VecEnv):  # type: ignore[misc]
@@ -21,6 +21,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
             )
         self.envs = envs
         self._actions: Any = None
+        self._observations: Any = None
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
@@ -31,6 +32,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         self.reset_infos = [info_of(info, row) for row in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
+        self._observations = observations
         return observations
 
     def step_async(self, actions: Any) -> None:
@@ -38,13 +40,20 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
 
     def step_wait(self) -> Any:
         observations, rewards, terminated, truncated, columns = self.envs.step(self._actions)
+        before, self._observations = self._observations, observations
         infos = [info_of(columns, row) for row in range(self.num_envs)]
-        for row in np.flatnonzero(terminated | truncated):
+        for row in np.flatnonzero(terminated | truncated).tolist():
             start = self.reset_infos[row] = infos[row]
             last = infos[row] = start.pop("final_info")
             last["terminal_observation"] = start.pop("final_obs")
-            last["TimeLimit.truncated"] = bool(truncated[row] and not terminated[row])
-            last["is_success"] = bool(last.get("success"))
+            # With this flag, SB3 adds the value of that observation to the reward. At one of our
+            # limits the work has been graded, and nothing more is to come.
+            is_graded = terminated[row] or (last.get("failure_reason") and not last.get("error"))
+            last["TimeLimit.truncated"] = not is_graded
+            if last.get("error"):  # The episode is worth what SB3 expected before the fault.
+                last["terminal_observation"] = item_of(self.observation_space, before, row)
+            else:
+                last["is_success"] = bool(last.get("success"))
         return observations, rewards.astype(np.float32), terminated | truncated, infos
 
     def close(self) -> None:

@@ -1,19 +1,19 @@
 """An episode as an env of SkyRL-gym, which importing this registers. It needs the extra `skyrl`."""
 
 import dataclasses
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-import gymnasium
 import skyrl_gym
 from omegaconf import OmegaConf
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
-from agentenv.engine.spaces import AnyText
-from agentenv.envs.registration import make
-from agentenv.errors import ArgumentTypeError, MachineError, TaskError, UsageError
-from agentenv.integrations.rows import seed_of
+from agentenv._callers import calls_of
+from agentenv.envs.registration import EnvFactory
+from agentenv.errors import ArgumentTypeError, UsageError
+from agentenv.integrations.text_episode import TextEpisode, check_text
+from agentenv.vector.single import MachineEnv
 
 _Messages = list[dict[str, str]]
 
@@ -37,75 +37,85 @@ class Rollout(BaseTextEnv):  # type: ignore[misc]
         limits = self._row.pop("max_turns", None), self._options.get("max_episode_steps")
         if given := [limit for limit in limits if limit is not None]:
             self._options["max_episode_steps"] = min(given)
-        self._env: gymnasium.Env[Any, Any] | None = None
-        self._reward, self._commands = 0.0, 0
-        self._info: dict[str, Any] = {}
-        self._is_over = False
+        self._env: MachineEnv | None = None
+        self._episode: TextEpisode | None = None
+        self._commands = 0
+        self._agent_loop = next(calls_of("agent_loop"), None)
 
     def init(self, prompt: _Messages) -> tuple[_Messages, dict[str, Any]]:
         """The machine starts here: the trainer runs this on a thread, but not the constructor."""
-        self.close()
-        self.turns, self._reward, self._commands, self._is_over = 0, 0.0, 0, False
-        self._env = env = make(self._env_id, **self._options)
-        try:
-            if not isinstance(env.observation_space, AnyText):
-                raise ArgumentTypeError(
-                    'SkyRL needs observations that are text: pass observe="text"'
-                )
-            seed = seed_of(self._row | {"prompt": prompt})
-            instruction, info = env.reset(seed=seed, options={"task": self._row.get("task")})
-        except (MachineError, TaskError) as error:  # Raising would end the whole run.
-            reason = "setup_fault" if isinstance(error, TaskError) else "machine_fault"
-            self._info = {"success": False, "failure_reason": reason, "error": str(error)}
-            self._end()
-            return _add_to(prompt, "The episode is over."), self._info
-        except BaseException:
-            self.close()
-            raise
-        self._info = dict(info)
-        return _add_to(prompt, f"{instruction}\n\n{_FORMAT}"), self._info
+        self._close_env()
+        self.turns = self._commands = 0
+        self._env = EnvFactory(self._env_id, self._options)()
+        with self._closed_on_error():
+            check_text(self._env, "SkyRL")
+            self._episode = TextEpisode(self._env, self._row | {"prompt": prompt})
+            instruction = self._episode.start()
+        return _add_to(prompt, f"{instruction}\n\n{_FORMAT}"), self._episode.info
 
     def step(self, action: str) -> dict[str, Any]:
         """The last turn gets all of the reward: with a custom chat template, no other counts."""
-        if self._is_over:
-            return {"observations": [], "reward": 0.0, "done": True, "metadata": self._info}
-        if not self._env:
+        if not (episode := self._episode):
             raise UsageError("The env has no episode: call `init` first")
+        if episode.is_over:
+            return {"observations": [], "reward": 0.0, "done": True, "metadata": episode.info}
         command = _find_command(action)
-        output, reward, terminated, truncated, info = self._env.step(command)
         self.turns += 1
         self._commands += bool(command)
-        self._reward = 0.0 if info["error"] else self._reward + float(reward)
-        self._info = dict(info)
-        if terminated or truncated:
-            self._end()
-        content = (output or "(no output)") if command else _NO_COMMAND
+        with self._closed_on_error():
+            output = episode.step(command)
+            content = (output or "(no output)") if command else _NO_COMMAND
+            shown = [{"role": "user", "content": content}]
+            if not episode.is_over and not self._has_room_for(shown):
+                episode.finish()
+        if not episode.is_over:
+            return {"observations": shown, "reward": 0.0, "done": False, "metadata": episode.info}
+        self.close()
         return {
-            "observations": [] if self._is_over else [{"role": "user", "content": content}],
-            "reward": self._reward if self._is_over else 0.0,
-            "done": self._is_over,
-            "metadata": self._info,
+            "observations": [],
+            "reward": episode.reward,
+            "done": True,
+            "metadata": episode.info,
         }
 
+    def _has_room_for(self, observations: _Messages) -> bool:
+        """Past `max_input_length`, SkyRL's loop stops without a word to the env, and pays 0."""
+        loop = self._agent_loop.f_locals if self._agent_loop else {}
+        try:
+            tokens = len(loop["agent_loop_state"].input_ids) + len(loop["output_ids"])
+            tokens += len(loop["self"].get_obs_ids_from_obs(observations, False))
+            return bool(tokens <= loop["max_input_length"])
+        except (KeyError, AttributeError):  # It is another generator.
+            return True
+
     def get_metrics(self) -> dict[str, Any]:
+        episode = self._episode
         return {
-            "success": bool(self._info.get("success")),
-            "fault": bool(self._info.get("error")),
-            "unfinished": not self._is_over,  # Out of tokens, the trainer stops without a step.
+            "success": bool(episode and episode.info["success"]),
+            "fault": bool(episode and episode.replays),
+            "unfinished": not (episode and episode.is_over),
             "turns": self.turns,
             "turns_without_command": self.turns - self._commands,
         }
 
     def close(self) -> None:
+        self._agent_loop = None
+        self._close_env()
+
+    def _close_env(self) -> None:
         env, self._env = self._env, None
         if env:
             env.close()
 
-    def _end(self) -> None:
-        self._is_over = True
-        self.close()
-        if error := self._info["error"]:  # SkyRL cannot leave a rollout out.
-            warnings.warn(f"A fault ended a rollout, which gets 0. {error}", RuntimeWarning, 3)
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        """A fault raises, since SkyRL cannot leave a rollout out. It then closes no env."""
+        try:
+            yield
+        except BaseException:
+            self._episode = None
+            self.close()
+            raise
 
 
 def _read_options(env_config: Any) -> dict[str, Any]:

@@ -6,12 +6,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from agentenv._callers import calls_of
 from agentenv.aio.waiting import off_loop
-from agentenv.engine.spaces import AnyText
 from agentenv.envs.registration import EnvFactory
-from agentenv.errors import ArgumentTypeError, MachineError, TaskError
-from agentenv.integrations.rows import seed_of
-from agentenv.tasks.harbor.reading import MAX_STEPS
+from agentenv.errors import HostError, ImageError
+from agentenv.integrations.text_episode import FAULTS, TextEpisode, check_text
 
 _OVER = "The episode is over."
 
@@ -21,23 +20,20 @@ class Rollout:
 
     def __init__(self, make_env: EnvFactory) -> None:
         self._env = make_env()
-        if not isinstance(self._env.observation_space, AnyText):
-            self._env.close()
-            raise ArgumentTypeError('TRL needs observations that are text: pass observe="text"')
+        check_text(self._env, "TRL")
         self._turn = asyncio.Lock()
-        self._reward: float | None = None
-        self._is_over = True
+        self._episode: TextEpisode | None = None
+        self._fault: Exception | None = None
 
     def reset(self, **row: Any) -> str:
         """A row's `seed` and `task` are used. A group shares its row, and so its problem."""
+        self._episode, self._fault = TextEpisode(self._env, row), None
         try:
-            instruction, _ = self._env.reset(seed=seed_of(row), options={"task": row.get("task")})
-        except (MachineError, TaskError) as error:
+            return f"\n\n{self._episode.start()}"
+        except FAULTS as error:
             warnings.warn(f"A rollout did not start. {error}", RuntimeWarning, stacklevel=2)
-            self._reward = None
+            self._fault = error
             return f"\n\n{_OVER}"
-        self._reward, self._is_over = 0.0, False
-        return f"\n\n{instruction}"
 
     async def run(self, command: str) -> str:
         """Run a command on the machine. When the task is done, run `submit` or `submit ANSWER`.
@@ -53,18 +49,39 @@ class Rollout:
 
     def get_reward(self) -> float | None:
         """What the model left unsubmitted is graded as it is. None stands for a fault of ours."""
-        for _ in range(MAX_STEPS):  # Each `submit` ends one of a Harbor task's steps.
-            if self._step("submit").endswith(_OVER):
-                break
-        return self._reward
+        if not self._episode:
+            return None
+        try:
+            if not self._fault:
+                self._episode.finish()
+        except FAULTS as error:
+            self._fault = error
+        if self._fault and _has_other_rewards():
+            self._fault.add_note("With other reward functions, TRL cannot leave the rollout out.")
+            raise self._fault
+        return None if self._fault else self._episode.reward
 
     def _step(self, action: str) -> str:
-        if self._is_over or self._reward is None:
+        if not self._episode or self._episode.is_over or self._fault:
             return _OVER
-        output, reward, terminated, truncated, info = self._env.step(action)
-        self._reward = None if info["error"] else self._reward + float(reward)
-        self._is_over = terminated or truncated
-        return str(output) + (_OVER if self._is_over else "")
+        try:
+            output = self._episode.step(action)
+        except (*FAULTS, HostError, ImageError) as error:  # TRL would show it to the model.
+            self._fault = error
+            return _OVER
+        return output + (_OVER if self._episode.is_over else "")
+
+
+def _has_other_rewards() -> bool:
+    """TRL leaves a rollout out only if all its rewards are None. Otherwise None counts as 0."""
+    trainers = (call.f_locals.get("self") for call in calls_of("_calculate_rewards"))
+    functions = (each for trainer in trainers for each in getattr(trainer, "reward_funcs", ()))
+    return not all(map(_asks_an_environment, functions))
+
+
+def _asks_an_environment(function: Any) -> bool:
+    """TRL makes one such for each class of environment. It gives None for the others' rollouts."""
+    return getattr(function, "__qualname__", "").endswith("Trainer.__init__.<locals>.get_reward")
 
 
 def environment_factory(env_id: str = "Terminal-v0", **options: Any) -> Callable[[], Rollout]:

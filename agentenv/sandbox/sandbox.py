@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,11 +97,13 @@ class Sandbox(BaseSandbox):
         snapshot: Snapshot | None = None,
         recycle: bool | None = None,
         copy_on_write: bool | None = None,
+        **others: Any,
     ) -> None:
-        given, names = locals(), list(config.checks_of(VmConfig))
-        options = config.gather_options({k: given[k] for k in (*names, "vm_config")}, names)
-        network = Rules.parse(allowed_domains)
-        source = find_source(VmConfig.take_from(options), network, snapshot)
+        given, names = locals(), [*config.checks_of(VmConfig), "allowed_domains", "snapshot"]
+        named = {name: given[name] for name in (*names, "vm_config") if given[name] is not None}
+        options = config.gather_options(others | named, names)
+        network = Rules.parse(options.get("allowed_domains"))
+        source = find_source(VmConfig.take_from(options), network, options.get("snapshot"))
         self._start(source._replace(network=Rules(agent=network.agent)))
         try:
             self._future.result()

@@ -14,6 +14,7 @@ from agentenv.engine.request import Start
 from agentenv.engine.seeds import MAX_SEED
 from agentenv.errors import ArgumentTypeError
 from agentenv.sandbox.base import EpisodeSandbox
+from agentenv.vector.time_limit import time_limit_around
 
 RENDER_FPS = 2
 
@@ -80,6 +81,8 @@ class MachineEnv(gymnasium.Env[Any, Any]):
         start = read_start(self._engine, seed, options)
         super().reset(seed=start.seed)
         self._engine.reset({0: start})
+        if limit := time_limit_around(self):
+            self._engine.limit_steps(0, limit)
         return self._engine.buffer.observation(0), self._engine.buffer.info(0)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:

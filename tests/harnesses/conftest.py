@@ -40,3 +40,14 @@ def task_file(tmp_path):
         verify = 'test "$(cat word) $(wc -c <patch)" = "the 1000000"'
     """)
     return path
+
+
+@pytest.fixture
+def penalised_task(tmp_path):
+    (path := tmp_path / "penalised.toml").write_text("""
+        instruction = "Make the file out."
+        verify = "test -e out"
+        artifacts = ["/app/out"]
+        step_penalty = 0.25
+    """)
+    return path

@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from harbor.agents.nop import NopAgent
 from harbor.models.task.config import EnvironmentConfig
 from harbor.models.trial.paths import TrialPaths
 
 import agentenv
 from agentenv.integrations.harbor import Provider
-from tests.support import write_files
+from tests.support import AMPLE, write_files
 from tests.tasks.steps_task import write_steps_task
 
 HARBOR = Path(sys.executable).with_name("harbor")
@@ -71,6 +72,33 @@ def test_its_agents_earn_what_they_earn_in_our_envs(tmp_path, monkeypatch, agent
     assert {name: rewards["reward"] for name, rewards in theirs.items()} == expected
     assert theirs == {task.name: play_ourselves(task, agent) for task in agentenv.load_tasks(tasks)}
     assert not any(each.is_symlink() for each in tmp_path.glob("jobs/**/*"))
+
+
+class Mishap(NopAgent):
+    """Its machine dies after its last command."""
+
+    async def run(self, instruction, environment, context):
+        (process := environment._box._opened._machine.process).kill()
+        assert process.has_exited(AMPLE)
+
+
+def test_a_dead_machine_is_an_error_with_a_separate_verifier_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    separate = {
+        "task.toml": 'artifacts = ["/work/out"]\n[verifier]\nenvironment_mode = "separate"',
+        "tests/Dockerfile": "FROM agentenv/minimal\nCOPY test.sh /tests/\n",
+    }
+    write_files(tmp_path / "tasks/shared", TASK)
+    write_files(tmp_path / "tasks/separate", TASK | separate)
+    argv = [HARBOR, "run", "-p", "tasks", "-a", f"{__name__}:Mishap"]
+    subprocess.run(
+        [*argv, "--env", "agentenv.integrations.harbor:Provider"], cwd=tmp_path, check=True
+    )
+
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
+    assert [result["verifier_result"] for result in results] == [None] * 2
+    assert all("MachineError" in each["exception_info"]["exception_traceback"] for each in results)
 
 
 @pytest.mark.anyio

@@ -3,9 +3,10 @@
 import inspect
 
 import pytest
-from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError
+from inspect_ai.util import OutputLimitExceededError
 from inspect_ai.util._sandbox import self_check
 
+import agentenv
 from agentenv.integrations.inspect import Options, Provider
 from tests.support import run_python, write_files
 
@@ -56,19 +57,20 @@ async def test_failures_are_told_apart(start):
     with pytest.raises(OutputLimitExceededError, match="10 MiB"):
         await sandbox.exec(["head", "-c", "11M", "/dev/zero"])
     sandbox._box._opened._machine.process.kill()
-    with pytest.raises(SandboxUnavailableError):
+    with pytest.raises(agentenv.MachineError):
         await sandbox.exec(["sleep", "999"])
 
 
-def test_an_eval_finds_the_provider_by_its_name(tmp_path):
+def test_an_eval_finds_the_provider_and_a_dead_machine_is_an_error(tmp_path):
     code = """
         from inspect_ai import Task, eval
         from inspect_ai.dataset import Sample
         from inspect_ai.model import ModelOutput, ModelUsage, get_model
         from inspect_ai.scorer import Score, mean, scorer
-        from inspect_ai.solver import generate, use_tools
+        from inspect_ai.solver import generate, solver, use_tools
         from inspect_ai.tool import bash
         from inspect_ai.util import sandbox
+        from agentenv.integrations.inspect import Provider
 
         def model(messages, *_):
             if messages[-1].role == "tool":
@@ -79,16 +81,30 @@ def test_an_eval_finds_the_provider_by_its_name(tmp_path):
             output.usage = ModelUsage()
             return output
 
+        @solver
+        def mishap():
+            async def solve(state, generate):
+                if state.input == "dies":
+                    process = sandbox().as_type(Provider)._box._opened._machine.process
+                    process.kill()
+                    process.has_exited(120)
+                return state
+            return solve
+
         @scorer([mean()])
         def mended():
             async def score(state, target):
+                if state.input == "dies":  # Not every scorer looks at the machine.
+                    return Score(value=0)
                 return Score(value=int(await sandbox().read_file("word") == "the"))
             return score
 
-        samples = [Sample(work, files={"word": "teh"}) for work in ("sed -i s/eh/he/ word", "ls")]
-        solver = [use_tools(bash()), generate()]
-        task = Task(samples, solver=solver, scorer=mended(), sandbox=("agentenv", "minimal"))
-        (log,) = eval(task, get_model("mockllm/model", custom_outputs=model))
-        print(log.status, [sample.scores["mended"].value for sample in log.samples])
+        works = "sed -i s/eh/he/ word", "ls", "rm /bin/bash /bin/sh; kill -9 -1", "dies"
+        samples = [Sample(work, files={"word": "teh"}) for work in works]
+        steps = [mishap(), use_tools(bash()), generate()]
+        task = Task(samples, solver=steps, scorer=mended(), sandbox=("agentenv", "minimal"))
+        (log,) = eval(task, get_model("mockllm/model", custom_outputs=model), fail_on_error=False)
+        for sample in log.samples:
+            print([score.value for score in sample.scores.values()], bool(sample.error))
     """
-    assert run_python(code, cwd=tmp_path) == "success [1, 0]\n"
+    assert run_python(code, cwd=tmp_path) == "[1] False\n[0] False\n[0] False\n[] True\n"

@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -9,7 +11,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from tests.harnesses.work import PATCH, WRITE_PATCH
-from tests.support import BRIEFLY, eventually
+from tests.support import BRIEFLY, descendants, eventually, reap_orphans
 
 pytestmark = pytest.mark.anyio
 
@@ -48,6 +50,35 @@ async def test_a_task_that_is_left_is_graded_as_it_stands(task_file, tmp_path):
     async with session("--task", task_file, "--result", tmp_path / "result") as (call, _):
         await call("run", command=WRITE_PATCH)
     assert json.loads(eventually((tmp_path / "result").read_text))["reward"] == 0
+
+
+def test_a_task_is_graded_after_the_client_has_killed_the_server(penalised_task, tmp_path):
+    argv = [sys.executable, "-m", "agentenv", "mcp", "--task", penalised_task]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(argv, start_new_session=True, **pipes) as server:
+        server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        server.stdin.flush()
+        assert json.loads(server.stdout.readline())["id"] == 1
+        os.killpg(server.pid, signal.SIGKILL)
+        assert json.loads(server.stderr.read())["reward"] == -0.25
+    eventually(lambda: reap_orphans() or not descendants())
+
+
+async def test_a_model_that_wrecks_its_machine_fails_at_once(penalised_task):
+    async with session("--task", penalised_task) as (call, _):
+        assert await call("run", command="kill -9 $$") == "\n[exit code 137]"
+        await call("run", command="rm /bin/bash /bin/sh")
+        assert (await call("run", command="ls")).endswith("with a reward of -0.25.")
+
+
+async def test_a_task_is_graded_at_its_time_limit(penalised_task):
+    with penalised_task.open("a") as file:
+        file.write(f"limits = {{ episode_timeout = {BRIEFLY} }}")
+    async with session("--task", penalised_task) as (call, _):
+        for _ in range(3):
+            if "reward" in (said := await call("run", command="sleep 999")):
+                break
+        assert said.endswith("with a reward of -0.25.")
 
 
 async def test_the_submit_command_ends_a_task_too():

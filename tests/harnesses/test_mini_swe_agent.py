@@ -10,7 +10,7 @@ from minisweagent.models.test_models import DeterministicModel, make_output
 
 import agentenv
 from tests.harnesses.work import PATCH, WRITE_PATCH
-from tests.support import BRIEFLY
+from tests.support import BRIEFLY, kill_machine
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
@@ -67,6 +67,22 @@ def test_the_tasks_time_limit_ends_the_agent(make_environment, task_file):
         ""
     )
     assert (result["exit_status"], result["reward"]) == ("TimeExceeded", 0)
+
+
+def test_an_agent_that_wrecks_its_machine_fails_at_once(make_environment, penalised_task):
+    environment = make_environment(task=penalised_task)
+    assert environment.execute({"command": "kill -9 $$"})["returncode"] == 137
+    assert environment.execute({"command": "true"}, cwd="/nope")["returncode"] == -1
+    result = agent_for(environment, "rm /bin/bash /bin/sh", "ls").run("")
+    assert (result["exit_status"], result["reward"]) == ("MachineUnusable", -0.25)
+
+
+def test_a_dead_machine_raises_and_has_no_reward(make_environment, penalised_task):
+    environment = make_environment(task=penalised_task)
+    kill_machine(environment._env, 0)
+    with pytest.raises(agentenv.MachineError):
+        agent_for(environment, "ls").run("")
+    assert environment.grade()["reward"] is None
 
 
 def test_commands_behave_as_in_its_docker_environment(make_environment, monkeypatch):

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ from skyrl_gym.metrics import aggregate_for_environment
 
 import agentenv
 import agentenv.integrations.skyrl
-from tests.support import AMPLE, descendants, eventually
+from tests.support import AMPLE, descendants, eventually, kill_machine
 
 OPTIONS = {"backend": "namespace", "step_timeout": AMPLE}
 PROMPT = [{"role": "user", "content": "Be brief."}]
@@ -118,17 +119,57 @@ def test_a_row_names_its_task_with_any_kind_of_config(env_config):
     assert (step["reward"], step["metadata"]["task"]) == (1, "list-files")
 
 
-@pytest.mark.parametrize(
-    ("broken", "reason"),
-    [({"setup": "false"}, "setup_fault"), ({"verify": "exit 127"}, "verifier_fault")],
-)
-def test_a_fault_is_told_apart_from_wrong_work(broken, reason):
-    with pytest.warns(RuntimeWarning, match="A fault"):
-        (step,), metrics = play(make(dataclasses.replace(TASK, **broken)), say("submit"))
-    assert (step["reward"], step["done"], step["metadata"]["failure_reason"]) == (0, True, reason)
-    assert step["metadata"]["error"]
+@pytest.mark.parametrize("broken", [{"setup": "false"}, {"verify": "exit 127"}])
+def test_a_lasting_fault_raises(broken):
+    with pytest.raises(agentenv.TaskError, match="2 replays failed too"):
+        play(make(dataclasses.replace(TASK, **broken)), say("submit"))
+
+
+def test_after_a_fault_the_episode_is_played_again():
+    with make() as env:
+        env.init(PROMPT)
+        env.step(say("echo yes >out"))
+        kill_machine(env._env, 0)
+        assert shown(env.step(say("cat out"))) == "yes\n"
+        assert env.step(say("submit"))["reward"] == 1
     _, wrong = play(make(), say("submit"))
-    assert aggregate_for_environment("agentenv", [metrics, wrong])["fault"] == 0.5
+    assert aggregate_for_environment("agentenv", [env.get_metrics(), wrong])["fault"] == 0.5
+
+
+def test_a_replay_that_shows_something_else_raises():
+    env = make()
+    env.init(PROMPT)
+    env.step(say("cat /proc/sys/kernel/random/uuid"))
+    kill_machine(env._env, 0)
+    with pytest.raises(agentenv.MachineError, match="did not match"):
+        env.step(say("submit"))
+
+
+class Generator:
+    """The names and the limit of SkyRL's loop, with a token for each character."""
+
+    def get_obs_ids_from_obs(self, new_obs, is_done):
+        return [ord(each) for message in new_obs for each in message["content"]]
+
+    def agent_loop(self, task, replies, max_input_length):
+        agent_loop_state, rewards = types.SimpleNamespace(input_ids=[], done=False), []
+        with make(task) as env:
+            env.init(PROMPT)
+            while not agent_loop_state.done and len(agent_loop_state.input_ids) <= max_input_length:
+                output_ids = list(map(ord, reply := replies.pop(0)))
+                step = env.step(reply)
+                obs_ids = self.get_obs_ids_from_obs(step["observations"], step["done"])
+                agent_loop_state.input_ids += output_ids + obs_ids
+                agent_loop_state.done = step["done"]
+                rewards.append(step["reward"])
+        return rewards
+
+
+@pytest.mark.parametrize(("word", "reward"), [("yes", 0.25), ("no", -0.75)])
+def test_a_rollout_that_runs_out_of_tokens_is_graded(word, reward):
+    task = dataclasses.replace(TASK, step_penalty=0.25)
+    replies = [say(f"echo {word} >out"), say("seq 1000")]
+    assert Generator().agent_loop(task, replies, max_input_length=1000) == [0, reward]
 
 
 def test_mistakes_of_the_user_raise():

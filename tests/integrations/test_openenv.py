@@ -1,6 +1,7 @@
 """`agentenv serve`, with OpenEnv's own client."""
 
 import json
+import re
 import subprocess
 import sys
 import urllib.error
@@ -11,7 +12,7 @@ import pytest
 
 from agentenv.cli import main
 from agentenv.integrations.admission import refusal
-from tests.support import eventually, guide_code, sleepers, start_python
+from tests.support import eventually, guide_code, run_python, sleepers, start_python, write_files
 
 TOKEN = "a token of some length"
 
@@ -70,6 +71,33 @@ def test_the_guides_client_needs_no_token_on_loopback(monkeypatch):
         code = guide_code("integrations.md", 2).replace("http://127.0.0.1:8000", url)
         with start_python(code) as reader:
             assert reader.communicate()[0].endswith("\n1.0\n")
+
+
+@pytest.mark.isolated
+def test_an_observation_holds_nothing_hidden_and_a_fault_has_no_reward(monkeypatch, tmp_path):
+    monkeypatch.delenv("AGENTENV_TOKEN", raising=False)
+    files = {
+        "listed.toml": 'instruction = "Go."\nverify = "echo SECRET"\nfail_to_pass = ["SECRET"]',
+        "broken.toml": 'instruction = "Go."\nverify = "echo SECRET; exit 127"',
+    }
+    with serving("--tasks", write_files(tmp_path, files)) as url:
+        code = f"""
+            import json
+            from openenv.core import GenericEnvClient
+            with GenericEnvClient({url!r}).sync() as env:
+                for task in ("listed", "broken"):
+                    first = env.reset(seed=987654, task=task)
+                    last = env.step({{"action": "submit"}})
+                    print(json.dumps([vars(first), vars(last), env.state()]))
+        """
+        listed, broken = map(json.loads, run_python(code).splitlines())
+    for *shown, state in (listed, broken):
+        assert not re.search("SECRET|987654", json.dumps(shown))
+        assert (state["info"]["seed"], state["info"]["verifier_output"]) == (987654, "SECRET\n")
+    assert (listed[1]["reward"], listed[1]["observation"]["info"]["error"]) == (0, "")
+    assert listed[2]["info"]["tests"] == {"SECRET": "missing"}
+    assert (broken[1]["reward"], broken[1]["done"]) == (None, True)
+    assert broken[1]["observation"]["info"]["error"]
 
 
 def test_beyond_loopback_a_token_is_needed(monkeypatch, capsys):

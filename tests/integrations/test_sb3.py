@@ -37,7 +37,29 @@ def test_the_vec_env_keeps_stable_baselines_contract(make_envs):
     )
     assert [
         (i["TimeLimit.truncated"], i["is_success"], i["terminal_observation"].sum()) for i in infos
-    ] == [(True, False, 2), (False, True, 0)]
+    ] == [(False, False, 2), (False, True, 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_ppo_gets_the_grade_at_a_limit_and_its_own_estimate_after_a_fault(make_envs):
+    import torch
+    from stable_baselines3 import PPO
+
+    from agentenv.integrations.sb3 import SB3VecEnv
+
+    tasks = [
+        agentenv.Task("Go.", verify=verify, step_penalty=0.25) for verify in ("true", "exit 127")
+    ]
+    envs = make_envs(2, autoreset_mode="SameStep", max_episode_steps=1)
+    env = SB3VecEnv(agentenv.numeric(envs, ["echo one two"]))
+    env.set_options({"task": tasks})
+    model = PPO("MlpPolicy", env, n_steps=1, batch_size=2, gamma=1, seed=0, device="cpu")
+    torch.nn.init.constant_(model.policy.value_net.bias, 5)
+    buffer = model.rollout_buffer
+    model.collect_rollouts(env, model._setup_learn(2)[1], buffer, 1)
+    assert buffer.rewards[0, 0] == 0.75
+    assert buffer.advantages[0, 1] == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.timeout(900)

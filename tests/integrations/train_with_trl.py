@@ -34,25 +34,44 @@ def steered(**inputs):
 
 
 model.generate = steered
-trainer = GRPOTrainer(
-    model,
-    args=GRPOConfig(
-        sys.argv[1],
-        max_steps=1,
-        per_device_train_batch_size=4,
-        num_generations=4,
-        learning_rate=0.01,
-        logging_steps=1,
-        use_cpu=True,
-        bf16=False,
-        save_strategy="no",
-        report_to="none",
-    ),
-    processing_class=tokenizer,
-    train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": ""}], "seed": 1}]),
-    environment_factory=environment_factory(tasks=[TASK]),
-)
-trainer.train()
-print(
-    trainer.state.log_history[0]["reward"], any(answered), torch.equal(before, model.lm_head.weight)
-)
+
+
+def train(task, *reward_funcs):
+    """Returns the mean reward."""
+    trainer = GRPOTrainer(
+        model,
+        reward_funcs=list(reward_funcs),
+        args=GRPOConfig(
+            sys.argv[1],
+            max_steps=1,
+            per_device_train_batch_size=4,
+            num_generations=4,
+            learning_rate=0.01,
+            logging_steps=1,
+            use_cpu=True,
+            bf16=False,
+            save_strategy="no",
+            report_to="none",
+        ),
+        processing_class=tokenizer,
+        train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": ""}], "seed": 1}]),
+        environment_factory=environment_factory(tasks=[task]),
+    )
+    trainer.train()
+    return trainer.state.log_history[0]["reward"]
+
+
+def judge(outcome):
+    return {"yes": 1}[outcome.answer]
+
+
+def brevity(completions, **_):
+    return [0.5] * len(completions)
+
+
+print("=", train(TASK), any(answered), torch.equal(before, model.lm_head.weight))
+print("=", train(faulty := agentenv.Task("Say yes.", reward=judge)))
+try:
+    print("=", train(faulty, brevity))
+except agentenv.TaskError as error:
+    print("=", str(error).splitlines()[0])
