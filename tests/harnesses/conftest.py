@@ -47,7 +47,6 @@ def penalised_task(tmp_path):
     (path := tmp_path / "penalised.toml").write_text("""
         instruction = "Make the file out."
         verify = "test -e out"
-        artifacts = ["/app/out"]
         step_penalty = 0.25
     """)
     return path
