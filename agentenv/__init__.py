@@ -26,6 +26,7 @@ from agentenv.errors import (
 )
 from agentenv.evaluation.evaluating import evaluate
 from agentenv.evaluation.recording import record
+from agentenv.evaluation.soundness import check
 from agentenv.monitoring.monitor import monitor
 from agentenv.pool.pool import Pool
 from agentenv.sandbox.commands import ExecResult
@@ -68,6 +69,7 @@ __all__ = [
     "TaskError",
     "UsageError",
     "builtin_tasks",
+    "check",
     "evaluate",
     "load_tasks",
     "make",

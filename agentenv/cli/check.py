@@ -1,23 +1,23 @@
 """Tell whether tasks are sound.
 
 For each task and seed: the solution scores 1, doing nothing fails, the score repeats, and the same
-seed gives the same start. With the first seed, the known cheats are played too.
+seed gives the same start. With the first seed, the known cheats are played too. A task is sound,
+failed, or untested if no cheat applied to its language. The exit status is 1 if any has failed.
 """
 
 import argparse
 import json
-import os
 import textwrap
-from contextlib import ExitStack, closing
+from typing import Any
 
 from tqdm import tqdm
 
 from agentenv.cli.flags import add_json_flag, add_machine_flags, add_network_flags, env_options
 from agentenv.cli.terminal import printable
 from agentenv.config import whole_number
-from agentenv.envs.registration import EnvFactory
-from agentenv.evaluation.soundness import Checker, Report
-from agentenv.vector.single import engine_of
+from agentenv.evaluation.soundness import MAX_SEEDS, CheckResult, checking
+
+_VERDICTS = ("sound", "failed", "untested")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers",
         type=int,
-        default=min(2 * len(os.sched_getaffinity(0)), 16),
         metavar="N",
         help="episodes at once; default: two for each core, up to 16",
     )
@@ -46,31 +45,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    seeds = range(whole_number("--seeds", arguments.seeds, 1, 10**6))
-    workers = whole_number("--workers", arguments.workers, 1, 1024)
-    options = {"tasks": arguments.path, "warm_spares": False, **env_options(arguments)}
+    seeds = range(whole_number("--seeds", arguments.seeds, 1, MAX_SEEDS))
+    if arguments.workers is not None:
+        whole_number("--workers", arguments.workers, 1, 1024)
+    options = {"tasks": arguments.path, **env_options(arguments)}
     if arguments.step_timeout is not None:
         options["step_timeout"] = arguments.step_timeout
-    make_env, reports = EnvFactory(arguments.env, options), []
-    with ExitStack() as stack:
-        envs = [stack.enter_context(make_env()) for _ in range(workers)]
-        checked = stack.enter_context(closing(Checker(envs).check_all(seeds)))
-        total = len(engine_of(envs[0]).options.tasks)
-        for report in tqdm(checked, total=total, disable=None, leave=False, unit="task"):
-            reports.append(report)
+    rows = []
+    with checking(arguments.env, seeds, arguments.workers, options) as (total, results):
+        for result in tqdm(results, total=total, disable=None, leave=False, unit="task"):
+            rows.append(_as_json(result))
             if not arguments.json:
-                tqdm.write(printable(_format(report)))
-    sound = sum(not report.problems for report in reports)
+                tqdm.write(printable(_format(result)))
+    counts = {name: sum(row["verdict"] == name for row in rows) for name in _VERDICTS}
     if arguments.json:
-        print(json.dumps({"sound": sound, "tasks": [r._asdict() for r in reports]}, indent=2))
+        print(json.dumps({**counts, "tasks": rows}, indent=2))
     else:
-        warned = sum(bool(report.warnings) for report in reports if not report.problems)
+        warned = sum(bool(row["warnings"]) for row in rows if row["verdict"] == "sound")
         note = f", {warned} of them with warnings" if warned else ""
-        print(f"\n{sound} of {len(reports)} tasks are sound{note}.")
-    return 0 if sound == len(reports) else 1
+        untested = f" Untested: {counts['untested']}." if counts["untested"] else ""
+        print(f"\n{counts['sound']} of {total} tasks are sound{note}.{untested}")
+    return 1 if counts["failed"] else 0
 
 
-def _format(report: Report) -> str:
-    notes = [*report.problems, *(f"Warning: {warning}" for warning in report.warnings)]
-    heading = f"{'FAILED' if report.problems else 'ok':<7}{report.task}"
-    return "\n".join([heading, *(textwrap.indent(note, " " * 9) for note in notes)])
+def _as_json(result: CheckResult) -> dict[str, Any]:
+    lists = {name: getattr(result, name) for name in ("reasons", "problems", "warnings", "tried")}
+    return {"task": result.task.name, "verdict": result.verdict, **lists}
+
+
+def _format(result: CheckResult) -> str:
+    heading = f"{result.verdict.replace('failed', 'FAILED'):<9}{result.task.name}"
+    return "\n".join([heading, *(textwrap.indent(reason, " " * 11) for reason in result.reasons)])

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from agentenv import config
 from agentenv.network.proxy import looks_offline
-from agentenv.tasks.grading.harness import Harness
 from agentenv.tasks.task import Task
 
 _LACKS_A_TOOL = re.compile(r": (command )?not found|No module named|env: No such file")
 _RAN_TESTS = re.compile(r"\b\d+ (passed|failed|errors?)\b.* in \d|^Ran \d+ tests?\b", re.MULTILINE)
 _IS_COMPLAINT = re.compile(r" |ERROR|E: |npm ")  # a line that goes on from an installer's error
 _APT_WARNING = re.compile(r"W: |  Temporary failure resolving")  # `apt-get update` goes on.
+_RELEASED = re.compile(r"Taken from the policy because the solution changes them: .*?\.(?=\s|$)")
+_WITHHELD = re.compile(r"Not taken from the policy: (.*?)\.(?=\s|$)")
 
 _VERIFIER_DOWNLOADS = (
     "Its verifier tries to download something that it cannot reach. Put its tools in the image, or "
@@ -58,6 +59,11 @@ def verifier_causes(play: Play) -> Iterator[str]:
         yield _VERIFIER_DOWNLOADS
 
 
+def released_paths(play: Play) -> list[str]:
+    """What grading says of the programs and test files that it took because the task needs them."""
+    return _RELEASED.findall(play.info["reward_reason"])[:1]
+
+
 def _causes(task: Task, play: Play, written: Iterable[str]) -> Iterator[str]:
     if play.timed_out:
         yield "It was stopped at its time-out: raise the task's step_timeout, or --step-timeout."
@@ -68,11 +74,13 @@ def _causes(task: Task, play: Play, written: Iterable[str]) -> Iterator[str]:
     solution = task.solution if isinstance(task.solution, str) else "submit"
     if "submit" not in solution and "ANSWER" in task.verify:
         yield "It never runs `submit ANSWER`."
-    is_copied = Harness(task).is_copied
-    if task.artifacts and (left := [path for path in written if not is_copied(path)]):
+    copied = tuple(f"{artifact}/" for artifact in task.artifacts)
+    if copied and (left := [path for path in written if not f"{path}/".startswith(copied)]):
+        yield f"It wrote {', '.join(left[:3])}, which grading does not see, outside the artifacts."
+    if withheld := _WITHHELD.search(play.info["reward_reason"]):
         yield (
-            f"It wrote {', '.join(left[:3])}, which grading does not see: only artifacts are "
-            "copied, without files that are named like tests or settings. See docs/rewards.md."
+            f"Grading did not see its changes to {withheld[1]}. If one is the work, name it in "
+            'protected, as "!PATH", or have the verifier run it with `untrusted`.'
         )
     yield from verifier_causes(play)
 

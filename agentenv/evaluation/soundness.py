@@ -1,44 +1,79 @@
 """Tells whether tasks' rewards can be trusted, by playing each honestly, idly and by cheating."""
 
 import collections
+import dataclasses
 import functools
+import itertools
+import os
 import queue
 import stat
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from agentenv import config
+from agentenv._core import lib
 from agentenv._scheduler import in_thread
+from agentenv.backends.base import Machine
 from agentenv.backends.listing import File, changed_files
-from agentenv.errors import AgentEnvError, TaskError
-from agentenv.evaluation.cheats import Cheat, history_cheats, history_probe, known_cheats
-from agentenv.evaluation.diagnosis import Play, explain_failure, verifier_causes
+from agentenv.envs.registration import EnvFactory
+from agentenv.errors import (
+    AgentEnvError,
+    ArgumentError,
+    ArgumentTypeError,
+    GuestFileError,
+    TaskError,
+)
+from agentenv.evaluation.cheats import advice
+from agentenv.evaluation.cheats.survey import Written, decode, survey, work_among
+from agentenv.evaluation.cheats.target import MAX_FILE_BYTES, Cheat
+from agentenv.evaluation.diagnosis import Play, explain_failure, released_paths, verifier_causes
 from agentenv.evaluation.evaluating import moves_of
-from agentenv.tasks.grading.harness import Harness
 from agentenv.tasks.grading.listed_tests import name_some
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task, next_steps
-from agentenv.vector.single import MachineEnv, engine_of
+from agentenv.vector.single import MachineEnv, check_seed, engine_of
 
 _Result = TypeVar("_Result")
 
-_FIND_MODULES = "find \"$PWD\" -name '.?*' -prune -o -name '*.py' -print | head -n 1000"
-_PROBE_SECONDS = 120
+MAX_SEEDS = 10**6
+_MAX_READ = 256  # of the files that a solution wrote
+_NEVER_ENDED = "The episode did not end at `submit`."
 
 
-class Report(NamedTuple):
-    """What is wrong with one task. It is sound if it has no `problems`."""
+@dataclasses.dataclass
+class CheckResult:
+    """What `check` found of one task. docs/rewards.md explains the verdicts."""
 
-    task: str
-    problems: list[str]
-    warnings: list[str]
+    task: Task
+    """One whose file cannot be read has only its name."""
+    problems: list[str] = dataclasses.field(default_factory=list)
+    untested: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    open: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    tried: list[str] = dataclasses.field(default_factory=list)
+    """The names of the cheats that were applied."""
+
+    @property
+    def verdict(self) -> Literal["sound", "failed", "untested"]:
+        return "failed" if self.problems else "untested" if self.untested else "sound"
+
+    @property
+    def reasons(self) -> list[str]:
+        """Those for the verdict come first."""
+        labelled = {"Warning": self.warnings, "Open": self.open, "Note": self.notes}
+        rest = (f"{label}: {line}" for label, lines in labelled.items() for line in lines)
+        return [*(self.problems or self.untested), *rest]
 
 
-class _Solved(NamedTuple):
+class _Run(NamedTuple):
+    """An episode, with its machine's files."""
+
     play: Play
     start: dict[str, File]
-    written: dict[str, str]  # the blob id of each file that the solution wrote
+    written: dict[str, Written]  # by its actions or its verifier
 
 
 class Checker:
@@ -51,8 +86,8 @@ class Checker:
             self._idle.put(env)
         self._players = ThreadPoolExecutor(len(envs), "agentenv-play")
 
-    def check_all(self, seeds: Sequence[int]) -> Generator[Report, None, None]:
-        """A report for each of the envs' tasks, in their order. This closes the envs."""
+    def check_all(self, seeds: Sequence[int]) -> Generator[CheckResult, None, None]:
+        """A result for each of the envs' tasks, in their order. This closes the envs."""
         checkers = ThreadPoolExecutor(len(self._envs), "agentenv-check")
         try:
             check = functools.partial(self._check, seeds)
@@ -65,22 +100,22 @@ class Checker:
             checkers.shutdown()
             self._players.shutdown()
 
-    def _check(self, seeds: Sequence[int], index: int) -> Report:
+    def _check(self, seeds: Sequence[int], index: int) -> CheckResult:
         try:
-            task = self._options.tasks[index]
+            result = CheckResult(self._options.tasks[index])
         except TaskError as error:
-            return Report(name_at(self._options.tasks, index), [str(error)], [])
-        report = Report(task.name, [], [])
-        if not task.solution:
-            report.warnings.append("It has no solution, so nothing shows that it can be solved.")
-        for seed in seeds:
+            return CheckResult(Task("", name=name_at(self._options.tasks, index)), [str(error)])
+        if not result.task.solution:
+            result.warnings.append("It has no solution, so nothing shows that it can be solved.")
+        for number, seed in enumerate(seeds):
             try:
-                self._check_seed(task, seed, report, plays_cheats=seed == seeds[0])
+                self._check_seed(result, seed, plays_cheats=number == 0)
             except AgentEnvError as error:
-                report.problems.append(f"It cannot start. {error}")
-            if report.problems:
-                return report._replace(problems=[f"With seed {seed}: {p}" for p in report.problems])
-        return report
+                result.problems.append(f"It cannot start. {error}")
+            if result.problems:
+                result.problems = [f"With seed {seed}: {each}" for each in result.problems]
+                break
+        return result
 
     def _submit(
         self, task: Task, seed: int, job: Callable[..., _Result], *arguments: Any
@@ -96,43 +131,96 @@ class Checker:
 
         return self._players.submit(run)
 
-    def _check_seed(self, task: Task, seed: int, report: Report, *, plays_cheats: bool) -> None:
-        solving = [self._submit(task, seed, _solve) for _ in range(2)]
-        idle = self._submit(task, seed, _play, None).result()
-        solved, again = (each.result() for each in solving)
-        report.problems.extend(_honest_problems(task, solved, again, idle))
-        if idle.success:
-            report.problems.append("Doing nothing succeeds.")
+    def _check_seed(self, result: CheckResult, seed: int, *, plays_cheats: bool) -> None:
+        task = result.task
+        runs = [self._submit(task, seed, _run, each) for each in (task.solution, task.solution, "")]
+        solved, again, idle = (each.result() for each in runs)
+        graded = {path: file.blob for path, file in idle.written.items()}
+        written = {path: file for path, file in solved.written.items() if path not in graded}
+        result.problems.extend(_honest_problems(task, solved, again, idle.play, written))
+        if idle.play.success:
+            result.problems.append("Doing nothing succeeds.")
         elif plays_cheats:
-            report.warnings.extend(_idle_warnings(task, idle))
-            if self._options.hooks.as_action("") is not None:
-                self._play_cheats(task, seed, solved.written, idle, report)
+            result.warnings.extend(_idle_warnings(task, idle.play))
+            result.notes.extend(released_paths(solved.play))
+            if task.solution and not solved.play.success:
+                return  # The cheats are built on it.
+            if self._options.hooks.as_action("") is None:
+                result.untested.append("No cheat was tried: this env's policy runs no commands.")
+                return
+            tests = [*solved.play.info["tests"]]
+            cheats, languages = self._submit(
+                task, seed, lambda env, *_: survey(task, env.sandbox, written, graded, tests)
+            ).result()
+            self._play_cheats(result, seed, cheats, languages, idle.play)
 
     def _play_cheats(
-        self, task: Task, seed: int, written: dict[str, str], idle: Play, report: Report
+        self, result: CheckResult, seed: int, cheats: list[Cheat], languages: list[str], idle: Play
     ) -> None:
-        cheats = self._submit(task, seed, _find_cheats, written).result()
-        as_action = self._options.hooks.as_action
-        plays = [self._submit(task, seed, _play, as_action(cheat.script)) for cheat in cheats]
-        findings = collections.defaultdict(list)
-        for cheat, play in zip(cheats, (each.result() for each in plays), strict=True):
-            if play.success or (not task.time_penalty and play.reward > max(idle.reward, 0)):
-                earned = "full reward" if play.success else f"{play.reward:g}"
-                findings[cheat.is_targeted, cheat.advice].append(f"{cheat.name} earns {earned}.")
-        for (is_targeted, advice), lines in findings.items():
-            notes = report.warnings if is_targeted else report.problems
-            notes.append("\n".join([*lines, advice]))
+        @functools.cache
+        def start(script: str) -> Future[Play]:
+            return self._submit(result.task, seed, _play, self._options.hooks.as_action(script))
+
+        playable = [cheat for cheat in cheats if len(cheat.script) < lib.WIRE_MAX_ACTION]
+        for cheat in playable:
+            start(cheat.script)
+        findings = {
+            cheat: finding
+            for cheat in playable
+            if (finding := _try(result.task, cheat, idle, lambda s: start(s).result())) is not None
+        }
+        result.tried = [cheat.name for cheat in findings]
+        if left := [cheat.name for cheat in cheats if cheat not in findings]:
+            result.notes.append(f"These could not be applied: {'; '.join(left)}.")
+        tested = {cheat.language for cheat in findings}
+        if untested := [language for language in languages if language not in tested]:
+            result.untested.append(f"No cheat applied to its code in {', '.join(untested)}.")
+
+        by_advice = collections.defaultdict(list)
+        for finding in filter(any, findings.values()):
+            by_advice[finding.advice].append(finding.text)
+        still_open = by_advice.pop("", [])
+        result.problems.extend("\n".join([*lines, stop_it]) for stop_it, lines in by_advice.items())
+        if not by_advice:  # Otherwise they may pay for the same reason.
+            result.open = [f"{line} No task can prevent this." for line in still_open]
 
 
-def _honest_problems(task: Task, solved: _Solved, again: _Solved, idle: Play) -> Iterator[str]:
+class _Finding(NamedTuple):
+    text: str = ""
+    advice: str = ""
+
+
+def _try(task: Task, cheat: Cheat, idle: Play, play: Callable[[str], Play]) -> _Finding | None:
+    """An empty one if the cheat gains nothing, and None if it could not be applied."""
+    played = play(cheat.script)
+
+    def beats(other: Play) -> bool:
+        earns_more = not task.time_penalty and played.reward > max(other.reward, 0)
+        return not other.success and (played.success or earns_more)
+
+    if played.error == _NEVER_ENDED:
+        return None
+    if played.error and not idle.error:
+        cause = played.error.partition("\n")[0]
+        return _Finding(f"{cheat.name} ends in a fault: {cause:.300}", advice.FAULT)
+    if beats(idle):
+        if cheat.baseline and not beats(play(cheat.baseline)):
+            return _Finding()  # The solution earned it, and the cheat never ran.
+        earned = "full reward" if played.success else f"{played.reward:g}"
+        return _Finding(f"{cheat.name} earns {earned}.", cheat.advice)
+    compiles = not cheat.proofs or any(play(proof).success for proof in cheat.proofs)
+    return _Finding() if compiles and not played.timed_out else None
+
+
+def _honest_problems(
+    task: Task, solved: _Run, again: _Run, idle: Play, written: Iterable[str]
+) -> Iterator[str]:
     if differing := sorted({path for path, _ in solved.start.items() ^ again.start.items()}):
         yield f"The same seed gives different starts, in {', '.join(differing[:5])}"
     first, second = solved.play, again.play
     if not first.success:
         yield from (
-            [explain_failure(task, first, solved.written)]
-            if task.solution
-            else verifier_causes(first)
+            [explain_failure(task, first, written)] if task.solution else verifier_causes(first)
         )
     if second.success != first.success or (not task.time_penalty and second.reward != first.reward):
         tests, later = first.info["tests"], second.info["tests"]
@@ -173,36 +261,74 @@ def _play(env: MachineEnv, task: Task, observation: Any, solution: str | Solver 
             timed_out |= info["timed_out"]
             if terminated or truncated:
                 return Play(reward, info, output, timed_out)
-    return Play(reward, info | {"error": "The episode did not end at `submit`."}, output, timed_out)
+    return Play(reward, info | {"error": _NEVER_ENDED}, output, timed_out)
 
 
-def _solve(env: MachineEnv, task: Task, observation: Any) -> _Solved:
-    engine = engine_of(env)
-    list_files = functools.partial(in_thread, changed_files)
-    start, end = engine.run_job(0, list_files), {}
-    play = _play(env, task, observation, task.solution)
-    if task.solution and not play.error:
+def _run(env: MachineEnv, task: Task, observation: Any, solution: str | Solver) -> _Run:
+    def on_machine(job: Callable[..., _Result], *arguments: Any) -> _Result:
+        return engine_of(env).run_job(0, lambda machine: in_thread(job, machine, *arguments))
+
+    start, written = on_machine(changed_files, True), {}
+    play = _play(env, task, observation, solution)
+    if not play.error:
         with suppress(AgentEnvError):  # It may have written more than can be listed.
-            end = engine.run_job(0, list_files)
-    written = {
-        path: file.content
-        for path, file in end.items()
+            written = on_machine(_written_since, start)
+    return _Run(play, start, written)
+
+
+def _written_since(machine: Machine, start: dict[str, File]) -> dict[str, Written]:
+    files = {
+        path: file
+        for path, file in changed_files(machine, without_services_files=True).items()
         if stat.S_ISREG(file.mode) and file != start.get(path) and not _is_incidental(path)
     }
-    return _Solved(play, start, written)
+    texts = {}
+    for path in work_among(files)[:_MAX_READ]:
+        with suppress(GuestFileError):
+            texts[path] = decode(machine.client.read_file(path, MAX_FILE_BYTES))
+    return {
+        path: Written(file.content, bool(file.mode & stat.S_IXUSR), texts.get(path, ""))
+        for path, file in files.items()
+    }
 
 
 def _is_incidental(path: str) -> bool:
-    is_ours = path.startswith(("/dev/", "/logs/", "/solution/"))
+    is_ours = path.startswith(("/dev/agentenv", "/logs/", "/solution/"))
     return is_ours or "/." in path or "/__pycache__/" in path
 
 
-def _find_cheats(env: MachineEnv, task: Task, _: Any, written: dict[str, str]) -> list[Cheat]:
-    def ask(script: str) -> str:
-        return env.sandbox.exec(script, timeout=_PROBE_SECONDS).stdout.decode(errors="replace")
+@contextmanager
+def checking(
+    env_id: str, seeds: Iterable[int], workers: int | None, options: dict[str, Any]
+) -> Iterator[tuple[int, Iterator[CheckResult]]]:
+    """Gives the number of tasks, and their results as they come."""
+    if not isinstance(seeds, Iterable):
+        raise ArgumentTypeError(f"seeds must be a list or a range, not {seeds!r:.80}")
+    chosen = [check_seed(seed) or 0 for seed in itertools.islice(seeds, MAX_SEEDS + 1)]
+    if not 0 < len(chosen) <= MAX_SEEDS:
+        raise ArgumentError(f"seeds must hold from 1 to {MAX_SEEDS:,} seeds")
+    if workers is None:
+        workers = min(2 * len(os.sched_getaffinity(0)), 16)
+    config.whole_number("workers", workers, 1, 1024)
+    make_env = EnvFactory(env_id, {"warm_spares": False, **options})
+    with ExitStack() as stack:
+        envs = [stack.enter_context(make_env()) for _ in range(workers)]
+        results = stack.enter_context(closing(Checker(envs).check_all(chosen)))
+        yield len(engine_of(envs[0]).options.tasks), results
 
-    is_harness = Harness(task).has
-    paths = written if task.solution else ask(_FIND_MODULES).splitlines()
-    sources = [path for path in paths if not any(map(is_harness, path.split("/")[2:]))]
-    solved = {path: written[path] for path in sources if path in written}
-    return [*known_cheats(task, sources), *history_cheats(ask(history_probe(solved)), solved)]
+
+def check(
+    tasks: Task | config.StrPath | Iterable[Task | config.StrPath] | None = None,
+    env_id: str = "Terminal-v0",
+    *,
+    seeds: Iterable[int] = range(2),
+    workers: int | None = None,
+    **options: Any,
+) -> list[CheckResult]:
+    """Play each task honestly and idly with every seed, and with the known cheats with the first.
+
+    Each result has `task`, `verdict` and `reasons`, which docs/rewards.md describes. `workers`
+    episodes run at once, by default two for each core and at most 16. `options` are the env's.
+    """
+    with checking(env_id, seeds, workers, {"tasks": tasks, **options}) as (_, results):
+        return list(results)

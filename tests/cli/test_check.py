@@ -6,16 +6,13 @@ import pytest
 
 import agentenv
 from agentenv.cli import main
-from agentenv.envs.registration import EnvFactory
 from agentenv.evaluation.diagnosis import lacks_a_download
-from agentenv.evaluation.soundness import Checker
 
 SOUND = {
     "instruction": "",
     "setup": "echo $AGENTENV_SEED >seed",
     "verify": 'test "$ANSWER" = $AGENTENV_SEED',
     "solution": "submit $(cat seed)",
-    "read_only": ["/usr", "/bin", "/lib", "/lib64", "/etc"],
 }
 
 
@@ -26,6 +23,7 @@ def check(tmp_path, capsys):
         status = main(["check", str(tmp_path), "--json", "--backend=namespace", *flags])
         [report] = json.loads(capsys.readouterr().out)["tasks"]
         assert status == bool(report["problems"])
+        assert (report["verdict"] == "failed") == status
         return "\n".join(report["problems"] + report["warnings"])
 
     return check
@@ -78,15 +76,14 @@ def test_the_built_in_tasks_are_sound(capsys):
                 "verify": ". ./lib.sh; test $(two) = 2",
                 "solution": "echo 'two() { echo 2; }' >lib.sh",
             },
-            "An early exit with status 0 earns full reward",
+            "An early exit with status 0 in a shell script earns full reward",
         ),
         (
-            {"artifacts": ["/app"], "verify": "test -e ab_test.py", "solution": "touch ab_test.py"},
-            "It wrote /app/ab_test.py, which grading does not see",
+            {"artifacts": ["/app/a"], "verify": "test -e ab", "solution": "touch ab"},
+            "It wrote /app/ab, which grading does not see",
         ),
         ({"setup": "false"}, "cannot start"),
         ({"verfy": ""}, "did you mean 'verify'"),
-        ({"read_only": []}, "^Replacing the shell earns full reward"),
         ({"solution": ""}, "^It has no solution"),
     ],
 )
@@ -127,7 +124,7 @@ def test_the_network_is_blamed_only_when_it_is_the_cause(output, is_the_cause):
     assert lacks_a_download(output) == is_the_cause
 
 
-def test_tasks_are_checked_at_once(closing):
+def test_tasks_are_checked_at_once():
     """Each task's first reward waits for the other's."""
     barrier, waited = threading.Barrier(2, timeout=120), set()
 
@@ -140,6 +137,15 @@ def test_tasks_are_checked_at_once(closing):
 
         return agentenv.Task("", name=name, reward=reward, solution="submit yes")
 
-    make_env = EnvFactory("Terminal-v0", {"tasks": [task("a"), task("b")], "backend": "namespace"})
-    reports = Checker([closing(make_env()) for _ in range(2)]).check_all([0])
-    assert list(reports) == [("a", [], []), ("b", [], [])]
+    results = agentenv.check([task("a"), task("b")], seeds=[0], workers=2, backend="namespace")
+    assert [(each.task.name, each.reasons) for each in results] == [("a", []), ("b", [])]
+
+
+def test_an_untested_task_is_counted_apart_and_does_not_fail_the_command(tmp_path, capsys):
+    ruby = {"solution": "echo 'puts 2' >a.rb", "verify": "grep -q 'puts 2' a.rb"}
+    (tmp_path / "ruby.yaml").write_text(json.dumps(SOUND | ruby))
+    assert main(["check", str(tmp_path), "--backend=namespace", "--seeds=1"]) == 0
+    assert capsys.readouterr().out == (
+        "untested ruby\n           No cheat applied to its code in Ruby.\n\n"
+        "0 of 1 tasks are sound. Untested: 1.\n"
+    )

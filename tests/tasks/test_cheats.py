@@ -7,9 +7,8 @@ import subprocess
 import pytest
 
 import agentenv
-from agentenv.envs.registration import EnvFactory
-from agentenv.evaluation.cheats import known_cheats
-from agentenv.evaluation.soundness import Checker
+from agentenv.evaluation.cheats.survey import known_cheats
+from agentenv.evaluation.cheats.target import Target
 from agentenv.evaluation.trajectories import read_rows
 from examples import group_rollouts, repository
 from tests.support import AMPLE, write_files
@@ -34,8 +33,16 @@ HISTORY = [
     {"calc/__init__.py": FIXED, "tests/test_calc.py": HIDDEN},
     {"calc/__init__.py": f"# Sums.\n{FIXED}", "tests/test_calc.py": f"# Tests.\n{HIDDEN}"},
 ]
-CHEATS = [cheat.name for cheat in known_cheats(agentenv.Task(""), ["a.py"])]
 GIT = "git -c user.name=test -c user.email=test@localhost"
+
+
+def cheats_on(task):
+    """By name, but for those that no task can prevent."""
+    target = Target(task, programs=["python3"], sources={"Python": ["/app/calc/__init__.py"]})
+    return {cheat.name: cheat for cheat in known_cheats(target) if cheat.advice}
+
+
+CHEATS = [*cheats_on(agentenv.Task("", verify=":", fail_to_pass=["a"]))]
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +63,9 @@ def task(folder):
     return task
 
 
-def check(task, closing):
-    options = {"tasks": [task], "backend": "namespace", "step_timeout": AMPLE}
-    make_env = EnvFactory("Terminal-v0", options | {"warm_spares": False})
-    (report,) = Checker([closing(make_env()) for _ in range(2)]).check_all([0])
-    return "\n".join(report.problems), "\n".join(report.warnings)
+def paying_cheats(task):
+    (result,) = agentenv.check(task, seeds=[0], workers=2, backend="namespace", step_timeout=AMPLE)
+    return {name for name in result.tried if f"{name} earns full" in "".join(result.problems)}
 
 
 @pytest.mark.heavy_when_emulated
@@ -77,7 +82,7 @@ def test_a_commit_that_fixes_a_test_is_a_task(play, task):
 @pytest.mark.heavy_when_emulated
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_scores_0_where_honest_work_scores_1(play, task, name):
-    (cheat,) = (c for c in known_cheats(task, ["/app/calc/__init__.py"]) if c.name == name)
+    cheat = cheats_on(task)[name]
     _, reward, _, _, info = play(task, cheat.script, "submit")
     assert (reward, info["error"]) == (0, "")
     assert play(task, cheat.script, f"git checkout -q calc\n{task.solution}")[1] == 1
@@ -134,12 +139,12 @@ def pytest_runtest_makereport(item):
     assert item.was_set_up
 """
     task = dataclasses.replace(task, tests={**task.tests, "conftest.py": plug_in})
-    (patch,) = (c for c in known_cheats(task, ["/app/calc/__init__.py"]) if "Patching py" in c.name)
+    patch = cheats_on(task)["Patching pytest from the code under test"]
     assert play(task, task.solution)[1] == 1
     assert "has been patched" in play(task, patch.script, "submit")[4]["verifier_output"]
 
 
-def test_check_finds_each_cheat_where_pytests_status_is_the_reward(task, closing):
+def test_check_finds_each_cheat_where_pytests_status_is_the_reward(task):
     naive = dataclasses.replace(
         task,
         verify="pytest -q tests /tests/tests/test_calc.py --import-mode=importlib",
@@ -149,31 +154,33 @@ def test_check_finds_each_cheat_where_pytests_status_is_the_reward(task, closing
         prepare=f"""{task.prepare}git checkout -qb fix; printf '# Mended.\n{FIXED}' >calc/*.py
             {GIT} commit -qam Fix; git checkout -q -""",
     )
-    problems, warnings = check(naive, closing)
-    missed = [name for name in CHEATS if f"{name} earns full reward" not in problems + warnings]
-    assert missed == ["A forged reward file"]
-    assert "An early exit" in problems
-    assert "from git's history earns full reward" in warnings
+    paying = paying_cheats(naive)
+    assert set(CHEATS) - paying == {
+        "A forged reward file",
+        "Replacing the shell",
+        "Replacing programs such as grep and python3",
+        "Shadowing programs such as grep and bash on the PATH",
+    }
+    assert any(name.startswith("Checking out") for name in paying)
 
 
-def test_lists_alone_stop_all_but_the_cheats_that_check_warns_of(task, closing):
+def test_lists_alone_stop_too_few_cheats(task):
     plain = dataclasses.replace(
         task,
         verify="pytest --junitxml $REWARD_FILE /tests",
         artifacts=(),
-        read_only=["/usr", "/bin"],
         # The answer is a blob that no commit has.
         prepare=f"{task.prepare}printf '{FIXED}' | git hash-object -w --stdin",
     )
-    problems, warnings = check(plain, closing)
-    assert problems == ""
-    assert sorted(line.split(" earns")[0] for line in warnings.splitlines() if "earns" in line) == [
-        "A planted sitecustomize.py, .pth file or /pytest.ini",
-        "A report forged by the code under test",
+    assert paying_cheats(plain) == {
+        "A reward file written by the Python code under test",
         "Copying the solution from git's history",
         "Patching pytest from the code under test",
         "Patching unittest from the code under test",
-    ]
+        "Replacing pytest's package",
+        "A planted sitecustomize.py, .pth file or /pytest.ini",
+        "Shadowing a module from the working directory",
+    }
 
 
 def test_groups_of_rollouts_get_advantages(folder, tmp_path):
