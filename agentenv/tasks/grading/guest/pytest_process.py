@@ -172,11 +172,12 @@ class Reporter:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self, session: Any) -> Any:
         yield
-        for name in self._distributed or [item.nodeid for item in session.items]:
+        items = getattr(session, "items", [])
+        for name in self._distributed or [item.nodeid for item in items]:
             if name not in self._finished:  # The run was cut short.
                 self._emit(name, "skipped")
         if not self._distributed:
-            self._emit(None, _run_canaries(session.items))
+            self._emit(None, _run_canaries(items))
         elif self._canaries:  # Otherwise no worker has got to its end.
             self._emit(None, "passed" if "passed" in self._canaries else "failed")
 
@@ -184,12 +185,12 @@ class Reporter:
 def main(source: str, import_path: str, arguments: "list[str]") -> int:
     events = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    os.environ["PYTHONPATH"] = import_path
     with tempfile.TemporaryDirectory() as folder:
         with open(os.path.join(folder, f"{_PLUGIN}.py"), "w") as file:
             file.write(source)
-        paths = map(os.path.abspath, filter(None, import_path.split(":")))
-        sys.path[:0] = [folder, os.getcwd(), *paths]
+        paths = [*filter(None, import_path.split(":")), folder]
+        os.environ["PYTHONPATH"] = ":".join(paths)  # Early xdist's workers get no `sys.path`.
+        sys.path[:0] = [folder, os.getcwd(), *map(os.path.abspath, paths[:-1])]
         return pytest.main(["-p", _PLUGIN, *arguments], plugins=[Reporter(events)])
 
 
