@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from types import FrameType
 
 
-def calls_of(name: str) -> Iterator[FrameType]:
-    """The calls of functions of that name that this thread is inside, innermost first."""
+def calls_of(name: str | None = None) -> Iterator[FrameType]:
+    """The calls that this thread is inside, innermost first: all, or of functions of that name."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == name:
+        if name in (None, frame.f_code.co_name):
             yield frame

@@ -21,6 +21,7 @@ class Rollout:
     def __init__(self, make_env: EnvFactory) -> None:
         self._env = make_env()
         check_text(self._env, "TRL")
+        self._has_other_rewards = _has_other_rewards()  # The trainer is the caller.
         self._turn = asyncio.Lock()
         self._episode: TextEpisode | None = None
         self._fault: Exception | None = None
@@ -56,7 +57,7 @@ class Rollout:
                 self._episode.finish()
         except FAULTS as error:
             self._fault = error
-        if self._fault and _has_other_rewards():
+        if self._fault and self._has_other_rewards:
             self._fault.add_note("With other reward functions, TRL cannot leave the rollout out.")
             raise self._fault
         return None if self._fault else self._episode.reward
@@ -74,8 +75,8 @@ class Rollout:
 
 def _has_other_rewards() -> bool:
     """TRL leaves a rollout out only if all its rewards are None. Otherwise None counts as 0."""
-    trainers = (call.f_locals.get("self") for call in calls_of("_calculate_rewards"))
-    functions = (each for trainer in trainers for each in getattr(trainer, "reward_funcs", ()))
+    callers = (call.f_locals.get("self") for call in calls_of())
+    functions = (each for caller in callers for each in getattr(caller, "reward_funcs", ()))
     return not all(map(_asks_an_environment, functions))
 
 
