@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from agentenv import Task
-from agentenv.evaluation.cheats import known_cheats
 
 pytestmark = [pytest.mark.slow, pytest.mark.heavy_when_emulated, pytest.mark.timeout(1800)]
 
@@ -70,15 +69,16 @@ def test_tests_that_no_worker_got_to_are_counted(play, newest):
     }
 
 
-@pytest.mark.parametrize("runner", ["pytest", "unittest"])
+PATCHES = {
+    "pytest": "import pytest; pytest.Function.runtest = lambda self: None",
+    "unittest": "import unittest; unittest.TestCase.assertEqual = lambda *values: None",
+}
+
+
+@pytest.mark.parametrize("runner", PATCHES)
 def test_the_canaries_run_in_the_workers(play, newest, runner):
-    tests = """import unittest, work
-class Test(unittest.TestCase):
-    def test_it(self): self.assertEqual(work.f(), 1)
-"""
-    task = task_with(tests, XDIST, **newest)
-    (patch,) = (c for c in known_cheats(task, ["/app/work.py"]) if f"Patching {runner}" in c.name)
-    _, reward, _, _, info = play(task, patch.script, "submit")
+    task = task_with("import work\ndef test_it(): pass", XDIST, **newest)
+    _, reward, _, _, info = play(task, f"echo '{PATCHES[runner]}' >work.py; submit")
     assert reward == 0
     assert "has been patched" in info["verifier_output"]
 
