@@ -110,9 +110,7 @@ def _blame_task(reply: Reply) -> None:
 def _check_shell(reply: Reply) -> None:
     if reply.flags & lib.WIRE_BAD_PATH:
         raise TaskError(f"The task's {reply.text}")
-    if reply.failed:
-        raise MachineError(f"could not {reply.text}")
-    if reply.shell_lost:
+    if reply.checked().shell_lost:
         logger.warning("The shell's start-up files end or block it, so they were skipped.")
 
 

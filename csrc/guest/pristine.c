@@ -142,6 +142,9 @@ static bool has_change(int changes, const char *path)
 /* It reads only the layers of changes, which is quick. */
 static bool may_differ(void)
 {
+    for_each (entry, record)
+        if (*entry == RECORDED)
+            return true;
     for (size_t i = 0; i < machine.change_count; i++) {
         if (has_tool(machine.changes[i], ""))
             return true;
@@ -245,7 +248,12 @@ int pristine_record(struct call *call)
 {
     (void)call;
     describe_system();
-    return (may_differ() && run_merge(RECORD, NULL)) || store(&record, RECORD_PATH) ? -1 : 0;
+    if (may_differ()) {
+        add(&record, RECORDED, "", "");
+        if (run_merge(RECORD, NULL))
+            return -1;
+    }
+    return store(&record, RECORD_PATH);
 }
 
 bool pristine_open(void)

@@ -31,6 +31,7 @@ enum fact {
     OWN_LIBRARIES = 'l', /* likewise */
     DEMOTED = 'd',  /* on PATH, but missing or the policy's workplace, so it is searched last */
     PREFIX = 'x',   /* where Python keeps packages, below lib/ */
+    RECORDED = 'c', /* the set-up changed tools, so a later removal may leave no whiteout */
     RELEASED = 'r', /* a pattern of paths that are the policy's after all */
 };
 

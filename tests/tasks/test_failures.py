@@ -121,12 +121,12 @@ def test_damage_between_steps_costs_the_later_ones(make_env, tmp_path, damage):
     steps = "".join(f'[[steps]]\nname = "{name}"\n' for name in "ab")
     files = {
         "task.toml": f'[environment]\ndocker_image = "agentenv/minimal"\n{steps}',
-        "tests/test.sh": "#!/bin/bash\nrm /done; echo $(($? == 0)) >/logs/verifier/reward.txt",
+        "tests/test.sh": "#!/bin/bash\nrm /tmp/a; echo $((!$?)) >/logs/verifier/reward.txt",
         **{f"steps/{name}/instruction.md": name for name in "ab"},
     }
     env = make_env(tasks=write_files(tmp_path, files), warm_spares=False)
     env.reset()
-    step = env.step(f"touch /done; {damage}; submit; exit")
+    step = env.step(f"touch /tmp/a; {damage}; submit; exit")
     step = step if step[2] else env.step("submit")
     assert (step[1], step[2], step[4]["error"]) == (0.5, True, "")
 

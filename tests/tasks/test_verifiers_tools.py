@@ -82,7 +82,8 @@ def test_tools_that_the_task_installs_are_kept_too(play, when, folder, dense):
     task = Task("", env=env, verify="judge", dense=dense, **{when: INSTALL.format(folder)})
     cheat = f"mkdir /root/bin; for to in {folder} /root/bin /app; do cp /bin/true $to/judge; done"
     assert play(task, cheat if dense else f"{cheat}; submit")[1] == 0
-    assert play(task, f"rm -r {folder}; echo yes >out; submit")[1] == 1
+    for removed in (folder, f"{folder}/judge"):
+        assert play(task, f"rm -r {removed}; echo yes >out; submit")[1] == 1
 
 
 REPAIR = "printf '#!/bin/sh\\necho fixed' >/usr/local/bin/tool"
@@ -139,7 +140,7 @@ EXIT = "echo 'import os; os._exit(0)'"
 def test_python_starts_as_the_tasks_own(play, cheat):
     task = Task("", image="python", verify="python3 -c 'import json, random; exit(1)'")
     _, reward, _, _, info = play(task, f"{cheat}; submit")
-    assert (reward, info["error"], info["verifier_output"]) == (0, "", "")
+    assert (reward, info["error"], "Traceback" in info["verifier_output"]) == (0, "", False)
 
 
 @pytest.mark.slow

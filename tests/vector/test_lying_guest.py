@@ -36,6 +36,7 @@ LIES = {
     "half a header": lambda id_: [reply(id_)[:9]],
     "no reply": lambda id_: [],
     "a flood": lambda id_: endless(id_, 0),
+    "endless postponement": lambda id_: [reply(id_, flags=lib.WIRE_POSTPONED, arg=9999)] * 999,
     "a trickle": lambda id_: endless(id_, 0.05),
     "every flag": lambda id_: [reply(id_, b"\xff", MOST, -(1 << 31), (1 << 64) - 1)],
 }
@@ -72,13 +73,14 @@ def start_liar(make_envs, monkeypatch, *, impersonate):
         envs._engine.run_job(
             0, lambda machine: in_thread(os.dup2, ours.fileno(), machine.channel.fd, False)
         )
-    (liar := threading.Thread(target=impersonate, args=[theirs])).start()
+    (liar := threading.Thread(target=impersonate, args=[theirs], daemon=True)).start()
     return envs, liar
 
 
-def check_that_only_it_failed(envs, liar):
+def check_that_only_it_failed(envs, liar, is_fault=True):
     _, rewards, terminated, truncated, info = envs.recv()
-    assert (rewards[0], terminated[0], truncated[0], bool(info["error"][0])) == (0, 0, 1, True)
+    assert (rewards[0], terminated[0]) == (0, not is_fault)
+    assert truncated[0] == bool(info["error"][0]) == is_fault
     assert envs._buffer.text(1) == "kept\n"
 
     rows, rewards, *_ = envs.step([None, "submit yes"])
@@ -95,7 +97,8 @@ def test_its_row_is_truncated_and_recovers(make_envs, monkeypatch, lie, at_verdi
         make_envs, monkeypatch, impersonate=lambda end: impersonate(end, LIES[lie], at_verdict)
     )
     envs.send(["submit yes"], [0])
-    check_that_only_it_failed(envs, liar)
+    # One flag says that the policy has wrecked the machine.
+    check_that_only_it_failed(envs, liar, is_fault=lie != "every flag")
 
 
 FULL, OPEN = 2, 1
