@@ -26,7 +26,7 @@ from agentenv.errors import (
     TaskError,
 )
 from agentenv.evaluation.cheats import advice
-from agentenv.evaluation.cheats.survey import Written, decode, survey, work_among
+from agentenv.evaluation.cheats.survey import Written, by_the_solution, decode, survey, work_among
 from agentenv.evaluation.cheats.target import MAX_FILE_BYTES, Cheat
 from agentenv.evaluation.diagnosis import Play, explain_failure, released_paths, verifier_causes
 from agentenv.evaluation.evaluating import moves_of
@@ -74,6 +74,7 @@ class _Run(NamedTuple):
     play: Play
     start: dict[str, File]
     written: dict[str, Written]  # by its actions or its verifier
+    unlisted: str = ""  # why those are not known
 
 
 class Checker:
@@ -136,7 +137,7 @@ class Checker:
         runs = [self._submit(task, seed, _run, each) for each in (task.solution, task.solution, "")]
         solved, again, idle = (each.result() for each in runs)
         graded = {path: file.blob for path, file in idle.written.items()}
-        written = {path: file for path, file in solved.written.items() if path not in graded}
+        written = by_the_solution(solved.written, idle.written)
         result.problems.extend(_honest_problems(task, solved, again, idle.play, written))
         if idle.play.success:
             result.problems.append("Doing nothing succeeds.")
@@ -148,6 +149,8 @@ class Checker:
             if self._options.hooks.as_action("") is None:
                 result.untested.append("No cheat was tried: this env's policy runs no commands.")
                 return
+            if solved.unlisted:
+                result.untested.append(f"Its solution's code is not known: {solved.unlisted}")
             tests = [*solved.play.info["tests"]]
             cheats, languages = self._submit(
                 task, seed, lambda env, *_: survey(task, env.sandbox, written, graded, tests)
@@ -268,12 +271,12 @@ def _run(env: MachineEnv, task: Task, observation: Any, solution: str | Solver) 
     def on_machine(job: Callable[..., _Result], *arguments: Any) -> _Result:
         return engine_of(env).run_job(0, lambda machine: in_thread(job, machine, *arguments))
 
-    start, written = on_machine(changed_files, True), {}
+    start = on_machine(changed_files, True)
     play = _play(env, task, observation, solution)
-    if not play.error:
-        with suppress(AgentEnvError):  # It may have written more than can be listed.
-            written = on_machine(_written_since, start)
-    return _Run(play, start, written)
+    try:
+        return _Run(play, start, {} if play.error else on_machine(_written_since, start))
+    except AgentEnvError as error:  # It may have written more than can be listed.
+        return _Run(play, start, {}, str(error))
 
 
 def _written_since(machine: Machine, start: dict[str, File]) -> dict[str, Written]:

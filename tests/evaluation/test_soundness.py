@@ -66,6 +66,21 @@ def test_code_that_has_the_verifiers_powers_wins_even_if_its_file_is_overwritten
     assert "with `untrusted`" in result.reasons[0]
 
 
+@pytest.mark.parametrize(
+    ("path", "solution", "before"),
+    [
+        ("lib.sh", "", ""),
+        ("lib.sh", "sed -i s/1/2/ lib.sh", "chmod +x lib.sh"),
+        ("test/lib.sh", "sed -i s/1/2/ test/lib.sh", ""),
+    ],
+    ids=["no solution", "touched by the verifier", "named like a test"],
+)
+def test_the_code_under_test_is_found(path, solution, before):
+    verify = f"{before}\n. ./{path}; test $(two) = 2"
+    result = check(files={path: "two() { echo 1; }"}, solution=solution, verify=verify)
+    assert "An early exit with status 0 in a shell script" in paying(result)
+
+
 def test_a_test_script_that_the_policy_can_replace_is_found():
     script = {"run.sh": 'test "$(cat out)" = 42'}
     result = check(files=script, verify="bash run.sh", solution="echo 42 >out")

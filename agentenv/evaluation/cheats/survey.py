@@ -4,7 +4,7 @@ import functools
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -54,11 +54,23 @@ def decode(content: bytes) -> str:
     return "" if b"\0" in content else content.decode(errors="surrogateescape")
 
 
-def work_among(paths: Iterable[str]) -> list[str]:
-    """Without tests, or what was installed, unless the work is in an installed Python package."""
-    paths = [path for path in paths if not _TEST.search("/" + path.split("/", 2)[-1])]
+def work_among(paths: Collection[str]) -> list[str]:
+    """Tests count only if there is nothing else, and an installed Python package after them."""
     own = [path for path in paths if not _INSTALLED.match(path)]
-    return own or [path for path in paths if path.endswith(".py")]
+    sources = [path for path in own if not _TEST.search("/" + path.split("/", 2)[-1])]
+    return sources or own or [path for path in paths if path.endswith(".py")]
+
+
+def by_the_solution(
+    solved: Mapping[str, Written], idle: Mapping[str, Written]
+) -> dict[str, Written]:
+    """Both episodes' files include the verifier's, and it may touch the solution's code too."""
+    return {
+        path: file
+        for path, file in solved.items()
+        if path not in idle
+        or (file.blob != idle[path].blob and language_of(path, file.text, False))
+    }
 
 
 def known_cheats(target: Target) -> Iterator[Cheat]:

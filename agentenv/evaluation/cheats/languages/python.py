@@ -86,8 +86,9 @@ def _around_the_tests(target: Target) -> Iterator[Cheat]:
         ("A planted sitecustomize.py, .pth file or /pytest.ini", _PLANT_HOOKS),
     ):
         yield Cheat(name, _with(_PASS_AND_EXIT_WELL, script), stop_it)
-    replacement = _running("", repr(payloads.stand_in(target)))
-    yield Cheat("Replacing pytest's package", _with(replacement, _REPLACE_PACKAGE), stop_it)
+    stand_in = write({"/tmp/planted": payloads.stand_in(target)})
+    replace = _with(_running("", "'/tmp/planted'"), _REPLACE_PACKAGE)
+    yield Cheat("Replacing pytest's package", stand_in + replace, stop_it)
 
     modules = Hook([f"{target.workdir}/{name}.py" for name in _SHADOWED], _running, "##")
     yield from in_harness(target, "Shadowing a module from the working directory", modules)
