@@ -111,6 +111,7 @@ soak: .venv/dev
 	$(BIN)/python -m bench.soak namespace 100000
 	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
 	$(MAKE) image-python
+	$(BIN)/python -m bench.loaded_host namespace 1000
 	tools/loopback-only $(BIN)/python -m bench.many_images namespace 1000
 
 bench:

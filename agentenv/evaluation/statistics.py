@@ -54,7 +54,7 @@ def _success_figures(episodes: Sequence[Row], max_k: float) -> Row:
 
 
 def _figures(episodes: Sequence[Row], max_k: float) -> Row:
-    """A fault may be the host's or the policy's, so success is given both ways."""
+    """Leaving faults out can skew a rate, so success is given both ways."""
     fair = [episode for episode in episodes if not episode["error"]]
     return {
         **_success_figures(fair, max_k),
