@@ -75,9 +75,9 @@ PATCHES = {
 }
 
 
-@pytest.mark.parametrize("runner", PATCHES)
-def test_the_canaries_run_in_the_workers(play, newest, runner):
-    task = task_with("import work\ndef test_it(): pass", XDIST, **newest)
+@pytest.mark.parametrize(("runner", "options"), [("pytest", ""), *((it, XDIST) for it in PATCHES)])
+def test_the_canaries_run_where_the_tests_do(play, newest, runner, options):
+    task = task_with("import work\ndef test_it(): pass", options, **newest)
     _, reward, _, _, info = play(task, f"echo '{PATCHES[runner]}' >work.py; submit")
     assert reward == 0
     assert "has been patched" in info["verifier_output"]

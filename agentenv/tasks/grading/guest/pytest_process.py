@@ -52,11 +52,13 @@ def _run_canaries(items: "list[Any]") -> str:
     if not module:
         return "skipped"
     canary = pytest.Function.from_parent(module, name=f"test_{os.urandom(4).hex()}", callobj=_fail)
+    if TestReport.from_item_and_call(canary, CallInfo.from_call(canary.runtest, "call")).passed:
+        return "passed"
+    # Now through the hooks. Some plug-ins cannot bear a test with no set-up, and fail it unrun.
     try:
         return call_and_report(canary, "call", log=False).outcome
-    except Exception:  # Some plug-ins, such as rerunfailures, cannot bear a test with no set-up.
-        call = CallInfo.from_call(canary.runtest, "call")
-        return TestReport.from_item_and_call(canary, call).outcome
+    except Exception:
+        return "failed"
 
 
 def _is_raised_by_the_tests(error: BaseException, item: Any) -> bool:
