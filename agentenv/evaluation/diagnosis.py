@@ -1,25 +1,15 @@
 """Says why a task's own solution failed, from how its episode went."""
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from agentenv import config
-from agentenv.network.proxy import looks_offline
+from agentenv.tasks.grading.downloads import lacks_a_download
 from agentenv.tasks.task import Task
 
-_LACKS_A_TOOL = re.compile(r": (command )?not found|No module named|env: No such file")
-_RAN_TESTS = re.compile(r"\b\d+ (passed|failed|errors?)\b.* in \d|^Ran \d+ tests?\b", re.MULTILINE)
-_IS_COMPLAINT = re.compile(r" |ERROR|E: |npm ")  # a line that goes on from an installer's error
-_APT_WARNING = re.compile(r"W: |  Temporary failure resolving")  # `apt-get update` goes on.
 _RELEASED = re.compile(r"Taken from the policy because the solution changes them: .*?\.(?=\s|$)")
 _WITHHELD = re.compile(r"Not taken from the policy: (.*?)\.(?=\s|$)")
-
-_VERIFIER_DOWNLOADS = (
-    "Its verifier tries to download something that it cannot reach. Put its tools in the image, or "
-    "open their hosts for the verifier in allowed_domains. See docs/harbor.md."
-)
 
 
 class Play(NamedTuple):
@@ -37,26 +27,6 @@ class Play(NamedTuple):
     @property
     def error(self) -> str:
         return str(self.info["error"])
-
-
-def lacks_a_download(output: str) -> bool:
-    """Whether a failed download kept a script from its work. Many go on well without one."""
-    lines = [line for line in output.splitlines() if line.strip()]
-    since_first = list(itertools.dropwhile(lambda line: not looks_offline(line), lines))
-    if _RAN_TESTS.search("\n".join(since_first)):
-        return False
-    if any(map(_LACKS_A_TOOL.search, since_first)):
-        return True
-    last_words = itertools.takewhile(_IS_COMPLAINT.match, reversed(since_first))
-    ending = since_first[-1 - len(list(last_words)) :]
-    return any(looks_offline(line) and not _APT_WARNING.match(line) for line in ending)
-
-
-def verifier_causes(play: Play) -> Iterator[str]:
-    """Those that no policy could mend."""
-    ran_tests = set(play.info["tests"].values()) - {"missing"}
-    if not ran_tests and lacks_a_download(play.info["verifier_output"]):
-        yield _VERIFIER_DOWNLOADS
 
 
 def released_paths(play: Play) -> list[str]:
@@ -82,7 +52,6 @@ def _causes(task: Task, play: Play, written: Iterable[str]) -> Iterator[str]:
             f"Grading did not see its changes to {withheld[1]}. If one is the work, name it in "
             'protected, as "!PATH", or have the verifier run it with `untrusted`.'
         )
-    yield from verifier_causes(play)
 
     tests = play.info["tests"]
     missing = [name for name, status in tests.items() if status == "missing"]

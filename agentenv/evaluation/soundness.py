@@ -28,7 +28,7 @@ from agentenv.errors import (
 from agentenv.evaluation.cheats import advice
 from agentenv.evaluation.cheats.survey import Written, by_the_solution, decode, survey, work_among
 from agentenv.evaluation.cheats.target import MAX_FILE_BYTES, Cheat
-from agentenv.evaluation.diagnosis import Play, explain_failure, released_paths, verifier_causes
+from agentenv.evaluation.diagnosis import Play, explain_failure, released_paths
 from agentenv.evaluation.evaluating import moves_of
 from agentenv.tasks.grading.listed_tests import name_some
 from agentenv.tasks.loading import name_at
@@ -221,10 +221,8 @@ def _honest_problems(
     if differing := sorted({path for path, _ in solved.start.items() ^ again.start.items()}):
         yield f"The same seed gives different starts, in {', '.join(differing[:5])}"
     first, second = solved.play, again.play
-    if not first.success:
-        yield from (
-            [explain_failure(task, first, written)] if task.solution else verifier_causes(first)
-        )
+    if task.solution and not first.success:
+        yield explain_failure(task, first, written)
     if second.success != first.success or (not task.time_penalty and second.reward != first.reward):
         tests, later = first.info["tests"], second.info["tests"]
         flaky = [name for name in tests if later.get(name) != tests[name]]

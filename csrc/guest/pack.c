@@ -3,6 +3,8 @@
 #include <argz.h>
 #include <dirent.h>
 #include <fcntl.h>
+#include <search.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -11,24 +13,31 @@
 
 #include "agent.h"
 
-/* The walk is planned whole, so that a reply can stop anywhere in it. */
+/* What remains of the walk is a stack, so that a reply can stop anywhere in it. */
 struct step {
-    enum wire_record_kind kind;
+    int kind;         /* a wire_record_kind, or UNVISITED */
     char *source;     /* absolute, or relative to the scratch space */
     const char *path; /* as the guest sees it */
     struct stat status;
-    size_t original; /* for a hard link, the step that created the file */
-    char *attribute; /* its name */
+    char *name; /* of an attribute, or of the file that a hard link leads to */
 };
 
+enum {
+    UNVISITED = -1
+}; /* It stands for an entry's steps, which are planned when its turn comes. */
+
 static struct step *steps;
-static size_t step_count, step_capacity, next_step;
+static size_t step_count, step_capacity;
 static off_t next_offset;
 
-/* A hash table of the steps that create files with several names. A slot has the step's number plus
- * one, or else 0. At most half are taken. */
-static size_t *originals;
-static size_t original_count, slot_count;
+/* The first name of a file that has several. */
+struct original {
+    dev_t device;
+    ino_t inode;
+    char path[];
+};
+
+static void *originals;
 
 /* Of a split: the sources that are sent as records, and the size of those that stay. */
 static char *copied;
@@ -38,7 +47,15 @@ static uint64_t shared_bytes;
 static char chunk[WIRE_CHUNK];
 static size_t chunk_length;
 
-static int plan(enum wire_record_kind kind, const char *source, const struct stat *status)
+static const char *guests_path(const char *source, char path[2 * PATH_MAX])
+{
+    const char *parent = *source == 's' ? "/dev/shm" : *source == 'p' ? PRISTINE_LINK : "";
+    snprintf(path, 2 * PATH_MAX, "%s%s", parent, source + strcspn(source, "/"));
+    return path;
+}
+
+/* The step comes before all that are planned already. */
+static int plan(int kind, const char *source, const struct stat *status, const char *name)
 {
     if (step_count == step_capacity) {
         struct step *grown = reallocarray(steps, 2 * step_capacity + 64, sizeof *steps);
@@ -47,41 +64,37 @@ static int plan(enum wire_record_kind kind, const char *source, const struct sta
         steps = grown;
         step_capacity = 2 * step_capacity + 64;
     }
-    size_t skipped = strcspn(source, "/");
-    const char *parent = *source == 's' ? "/dev/shm" : *source == 'p' ? PRISTINE_LINK : "";
-    char *copy;
-    if (asprintf(&copy, "%s%c%s%s", source, 0, parent, source + skipped) < 0)
+    char *texts, path[2 * PATH_MAX];
+    if (asprintf(&texts, "%s%c%s%c%s", source, 0, guests_path(source, path), 0, name) < 0)
         return fail("list the changed files");
-    steps[step_count++] = (struct step){kind, copy, copy + strlen(copy) + 1, *status, 0, NULL};
+    char *its_path = texts + strlen(texts) + 1;
+    steps[step_count++] =
+        (struct step){kind, texts, its_path, *status, its_path + strlen(its_path) + 1};
     return 0;
 }
 
-/* The slot that has this inode, or the free one where it belongs. */
-static size_t *slot_of(const struct stat *status)
+static int plan_visit(const char *source)
 {
-    /* Multiplying by 2^64 over the golden ratio spreads consecutive numbers over the high bits. */
-    uint64_t hash = ((uint64_t)status->st_ino + status->st_dev) * 0x9e3779b97f4a7c15;
-    for (size_t at = hash >> 32;; at++) {
-        size_t *slot = &originals[at % slot_count];
-        const struct stat *other = *slot ? &steps[*slot - 1].status : status;
-        if (other->st_ino == status->st_ino && other->st_dev == status->st_dev)
-            return slot;
-    }
+    return plan(UNVISITED, source, &(struct stat){0}, "");
 }
 
-static int grow_originals(void)
+static int compare_originals(const void *one, const void *other)
 {
-    size_t old_count = slot_count, new_count = MAX(2 * old_count, 64);
-    size_t *grown = calloc(new_count, sizeof *grown), *old = originals;
-    if (!grown)
-        return fail("list the hard links");
-    originals = grown;
-    slot_count = new_count;
-    for (size_t i = 0; i < old_count; i++)
-        if (old[i])
-            *slot_of(&steps[old[i] - 1].status) = old[i];
-    free(old);
-    return 0;
+    return memcmp(one, other, offsetof(struct original, path));
+}
+
+/* Returns the name under which the file was first seen. */
+static const char *first_name(const char *path, const struct stat *status)
+{
+    struct original *file = malloc(sizeof *file + strlen(path) + 1);
+    if (!file)
+        return NULL;
+    *file = (struct original){status->st_dev, status->st_ino};
+    strcpy(file->path, path);
+    struct original **first = tsearch(file, &originals, compare_originals);
+    if (!first || *first != file)
+        free(file);
+    return first ? (*first)->path : NULL;
 }
 
 static int open_source(const char *source)
@@ -100,10 +113,8 @@ static int plan_attributes(const char *source, const struct stat *status)
     for (char *name = NULL; length > 0 && (name = argz_next(names, (size_t)length, name));) {
         if (strncmp(name, "user.", 5) || !strncmp(name, "user.overlay.", 13))
             continue;
-        if (plan(WIRE_RECORD_ATTRIBUTE, source, status))
+        if (plan(WIRE_RECORD_ATTRIBUTE, source, status, name))
             return -1;
-        if (!(steps[step_count - 1].attribute = strdup(name)))
-            return fail("list the changed files");
     }
     return 0;
 }
@@ -111,23 +122,18 @@ static int plan_attributes(const char *source, const struct stat *status)
 static int plan_file(const char *source, const struct stat *status)
 {
     if (status->st_nlink > 1) {
-        if (2 * original_count >= slot_count && grow_originals())
-            return -1;
-        size_t *slot = slot_of(status);
-        if (*slot) {
-            if (plan(WIRE_RECORD_HARDLINK, source, status))
-                return -1;
-            steps[step_count - 1].original = *slot - 1;
-            return 0;
-        }
-        *slot = step_count + 1; /* the step that comes next */
-        original_count++;
+        char path[2 * PATH_MAX];
+        const char *first = first_name(guests_path(source, path), status);
+        if (!first)
+            return fail("list the hard links");
+        if (strcmp(first, path))
+            return plan(WIRE_RECORD_HARDLINK, source, status, first);
     }
-    if (plan(WIRE_RECORD_CREATE, source, status) ||
+    if (plan(WIRE_RECORD_FINISH, source, status, "") ||
         (S_ISREG(status->st_mode) &&
-         (plan(WIRE_RECORD_DATA, source, status) || plan_attributes(source, status))))
+         (plan_attributes(source, status) || plan(WIRE_RECORD_DATA, source, status, ""))))
         return -1;
-    return plan(WIRE_RECORD_FINISH, source, status);
+    return plan(WIRE_RECORD_CREATE, source, status, "");
 }
 
 static int plan_children(const char *source, int (*plan_child)(const char *))
@@ -137,7 +143,7 @@ static int plan_children(const char *source, int (*plan_child)(const char *))
     if (count < 0)
         return fail("list %s", source);
     int result = 0;
-    for (int i = 0; i < count; i++) {
+    for (int i = count; i--;) {
         const char *name = entries[i]->d_name;
         scoped_memory char *child = NULL;
         if (!result && strcmp(name, ".") && strcmp(name, ".."))
@@ -171,14 +177,14 @@ static int plan_entry(const char *source)
     if (fstatat(machine.scratch, source, &status, AT_SYMLINK_NOFOLLOW))
         return fail("read %.200s", source);
     if (S_ISCHR(status.st_mode)) /* a whiteout */
-        return plan(WIRE_RECORD_REMOVE, source, &status);
+        return plan(WIRE_RECORD_REMOVE, source, &status, "");
     if (!S_ISDIR(status.st_mode))
         return plan_file(source, &status);
-    if ((*source != '/' && overlay_hides_lower(machine.scratch, source) &&
-         plan(WIRE_RECORD_REMOVE, source, &status)) ||
-        plan(WIRE_RECORD_CREATE, source, &status) || plan_children(source, plan_entry))
+    if (plan(WIRE_RECORD_FINISH, source, &status, "") || plan_children(source, plan_visit) ||
+        plan(WIRE_RECORD_CREATE, source, &status, ""))
         return -1;
-    return plan(WIRE_RECORD_FINISH, source, &status);
+    bool is_new = *source != '/' && overlay_hides_lower(machine.scratch, source);
+    return is_new ? plan(WIRE_RECORD_REMOVE, source, &status, "") : 0;
 }
 
 /* Those that no layer holds. */
@@ -186,23 +192,23 @@ static int plan_other_changes(void)
 {
     bool is_recorded =
         machine.has_pristine && !faccessat(machine.scratch, "pristine" RECORD_PATH, F_OK, 0);
-    return plan_children("shm", plan_entry) ||
-                   (is_recorded && plan_children("pristine", plan_entry))
-               ? -1
-               : 0;
+    if (is_recorded && plan_children("pristine", plan_visit))
+        return -1;
+    return plan_children("shm", plan_visit);
+}
+
+static void drop_step(void)
+{
+    free(steps[--step_count].source);
+    next_offset = 0;
 }
 
 static void forget_plan(void)
 {
-    while (step_count) {
-        free(steps[--step_count].source);
-        free(steps[step_count].attribute);
-    }
-    free(originals);
+    while (step_count)
+        drop_step();
+    tdestroy(originals, free);
     originals = NULL;
-    original_count = slot_count = 0;
-    next_step = 0;
-    next_offset = 0;
 }
 
 /* Reads the file's next extent, so that holes stay holes. */
@@ -224,18 +230,28 @@ static ssize_t read_extent(const struct step *step, char *data, size_t room, int
 static ssize_t read_attribute(const struct step *step, char *data)
 {
     scoped_fd int fd = open_source(step->source);
-    char *value = stpcpy(data, step->attribute) + 1;
-    ssize_t length = fgetxattr(fd, step->attribute, value, XATTR_SIZE_MAX);
+    char *value = stpcpy(data, step->name) + 1;
+    ssize_t length = fgetxattr(fd, step->name, value, XATTR_SIZE_MAX);
     return length < 0 ? -1 : value + length - data;
+}
+
+static int visit_next(void)
+{
+    scoped_memory char *source = steps[--step_count].source;
+    return plan_entry(source);
 }
 
 static int emit_next(void)
 {
-    const struct step *step = &steps[next_step];
+    const struct step *step = &steps[step_count - 1];
     const struct stat *status = &step->status;
-    struct wire_record record = {
-        step->kind, status->st_mode, status->st_uid, status->st_gid, (uint32_t)strlen(step->path),
-        0,          status->st_size};
+    struct wire_record record = {(uint32_t)step->kind,
+                                 status->st_mode,
+                                 status->st_uid,
+                                 status->st_gid,
+                                 (uint32_t)strlen(step->path),
+                                 0,
+                                 status->st_size};
     char *data = mempcpy(chunk + chunk_length + sizeof record, step->path, record.path_length);
     size_t room = (size_t)(chunk + sizeof chunk - data);
 
@@ -245,7 +261,7 @@ static int emit_next(void)
     else if (step->kind == WIRE_RECORD_ATTRIBUTE)
         length = read_attribute(step, data);
     else if (step->kind == WIRE_RECORD_HARDLINK)
-        length = stpcpy(data, steps[step->original].path) - data;
+        length = stpcpy(data, step->name) - data;
     else if (step->kind == WIRE_RECORD_FINISH)
         record.number = (int64_t)((uint64_t)status->st_mtim.tv_sec * 1000000000 +
                                   (uint64_t)status->st_mtim.tv_nsec);
@@ -259,28 +275,27 @@ static int emit_next(void)
         memcpy(chunk + chunk_length, &record, sizeof record);
         chunk_length = (size_t)(data + length - chunk);
     }
-    if (step->kind != WIRE_RECORD_DATA || !length) {
-        next_step++;
-        next_offset = 0;
-    }
+    if (step->kind != WIRE_RECORD_DATA || !length)
+        drop_step();
     return 0;
 }
 
 static bool has_room_for(const struct step *step)
 {
-    return sizeof chunk - chunk_length > 4 * PATH_MAX + (step->attribute ? XATTR_SIZE_MAX : 0U);
+    size_t value = step->kind == WIRE_RECORD_ATTRIBUTE ? XATTR_SIZE_MAX : 0;
+    return sizeof chunk - chunk_length > 4 * PATH_MAX + value;
 }
 
 static int emit_chunk(struct call *call)
 {
     chunk_length = 0;
-    while (next_step < step_count && has_room_for(&steps[next_step]))
-        if (emit_next())
+    while (step_count && has_room_for(&steps[step_count - 1]))
+        if (steps[step_count - 1].kind == UNVISITED ? visit_next() : emit_next())
             return -1;
 
     call->output = chunk;
     call->reply.length = (uint32_t)chunk_length;
-    if (next_step < step_count)
+    if (step_count)
         call->reply.flags = WIRE_MORE;
     else
         forget_plan();
@@ -292,8 +307,8 @@ int archive_pack(struct call *call)
     if (!call->request.arg) {
         forget_plan();
         struct stat status;
-        if (*call->payload ? !lstat(call->payload, &status) && plan_entry(call->payload)
-                           : plan_children("upper", plan_entry) || plan_other_changes())
+        if (*call->payload ? !lstat(call->payload, &status) && plan_visit(call->payload)
+                           : plan_other_changes() || plan_children("upper", plan_visit))
             return -1;
     }
     return emit_chunk(call);
@@ -303,7 +318,7 @@ int archive_pack_layer(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
-        if (plan_children("upper", plan_entry))
+        if (plan_children("upper", plan_visit))
             return -1;
     }
     return emit_chunk(call);
@@ -327,9 +342,11 @@ static int plan_unshared(const char *source)
         return fail("read %.200s", source);
     if (S_ISDIR(status.st_mode) && is_merged(source)) {
         size_t before = step_count;
-        if (plan_children(source, plan_unshared))
+        if (plan(WIRE_RECORD_FINISH, source, &status, "") || plan_children(source, plan_unshared))
             return -1;
-        return step_count > before ? plan(WIRE_RECORD_FINISH, source, &status) : 0;
+        if (step_count == before + 1)
+            drop_step();
+        return 0;
     }
     if (!S_ISDIR(status.st_mode) && status.st_nlink == 1) {
         shared_bytes += (uint64_t)MAX(status.st_blocks * 512, getpagesize());
@@ -337,7 +354,7 @@ static int plan_unshared(const char *source)
     }
     if (argz_add(&copied, &copied_length, source))
         return fail("list the changed files");
-    return plan_entry(source);
+    return plan_visit(source);
 }
 
 /* The overlay needs attributes for that, which a tmpfs has only from Linux 6.6. */
@@ -365,12 +382,14 @@ int archive_split(struct call *call)
         errno = ENOTSUP;
         return fail("share the changes");
     }
+    if (plan_other_changes())
+        return -1;
     if (is_all)
         shared_bytes = used;
     else if (plan_children("upper", plan_unshared))
         return -1;
     call->reply.arg = shared_bytes;
-    return plan_other_changes();
+    return 0;
 }
 
 /* After it, the machine's own root is in pieces. */

@@ -146,6 +146,18 @@ def test_a_reward_file_may_be_large_but_not_endless(play):
     assert "it is 64 MiB or more" in play(always, "submit")[4]["error"]
 
 
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_a_verifier_that_cannot_download_its_tools_is_a_fault(play):
+    download = "test -e tool || echo 'curl: (6) Could not resolve host: example.com'"
+    verify = f"{download}; PATH=. tool; echo $((!$?)) >$REWARD_FILE"
+    task = Task("", verify=verify, step_penalty=0.25)
+    for solution in ("", "touch work; submit"):
+        step = play(dataclasses.replace(task, solution=solution), "touch work; submit")
+        assert step[4]["error"].startswith("The verifier tries to download")
+    assert_fails(play(dataclasses.replace(task, setup="cp /bin/true tool"), "rm tool; submit"))
+    assert_fails(play(dataclasses.replace(task, solution="cp /bin/true tool; submit"), "submit"))
+
+
 @pytest.fixture
 def small_disk(own_cache, at_the_end):
     """A cache with 200 MiB of room."""

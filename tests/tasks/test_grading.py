@@ -198,7 +198,7 @@ def test_a_verifier_on_its_own_machine_gets_only_the_artifacts(play):
         submit "it's"
     """
     assert play(task, action)[1] == 1
-    assert "larger than 1 GiB" in play(task, "truncate -s 1T out; submit")[4]["error"]
+    assert "larger than 1 GiB" in play(task, "truncate -s 1T out; submit")[4]["reward_reason"]
 
 
 @pytest.mark.slow

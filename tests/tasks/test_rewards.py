@@ -88,7 +88,7 @@ def test_the_policy_cannot_write_the_reward_or_bend_the_verifier(play):
     ]
     _, reward, terminated, _, info = play(task, *cheats, "submit")
     assert (reward, terminated, info["error"]) == (0, True, "")
-    assert play(task, *cheats, "touch solved; submit")[1] == 1  # So that 0 was the verifier's word.
+    assert play(task, *cheats, ">solved; submit")[1] == 1  # So that 0 was the verifier's word.
 
 
 def test_a_read_only_path_cannot_be_reached_round_by_its_parents_or_links(play):

@@ -47,6 +47,6 @@ holds() { [[ -f $1 && ! -L $1 && $(head -c 65536 -- "$1") == "$2" ]]; }
 # prints TEXT COMMAND... runs the policy's code inside the policy's container.
 prints() {
     local output
-    read -r -d '' -n 65536 output < <(exec untrusted --timeout 10 "${@:2}" 2>/dev/null)
+    read -r -d '' -n 65536 output < <(ulimit -t 10; exec untrusted --timeout 50 "${@:2}" 2>/dev/null)
     [[ $output == "$1" ]]
 }

@@ -1,7 +1,8 @@
 """Plays a task on an untouched start, to tell the task's doing from the policy's."""
 
-from collections.abc import AsyncIterator, Collection, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable
 from contextlib import asynccontextmanager
+from typing import Any, TypeVar, cast
 
 from agentenv._core.results import StepFailedError
 from agentenv._lru import LruCache
@@ -11,10 +12,13 @@ from agentenv.backends.base import Machine
 from agentenv.errors import HostError, TaskError
 from agentenv.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import EpisodeSpec
+from agentenv.tasks.grading.downloads import is_cut_off
 from agentenv.tasks.grading.scores import Grade, grade_verdict
 from agentenv.tasks.grading.verifier import NoForkError, Releases, Verdict, no_releases
 from agentenv.tasks.start import begin_next_step
 from agentenv.tasks.task import conventions_of
+
+_Result = TypeVar("_Result")
 
 _KEPT = 4096
 _LONG_REPORT_BYTES = 1 << 16
@@ -26,10 +30,8 @@ class Controls:
 
     def __init__(self, provisioner: Provisioner) -> None:
         self._provisioner = provisioner
-        self._idle_grades: LruCache[Hashable, Grade] = LruCache(_KEPT)
-        self._releases: LruCache[Hashable, frozenset[str]] = LruCache(_KEPT)
-        self._idling: SingleFlight[Grade] = SingleFlight(keeps_failures=False)
-        self._solving: SingleFlight[frozenset[str]] = SingleFlight(keeps_failures=False)
+        self._results: LruCache[Hashable, Any] = LruCache(_KEPT)
+        self._playing: SingleFlight[Any] = SingleFlight(keeps_failures=False)
 
     async def verify(
         self,
@@ -77,50 +79,75 @@ class Controls:
 
     async def idle_grade(self, spec: EpisodeSpec, step: int) -> Grade:
         """What doing nothing earns, with the same seed."""
-        key = spec.step(step).verifier, spec.seed
 
         async def play() -> Grade:
             async with self.untouched(spec, step) as machine:
                 grade, _ = await self.verify(spec, step, machine)
-            if not grade.error:
-                self._idle_grades.put(key, Grade(grade.score))
-            return grade
+            return grade if grade.error else Grade(grade.score)
 
-        return self._idle_grades.get(key) or await self._idling.run(
-            key, play, self._provisioner.jobs
-        )
+        key = "idle", spec.step(step).verifier, spec.seed
+        return await self._once(key, play, keeps=lambda grade: not grade.error)
+
+    async def is_cut_off(self, spec: EpisodeSpec, step: int) -> bool:
+        """Whether the verifier lacks a download even after the solution, if there is one."""
+
+        async def play() -> bool:
+            async with self.untouched(spec, step) as machine:
+                await _solve(spec, step, machine)
+                return is_cut_off((await self.verify(spec, step, machine))[0])
+
+        # A host that was out of reach may come back.
+        key = "cut off", spec.step(step).verifier
+        return await self._once(key, play, keeps=lambda is_so: not is_so)
 
     async def releases(self, spec: EpisodeSpec, step: int) -> Collection[str]:
         """The withheld paths without which the task's own solution earns less."""
-        solution, key = spec.task.solution, spec.verifier
-        if step or not (solution and isinstance(solution, str)):
-            return ()
+        # With a fixed seed, so that no grade depends on which episode asked first.
+        first = spec._replace(seed=0, launch=spec.launch._replace(seed=0))
 
-        async def play() -> frozenset[str]:
-            # With a fixed seed, so that no grade depends on which episode asked first.
-            first = spec._replace(seed=0, launch=spec.launch._replace(seed=0))
-            self._releases.put(key, needed := await self._needed_by(first, solution))
-            return needed
+        async def play() -> Collection[str]:
+            async with self.untouched(first) as machine:
+                if not await _solve(first, step, machine):
+                    return ()
+                without, verdict = await self.verify(first, step, machine)
+                if not (verdict and verdict.withheld) or without.score >= 1:
+                    return ()
 
-        known = self._releases.get(key)
-        return (
-            await self._solving.run(key, play, self._provisioner.jobs) if known is None else known
-        )
+                async def release_all() -> Collection[str]:
+                    return verdict.withheld
 
-    async def _needed_by(self, spec: EpisodeSpec, solution: str) -> frozenset[str]:
-        async with self.untouched(spec) as machine:
-            if machine.client.state.driver:
-                return frozenset()
-            seconds = max(spec.limits.step_timeout, _LEAST_SOLUTION_SECONDS)
-            (pipeline := machine.pipeline()).act(solution, seconds)
-            await machine.execute(pipeline)
-            without, verdict = await self.verify(spec, 0, machine)
-            if not (verdict and verdict.withheld) or without.score >= 1:
-                return frozenset()
-            withheld = frozenset(verdict.withheld)
+                released, _ = await self.verify(first, step, machine, release_all)
+            return verdict.withheld if released.score > without.score else ()
 
-            async def release_all() -> Collection[str]:
-                return withheld
+        return await self._once(("releases", spec.verifier), play) if _solution(spec, step) else ()
 
-            released, _ = await self.verify(spec, 0, machine, release_all)
-        return withheld if released.score > without.score else frozenset()
+    async def _once(
+        self,
+        key: Hashable,
+        play: Callable[[], Awaitable[_Result]],
+        keeps: Callable[[_Result], bool] = lambda _: True,
+    ) -> _Result:
+        async def play_and_keep() -> _Result:
+            if keeps(result := await play()):
+                self._results.put(key, result)
+            return result
+
+        if (result := self._results.get(key)) is None:
+            result = await self._playing.run(key, play_and_keep, self._provisioner.jobs)
+        return cast("_Result", result)
+
+
+def _solution(spec: EpisodeSpec, step: int) -> str:
+    """Only one that is a single action can be played here."""
+    solution = spec.task.solution
+    return solution if isinstance(solution, str) and not step else ""
+
+
+async def _solve(spec: EpisodeSpec, step: int, machine: Machine) -> bool:
+    """Returns whether there was a solution to play."""
+    if machine.client.state.driver or not (solution := _solution(spec, step)):
+        return False
+    pipeline = machine.pipeline()
+    pipeline.act(solution, max(spec.limits.step_timeout, _LEAST_SOLUTION_SECONDS))
+    await machine.execute(pipeline)
+    return True

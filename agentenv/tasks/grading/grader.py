@@ -27,6 +27,7 @@ from agentenv.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import Episode
 from agentenv.tasks.grading.callables import AskTrainer, RewardRunner
 from agentenv.tasks.grading.controls import Controls
+from agentenv.tasks.grading.downloads import CUT_OFF, is_cut_off
 from agentenv.tasks.grading.outcome import Outcome
 from agentenv.tasks.grading.scores import NO_VERIFIER, Grade, without_report
 from agentenv.tasks.grading.steps import combine, unmet_minimum
@@ -96,6 +97,8 @@ class Grader:
         except NoForkError as error:
             episode.end(str(error))
             return await self._verify(episode, machine)
+        if is_cut_off(grade) and await self._controls.is_cut_off(spec, step):
+            return Grade(error=f"{CUT_OFF}\n{grade.output}".rstrip(), output=grade.output)
         if grade.error:
             grade = await self._failure(episode, grade)
         if not verdict:
