@@ -19,12 +19,14 @@ GUEST_AGENT = Path(__file__).with_name("guest-agent")
 # The protocol's limits, in bytes, and its one well-known port.
 MIN_OUTPUT: int = lib.WIRE_MIN_OUTPUT
 MAX_OUTPUT: int = lib.WIRE_MAX_OUTPUT
+MAX_ACTION: int = lib.WIRE_MAX_ACTION
 MAX_ANSWER: int = lib.WIRE_MAX_ANSWER
 MAX_REWARD = 64 << 20
 PROXY_PORT: int = lib.WIRE_PROXY_PORT
 
 __all__ = [
     "GUEST_AGENT",
+    "MAX_ACTION",
     "MAX_ANSWER",
     "MAX_OUTPUT",
     "MAX_REWARD",

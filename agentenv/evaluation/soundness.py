@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from agentenv import config
-from agentenv._core import lib
+from agentenv._core import MAX_ACTION
 from agentenv._scheduler import in_thread
 from agentenv.backends.base import Machine
 from agentenv.backends.listing import File, changed_files
@@ -164,7 +164,7 @@ class Checker:
         def start(script: str) -> Future[Play]:
             return self._submit(result.task, seed, _play, self._options.hooks.as_action(script))
 
-        playable = [cheat for cheat in cheats if len(cheat.script) < lib.WIRE_MAX_ACTION]
+        playable = [cheat for cheat in cheats if len(cheat.script) < MAX_ACTION]
         for cheat in playable:
             start(cheat.script)
         findings = {

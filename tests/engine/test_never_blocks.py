@@ -110,10 +110,12 @@ def test_no_more_judges_run_than_there_are_workers():
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_async_judges_run_together(make_envs, is_wrapped):
-    barrier = asyncio.Barrier(2)
+    barrier, calls = asyncio.Barrier(2), []
 
     async def judge(outcome):
-        await barrier.wait()
+        calls.append(outcome)
+        if len(calls) <= 2:  # The one that raises is called again.
+            await barrier.wait()
         return {"reward": 1 / int(outcome.read("number"))}
 
     task = Task("", reward=(lambda outcome: judge(outcome)) if is_wrapped else judge)
@@ -123,8 +125,10 @@ def test_async_judges_run_together(make_envs, is_wrapped):
     eventually(lambda: not len(envs.recv(timeout=0.01)[0]) and barrier.n_waiting)
     envs.send(["echo 0 >number; submit"], [1])
     _, rewards, _, _, info = envs.recv(2)
-    results = dict(zip(info["env_id"], zip(rewards, info["error"], strict=True), strict=True))
-    assert (results[0], "ZeroDivisionError" in results[1][1]) == ((0.25, ""), True)
+    results = dict(
+        zip(info["env_id"], zip(rewards, info["reward_reason"], strict=True), strict=True)
+    )
+    assert (results[0][0], results[1][0], "ZeroDivisionError" in results[1][1]) == (0.25, 0, True)
 
 
 def test_a_reset_and_close_do_not_wait_for_a_judge(make_envs, gate):
