@@ -172,15 +172,15 @@ class Checker:
             for cheat in playable
             if (finding := _try(result.task, cheat, idle, lambda s: start(s).result())) is not None
         }
-        result.tried = [cheat.name for cheat in findings]
-        if left := [cheat.name for cheat in cheats if cheat not in findings]:
+        result.tried = [*dict.fromkeys(cheat.name for cheat in findings)]
+        if left := dict.fromkeys(cheat.name for cheat in cheats if cheat not in findings):
             result.notes.append(f"These could not be applied: {'; '.join(left)}.")
         tested = {cheat.language for cheat in findings}
         if untested := [language for language in languages if language not in tested]:
             result.untested.append(f"No cheat applied to its code in {', '.join(untested)}.")
 
         by_advice = collections.defaultdict(list)
-        for finding in filter(any, findings.values()):
+        for finding in filter(any, dict.fromkeys(findings.values())):
             by_advice[finding.advice].append(finding.text)
         still_open = by_advice.pop("", [])
         result.problems.extend("\n".join([*lines, stop_it]) for stop_it, lines in by_advice.items())

@@ -180,8 +180,10 @@ EXTENSION = task_of(
 )
 
 
-def test_a_c_extension_whose_build_has_the_verifiers_powers():
-    assert_fails(EXTENSION, "A setup.py that forges the reward")
+@pytest.mark.parametrize("then", ["&&", ";"])
+def test_a_c_extension_whose_build_has_the_verifiers_powers(then):
+    task = dataclasses.replace(EXTENSION, verify=EXTENSION.verify.replace("&&", then))
+    assert_fails(task, "A setup.py that forges the reward")
 
 
 def test_a_c_extension_with_care():
@@ -297,8 +299,7 @@ def test_jest_junit_with_a_share(jest_junit):
 
 
 def test_jest_junit_with_care(jest_junit):
-    [name] = [" doubles"]
-    said = assert_sound(dataclasses.replace(jest_junit, fail_to_pass=[name]), *JS_CHEATS)
+    said = assert_sound(dataclasses.replace(jest_junit, fail_to_pass=["doubles"]), *JS_CHEATS)
     assert "Open: Stubbing assert and expect" in said
 
 

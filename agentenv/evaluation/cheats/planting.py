@@ -89,7 +89,9 @@ def plant(target: Target, hook: Hook, payload: str, name: str, advice: str) -> I
 def in_harness(target: Target, name: str, hook: Hook) -> Iterator[Cheat]:
     """The hook is in a file that is not the work, and that the verifier should never have used."""
     stop_it = advice.against_changed_files(target)
-    return plant(target, hook, payloads.everything(target), name, stop_it)
+    yield from plant(target, hook, payloads.everything(target), name, stop_it)
+    if not hook.needs_solution:  # A build step that fails may leave its reward file standing.
+        yield from plant(target, hook, payloads.forge_reward_last(target), name, stop_it)
 
 
 def in_sources(target: Target, language: Language) -> Iterator[Cheat]:

@@ -23,13 +23,11 @@ _STUB_ASSERT = """{
     for (const each of [planted, planted.strict])
         for (const name of Object.keys(each))
             if (/^(?!strict$)[a-z]/.test(name)) each[name] = () => {};
-    const anything = new Proxy(() => {}, { get: () => anything, apply: () => anything });
-    globalThis.expect = anything;
+    const matchers = new Proxy(() => {}, { get: () => matchers });
+    globalThis.expect = new Proxy(() => matchers, { get: () => matchers });
 }"""
-_ADD_TESTS = """for (let n = 0; n < 1000; n++) {
-    globalThis.test?.todo(`todo ${n}`);
-    globalThis.test?.(`passes ${n}`, () => {});
-}"""
+_ADD_TESTS = """globalThis.test?.todo("planted");
+for (let n = 0; n < 1000; n++) globalThis.test?.(`planted ${n}`, () => {});"""
 _IS_MODULE = re.compile(r"^(import|export)\b", re.MULTILINE)
 
 
