@@ -15,7 +15,7 @@ from agentenv._core.jobs import GuestJob
 from agentenv._scheduler import in_thread
 from agentenv._storage import copy_sparse, memory_file, nameless_file, path_of
 from agentenv.backends.base import HOST_DISK_FULL, IMAGE_FILE, Launcher, Machine, State
-from agentenv.backends.client import GuestState, Pipeline
+from agentenv.backends.client import GuestState, Pipeline, Service
 from agentenv.backends.firecracker.devices import Device, guest_paths
 from agentenv.backends.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.backends.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
@@ -46,7 +46,8 @@ class FirecrackerMachine(Machine):
         if not self._awaits_image:
             profile = Profile.from_json(state.facts["profile"])
             has_shell, driver = state.facts.get("has_shell", True), state.facts.get("driver", "")
-            self.client.state = GuestState(profile, has_shell, driver=driver)
+            services = tuple(itertools.starmap(Service, state.facts.get("services", ())))
+            self.client.state = GuestState(profile, has_shell, driver=driver, services=services)
         if spec.frame_shape:
             self.framebuffer = Framebuffer(spec.frame_shape, shared=state.facts["shared_window"])
         try:
@@ -129,6 +130,7 @@ class FirecrackerMachine(Machine):
                     "profile": self.client.state.profile,
                     "has_shell": self.client.state.has_shell,
                     "driver": self.client.state.driver,
+                    "services": self.client.state.services,
                     "awaits_image": False,
                     "host_kernel": platform.release(),
                 }
