@@ -96,6 +96,18 @@ def test_work_that_breaks_a_reward_callable_is_a_failure(play, action):
 
 
 @pytest.mark.parametrize("backend", ["namespace"])
+def test_output_that_breaks_a_reward_callable_is_a_failure(play):
+    task = Task(
+        "",
+        setup="echo 0 >out",
+        verify="cat out",
+        reward=lambda it: int(it.output),
+        step_penalty=0.25,
+    )
+    assert_fails(play(task, "echo no >out; submit"))
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
 def test_a_judge_that_fails_by_chance_fails_no_one(play):
     answers = [1, 0]
     calls = []

@@ -161,7 +161,10 @@ class Grader:
         idle = dataclasses.replace(episode, observation="")
         idle.future = episode.future
         async with self._controls.untouched(episode.spec) as untouched:
-            control, missed_too = await self._judge(idle, untouched, verdict)
+            idle_verdict = None
+            if episode.spec.task.verify.strip():
+                idle_verdict, _ = await self._controls.verify(episode.spec, 0, untouched)
+            control, missed_too = await self._judge(idle, untouched, idle_verdict)
         if control.error and not missed_too:  # A file that the work is to make may well be missing.
             return grade
         # A judge that failed by chance has not failed the policy.
