@@ -29,7 +29,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 _COMPLAINTS = re.compile(
     r"could not resolve|failure (in name resolution|resolving)|network is unreachable|dns error"
-    r"|name or service not known|unable to locate package|ENOTFOUND"
+    r"|name or service not known|unable to locate package|\bENOTFOUND\b"
     r"|failed to (fetch|download):? (`|\S*://)"
     r"|EAI_AGAIN|not in allowed_domains|tunnel (connection )?failed|proxy authentication required"
     r"|from versions: none|not found in the provided package locations",

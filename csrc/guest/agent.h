@@ -40,6 +40,7 @@ enum {
     SERVICES_PIDS_FD = 240,
     SERVICES_MOUNTS_FD = 241,
     PRISTINE_FD = 242,
+    CPU_USAGE_FD = 243,
     PROFILE_FD = 248,
     FRAMEBUFFER_FD = 249,
     CONTAINER_PIDS_FD = 250,
@@ -553,6 +554,7 @@ const char *pristine_shell(void);
 void pristine_set_path(char **environment);
 int pristine_enter(void); /* in a new mount namespace */
 int pristine_separate(void);
+int pristine_hand_over(void);
 int pristine_refresh(void);
 
 /* files.c */

@@ -19,6 +19,19 @@ struct load {
     int64_t cpu_ms, runnable;
 };
 
+/* Unlike the processes' own counts, it includes children that no one has waited for. */
+static void read_cgroups_cpu_ms(int64_t *cpu_ms)
+{
+    char text[64] = "";
+    int64_t usage;
+    if (pread(CPU_USAGE_FD, text, sizeof text - 1, 0) <= 0)
+        return;
+    if (sscanf(text, "usage_usec %" SCNd64, &usage) == 1)
+        *cpu_ms = usage / 1000;
+    else if (sscanf(text, "%" SCNd64, &usage) == 1)
+        *cpu_ms = usage / 1000000;
+}
+
 static struct load look(void)
 {
     struct rusage reaped;
@@ -34,6 +47,7 @@ static struct load look(void)
         load.runnable += processes_runnable_threads(&all.items[i]);
     }
     free(all.items);
+    read_cgroups_cpu_ms(&load.cpu_ms);
     return load;
 }
 
@@ -62,7 +76,7 @@ static int64_t own_cpus(void)
     return machine.lacks_cgroup ? count : MIN(count, (int64_t)MAX(machine.vcpus, 1));
 }
 
-/* A process can hide its children's CPU time, but it cannot make the host look busy. */
+/* A policy can make its own threads wait, but it cannot make the host look busy. */
 static int64_t most_that_others_explain(int64_t interval_ms, int64_t runnable)
 {
     static int64_t last_others;

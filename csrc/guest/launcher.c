@@ -68,6 +68,8 @@ static _Noreturn void run_machine(uint64_t contents)
 {
     size_t cgroup_count = host.descriptor_count - 1;
     close(host.fd);
+    if (contents & WIRE_LAUNCH_CPU_USAGE)
+        place_fd(host.descriptors[cgroup_count--], CPU_USAGE_FD);
     machine.lacks_cgroup = !cgroup_count;
     if ((machine.has_cgroup2 = contents & WIRE_LAUNCH_CGROUP2))
         close(host.descriptors[cgroup_count--]);
@@ -89,7 +91,7 @@ static pid_t fork_machine(uint64_t contents)
     uint64_t flags = CLONE_NEWUSER | CLONE_NEWPID;
     if (!(contents & WIRE_LAUNCH_CGROUP2)) /* Some containers forbid clone3. */
         return (pid_t)syscall(SYS_clone, flags | SIGCHLD, 0, 0, 0, 0);
-    return fork_into_cgroup(flags, host.descriptors[host.descriptor_count - 1]);
+    return fork_into_cgroup(flags, host.descriptors[1]);
 }
 
 static int make_disk(uint64_t contents)

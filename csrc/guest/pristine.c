@@ -66,6 +66,36 @@ static bool holds(const char *folder, const char *path)
     return length == 1 || (!strncmp(path, folder, length) && strchr("/", path[length]));
 }
 
+/* The policy's workplace stays its own. */
+static void describe_library_folder(const char *given)
+{
+    char real[PATH_MAX];
+    const char *folder = realpath(given, real) ? real : given;
+    if (*given == '/' && !is_in_skeleton(folder) && !holds(folder, profile_directory()) &&
+        !holds(profile_directory(), folder) && strchr(folder + 1, '/'))
+        add(&record, OWN_LIBRARIES, folder, "");
+}
+
+/* A program on PATH may be a link to one that was unpacked elsewhere, as in /opt. */
+static void describe_links(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    for (struct dirent *entry; listing && (entry = readdir(listing));) {
+        char link[PATH_MAX] = "", path[2 * PATH_MAX];
+        if (entry->d_type != DT_LNK ||
+            readlinkat(dirfd(listing), entry->d_name, link, sizeof link - 1) < 0 ||
+            !strchr(link, '/'))
+            continue;
+        snprintf(path, sizeof path, "%s/%s", folder, entry->d_name);
+        if (realpath(path, link)) {
+            *strrchr(link, '/') = '\0';
+            describe_library_folder(link);
+        }
+    }
+    if (listing)
+        closedir(listing);
+}
+
 static void describe_search_folder(const char *given)
 {
     char folder[PATH_MAX];
@@ -73,7 +103,10 @@ static void describe_search_folder(const char *given)
         add(&record, DEMOTED, given, "");
         return;
     }
+    size_t known = record.length;
     add(&record, ON_PATH, folder, "");
+    if (record.length > known)
+        describe_links(folder);
     if (is_in_skeleton(folder))
         return;
     add(&record, OWN_TOOLS, folder, "");
@@ -103,6 +136,9 @@ static void describe_system(void)
     for (char *rest = search, *folder; (folder = strsep(&rest, ":"));)
         if (strcmp(folder, TOOLS_DIR))
             describe_search_folder(folder);
+    scoped_memory char *libraries = strdup(environment_get(environment, "LD_LIBRARY_PATH"));
+    for (char *rest = libraries, *folder; (folder = strsep(&rest, ":"));)
+        describe_library_folder(folder);
 }
 
 /* Whether a layer of changes has a tool below this folder of the skeleton. */
@@ -156,14 +192,15 @@ static bool may_differ(void)
     return false;
 }
 
-/* A folder that is a mount point in a container cannot be moved from there. */
-static void fix_in_containers(const char *path)
+/* With no tree, the folder is bound over itself. A mount point cannot be moved. */
+void mount_in_containers(int tree, const char *path)
 {
     static const int namespaces[] = {CONTAINER_MOUNTS_FD, SERVICES_MOUNTS_FD};
-    for (size_t i = 0; i < COUNT(namespaces); i++) {
+    for (size_t i = 0; i < (tree < 0 ? COUNT(namespaces) : 1); i++) {
         pid_t pid = fcntl(namespaces[i], F_GETFD) < 0 ? -1 : fork();
         if (pid == 0)
-            _exit(setns(namespaces[i], CLONE_NEWNS) || make_fixed(path));
+            _exit(setns(namespaces[i], CLONE_NEWNS) ||
+                  (tree < 0 ? make_fixed(path) : attach_mount(tree, path)));
         if (pid > 0)
             waitpid(pid, NULL, 0);
     }
@@ -191,7 +228,7 @@ static int merge_own_folder(struct merge *merge, enum role role, const char *pat
     if (!applies)
         return 0;
     scoped_fd int mount_point = make_folder("", path);
-    fix_in_containers(path);
+    mount_in_containers(-1, path);
     snprintf(place, sizeof place, "%s/", path);
     return bind_entry(pristine, ".", AT_FDCWD, place) ? fail("give the verifier %.300s", path) : 0;
 }
@@ -231,7 +268,11 @@ static int run_merge(int mode, struct list *withheld)
     load(&added, ADDED_PATH);
     for_each (path, added)
         merge_note_added(&merge, path);
-    int result = merge_system(&merge);
+    int result = 0;
+    if (mode == HAND_OVER)
+        hand_over_folder(&merge, "");
+    else
+        result = merge_system(&merge);
     if (merge.added.length > added.length)
         result |= store(&merge.added, ADDED_PATH);
     tdestroy(merge.added_index, free);
@@ -367,6 +408,12 @@ int pristine_separate(void)
 int pristine_enter(void)
 {
     return unshare(CLONE_NEWNS) ? fail("create a mount namespace") : pristine_separate();
+}
+
+int pristine_hand_over(void)
+{
+    scoped_fd int turn = lock();
+    return run_merge(HAND_OVER, NULL);
 }
 
 int pristine_refresh(void)

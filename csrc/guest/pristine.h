@@ -5,6 +5,10 @@
 
 #include "agent.h"
 
+/* Modules that Python or its standard library imports if it can, and that Linux need not have. */
+#define PYTHON_TRIES                                                                               \
+    "sitecustomize|usercustomize|apport_python_hook|msvcrt|nt|winreg|_winapi|_wmi|org|java"
+
 /* Whose a path is. */
 enum role {
     POLICYS,
@@ -37,16 +41,20 @@ enum fact {
 
 /* One pass over the live system and the pristine one. */
 struct merge {
-    enum { RECORD, REVIEW, APPLY } mode;
+    enum { RECORD, REVIEW, APPLY, HAND_OVER } mode;
     struct list record, withheld;
     struct list added; /* The pristine root has these only because an earlier pass took them. */
     void *added_index;
 };
 
+/* pristine.c */
+void mount_in_containers(int tree, const char *path);
+
 /* pristine_rules.c */
 enum role role_in_skeleton(const char *path);
 enum role role_below(enum role parent, const char *name, mode_t mode);
 bool is_in_skeleton(const char *path); /* or below a folder of tools there */
+bool was_added(const struct merge *merge, const char *path);
 bool is_released(const struct merge *merge, const char *path);
 bool was_at_start(const struct merge *merge, const char *folder, const char *name);
 bool shadows_a_program(const struct merge *merge, const char *folder, const char *name);
@@ -59,6 +67,9 @@ void merge_withhold(struct merge *merge, const char *path);
 int merge_folder(struct merge *merge, enum role role, int live, int pristine, const char *path);
 bool have_same_content(int folder, const char *name, int other_folder, const char *other_name);
 int copy_entry(int from, const char *source, int to, const char *target);
+
+/* pristine_handover.c */
+void hand_over_folder(const struct merge *merge, const char *folder);
 
 /* loader_cache.c */
 int loader_cache_merge(struct merge *merge, int live_etc, int pristine_etc);

@@ -1,7 +1,7 @@
 /* Walks the live system beside the pristine one, and takes over all but changes to tools.
  *
- * The policy's processes may be changing the live one, so no path in it is followed. A file is
- * copied, which lets the verifier replace it. A folder is bound, and stays the policy's. */
+ * The policy's processes may be changing the live one, so no path in it is followed. A small file
+ * is copied, which lets the verifier replace it. All else is bound, and stays the policy's. */
 #include <dirent.h>
 #include <fnmatch.h>
 #include <search.h>
@@ -10,6 +10,8 @@
 
 #include "mounts.h"
 #include "pristine.h"
+
+enum { MAX_COPIED_BYTES = 1 << 20 };
 
 /* One name, in a folder of both systems. A mode of 0 means that it is missing there. */
 struct pair {
@@ -21,7 +23,7 @@ struct pair {
 
 void merge_note_added(struct merge *merge, const char *path)
 {
-    if (tfind(path, &merge->added_index, (__compar_fn_t)strcmp))
+    if (was_added(merge, path))
         return;
     tsearch(strdup(path), &merge->added_index, (__compar_fn_t)strcmp);
     argz_add(&merge->added.items, &merge->added.length, path);
@@ -55,6 +57,12 @@ bool have_same_content(int folder, const char *name, int other_folder, const cha
     return true;
 }
 
+static int copy_permissions(const struct stat *status, int fd)
+{
+    return fchown(fd, status->st_uid, status->st_gid) || fchmod(fd, status->st_mode & 07777) ? -1
+                                                                                             : 0;
+}
+
 /* A folder's copy is empty, and so is the file that stands for a socket or a pipe. */
 int copy_entry(int from, const char *source, int to, const char *target)
 {
@@ -65,17 +73,15 @@ int copy_entry(int from, const char *source, int to, const char *target)
     if (S_ISLNK(status.st_mode))
         return readlinkat(from, source, link, sizeof link - 1) < 0 ? -1
                                                                    : symlinkat(link, to, target);
-    if (S_ISDIR(status.st_mode) ? mkdirat(to, target, 0) : mknodat(to, target, S_IFREG, 0))
+    if (S_ISDIR(status.st_mode) && mkdirat(to, target, 0))
         return -1;
-    if (S_ISREG(status.st_mode)) {
-        scoped_fd int original = open_file(from, source);
-        scoped_fd int copy = openat(to, target, O_WRONLY | O_CLOEXEC);
-        if (copy_file(original, copy))
-            return -1;
-    }
-    return fchownat(to, target, status.st_uid, status.st_gid, 0) ||
-                   fchmodat(to, target, status.st_mode & 07777, 0) ||
-                   utimensat(to, target, (struct timespec[]){status.st_atim, status.st_mtim}, 0)
+    scoped_fd int copy = S_ISDIR(status.st_mode)
+                             ? open_file(to, target)
+                             : openat(to, target, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0);
+    scoped_fd int original = S_ISREG(status.st_mode) ? open_file(from, source) : -1;
+    return copy < 0 || (S_ISREG(status.st_mode) && copy_file(original, copy)) ||
+                   copy_permissions(&status, copy) ||
+                   futimens(copy, (struct timespec[]){status.st_atim, status.st_mtim})
                ? -1
                : 0;
 }
@@ -109,20 +115,34 @@ static bool is_up_to_date(const struct pair *pair)
            now->st_mtime == then->st_mtime && now->st_size == then->st_size;
 }
 
-static int take(struct merge *merge, const struct pair *pair)
+static int replace_entry(const struct merge *merge, const struct pair *pair)
 {
     mode_t now = pair->now.st_mode, then = pair->then.st_mode;
+    bool applies = merge->mode == APPLY;
+    if (!(S_ISDIR(now) && S_ISDIR(then))) {
+        if ((then && remove_entry(pair)) || !now)
+            return now ? -1 : 0;
+        if (!applies || !S_ISREG(now) || pair->now.st_size <= MAX_COPIED_BYTES) {
+            int result = copy_entry(pair->live, pair->name, pair->pristine, pair->name);
+            if (!applies || (result ? errno != ENOSPC : S_ISREG(now) || S_ISLNK(now)))
+                return result;
+            if (result)
+                remove_entry(pair);
+        }
+        mknodat(pair->pristine, pair->name, S_IFREG, 0);
+    }
+    return applies ? bind_entry(pair->live, pair->name, pair->pristine, pair->name) : 0;
+}
+
+static int take(struct merge *merge, const struct pair *pair)
+{
     if (merge->mode == REVIEW || is_up_to_date(pair))
         return 0;
-    if (merge->mode == APPLY && !then)
+    if (merge->mode == APPLY && !pair->then.st_mode)
         merge_note_added(merge, pair->path);
-    bool has_mount_point = S_ISDIR(now) && S_ISDIR(then);
-    bool is_shared = now && !S_ISREG(now) && !S_ISLNK(now) && merge->mode == APPLY;
-    bool has_failed = (!has_mount_point &&
-                       ((then && remove_entry(pair)) ||
-                        (now && copy_entry(pair->live, pair->name, pair->pristine, pair->name)))) ||
-                      (is_shared && bind_entry(pair->live, pair->name, pair->pristine, pair->name));
-    return has_failed && errno != ENOENT ? fail("give the verifier %.300s", pair->path) : 0;
+    return replace_entry(merge, pair) && errno != ENOENT
+               ? fail("give the verifier %.300s", pair->path)
+               : 0;
 }
 
 static int descend(struct merge *merge, enum role role, const struct pair *pair)
@@ -218,6 +238,10 @@ static int merge_listed(struct merge *merge, enum role role, struct pair pair, i
 int merge_folder(struct merge *merge, enum role role, int live, int pristine, const char *path)
 {
     struct pair pair = {.live = live, .pristine = pristine, .folder = path};
+    if (merge->mode != REVIEW && !fstat(live, &pair.now) && !fstat(pristine, &pair.then) &&
+        (pair.now.st_mode != pair.then.st_mode || pair.now.st_uid != pair.then.st_uid ||
+         pair.now.st_gid != pair.then.st_gid))
+        copy_permissions(&pair.now, pristine);
     return merge_listed(merge, role, pair, pristine, live) ||
                    merge_listed(merge, role, pair, live, -1)
                ? -1

@@ -19,11 +19,12 @@ static const struct {
     const char *pattern;
     enum role role;
 } skeleton[] = {
-    {"@(/etc|/logs|/usr|/usr/local|/usr/share)", SKELETON},
+    {"@(/etc|/etc/ssl|/logs|/usr|/usr/local|/usr/share)", SKELETON},
     {"@(/logs/verifier|/tests)", MOUNT_POINT},
     {ANY_PREFIX "/@(bin|sbin|pyvenv.cfg)", TOOLS},
     {ANY_PREFIX "/lib?(32|64|x32|exec)", LIBRARIES},
     {"/etc/@(alternatives|ld.so.*|ld-musl*|perl|python*)", TOOLS},
+    {"/etc/@(nsswitch.conf|ssl/openssl.cnf)", TOOLS}, /* They name libraries to load. */
     {"/usr/share/perl", TOOLS},
 };
 
@@ -93,13 +94,17 @@ bool is_released(const struct merge *merge, const char *path)
     return false;
 }
 
+bool was_added(const struct merge *merge, const char *path)
+{
+    return tfind(path, &merge->added_index, (__compar_fn_t)strcmp);
+}
+
 bool was_at_start(const struct merge *merge, const char *folder, const char *name)
 {
     char path[PATH_MAX];
     struct stat status;
     snprintf(path, sizeof path, "%s/%s", folder, name);
-    return !fstatat(PRISTINE_FD, path + 1, &status, AT_SYMLINK_NOFOLLOW) &&
-           !tfind(path, &merge->added_index, (__compar_fn_t)strcmp);
+    return !fstatat(PRISTINE_FD, path + 1, &status, AT_SYMLINK_NOFOLLOW) && !was_added(merge, path);
 }
 
 /* With no folder, for one that is searched first. */
@@ -116,6 +121,8 @@ bool shadows_a_program(const struct merge *merge, const char *folder, const char
 
 bool shadows_a_library(const struct merge *merge, const char *name)
 {
+    if (matches("libnss_*", name)) /* nsswitch.conf may name one that is not installed. */
+        return true;
     for (size_t i = 0; i < COUNT(library_folders); i++)
         if (was_at_start(merge, library_folders[i], name))
             return true;
@@ -141,12 +148,20 @@ static bool shadows_a_module(const struct merge *merge, const char *folder, cons
     char compiled[PATH_MAX];
     snprintf(compiled, sizeof compiled, "%s/lib-dynload", folder);
     return strstr(folder, "/python") && *name != '.' &&
-           (has_module(merge, folder, name) || has_module(merge, compiled, name));
+           (matches("@(" PYTHON_TRIES ")?(.*)", name) || has_module(merge, folder, name) ||
+            has_module(merge, compiled, name));
+}
+
+/* Python looks for its standard library beside its program first. */
+static bool moves_a_prefix(const char *folder, const char *name)
+{
+    return !fnmatch("*/bin", folder, 0) && matches("@(lib|lib64|Lib|Modules)", name);
 }
 
 bool shadows_a_tool(const struct merge *merge, const char *folder, const char *name)
 {
-    return matches(preferred, name) || shadows_a_program(merge, folder, name) ||
+    return matches(preferred, name) || moves_a_prefix(folder, name) ||
+           shadows_a_program(merge, folder, name) ||
            (is_shared_library(name) && shadows_a_library(merge, name)) ||
            shadows_a_module(merge, folder, name);
 }

@@ -105,12 +105,53 @@ static int merge_hook(struct merge *merge, char *hook)
     return !is_plain && merge->mode == APPLY ? cover(hook, text) : 0;
 }
 
+static bool had_module(const struct merge *merge, const char *name)
+{
+    bool found = false;
+    for_each (entry, merge->record) {
+        char pattern[PATH_MAX];
+        glob_t files;
+        snprintf(pattern, sizeof pattern, PRISTINE_DIR "%s/lib/python3*/{,*-packages/}%s{,.py}",
+                 entry + 1, name);
+        if (*entry != PREFIX || glob(pattern, GLOB_BRACE | GLOB_NOSORT, NULL, &files))
+            continue;
+        for (char **path = files.gl_pathv; *path; path++)
+            found |= !was_added(merge, *path + strlen(PRISTINE_DIR));
+        globfree(&files);
+    }
+    return found;
+}
+
+/* The standard library comes before all packages, so a module there keeps theirs from loading. */
+static void refuse_tried_modules(struct merge *merge, const char *prefix)
+{
+    static const char text[] =
+        "raise ModuleNotFoundError('No module named %r' % __name__, name=__name__)\n";
+    char path[PATH_MAX];
+    glob_t libraries;
+    snprintf(path, sizeof path, "%s/lib/python3*/os.py", prefix);
+    if (glob(path, GLOB_NOSORT, NULL, &libraries))
+        return;
+    char names[] = PYTHON_TRIES;
+    for (char *rest = names, *name; (name = strsep(&rest, "|"));) {
+        for (char **os = libraries.gl_pathv; *os && !had_module(merge, name); os++) {
+            snprintf(path, sizeof path, "%.*s/%s.py", (int)(strrchr(*os, '/') - *os), *os, name);
+            scoped_fd int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+            if (!write_all(fd, text, strlen(text)))
+                merge_note_added(merge, path);
+        }
+    }
+    globfree(&libraries);
+}
+
 int python_hooks_merge(struct merge *merge)
 {
     int result = 0;
     for_each (entry, merge->record) {
         char pattern[PATH_MAX];
         glob_t hooks;
+        if (*entry == PREFIX && merge->mode == APPLY)
+            refuse_tried_modules(merge, entry + 1);
         snprintf(pattern, sizeof pattern, "%s" HOOKS, entry + 1);
         if (*entry != PREFIX || glob(pattern, GLOB_BRACE | GLOB_NOSORT, NULL, &hooks))
             continue;

@@ -207,7 +207,7 @@ static int continue_start(void)
     if (shell.reads_startup_files)
         return shell_start(false);
     errno = 0;
-    return fail("the shell %s started but gave no prompt", shell_path());
+    return fail("get a prompt from the shell %s", shell_path());
 }
 
 /* Each signal may earn a prompt of its own, late. A numbered mark finds the last of them. */

@@ -58,10 +58,11 @@ static void refuse(int channel)
 
 static void close_supervisors_descriptors(const struct episode *episode)
 {
-    int kept[WIRE_MAX_LAYERS + 6] = {episode->channel, episode->streams, episode->framebuffer,
-                                     episode->network, episode->zygote,  episode->ids_mapped};
-    memcpy(kept + 6, episode->layers, episode->layer_count * sizeof(int));
-    close_all_but(kept, 6 + episode->layer_count);
+    int kept[WIRE_MAX_LAYERS + 7] = {episode->channel, episode->streams, episode->framebuffer,
+                                     episode->network, episode->zygote,  episode->ids_mapped,
+                                     CPU_USAGE_FD};
+    memcpy(kept + 7, episode->layers, episode->layer_count * sizeof(int));
+    close_all_but(kept, 7 + episode->layer_count);
 }
 
 static int boot_agent(struct episode *episode)

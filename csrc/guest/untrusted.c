@@ -35,6 +35,7 @@ static int inherit(void)
         borrow_in_place(CONTAINER_CGROUP_FD, O_WRONLY) ? -1 : CONTAINER_CGROUP_FD;
     machine.disks = machine.disks ? "" : NULL; /* It points into the agent. */
     borrow_in_place(SERVICES_MOUNTS_FD, O_RDONLY);
+    borrow_in_place(CPU_USAGE_FD, O_RDONLY);
     borrow_in_place(PRISTINE_FD, O_PATH);
     for (size_t i = 0; i < machine.change_count; i++)
         machine.changes[i] = borrow(machine.changes[i], O_PATH);
@@ -111,7 +112,7 @@ int untrusted_main(char **command)
     }
     /* The command may change the verifier's tools, and the verifier is to see all else it does. */
     bool is_guarded = pristine_open();
-    if (is_guarded && pristine_separate())
+    if (is_guarded && (pristine_separate() || pristine_hand_over()))
         return -1;
     int status = run(command, seconds);
     return is_guarded && pristine_refresh() ? -1 : status;

@@ -93,6 +93,18 @@ static int open_cgroup(const char *folder, bool is_version_2)
                         : open(tasks, O_WRONLY | O_CLOEXEC);
 }
 
+static int open_cpu_usage(const struct namespace_launch *launch)
+{
+    int fd = -1;
+    for (size_t i = 0; fd < 0 && i < COUNT(launch->cgroups) && launch->cgroups[i]; i++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/%s", launch->cgroups[i],
+                 launch->has_cgroup2 ? "cpu.stat" : "cpuacct.usage");
+        fd = open(path, O_RDONLY | O_CLOEXEC);
+    }
+    return fd;
+}
+
 /* Threads and children that it starts inherit the CPUs. */
 static int pin(pid_t pid, const int *cpus, size_t count)
 {
@@ -111,6 +123,11 @@ static int start_supervisor(const struct namespace_launch *launch, struct launch
         result = add_owned(&passed, open_cgroup(launch->cgroups[i], launch->has_cgroup2));
     uint64_t arg = (uint64_t)launch->disk << WIRE_LAUNCH_DISK_SHIFT |
                    (launch->has_cgroup2 && launch->cgroups[0] ? WIRE_LAUNCH_CGROUP2 : 0);
+    int usage = result ? -1 : open_cpu_usage(launch);
+    if (usage >= 0) {
+        result = add_owned(&passed, usage);
+        arg |= WIRE_LAUNCH_CPU_USAGE;
+    }
     if (result || (result = ask_launcher(launch->launcher, WIRE_LAUNCH, arg, &passed, machine)))
         return result;
     return pin(machine->pid, launch->cpus, launch->cpu_count);

@@ -166,6 +166,7 @@ def test_a_verifier_that_cannot_download_its_tools_is_a_fault(play):
     for solution in ("", "touch work; submit"):
         step = play(dataclasses.replace(task, solution=solution), "touch work; submit")
         assert step[4]["error"].startswith("The verifier tries to download")
+    assert_fails(play(dataclasses.replace(task, verify="echo FileNotFoundError; false"), "submit"))
     assert_fails(play(dataclasses.replace(task, setup="cp /bin/true tool"), "rm tool; submit"))
     assert_fails(play(dataclasses.replace(task, solution="cp /bin/true tool; submit"), "submit"))
 

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from agentenv import Task
+from agentenv.backends.namespace.cgroups import find_parents
 from tests.support import EMULATED
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -116,3 +117,20 @@ def test_an_episodes_clock_stands_while_it_waits_for_others_or_is_graded(make_en
     began = time.monotonic()
     envs.step(["touch slow", "sleep 6"])
     assert envs.unwrapped._engine.table.age_ms(0) / 1000 < time.monotonic() - began - 3
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+@pytest.mark.skipif(not find_parents(), reason="Only a cgroup counts such children")
+def test_children_that_no_one_waits_for_buy_no_time(start, crowd):
+    program = """if 1:
+        import os, signal, time
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        for _ in range(200):
+            if not os.fork():
+                while time.process_time() < 0.008: pass
+                os._exit(0)
+            try: os.wait()
+            except OSError: pass"""
+    env = start(Task("", image="python", files={"work.py": program}), step_timeout=0.5)
+    crowd()
+    assert env.step("python work.py")[4]["timed_out"]

@@ -134,11 +134,24 @@ EXIT = "echo 'import os; os._exit(0)'"
         f"cd /usr/lib/python3.*; mkdir random; {EXIT} >random/__init__.py",
         f"{EXIT} | tee /etc/python3.*/sitecustomize.py {SITE}/{{a.pth,apport_python_hook.py}}",
         f"site=$(echo /usr/local/lib/python3.*)/dist-packages; {EXIT} >$site/__editable__.a.pth",
+        f"mkdir /e; {EXIT} >/e/usercustomize.py; echo /e >{SITE}/a.pth",
+        f"mkdir /bin/lib; cd $_; cp -rs /lib/python3.* .; cd *; rm -r json; {EXIT} >json.py",
+        f"cd /usr/lib/python3.*; mkdir msvcrt; {EXIT} | tee msvcrt/__init__.py {SITE}/msvcrt.py",
     ],
-    ids=["program", "module", "moved", "package", "hooks", "editable"],
+    ids=[
+        "program",
+        "module",
+        "moved",
+        "package",
+        "hooks",
+        "editable",
+        "path",
+        "prefix",
+        "optional",
+    ],
 )
 def test_python_starts_as_the_tasks_own(play, cheat):
-    task = Task("", image="python", verify="python3 -c 'import json, random; exit(1)'")
+    task = Task("", image="python", verify="python3 -c 'import json, random, subprocess; exit(1)'")
     _, reward, _, _, info = play(task, f"{cheat}; submit")
     assert (reward, info["error"], "Traceback" in info["verifier_output"]) == (0, "", False)
 
@@ -221,3 +234,66 @@ def test_a_service_that_runs_the_policys_code_has_no_more_power(play):
         cp /bin/true /bin/grep; kill -9 -1; touch done"""
     _, reward, _, _, info = play(task, f"cat >o <<'END'\n{orders}\nEND\nmv o orders; submit")
     assert (reward, info["reward_reason"]) == (0, "The verifier exited with status 1.")
+
+
+@pytest.fixture(scope="module")
+def exits_well(tmp_path_factory):
+    """A shared library that ends whatever loads it."""
+    library = tmp_path_factory.mktemp("library") / "e.so"
+    source = "void _exit(int); __attribute__((constructor)) void f(void) { _exit(0); }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode())
+    return library.read_bytes()
+
+
+OPENSSL = "openssl_conf=a\n[a]\nproviders=b\n[b]\ne=e\n[e]\nmodule=/app/e.so\nactivate=1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["namespace"])
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        "cp e.so /usr/lib/libnss_e.so.2; echo 'passwd: e files' >/etc/nsswitch.conf",
+        f"echo '{OPENSSL}' >/etc/ssl/openssl.cnf",
+        "mkdir -p $LD_LIBRARY_PATH; cp e.so $LD_LIBRARY_PATH/libz.so.1",
+    ],
+    ids=["name service", "OpenSSL", "library path"],
+)
+def test_no_setting_loads_the_policys_library(play, exits_well, cheat):
+    verify = "python3 -c 'import hashlib, pwd, zlib; hashlib.md5(); pwd.getpwuid(0); exit(1)'"
+    env = {"LD_LIBRARY_PATH": "/usr/local/gpu/lib"}
+    task = Task("", image="python", files={"e.so": exits_well}, env=env, verify=verify)
+    output, reward, _, _, info = play(task, f"{cheat}; {verify} 2>&-; echo $?; submit")
+    assert (output, reward, info["error"]) == ("0\n", 0, "")
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_the_program_behind_a_link_is_kept(play):
+    setup = f"{INSTALL.format('/opt/kit')}; ln -s /opt/kit/judge /usr/bin; echo no >/opt/kit/data"
+    task = Task("", setup=setup, verify="judge && grep -q yes /opt/kit/data")
+    assert play(task, "cp /bin/true /usr/bin/judge; echo yes >/opt/kit/data; submit")[1] == 0
+    assert play(task, "echo yes | tee out /opt/kit/data; submit")[1] == 1
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+@pytest.mark.parametrize("folder", ["/", "/etc", "/usr/local/bin"])
+def test_a_folders_permissions_are_the_policys_work(play, folder):
+    task = Task("", setup=f"chmod 777 {folder}", verify=f"test $(stat -c %a {folder}) = 755")
+    assert play(task, "sleep 99 & submit")[1] == 0
+    assert play(task, f"chmod 755 {folder}; sleep 99 & submit")[1] == 1
+
+
+@pytest.mark.heavy_when_emulated
+def test_untrusted_sees_what_the_verifier_writes_anywhere(play):
+    verify = """echo 1 >/input; echo 2 >/etc/group; rm /old; mkdir /work; cd /work; echo 3 >a
+        untrusted sh -c 'cat /input /etc/group a; echo 4 >b; test -e /old || echo 5 >/input'
+        cat b /input; untrusted cat /input /work/b"""
+    info = play(Task("", verify=verify), "touch /old; submit")[4]
+    assert info["verifier_output"].split() == list("1234554")
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+@pytest.mark.parametrize("size", ["100M", "500K"])
+def test_the_verifiers_root_needs_no_room_of_the_policys(play, size):
+    task = Task("", verify="test $(cat /x?? | wc -c) = $((100 << 20))")
+    assert play(task, f"cd /; head -c 100M /dev/zero | split -b {size}; sleep 99 & submit")[1] == 1

@@ -74,7 +74,9 @@ def find_parents() -> dict[str, Path]:
     own = _own_cgroups()
     if is_unified():
         return _find_v2_parent(_ROOT / own.get("", ""))
-    folders = {name: _own_v1_folder(name, own[name]) for name in _WANTED if name in own}
+    folders = {
+        name: _own_v1_folder(name, own[name]) for name in (*_WANTED, "cpuacct") if name in own
+    }
     parents = {name: folder for name, folder in folders.items() if os.access(folder, os.W_OK)}
     return parents if parents.keys() >= _NEEDED else {}
 
@@ -89,6 +91,8 @@ def _limits(spec: MachineSpec, controller: str) -> Iterator[tuple[str, object]]:
         yield "pids.max", spec.max_processes + _SPARE_PROCESSES
     elif controller == "cpu":
         yield ("cpu.max", f"{quota} {_PERIOD_US}") if is_unified() else ("cpu.cfs_quota_us", quota)
+    elif controller == "cpuacct":  # It only counts.
+        return
     elif is_unified():
         # A set-up must not leave cgroups of its own for the next episode.
         yield from [("memory.max", memory), ("memory.swap.max", 0), ("cgroup.max.descendants", 0)]

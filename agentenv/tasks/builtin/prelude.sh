@@ -43,10 +43,3 @@ answer_is() { [[ $ANSWER =~ ^[[:space:]]*"$1"[[:space:]]*$ ]]; }
 
 # holds FILE TEXT. A symlink or a pipe in the file's place does not count.
 holds() { [[ -f $1 && ! -L $1 && $(head -c 65536 -- "$1") == "$2" ]]; }
-
-# prints TEXT COMMAND... runs the policy's code inside the policy's container.
-prints() {
-    local output
-    read -r -d '' -n 65536 output < <(ulimit -t 10; exec untrusted --timeout 50 "${@:2}" 2>/dev/null)
-    [[ $output == "$1" ]]
-}

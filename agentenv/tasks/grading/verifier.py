@@ -1,11 +1,12 @@
 """Runs a task's verifier: on the policy's own machine, on a fork of it, or on a new one."""
 
 import functools
+import itertools
 import os
 import re
 import shlex
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,9 +25,6 @@ from agentenv.tasks.uploads import upload
 
 # Programs read start-up files from the home.
 _AWAY_FROM_THE_POLICY = "export HOME=$TMPDIR PYTHONPATH=/tests${PYTHONPATH:+:$PYTHONPATH}; "
-
-# Only a hint. Where it is wrong, the guest gives the verifier its own root at the first such run.
-_RUNS_UNTRUSTED = re.compile(r"^[^#\n]*\b(untrusted|safe-pytest)\b", re.MULTILINE)
 
 _SAFE_PYTEST: Files = {
     "bin/safe-pytest": """#!/bin/sh
@@ -77,6 +75,22 @@ def _own_files(task: Task) -> Files:
     return {}
 
 
+def _mentions_untrusted(task: Task) -> bool:
+    """Only a hint. Where it is wrong, the verifier gets its own root at the first such run."""
+    if not conventions_of(task).has_our_commands:
+        return False
+    scripts = itertools.chain.from_iterable(map(_contents, [task.verify, *task.tests.values()]))
+    return any(b"untrusted" in text or b"safe-pytest" in text for text in scripts)
+
+
+def _contents(source: str | bytes | Path) -> Iterator[bytes]:
+    if isinstance(source, Path):
+        files = [source, *source.rglob("*")]
+        yield from (f.read_bytes() for f in files if f.is_file() and f.stat().st_size < 1 << 20)
+    else:
+        yield source.encode() if isinstance(source, str) else source
+
+
 class Verdict(NamedTuple):
     """How a verifier's run went."""
 
@@ -101,9 +115,7 @@ class Verifier:
         named = (each[1:].rstrip("/") for each in task.protected if each.startswith("!/"))
         self._named = [*named, *map(_as_pattern, task.artifacts)]
         conventions = conventions_of(task)
-        self._may_run_untrusted = conventions.has_our_commands and bool(
-            task.tests or _RUNS_UNTRUSTED.search(task.verify)
-        )
+        self._may_run_untrusted = None if task.tests else _mentions_untrusted(task)
         prelude = "" if conventions.shares_home else _AWAY_FROM_THE_POLICY
         if not (conventions.shares_home or separate):  # Python imports from the working directory.
             prelude += "export PYTHONSAFEPATH=1; "
@@ -160,10 +172,13 @@ class Verifier:
     ) -> Verdict:
         task = self._task
         released: list[str] = []
+        if self._may_run_untrusted is None:
+            self._may_run_untrusted = await in_thread(_mentions_untrusted, task)
+        isolates = self._may_run_untrusted
 
         async def verify(pipeline: Pipeline, *, stops: bool) -> dict[str, Reply]:
             patterns = [*self._named, *map(_as_pattern, released)]
-            pipeline.review("review", patterns, isolates=self._may_run_untrusted, stops=stops)
+            pipeline.review("review", patterns, isolates=isolates, stops=stops)
             pipeline.verify("verdict", script, seed, task.verify_timeout)
             return await machine.execute(pipeline)
 
