@@ -26,9 +26,11 @@ static int create(const struct wire_record *record, char *path, const char *targ
     }
     if (record->kind == WIRE_RECORD_HARDLINK)
         return link(target, path);
-    if (S_ISDIR(record->mode))
-        return keeps_links ? mkdir(path, 0) || chmod(path, record->mode & 07777)
-                           : mkdir(path, 0700);
+    if (S_ISDIR(record->mode)) {
+        if (mkdir(path, keeps_links ? 0 : 0700)) /* A service may just have made it. */
+            return errno == EEXIST && !lstat(path, &existing) && S_ISDIR(existing.st_mode) ? 0 : -1;
+        return keeps_links ? chmod(path, record->mode & 07777) : 0;
+    }
     if (S_ISLNK(record->mode))
         return symlink(target, path);
     if (mknod(path, (record->mode & S_IFMT) | 0600, 0))

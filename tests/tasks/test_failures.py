@@ -171,6 +171,12 @@ def test_a_verifier_that_cannot_download_its_tools_is_a_fault(play):
     assert_fails(play(dataclasses.replace(task, solution="cp /bin/true tool; submit"), "submit"))
 
 
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_a_verifier_that_breaks_on_the_solution_too_is_a_fault(play):
+    task = Task("", verify="test -e out || exit 1; judge", solution="touch out; submit")
+    assert "judge: command not found" in play(task, task.solution)[4]["error"]
+
+
 @pytest.fixture
 def small_disk(own_cache, at_the_end):
     """A cache with 200 MiB of room."""

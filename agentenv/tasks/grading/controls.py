@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from agentenv._core.results import StepFailedError
@@ -83,27 +84,29 @@ class Controls:
         async def play() -> Grade:
             async with self.untouched(spec, step) as machine:
                 grade, _ = await self.verify(spec, step, machine)
-            return grade if grade.error else Grade(grade.score)
+            return grade if grade.error or is_cut_off(grade) else Grade(grade.score)
 
         key = "idle", spec.step(step).verifier, spec.seed
-        return await self._once(key, play, keeps=lambda grade: not grade.error)
+        return await self._once(key, play, partial(_will_repeat, spec))
 
-    async def is_cut_off(self, spec: EpisodeSpec, step: int) -> bool:
-        """Whether the verifier lacks a download even after the solution, if there is one."""
+    async def solved_grade(self, spec: EpisodeSpec, step: int) -> Grade | None:
+        """What the task's solution earns, if it can be played."""
+        first = _with_first_seed(spec)
 
-        async def play() -> bool:
-            async with self.untouched(spec, step) as machine:
-                await _solve(spec, step, machine)
-                return is_cut_off((await self.verify(spec, step, machine))[0])
+        async def play() -> Grade:
+            async with self.untouched(first) as machine:
+                await _solve(first, step, machine)
+                releases = partial(self.releases, first, step)
+                grade, _ = await self.verify(first, step, machine, releases)
+            return grade if grade.error or is_cut_off(grade) else Grade(grade.score)
 
-        # A host that was out of reach may come back.
-        key = "cut off", spec.step(step).verifier
-        return await self._once(key, play, keeps=lambda is_so: not is_so)
+        if not _solution(spec, step):
+            return None
+        return await self._once(("solved", spec.verifier), play, partial(_will_repeat, spec))
 
     async def releases(self, spec: EpisodeSpec, step: int) -> Collection[str]:
         """The withheld paths without which the task's own solution earns less."""
-        # With a fixed seed, so that no grade depends on which episode asked first.
-        first = spec._replace(seed=0, launch=spec.launch._replace(seed=0))
+        first = _with_first_seed(spec)
 
         async def play() -> Collection[str]:
             async with self.untouched(first) as machine:
@@ -135,6 +138,16 @@ class Controls:
         if (result := self._results.get(key)) is None:
             result = await self._playing.run(key, play_and_keep, self._provisioner.jobs)
         return cast("_Result", result)
+
+
+def _with_first_seed(spec: EpisodeSpec) -> EpisodeSpec:
+    """So that no grade depends on which episode asked first."""
+    return spec._replace(seed=0, launch=spec.launch._replace(seed=0))
+
+
+def _will_repeat(spec: EpisodeSpec, grade: Grade) -> bool:
+    """The hosts that a verifier needs can go away, and come back."""
+    return not (grade.error or spec.launch.network.verifier)
 
 
 def _solution(spec: EpisodeSpec, step: int) -> str:

@@ -97,11 +97,9 @@ class Grader:
         except NoForkError as error:
             episode.end(str(error))
             return await self._verify(episode, machine)
-        if is_cut_off(grade) and await self._controls.is_cut_off(spec, step):
-            return Grade(error=f"{CUT_OFF}\n{grade.output}".rstrip(), output=grade.output)
-        if grade.error:
-            grade = await self._failure(episode, grade)
-        if not verdict:
+        if grade.error or is_cut_off(grade):
+            grade = await self._failure_or_fault(episode, grade)
+        if grade.error or not verdict:
             return grade
         reason = (
             grade.reason
@@ -109,6 +107,16 @@ class Grader:
             + _naming("Taken from the policy because the solution changes them", verdict.released)
         )
         return grade._replace(reason=reason)
+
+    async def _failure_or_fault(self, episode: Episode, broken: Grade) -> Grade:
+        """A verifier may get to its broken part, such as a judge, only after some work."""
+        spec, step = episode.spec, len(episode.step_grades)
+        solved = await self._controls.solved_grade(spec, step)
+        if is_cut_off(broken) and is_cut_off(solved or await self._controls.idle_grade(spec, step)):
+            return Grade(error=f"{CUT_OFF}\n{broken.output}".rstrip(), output=broken.output)
+        if not broken.error or (solved and solved.error):
+            return broken
+        return await self._failure(episode, broken)
 
     async def _failure(self, episode: Episode, broken: Grade) -> Grade:
         """It earns no more than doing nothing. It stays a fault if doing nothing is one too."""
