@@ -48,12 +48,16 @@ def test_a_machine_with_no_shell_is_graded_as_it_stands(play, task):
         ),
         (COPIES, "truncate -s 2G out"),
         (COPIES, "mkdir -p $(printf 'd/%.0s' {1..1500})"),
-        (dataclasses.replace(CHECKS, dense=True, verify="false"), "rm /bin/bash /bin/sh"),
     ],
-    ids=["pipe", "no program", "no score", "large", "deep", "no fork"],
+    ids=["pipe", "no program", "no score", "large", "deep"],
 )
 def test_breaking_the_grading_is_a_failure(play, task, action):
-    assert_fails(play(task, action if task.dense else f"{action}; submit"))
+    assert_fails(play(task, f"{action}; submit"))
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_a_machine_that_cannot_be_forked_is_graded_as_it_stands(play):
+    assert_fails(play(dataclasses.replace(CHECKS, dense=True), "rm /bin/bash /bin/sh"))
 
 
 @pytest.mark.parametrize("backend", ["namespace"])

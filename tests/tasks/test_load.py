@@ -16,10 +16,20 @@ CPU = min(os.sched_getaffinity(0))
 RIVALS = 7
 SECONDS = 2 if EMULATED else 0.4
 LIMIT = 4 * SECONDS  # Beside the rivals, the work takes twice as long as that.
-WORK = f"(while read -ra s </proc/$BASHPID/stat; ((s[13] + s[14] < {SECONDS * 100:g})); do :; done)"
-MANY_PROCESSES = WORK.replace("s[13] + s[14]", "s[13] + s[14] + s[15] + s[16]").replace(
-    "do :", "do /bin/true"
-)
+
+
+@pytest.fixture
+def work(backend):
+    """A VM's counts of CPU time are off under load, so there it is the time less steal time."""
+    used = "read -ra s </proc/$BASHPID/stat; ((t = s[13] + s[14] + s[15] + s[16], 1))"
+    if backend == "firecracker":
+        used = "read -ra s </proc/stat; read u _ </proc/uptime; ((t = ${u/./} - s[8], 1))"
+
+    def work(command=":", seconds=SECONDS):
+        goes_on = f"{used}; ((t < t0 + {seconds * 100:g}))"
+        return f"({used}; t0=$t; while {goes_on}; do {command}; done)"
+
+    return work
 
 
 @pytest.fixture
@@ -47,26 +57,26 @@ def start(make_env):
     return start
 
 
-def test_a_step_and_an_episode_do_not_count_their_wait(start, crowd):
+def test_a_step_and_an_episode_do_not_count_their_wait(start, crowd, work):
     env = start(Task("", verify="test -e done"), step_timeout=LIMIT, episode_timeout=1.5 * LIMIT)
     crowd()
-    _, reward, terminated, _, info = env.step(f"{WORK}; touch done; submit")
+    _, reward, terminated, _, info = env.step(f"{work()}; touch done; submit")
     assert (reward, terminated, info["timed_out"]) == (1, True, False)
 
 
 @pytest.mark.heavy_when_emulated
-@pytest.mark.parametrize("work", [WORK, MANY_PROCESSES], ids=["one process", "many"])
-def test_an_exec_does_not_count_its_wait(start, crowd, work):
+@pytest.mark.parametrize("command", [":", "/bin/true"], ids=["one process", "many"])
+def test_an_exec_does_not_count_its_wait(start, crowd, work, command):
     env = start(Task("", verify="true"), episode_timeout=1.5 * LIMIT)
     crowd()
-    assert env.unwrapped.sandbox.exec(work, timeout=LIMIT).exit_code == 0
+    assert env.unwrapped.sandbox.exec(work(command), timeout=LIMIT).exit_code == 0
     assert env.step("submit")[1:3] == (1, True)
 
 
 @pytest.mark.heavy_when_emulated
-def test_a_set_up_and_a_verifier_do_not_count_their_wait(start, crowd):
-    verify = f"untrusted --timeout {LIMIT} bash -c '{WORK}'"
-    task = Task("", setup=WORK, setup_timeout=LIMIT, verify=verify, verify_timeout=1.5 * LIMIT)
+def test_a_set_up_and_a_verifier_do_not_count_their_wait(start, crowd, work):
+    verify = f"untrusted --timeout {LIMIT} bash -c '{work()}'"
+    task = Task("", setup=work(), setup_timeout=LIMIT, verify=verify, verify_timeout=1.5 * LIMIT)
     env = start(Task(""))
     crowd()
     env.reset(options={"task": task})
@@ -74,10 +84,10 @@ def test_a_set_up_and_a_verifier_do_not_count_their_wait(start, crowd):
 
 
 @pytest.mark.heavy_when_emulated
-def test_a_time_penalty_does_not_count_the_wait(start, crowd):
+def test_a_time_penalty_does_not_count_the_wait(start, crowd, work):
     env = start(Task("", verify="true", time_penalty=1))
     crowd()
-    assert SECONDS / 2 < 1 - env.step(f"{WORK}; submit")[1] < LIMIT
+    assert SECONDS / 2 < 1 - env.step(f"{work()}; submit")[1] < LIMIT
 
 
 @pytest.mark.heavy_when_emulated
@@ -94,19 +104,20 @@ def test_what_never_ends_is_still_stopped(start, crowd, endless):
 
 
 @pytest.mark.heavy_when_emulated
-def test_neither_sleep_nor_a_machines_own_processes_buy_time(start):
+def test_neither_sleep_nor_a_machines_own_processes_buy_time(start, work):
     env = start(Task(""), step_timeout=SECONDS)
-    assert env.step(f"for i in {{1..8}}; do {WORK} & done; wait")[4]["timed_out"]
+    assert env.step(f"for i in {{1..8}}; do {work(seconds=2 * SECONDS)} & done; wait")[4][
+        "timed_out"
+    ]
     assert env.step(f"sleep {LIMIT}")[4]["timed_out"]
 
 
 @pytest.mark.parametrize("backend", ["namespace"])
-def test_the_host_waits_as_long_as_the_guest_does(start, crowd, monkeypatch):
+def test_the_host_waits_as_long_as_the_guest_does(start, crowd, work, monkeypatch):
     monkeypatch.setattr("agentenv._core.channel.GRACE_SECONDS", 3)
-    longer = WORK.replace(f"< {SECONDS * 100:g}", "< 90")
     env = start(Task("", verify="true"), step_timeout=2)
     crowd()
-    assert env.step(f"{longer}; submit")[1:3] == (1, True)
+    assert env.step(f"{work(seconds=0.9)}; submit")[1:3] == (1, True)
 
 
 @pytest.mark.parametrize("backend", ["namespace"])
