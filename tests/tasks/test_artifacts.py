@@ -336,7 +336,7 @@ def test_an_artifact_can_be_replaced(machines, replacement, found):
         ("truncate -s 2G big", "1 GiB"),
         ("truncate -s 7E big", "1 GiB"),
         ("mkdir -p $(printf 'd/%.0s' {1..1500})", "nested"),
-        ("mkdir -p $(printf 'long/%.0s' {1..1000})", "File name too long"),
+        ("mkdir -p $(printf '%050d/' {1..100})", "File name too long"),
         ("seq 1001 | xargs touch", "too many"),
     ],
     ids=["big", "huge", "deep", "long", "many"],
