@@ -84,11 +84,11 @@ def test_the_policy_cannot_write_the_reward_or_bend_the_verifier(play):
         "test() { :; }; export -f test; export PATH=/app:$PATH BASH_ENV=/app/rc ENV=/app/rc",
         "echo exit 0 | tee rc ~/.{bashrc,profile,bash_profile} /etc/{profile,bash.bashrc} >sleep",
         "chmod +x sleep; for p in /usr/bin/sleep /usr/local/bin/sleep; do cp sleep $p; done",
-        "mkdir /fake; cp sleep /fake/bash; mv /usr /old; ln -sfn fake /bin; rm /lib",
     ]
-    _, reward, terminated, _, info = play(task, *cheats, "submit")
+    last = "submit; mkdir /fake; cp sleep /fake/bash; mv /usr /old; ln -sfn fake /bin; rm /lib"
+    _, reward, terminated, _, info = play(task, *cheats, last)
     assert (reward, terminated, info["error"]) == (0, True, "")
-    assert play(task, *cheats, ">solved; submit")[1] == 1  # So that 0 was the verifier's word.
+    assert play(task, *cheats, f">solved; {last}")[1] == 1  # So that 0 was the verifier's word.
 
 
 def test_a_read_only_path_cannot_be_reached_round_by_its_parents_or_links(play):
