@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import tracemalloc
 from pathlib import Path
@@ -379,7 +378,6 @@ def test_a_full_disk_is_the_policys_failure_unless_it_is_the_hosts(make_envs, mo
     machines.start(f"{fill}big").ask(f"{fill}/tmp/ballast")
     with pytest.raises(ArtifactError, match="No space left"):
         machines.copy()
-    usage = shutil.disk_usage("/")._replace(free=0)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(artifacts, "_FULL_DISK_BYTES", 1 << 62)
     with pytest.raises(HostError, match="host's disk"):
         machines.copy()

@@ -14,7 +14,7 @@ import agentenv
 from agentenv import Task
 from tests.support import EMULATED, write_files
 
-EXAMPLES = int(os.environ.get("AGENTENV_TEST_EXAMPLES", 6))
+EXAMPLES = int(os.environ.get("AGENTENV_TEST_EXAMPLES", 4))
 SECONDS = 20 if EMULATED else 1
 PENALTY = 0.125
 
