@@ -12,8 +12,8 @@ saved_as = --benchmark-json=.benchmarks/$(1).json --benchmark-columns=median,rou
 IMAGES := image-data image-browser image-e2b image-python
 # Tests read only their data.
 TASK_SUITES := human-eval==1.0.3 icalfa==0.3.6
-C_FILES := $(wildcard csrc/*.h csrc/*/* tests/*/*.c)
-NATIVE := $(wildcard csrc/*.h csrc/*/* src/*.py src/*.pyx src/*.px[di]) setup.py
+C_FILES := $(wildcard csrc/*.h csrc/*/*.[ch] csrc/guest/*/* tests/*/*.c)
+NATIVE := $(wildcard csrc/*.h csrc/*/*.[ch] csrc/guest/*/* src/*.py src/*.pyx src/*.px[di]) setup.py
 
 # Compiling Python again under emulation would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -73,15 +73,15 @@ test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker and not heavy"
 
 test-isolated: .venv/trainers
-	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/e2b
+	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/integrations/e2b
 
 test-e2b: .venv/e2b-clients
-	tools/loopback-only $(PYTEST) tests/e2b -m "isolated and not heavy"
-	PYTHONPATH=$</2.20 tools/loopback-only $(PYTEST) tests/e2b \
-		-m "isolated and not heavy and not new_sdk" --ignore tests/e2b/test_clients.py
+	tools/loopback-only $(PYTEST) tests/integrations/e2b -m "isolated and not heavy"
+	PYTHONPATH=$</2.20 tools/loopback-only $(PYTEST) tests/integrations/e2b \
+		-m "isolated and not heavy and not new_sdk" --ignore tests/integrations/e2b/test_clients.py
 
 test-harnesses: .venv/harnesses
-	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/harnesses
+	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/integrations/harnesses
 
 test-sanitized: .venv/dev
 	tools/sanitize
@@ -95,8 +95,8 @@ test-old-kernel: .venv/dev
 
 test-as-user: .venv/dev
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
-	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/backends tests/builder \
-		tests/e2b tests/images tests/sandbox tests/tasks
+	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/machines tests/builder \
+		tests/integrations/e2b tests/images tests/sandbox tests/tasks
 
 test-heavy: .venv/trainers
 	$(PYTEST) tests -m "not firecracker and heavy"

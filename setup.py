@@ -25,7 +25,7 @@ STATIC_LIBC = (
 
 
 def headers(*folders: str) -> list[Path]:
-    return sorted(path for folder in folders for path in Path(folder).glob("*.h"))
+    return sorted(path for folder in folders for path in Path().glob(f"{folder}/*.h"))
 
 
 def make(target: Path, inputs: list[Path], *arguments: str | Path) -> Path:
@@ -52,13 +52,15 @@ def build_guest_agent(temporary: Path) -> Path:
     )
 
     def compile_one(source: Path) -> Path:
-        inputs = [source, library, *headers("csrc", "csrc/guest")]
+        inputs = [source, library, *headers("csrc", "csrc/guest/**")]
         embedded = f'-DPRELOAD_LIBRARY="{library}"'
-        return make(folder / f"{source.stem}.o", inputs, embedded, "-c", source)
+        return make(folder / f"{source.stem}.o", inputs, embedded, "-Icsrc/guest", "-c", source)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as workers:
-        objects = list(workers.map(compile_one, sorted(Path("csrc/guest").glob("*.c"))))
-    return make(folder / "guest-agent", [*objects, Path("csrc/guest")], "-static", "-s", *objects)
+        objects = list(workers.map(compile_one, sorted(Path("csrc/guest").glob("*/*.c"))))
+    return make(
+        folder / "guest-agent", [*objects, *Path("csrc/guest").iterdir()], "-static", "-s", *objects
+    )
 
 
 class BuildWithGuestAgent(build_ext):

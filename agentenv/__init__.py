@@ -7,6 +7,7 @@ from agentenv.engine.family import Family, Step
 from agentenv.engine.spaces import AnyText
 from agentenv.envs.numeric import numeric
 from agentenv.envs.old_gym import OldGym
+from agentenv.envs.pool.pool import Pool
 from agentenv.envs.registration import make, make_vec, register
 from agentenv.envs.web_browser.miniwob import miniwob_tasks
 from agentenv.envs.wrappers import surprise, vary
@@ -27,8 +28,7 @@ from agentenv.errors import (
 from agentenv.evaluation.evaluating import evaluate
 from agentenv.evaluation.recording import record
 from agentenv.evaluation.soundness import check
-from agentenv.monitoring.monitor import monitor
-from agentenv.pool.pool import Pool
+from agentenv.integrations.monitoring.monitor import monitor
 from agentenv.sandbox.commands import ExecResult
 from agentenv.sandbox.files import FileInfo
 from agentenv.sandbox.process import Process

@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 
 import agentenv
-from agentenv.backends.firecracker import templates
-from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
-from agentenv.images import inventory
+from agentenv.images.cache import inventory
+from agentenv.machines.firecracker import templates
+from agentenv.machines.firecracker.host import find_firecracker, find_kernel, require_kvm
 from bench import targets
 from bench.results import ROUNDS, parse_name
 from bench.support import EMULATED

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import agentenv
-from agentenv.config import Limits
+from agentenv._host.config import Limits
 
 EPISODES_PER_CORE = 32
 REPEATS = 5  # of each problem on the loaded host

@@ -16,13 +16,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import agentenv
-from agentenv._storage import cache_directory
+from agentenv._host.storage import cache_directory
+from agentenv._host.userns.files import remove_guest_files
 from agentenv.builder.options import BuildOptions
-from agentenv.images.archives import tar_chunks
-from agentenv.images.cache import leasing
-from agentenv.images.draft import files_of
-from agentenv.resolution.images import find_image
-from agentenv.userns.files import remove_guest_files
+from agentenv.images.cache.draft import files_of
+from agentenv.images.cache.folders import leasing
+from agentenv.images.formats.archives import tar_chunks
+from agentenv.sandbox.resolution.images import find_image
 from bench.soak import TIMEOUT, usage
 from tests.images.layers import tar_of
 from tests.images.registries import Repository, running_registry

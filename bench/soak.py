@@ -15,9 +15,9 @@ from contextlib import suppress
 import psutil
 
 import agentenv
-from agentenv._storage import cache_directory
-from agentenv.backends.usage import available_memory, machine_metrics
-from agentenv.provisioning.idle import IDLE_SECONDS
+from agentenv._host.storage import cache_directory
+from agentenv.machines.provisioning.idle import IDLE_SECONDS
+from agentenv.machines.usage import available_memory, machine_metrics
 from bench.support import disk_use
 
 KILL_EVERY = 50  # episodes, on average

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from agentenv.userns.files import remove_guest_files
-from agentenv.userns.ids import choose_id_map
+from agentenv._host.userns.files import remove_guest_files
+from agentenv._host.userns.ids import choose_id_map
 from bench import inputs
 
 ENVS, BATCHES = 16, 15

@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import agentenv
-from agentenv._storage import path_of
-from agentenv.backends.firecracker.directories import VmmDirectory
+from agentenv._host.storage import path_of
+from agentenv.machines.firecracker.directories import VmmDirectory
 from bench.support import EMULATED, PLAIN, think
 
 pytestmark = pytest.mark.firecracker

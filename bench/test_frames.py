@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import agentenv
-from agentenv.backends.firecracker.host import Firecracker
+from agentenv.machines.firecracker.host import Firecracker
 from bench.support import EMULATED
 from examples.frames import SHAPE, build_painter, paint, start_painter
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import agentenv
-from agentenv._storage import cache_directory
+from agentenv._host.storage import cache_directory
 from agentenv.builder.options import BuildOptions
-from agentenv.images import inventory
 from agentenv.images.aliases import set_alias
-from agentenv.resolution.images import find_image
+from agentenv.images.cache import inventory
+from agentenv.sandbox.resolution.images import find_image
 from bench.support import EMULATED, disk_use, think
 
 pytestmark = pytest.mark.usefixtures("not_promoted")

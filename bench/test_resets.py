@@ -8,15 +8,15 @@ import pytest
 
 import agentenv
 from agentenv._core import lib
-from agentenv._storage import path_of
-from agentenv.backends.firecracker import template
-from agentenv.backends.firecracker.devices import drive, guest_paths
-from agentenv.backends.firecracker.host import find_firecracker, find_kernel
-from agentenv.backends.firecracker.launcher import FirecrackerLauncher
-from agentenv.config import VmConfig
-from agentenv.images.cache import leasing
-from agentenv.images.layer import disk_of
-from agentenv.resolution.machines import resolve
+from agentenv._host.config import VmConfig
+from agentenv._host.storage import path_of
+from agentenv.images.cache.folders import leasing
+from agentenv.images.cache.layer import disk_of
+from agentenv.machines.firecracker import template
+from agentenv.machines.firecracker.devices import drive, guest_paths
+from agentenv.machines.firecracker.host import find_firecracker, find_kernel
+from agentenv.machines.firecracker.launcher import FirecrackerLauncher
+from agentenv.sandbox.resolution.machines import resolve
 from bench.baselines.bubblewrap import BubblewrapEnv
 from bench.baselines.plain_firecracker import PlainMachine
 from bench.support import (

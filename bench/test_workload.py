@@ -10,13 +10,13 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 import agentenv
-from agentenv.backends.namespace.tree import trees_of
-from agentenv.config import VmConfig
-from agentenv.images import store
-from agentenv.images.cache import leasing
-from agentenv.images.draft import files_of
-from agentenv.resolution.machines import resolve
-from agentenv.userns.ids import choose_id_map
+from agentenv._host.config import VmConfig
+from agentenv._host.userns.ids import choose_id_map
+from agentenv.images.cache import store
+from agentenv.images.cache.draft import files_of
+from agentenv.images.cache.folders import leasing
+from agentenv.machines.namespace.tree import trees_of
+from agentenv.sandbox.resolution.machines import resolve
 from bench import inputs
 from bench.baselines.repository import RepositoryEnv
 from bench.support import settle

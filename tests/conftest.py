@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 import agentenv
-from agentenv.backends.firecracker import templates
-from agentenv.backends.firecracker.host import find_firecracker, find_kernel, require_kvm
-from agentenv.backends.namespace.cgroups import find_parents
-from agentenv.userns.files import remove_guest_files
-from agentenv.userns.ids import choose_id_map
+from agentenv._host.userns.files import remove_guest_files
+from agentenv._host.userns.ids import choose_id_map
+from agentenv.machines.firecracker import templates
+from agentenv.machines.firecracker.host import find_firecracker, find_kernel, require_kvm
+from agentenv.machines.namespace.cgroups import find_parents
 from tests.support import AMPLE, EMULATED, Site, descendants, eventually, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
 
+from agentenv._host.config import StrPath
 from agentenv.aio.process import Process
 from agentenv.aio.waiting import off_loop
-from agentenv.backends.waiting import on_event_loop
-from agentenv.config import StrPath
+from agentenv.machines.guest.waiting import on_event_loop
 from agentenv.sandbox import base, files
 from agentenv.sandbox.commands import DEFAULT_OUTPUT_BYTES, Access, Data, ExecResult, User, Words
 from agentenv.sandbox.files import DEFAULT_MAX_BYTES, FileInfo

@@ -7,19 +7,19 @@ from typing import Any
 
 import gymnasium
 
-from agentenv import config
 from agentenv._core.results import milliseconds
-from agentenv._threads import Future
+from agentenv._host import config
+from agentenv._host.threads import Future
 from agentenv.aio.base import EpisodeSandbox
 from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_done, until_ready
 from agentenv.engine.engine import Checkpoint, Engine
 from agentenv.engine.info_buffer import Info
+from agentenv.engine.vector.single import read_start
+from agentenv.envs.pool import pool
+from agentenv.envs.pool.lease import Lease
+from agentenv.envs.pool.lender import Lender
 from agentenv.errors import UsageError
-from agentenv.pool import pool
-from agentenv.pool.lease import Lease
-from agentenv.pool.lender import Lender
 from agentenv.sandbox.sandbox import Processes, drops_processes
-from agentenv.vector.single import read_start
 
 
 class Pool(Opening):

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from agentenv.aio.waiting import Opening
-from agentenv.backends.handles import CHUNK, Handle, Stream
 from agentenv.errors import UsageError
+from agentenv.machines.guest.handles import CHUNK, Handle, Stream
 from agentenv.sandbox.commands import Data
 from agentenv.sandbox.process import Control
 

@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 from agentenv._core import channel as core
 from agentenv._core.channel import Channel
+from agentenv._host.config import StrPath
 from agentenv.aio.base import BaseSandbox
 from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_ready
-from agentenv.backends.base import Machine
-from agentenv.config import StrPath
 from agentenv.errors import MachineError, UsageError
+from agentenv.machines.base import Machine
 from agentenv.sandbox import sandbox
 from agentenv.sandbox.commands import Data, User
 from agentenv.sandbox.files import DEFAULT_MAX_BYTES

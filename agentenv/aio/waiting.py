@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from agentenv._threads import Future
-from agentenv.backends.waiting import on_event_loop
+from agentenv._host.threads import Future
+from agentenv.machines.guest.waiting import on_event_loop
 
 _Result = TypeVar("_Result")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from agentenv import config
-from agentenv._filetree import FileTree
-from agentenv._text_files import TABLE_SUFFIXES, read_text
+from agentenv._host import config
+from agentenv._host.filetree import FileTree
+from agentenv._host.text_files import TABLE_SUFFIXES, read_text
 from agentenv.builder import dockerfile, words
 from agentenv.builder.context import read_context
 from agentenv.builder.dockerfile import Instruction
@@ -18,12 +18,12 @@ from agentenv.builder.platforms import PLATFORM, PLATFORM_ARGUMENTS, is_native
 from agentenv.builder.recipes import Recipe, read_recipe
 from agentenv.builder.stage import Stage, blaming
 from agentenv.errors import ArgumentError, ImageError
-from agentenv.images import catalog, store
-from agentenv.images.draft import files_of
+from agentenv.images.cache import catalog, store
+from agentenv.images.cache.draft import files_of
+from agentenv.images.cache.staging import Staging
 from agentenv.images.image import Image
 from agentenv.images.recipe import image_recipes
 from agentenv.images.sources import as_docker_means_it
-from agentenv.images.staging import Staging
 
 FindImage = Callable[[str, BuildOptions], Image]  # for the images that a build starts from
 

@@ -5,10 +5,10 @@ import posixpath
 import re
 from pathlib import Path
 
-from agentenv._filetree import FileTree, Node, mend_script
-from agentenv._text_files import read_text
+from agentenv._host.filetree import FileTree, Node, mend_script
+from agentenv._host.text_files import read_text
 from agentenv.errors import ImageError
-from agentenv.images.archives import read_host_path
+from agentenv.images.formats.archives import read_host_path
 
 
 class Ignored:

@@ -10,11 +10,11 @@ from base64 import b64encode
 from contextlib import closing
 from pathlib import Path
 
-from agentenv._filetree import Extent, Node
+from agentenv._host.filetree import Extent, Node
+from agentenv._host.network_rules import Allowlist, Rules
 from agentenv.errors import ImageError
-from agentenv.images.archives import spill
-from agentenv.network.proxy import EgressProxy, proxy_variables
-from agentenv.network.rules import Allowlist, Rules
+from agentenv.images.formats.archives import spill
+from agentenv.machines.network.proxy import EgressProxy, proxy_variables
 
 _TIMEOUT = 60
 

@@ -6,7 +6,7 @@ Its results still count, so that a cache which was filled then needs no network 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from agentenv.builder.steps import Copy, Folder, Run, Step
-from agentenv.images import store
+from agentenv.images.cache import store
 from agentenv.images.image import Image
 
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from agentenv import config
-from agentenv._filetree import FileTree, Node
-from agentenv.backends.profile import Profile
+from agentenv._host import config
+from agentenv._host.filetree import FileTree, Node
 from agentenv.builder import words
 from agentenv.builder.context import find
 from agentenv.builder.dockerfile import Instruction
@@ -22,7 +21,8 @@ from agentenv.builder.options import BuildOptions
 from agentenv.builder.stage import Stage
 from agentenv.builder.steps import SCRIPT_PATH, Copy, Folder, Run
 from agentenv.errors import ImageError
-from agentenv.images.archives import plain_tar, read_tar, reading, spill
+from agentenv.images.formats.archives import plain_tar, read_tar, reading, spill
+from agentenv.machines.guest.profile import Profile
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_VARIABLES_BYTES = 1 << 17

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from agentenv._filetree import FileTree, Node
-from agentenv.backends.client import GuestClient
+from agentenv._host.filetree import FileTree, Node
 from agentenv.builder.mounts import Files, Mount, Secret, is_below
 from agentenv.errors import ImageError
+from agentenv.machines.guest.client import GuestClient
 
 # A machine has file systems of its own there.
 _RESERVED = re.compile(r"/$|/(dev(?!/shm/)|proc|sys)(/|$)")

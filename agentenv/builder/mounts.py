@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from agentenv import config
-from agentenv._filetree import FileTree, Node
+from agentenv._host import config
+from agentenv._host.filetree import FileTree, Node
 from agentenv.errors import ImageError
 
 _SYNONYMS = {

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from agentenv._host.network_rules import Allowlist
 from agentenv.errors import ArgumentError
-from agentenv.network.rules import Allowlist
 
 MAX_SECRET_BYTES = 500 << 10  # as in BuildKit
 

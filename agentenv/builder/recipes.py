@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentenv import config
-from agentenv._filetree import FileTree
-from agentenv._text_files import read_table
+from agentenv._host import config
+from agentenv._host.filetree import FileTree
+from agentenv._host.text_files import read_table
 from agentenv.errors import AgentEnvError, ImageError
-from agentenv.images.archives import read_host_path
 from agentenv.images.bootstrap import bootstrap
+from agentenv.images.formats.archives import read_host_path
 from agentenv.images.image import Image
 
 # That of the oldest Debian that we run on. Ask only for wheels that suit any Python.

@@ -5,18 +5,18 @@ import os
 import shlex
 from pathlib import Path
 
-from agentenv._filetree import FileTree, Node
-from agentenv.backends.base import MachineSpec
-from agentenv.backends.client import GuestClient
+from agentenv._host.filetree import FileTree, Node
+from agentenv._host.network_rules import Rules
 from agentenv.builder.mounting import Mounting
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.steps import SCRIPT_PATH, Run
 from agentenv.errors import ImageError
 from agentenv.images.image import Image, Settings
-from agentenv.network.proxy import looks_offline, proxy_variables
-from agentenv.network.rules import Rules
-from agentenv.provisioning.launch_spec import LaunchSpec
-from agentenv.provisioning.provisioner import temporary_machine
+from agentenv.machines.base import MachineSpec
+from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.network.proxy import looks_offline, proxy_variables
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.provisioning.provisioner import temporary_machine
 
 DISK_MIB = 32 << 10
 RUN_TIMEOUT = 3600

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from agentenv._filetree import FileTree
+from agentenv._host.filetree import FileTree
 from agentenv.builder import gatherings
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.running import run
 from agentenv.builder.steps import Folder, Run, Step
 from agentenv.errors import ImageError, MachineError, TaskError
-from agentenv.images import store
-from agentenv.images.draft import Draft, files_of
+from agentenv.images.cache import store
+from agentenv.images.cache.draft import Draft, files_of
 from agentenv.images.image import Image, Settings
 from agentenv.images.oci import MAX_LAYERS
 

@@ -11,11 +11,11 @@ import posixpath
 import re
 from pathlib import PurePosixPath
 
-from agentenv._filetree import FileTree, Node
-from agentenv.backends.profile import Profile
+from agentenv._host.filetree import FileTree, Node
 from agentenv.builder.modes import Chmod, changed_mode
 from agentenv.builder.mounts import Mount
 from agentenv.errors import ImageError
+from agentenv.machines.guest.profile import Profile
 
 # Outside the image, but within the command's reach.
 SCRIPT_PATH = "/dev/shm/heredoc"

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import agentenv
-from agentenv import config
-from agentenv._text_files import read_table
+from agentenv._host import config
+from agentenv._host.text_files import read_table
 from agentenv.cli import (
     check,
     demo,

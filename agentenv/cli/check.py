@@ -12,9 +12,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from agentenv._host.config import whole_number
 from agentenv.cli.flags import add_json_flag, add_machine_flags, add_network_flags, env_options
 from agentenv.cli.terminal import printable
-from agentenv.config import whole_number
 from agentenv.evaluation.soundness import MAX_SEEDS, CheckResult, checking
 
 _VERDICTS = ("sound", "failed", "untested")

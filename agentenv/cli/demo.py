@@ -12,9 +12,9 @@ from typing import Any
 from tqdm import tqdm
 
 import agentenv
+from agentenv._host.config import whole_number
 from agentenv.cli.flags import add_json_flag, add_machine_flags, machine_options
-from agentenv.config import whole_number
-from agentenv.vector.env import MachineVectorEnv
+from agentenv.engine.vector.env import MachineVectorEnv
 
 _ECHO_SECONDS = 1.0
 

@@ -10,24 +10,24 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import agentenv
-from agentenv._host_kernel import read_setting, require_system_calls
-from agentenv._mounts import mount_of
-from agentenv._storage import cache_directory
-from agentenv.backends.firecracker.host import (
+from agentenv._host.kernel import read_setting, require_system_calls
+from agentenv._host.mounts import mount_of
+from agentenv._host.storage import cache_directory
+from agentenv._host.userns.diagnosis import Host
+from agentenv._host.userns.ids import choose_id_map
+from agentenv.cli.flags import add_json_flag
+from agentenv.engine.local import DESCRIPTORS_PER_ENV
+from agentenv.errors import host_errors
+from agentenv.images.cache import inventory
+from agentenv.images.firecracker.kernel import features_of
+from agentenv.machines.firecracker.host import (
     creates_vms_slowly,
     find_firecracker,
     find_kernel,
     require_kvm,
 )
-from agentenv.backends.namespace import cgroups
-from agentenv.cli.flags import add_json_flag
-from agentenv.engine.local import DESCRIPTORS_PER_ENV
-from agentenv.errors import host_errors
-from agentenv.images import inventory
-from agentenv.images.kernel import features_of
-from agentenv.resolution.machines import firecracker_error
-from agentenv.userns.diagnosis import Host
-from agentenv.userns.ids import choose_id_map
+from agentenv.machines.namespace import cgroups
+from agentenv.sandbox.resolution.machines import firecracker_error
 
 _ENOUGH_ENVS = 256
 

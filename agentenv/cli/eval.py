@@ -11,9 +11,9 @@ import sys
 from typing import Any
 
 import agentenv
+from agentenv._host.config import whole_number
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
 from agentenv.cli.terminal import printable
-from agentenv.config import whole_number
 
 _ERROR_LINES = 8  # A crash's whole output would push the table off the screen.
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from agentenv.config import BACKENDS, seconds, whole_number
+from agentenv._host.config import BACKENDS, seconds, whole_number
+from agentenv._host.network_rules import PHASES
 from agentenv.errors import ArgumentError, host_errors
-from agentenv.network.rules import PHASES
 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import agentenv
-from agentenv import config
+from agentenv._host import config
 from agentenv.builder.options import BuildOptions, parse_secret
 from agentenv.cli.flags import add_json_flag, add_network_flags, allowed_domains
 from agentenv.cli.pulling import pull_all
 from agentenv.cli.terminal import printable
 from agentenv.engine.security_policy import SecurityPolicy
 from agentenv.errors import host_errors
-from agentenv.images import catalog, inventory
 from agentenv.images.aliases import follow_aliases, read_aliases, set_alias
-from agentenv.images.cache import leasing
-from agentenv.resolution.images import cached_ids, find_image
-from agentenv.resolution.machines import choose_backend
+from agentenv.images.cache import catalog, inventory
+from agentenv.images.cache.folders import leasing
+from agentenv.sandbox.resolution.images import cached_ids, find_image
+from agentenv.sandbox.resolution.machines import choose_backend
 
 Result = tuple[dict[str, Any], str]  # for --json, and for people
 

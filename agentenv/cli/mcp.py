@@ -13,7 +13,8 @@ import warnings
 from contextlib import AsyncExitStack
 from typing import Any
 
-from agentenv import aio, config
+from agentenv import aio
+from agentenv._host import config
 from agentenv.cli.flags import add_session_flags, check_session_flags, env_options, sandbox_options
 from agentenv.errors import host_errors, lacks_extra
 from agentenv.integrations.docker_exec import shell_status

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from agentenv import config
-from agentenv._text_files import TABLE_SUFFIXES, read_table
-from agentenv._threads import in_daemon_thread
+from agentenv._host import config
+from agentenv._host.network_rules import Allowlist
+from agentenv._host.text_files import TABLE_SUFFIXES, read_table
+from agentenv._host.threads import in_daemon_thread
 from agentenv.builder.recipes import Recipe
 from agentenv.engine.security_policy import SecurityPolicy
 from agentenv.errors import AgentEnvError, TaskError
-from agentenv.images import catalog, store
-from agentenv.network.rules import Allowlist
-from agentenv.resolution.images import DOCKERFILE_NAMES
-from agentenv.resolution.machines import image_for
+from agentenv.images.cache import catalog, store
+from agentenv.sandbox.resolution.images import DOCKERFILE_NAMES
+from agentenv.sandbox.resolution.machines import image_for
 from agentenv.tasks.loading import load_tasks, name_at
 from agentenv.tasks.task import Task
 

@@ -11,13 +11,13 @@ import gymnasium
 from tqdm import tqdm
 
 import agentenv
+from agentenv._host.config import BACKENDS
 from agentenv.cli.flags import add_json_flag
 from agentenv.cli.terminal import printable
-from agentenv.config import BACKENDS
+from agentenv.engine.vector.single import MachineEnv, engine_of
 from agentenv.envs.registration import is_registered
 from agentenv.evaluation.replaying import Difference, first_difference
 from agentenv.evaluation.trajectories import Row, read_header, read_rows
-from agentenv.vector.single import MachineEnv, engine_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from agentenv._storage import write_whole
+from agentenv._host.config import whole_number
+from agentenv._host.storage import write_whole
 from agentenv.cli.flags import add_json_flag
-from agentenv.config import whole_number
 from agentenv.errors import host_errors, lacks_extra
 from agentenv.evaluation.overview import Overview
 

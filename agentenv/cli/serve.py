@@ -11,7 +11,7 @@ import signal
 from contextlib import ExitStack
 
 import agentenv
-from agentenv import config
+from agentenv._host import config
 from agentenv.cli import serve_e2b
 from agentenv.cli.flags import (
     add_address_flags,

@@ -7,15 +7,15 @@ import secrets
 import warnings
 from pathlib import Path
 
-from agentenv import config
-from agentenv._storage import cache_directory
+from agentenv._host import config
+from agentenv._host.network_rules import Rules
+from agentenv._host.storage import cache_directory
 from agentenv.cli.flags import allowed_domains, listening, machine_options
-from agentenv.e2b.settings import Settings
 from agentenv.errors import ArgumentError, host_errors, lacks_extra
-from agentenv.images.registry import Reference
+from agentenv.images.registry.client import Reference
 from agentenv.integrations.admission import is_loopback
-from agentenv.network.rules import Rules
-from agentenv.resolution.machines import choose_backend
+from agentenv.integrations.e2b.settings import Settings
+from agentenv.sandbox.resolution.machines import choose_backend
 
 FLAGS = (
     *("state", "registry", "image_metadata", "max_sandboxes", "min_free_memory", "warm"),
@@ -94,7 +94,7 @@ def _tls(arguments: argparse.Namespace) -> tuple[Path, Path | None] | None:
 
 def run(arguments: argparse.Namespace, token: str) -> None:
     try:
-        from agentenv.e2b.server import serve
+        from agentenv.integrations.e2b.server import serve
     except ImportError as error:
         raise lacks_extra("e2b", error) from None
 

@@ -6,10 +6,14 @@ import os
 import platform
 from pathlib import Path
 
-from agentenv.backends.firecracker.host import find_firecracker, inspect_firecracker, require_kvm
 from agentenv.cli.flags import add_json_flag
 from agentenv.errors import ArgumentError, HostError
-from agentenv.images.downloads import install_firecracker, install_kernel, install_other_firecracker
+from agentenv.images.firecracker.downloads import (
+    install_firecracker,
+    install_kernel,
+    install_other_firecracker,
+)
+from agentenv.machines.firecracker.host import find_firecracker, inspect_firecracker, require_kvm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

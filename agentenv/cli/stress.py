@@ -13,14 +13,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
 from agentenv.cli.terminal import printable
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.vector.env import MAX_ENVS
 from agentenv.envs.registration import family_of
 from agentenv.errors import ArgumentError
 from agentenv.evaluation.capacity import Trial
-from agentenv.vector.env import MAX_ENVS
 
 _LIGHT_ACTIONS = {"WebBrowser-v0": "wait", "RestAPI-v0": "GET /", "DataAnalysis-v0": "0"}
 

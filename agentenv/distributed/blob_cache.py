@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentenv._lru import LruCache
-from agentenv._storage import OwnedDirectory, cache_directory, sha256_of
+from agentenv._host.lru import LruCache
+from agentenv._host.storage import OwnedDirectory, cache_directory, sha256_of
 from agentenv.distributed.blob_sender import KEPT_EXPLICIT_TASKS
 from agentenv.distributed.messages import BlobRef, PackedTask
 from agentenv.errors import ImageError
-from agentenv.images.archives import read_tar
+from agentenv.images.formats.archives import read_tar
 from agentenv.tasks.loading import TaskSet
 from agentenv.tasks.task import Task, with_conventions
 

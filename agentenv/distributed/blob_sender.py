@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import ray
 
-from agentenv._filetree import FileTree
-from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, in_thread
-from agentenv._single_flight import SingleFlight
-from agentenv._storage import OwnedDirectory, cache_directory
-from agentenv.config import VmConfig
+from agentenv._host.config import VmConfig
+from agentenv._host.filetree import FileTree
+from agentenv._host.lru import LruCache
+from agentenv._host.network_rules import Rules
+from agentenv._host.scheduler import JobGroup, in_thread
+from agentenv._host.single_flight import SingleFlight
+from agentenv._host.storage import OwnedDirectory, cache_directory
 from agentenv.distributed.image_transfer import ImageSender
 from agentenv.distributed.messages import BlobRef, PackedTask
 from agentenv.distributed.node_client import NodeClient, NodeLostError
@@ -22,10 +23,9 @@ from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.seeds import task_index
 from agentenv.errors import AgentEnvError, TaskError
-from agentenv.images.archives import read_host_path, spill, tar_chunks
+from agentenv.images.formats.archives import read_host_path, spill, tar_chunks
 from agentenv.images.image import Image
-from agentenv.network.rules import Rules
-from agentenv.resolution.machines import image_for
+from agentenv.sandbox.resolution.machines import image_for
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Task, next_steps
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import ray
 
-from agentenv import _telemetry, config
-from agentenv._frozen import Frozen
+from agentenv._host import config, telemetry
+from agentenv._host.frozen import Frozen
 from agentenv.distributed.blob_sender import BlobSender
 from agentenv.distributed.node_actor import NodeActor
 from agentenv.distributed.node_client import NodeClient, NodeLostError
@@ -81,7 +81,7 @@ class Cluster:
         self._scouts: dict[Any, tuple[Any, str | None]] = {}  # by its call: an actor, and its node
         self._unfit: dict[str, AgentEnvError] = {}
         self._next_look = 0.0
-        self._usages: dict[NodeClient, _telemetry.Usage] = {}
+        self._usages: dict[NodeClient, telemetry.Usage] = {}
         self.sender = BlobSender(env)
         try:
             machine = self.sender.pack_machine()
@@ -98,7 +98,7 @@ class Cluster:
         except BaseException:
             self.close()
             raise
-        _telemetry.clusters.add(self)
+        telemetry.clusters.add(self)
 
     def live_nodes(self) -> list[NodeClient]:
         return [client for client in list(self.clients.values()) if not client.lost]
@@ -112,7 +112,7 @@ class Cluster:
             if client.lost:
                 del self.clients[node]
                 self.sender.forget(client)
-                _telemetry.log(logging.WARNING, "node_lost", node=node, error=str(client.lost))
+                telemetry.log(logging.WARNING, "node_lost", node=node, error=str(client.lost))
                 ray.kill(client.actor)
                 self._next_look = 0
         deadline = time.monotonic() + self._options.node_timeout
@@ -198,13 +198,13 @@ class Cluster:
                 )
             return
         self.clients[node], self.backend = client, self.backend or backend
-        _telemetry.log(logging.INFO, "node_joined", node=node, backend=backend)
+        telemetry.log(logging.INFO, "node_joined", node=node, backend=backend)
 
-    def usages(self) -> list[_telemetry.Usage]:
+    def usages(self) -> list[telemetry.Usage]:
         """A lost node's CPU time stays in the sum, so that it never falls."""
         calls = {client: client.actor.usage.remote() for client in list(self.clients.values())}
         self._usages = {
-            k: _telemetry.Usage(cpu_seconds=v.cpu_seconds) for k, v in self._usages.items()
+            k: telemetry.Usage(cpu_seconds=v.cpu_seconds) for k, v in self._usages.items()
         }
         for client, call in calls.items():
             with suppress(ray.exceptions.RayError):

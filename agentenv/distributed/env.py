@@ -7,8 +7,8 @@ from typing import Any
 from agentenv.distributed.cluster import ClusterOptions
 from agentenv.distributed.executor import RayExecutor
 from agentenv.engine.options import EnvOptions
+from agentenv.engine.vector.env import MachineVectorEnv
 from agentenv.envs.registration import family_of, recordable, spec_of
-from agentenv.vector.env import MachineVectorEnv
 
 
 class DistributedVectorEnv(MachineVectorEnv):

@@ -12,9 +12,9 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from agentenv._core import SlotState, SlotTable
-from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, close_unattended, in_thread
-from agentenv._single_flight import SingleFlight
+from agentenv._host.lru import LruCache
+from agentenv._host.scheduler import JobGroup, close_unattended, in_thread
+from agentenv._host.single_flight import SingleFlight
 from agentenv.distributed.buffer import RemoteBuffer
 from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
 from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing
 
-from agentenv._scheduler import JobGroup, in_thread
-from agentenv._single_flight import SingleFlight
-from agentenv._storage import fingerprint
-from agentenv._workers import is_cancelled, stop_if_cancelled
+from agentenv._host.scheduler import JobGroup, in_thread
+from agentenv._host.single_flight import SingleFlight
+from agentenv._host.storage import fingerprint
+from agentenv._host.workers import is_cancelled, stop_if_cancelled
 from agentenv.distributed.node_client import NodeClient
-from agentenv.images import layer, store
-from agentenv.images.cache import Lease, exclusive, layer_folder, leasing
+from agentenv.images.cache import layer, store
+from agentenv.images.cache.folders import Lease, exclusive, layer_folder, leasing
 from agentenv.images.image import Image
 
 _PART_BYTES = 16 << 20

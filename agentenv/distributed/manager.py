@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.distributed.env import DistributedVectorEnv
+from agentenv.engine.vector.env import MAX_ENVS
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.env import MAX_ENVS
 
 
 class DistributedEnvManager:

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 
 import ray
 
-from agentenv._telemetry import Usage
-from agentenv.backends.usage import machine_metrics
+from agentenv._host.telemetry import Usage
 from agentenv.distributed.blob_cache import BlobCache, ReceivedTasks
 from agentenv.distributed.image_transfer import ImageReceiver
 from agentenv.distributed.messages import (
@@ -28,6 +27,7 @@ from agentenv.engine.engine import Engine
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import host_errors
 from agentenv.images.image import Image
+from agentenv.machines.usage import machine_metrics
 
 # For a trainer that needs them all, results are gathered for at most this long.
 _GATHER_SECONDS = 0.2

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
-from agentenv import _telemetry
 from agentenv._core import SlotState, SlotTable
-from agentenv.backends.base import Machine, MachineSpec
+from agentenv._host import telemetry
 from agentenv.engine.executor import Executor
 from agentenv.engine.fault_injection import inject_fault
 from agentenv.engine.info_buffer import ONGOING, StepResult
@@ -27,7 +26,8 @@ from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import ArgumentError, UsageError
-from agentenv.provisioning.launch_spec import Group
+from agentenv.machines.base import Machine, MachineSpec
+from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.tasks.episode import Episode
 
@@ -268,7 +268,7 @@ class Engine:
         if self.options.surprises:
             lines = list(map(self._inject_fault, env_ids, lines))
         self.table.send(env_ids, lines)
-        if _telemetry.observer:
+        if telemetry.observer:
             self._metrics.start("step", env_ids)
         for env_id in over:
             self.start(env_id, self._slots[env_id].advance(Start()))
@@ -318,7 +318,7 @@ class Engine:
 
     def _deliver(self, env_ids: list[int]) -> None:
         self.buffer.refresh(env_ids)
-        if _telemetry.observer:
+        if telemetry.observer:
             self._metrics.stop("step", env_ids)
         # Only now, so that no env of a reset waits behind another's spare.
         for env_id in self._started.intersection(env_ids) if self._started else ():

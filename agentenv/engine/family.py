@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv.backends.client import exports
 from agentenv.engine.spaces import AnyText
 from agentenv.errors import ArgumentTypeError
+from agentenv.machines.guest.client import exports
 from agentenv.tasks.task import Task
 
 

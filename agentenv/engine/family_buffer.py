@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from agentenv._core import Batch
 from agentenv._core.channel import Reply
-from agentenv.backends.base import Machine
 from agentenv.engine.family import Family, Step
 from agentenv.engine.frame_batch import FrameBatch
 from agentenv.engine.observation_buffer import (
@@ -23,6 +22,7 @@ from agentenv.engine.observation_buffer import (
 )
 from agentenv.engine.spaces import join
 from agentenv.errors import ArgumentError, MachineError
+from agentenv.machines.base import Machine
 
 _DRIVER_LOST = "[The program ended. A new one starts, without its state.]\n"
 _CUT = "[The answer was longer than max_observation_bytes, and was cut.]\n"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.family import HookedFamily
 from agentenv.engine.seeds import KeyedRandom
 from agentenv.errors import ArgumentError, ArgumentTypeError

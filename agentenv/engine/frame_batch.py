@@ -8,7 +8,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv.backends.framebuffer import UNIT, Framebuffer
+from agentenv.machines.framebuffer import UNIT, Framebuffer
 
 _MAP_FIXED = 0x10
 

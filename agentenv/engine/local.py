@@ -12,9 +12,8 @@ from agentenv._core import Batch, SlotState, channel
 from agentenv._core.channel import Reply
 from agentenv._core.jobs import Priority
 from agentenv._core.results import describe_fault, milliseconds
-from agentenv._scheduler import PRIORITY
-from agentenv._threads import Future
-from agentenv.backends.base import Machine
+from agentenv._host.scheduler import PRIORITY
+from agentenv._host.threads import Future
 from agentenv.engine.family_buffer import FamilyBuffer
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.observation_buffer import ObservationBuffer
@@ -24,8 +23,9 @@ from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.resolver import TaskResolver
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import host_errors
-from agentenv.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
-from agentenv.provisioning.provisioner import Provisioner
+from agentenv.machines.base import Machine
+from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
+from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import Episode
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from agentenv import _telemetry
+from agentenv._host import telemetry
 from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import StepResult
 
@@ -18,12 +18,12 @@ class EnvMetrics:
         self._rewards: dict[int, float] = {}
 
     def start(self, what: str, env_ids: Iterable[int]) -> None:
-        if _telemetry.observer:
+        if telemetry.observer:
             self._since[what].update(dict.fromkeys(env_ids, time.monotonic()))
 
     def stop(self, what: str, env_ids: Iterable[int]) -> None:
         if since := self._since[what]:
-            now, observer = time.monotonic(), _telemetry.observer
+            now, observer = time.monotonic(), telemetry.observer
             for env_id in env_ids:
                 if (start := since.pop(env_id, None)) and observer:
                     observer.timed(self._family, what, now - start)
@@ -38,10 +38,10 @@ class EnvMetrics:
             self._rewards[env_id] = reward
             return
         outcome = "success" if result.success else result.failure_reason
-        if observer := _telemetry.observer:
+        if observer := telemetry.observer:
             observer.episode_ended(self._family, outcome, reward)
         facts = {"env": self._family, "task": task, "seed": seed, "outcome": outcome}
         if result.error:
-            _telemetry.log(logging.WARNING, "fault", **facts, error=result.error)
+            telemetry.log(logging.WARNING, "fault", **facts, error=result.error)
         else:
-            _telemetry.log(logging.INFO, "episode", **facts, reward=reward)
+            telemetry.log(logging.INFO, "episode", **facts, reward=reward)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from agentenv._core import Batch
 from agentenv._core.channel import Reply
-from agentenv.backends.base import Machine
 from agentenv.engine.info_buffer import InfoBuffer, StepResult
+from agentenv.machines.base import Machine
 
 FAULT = "[The machine failed, and the episode is over.]\n"
 TIMED_OUT = "[The command timed out and was stopped.]\n"

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
-from agentenv import config
 from agentenv._core import MAX_OUTPUT
-from agentenv.config import Limits, StrPath, VmConfig, option
+from agentenv._host import config
+from agentenv._host.config import Limits, StrPath, VmConfig, option
 from agentenv.engine.family import Family, HookedFamily, hooks_of
 from agentenv.engine.fault_injection import check_family_has, check_surprises
 from agentenv.engine.randomization import check_variation

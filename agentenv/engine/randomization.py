@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from agentenv import config
-from agentenv.backends.client import Pipeline
+from agentenv._host import config
 from agentenv.engine.family import HookedFamily, Setting
 from agentenv.engine.seeds import KeyedRandom
+from agentenv.machines.guest.client import Pipeline
 from agentenv.tasks.task import Files
 from agentenv.tasks.uploads import upload
 

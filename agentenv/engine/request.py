@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agentenv.engine.seeds import task_index
-from agentenv.provisioning.launch_spec import Group
+from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Task
 

@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Hashable
 
-from agentenv._lru import LruCache
-from agentenv._scheduler import JobGroup, in_thread
-from agentenv._single_flight import SingleFlight
-from agentenv.config import StrPath
+from agentenv._host.config import StrPath
+from agentenv._host.lru import LruCache
+from agentenv._host.network_rules import Rules
+from agentenv._host.scheduler import JobGroup, in_thread
+from agentenv._host.single_flight import SingleFlight
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FirstObservation
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.seeds import task_index
-from agentenv.network.rules import Rules
-from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.sandbox.source import find_source
 from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.episode import EpisodeSpec

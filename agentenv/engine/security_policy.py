@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
-from agentenv import config
-from agentenv._text_files import read_table
+from agentenv._host import config
+from agentenv._host.network_rules import Rules
+from agentenv._host.text_files import read_table
 from agentenv.errors import AgentEnvError, ArgumentError
-from agentenv.network.rules import Rules
 from agentenv.tasks import fields
 from agentenv.tasks.task import Task
 

@@ -2,7 +2,7 @@
 
 from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
-from agentenv.provisioning.launch_spec import Group
+from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.tasks.episode import Episode
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.family import Step
 from agentenv.errors import ArgumentError
 from agentenv.tasks.start import SYSTEM

@@ -10,10 +10,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.family import HookedFamily, Setting, Step, delay
 from agentenv.engine.options import output_limit_of
 from agentenv.engine.spaces import AnyText
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.envs.common import (
     GUEST,
     GUEST_HOME,
@@ -27,8 +29,6 @@ from agentenv.envs.common import (
 )
 from agentenv.errors import ArgumentError, ArgumentTypeError, HostError
 from agentenv.tasks.task import Files, Task
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import MachineEnv
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".sqlite", ".db")
 _MAX_CELL = 1 << 17

@@ -11,10 +11,10 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.spaces import AnyText, join
+from agentenv.engine.vector.wrapper import OpenVectorWrapper
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.wrapper import OpenVectorWrapper
 
 
 class _Codec:

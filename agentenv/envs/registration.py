@@ -8,11 +8,11 @@ from typing import Any, cast
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.family import Family
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import MachineEnv, engine_of, open_like
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import MachineEnv, engine_of, open_like
 
 _BUILT_IN = {
     "Terminal-v0": "terminal:Terminal",

@@ -8,10 +8,10 @@ import numpy as np
 
 from agentenv.engine.family import HookedFamily
 from agentenv.engine.options import observation_bytes_of
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.tasks.catalog import builtin_tasks
 from agentenv.tasks.task import Task
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import MachineEnv
 
 
 class Terminal(HookedFamily):

@@ -12,10 +12,10 @@ import gymnasium
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from agentenv.engine.randomization import HARMLESS_VARIATIONS
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import MachineEnv, engine_of
+from agentenv.engine.vector.wrapper import OpenVectorWrapper
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import MachineEnv, engine_of
-from agentenv.vector.wrapper import OpenVectorWrapper
 
 
 class _Wrapper(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
-from agentenv.backends.usage import (
+from agentenv.engine.engine import Engine
+from agentenv.engine.options import EnvOptions
+from agentenv.engine.request import Start
+from agentenv.errors import ArgumentError, HostError, MachineError
+from agentenv.machines.usage import (
     available_descriptors,
     available_memory,
     available_processes,
     machine_metrics,
 )
-from agentenv.engine.engine import Engine
-from agentenv.engine.options import EnvOptions
-from agentenv.engine.request import Start
-from agentenv.errors import ArgumentError, HostError, MachineError
 
 # Of each resource, this share of what was free at the start is left alone.
 _RESERVE = 0.25

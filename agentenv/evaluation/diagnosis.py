@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.tasks.grading.downloads import lacks_a_download
 from agentenv.tasks.task import Task
 

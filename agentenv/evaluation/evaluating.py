@@ -12,10 +12,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from agentenv import config
-from agentenv._storage import OwnedDirectory
+from agentenv._host import config
+from agentenv._host.storage import OwnedDirectory
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.request import EpisodeRequest
+from agentenv.engine.vector.finishing import last_actions
+from agentenv.engine.vector.single import MachineEnv, check_seed, engine_of
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
 from agentenv.evaluation.recording import RecordedEpisode, describe
@@ -23,8 +25,6 @@ from agentenv.evaluation.statistics import SUMMARISED, summarise
 from agentenv.evaluation.trajectories import Row, Writer, group_of_attempts, read_rows
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task
-from agentenv.vector.finishing import last_actions
-from agentenv.vector.single import MachineEnv, check_seed, engine_of
 
 Policy = Callable[[Any], Any] | str
 Moves = Generator[Any, Any, None]

@@ -13,8 +13,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from agentenv import config
-from agentenv._storage import sha256_of
+from agentenv._host import config
+from agentenv._host.storage import sha256_of
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import engine_of
+from agentenv.engine.vector.wrapper import OpenVectorWrapper
 from agentenv.envs.registration import is_registered
 from agentenv.errors import AgentEnvError, ArgumentTypeError
 from agentenv.evaluation.info_columns import (
@@ -26,9 +29,6 @@ from agentenv.evaluation.info_columns import (
 )
 from agentenv.evaluation.trajectories import Row, Writer, as_columns, finite_or_none
 from agentenv.tasks.loading import files_of
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import engine_of
-from agentenv.vector.wrapper import OpenVectorWrapper
 
 Info = dict[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from agentenv.engine.vector.single import MachineEnv, engine_of
 from agentenv.evaluation.trajectories import FRAME_NAME, Row, as_columns, from_columns
-from agentenv.vector.single import MachineEnv, engine_of
 
 _DIFF_LINES = 20
 

@@ -12,11 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from agentenv import config
 from agentenv._core import MAX_ACTION
-from agentenv._scheduler import in_thread
-from agentenv.backends.base import Machine
-from agentenv.backends.listing import File, changed_files
+from agentenv._host import config
+from agentenv._host.scheduler import in_thread
+from agentenv.engine.vector.single import MachineEnv, check_seed, engine_of
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import (
     AgentEnvError,
@@ -30,10 +29,11 @@ from agentenv.evaluation.cheats.survey import Written, by_the_solution, decode, 
 from agentenv.evaluation.cheats.target import MAX_FILE_BYTES, Cheat
 from agentenv.evaluation.diagnosis import Play, explain_failure, released_paths
 from agentenv.evaluation.evaluating import moves_of
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.listing import File, changed_files
 from agentenv.tasks.grading.listed_tests import name_some
 from agentenv.tasks.loading import name_at
 from agentenv.tasks.task import Solver, Task, next_steps
-from agentenv.vector.single import MachineEnv, check_seed, engine_of
 
 _Result = TypeVar("_Result")
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from agentenv._storage import write_whole
+from agentenv._host.storage import write_whole
 from agentenv.errors import ArgumentError, UsageError, host_errors, lacks_extra
 
 FORMAT = 1  # A new column does not change it, since earlier releases can still read the rows.

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentenv._filetree import Node
+from agentenv._host.filetree import Node
 from agentenv.errors import HostError, ImageError
-from agentenv.images import store
-from agentenv.images.archives import read_tar
+from agentenv.images.cache import store
+from agentenv.images.cache.staging import Staging
+from agentenv.images.formats.archives import read_tar
 from agentenv.images.image import Image, Settings
-from agentenv.images.staging import Staging
 
 _WORD = re.compile(r"[a-z0-9][a-z0-9+.-]*")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from agentenv._storage import file_stamp, fingerprint
+from agentenv._host.storage import file_stamp, fingerprint
 from agentenv.errors import ArgumentError
 
 

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
-from agentenv._filetree import FileTree, Node
-from agentenv._storage import file_stamp, fingerprint
+from agentenv._host.filetree import FileTree, Node
+from agentenv._host.storage import file_stamp, fingerprint
 from agentenv.errors import HostError
 from agentenv.images.recipe import read_recipe
 

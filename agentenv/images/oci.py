@@ -12,12 +12,12 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from agentenv._filetree import FileTree, Node
-from agentenv._threads import Future, in_daemon_thread
+from agentenv._host.filetree import FileTree, Node
+from agentenv._host.threads import Future, in_daemon_thread
 from agentenv.errors import ImageError
-from agentenv.images import store
-from agentenv.images.archives import DAMAGE, Member, add_members, decompressed, reading
-from agentenv.images.draft import Draft
+from agentenv.images.cache import store
+from agentenv.images.cache.draft import Draft
+from agentenv.images.formats.archives import DAMAGE, Member, add_members, decompressed, reading
 from agentenv.images.image import Image, Settings
 from agentenv.images.progress import byte_bar
 

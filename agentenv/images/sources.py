@@ -3,16 +3,17 @@
 import os
 from pathlib import Path
 
-from agentenv import config
-from agentenv._filetree import FileTree
-from agentenv._storage import fingerprint
+from agentenv._host import config
+from agentenv._host.filetree import FileTree
+from agentenv._host.storage import fingerprint
 from agentenv.errors import ImageError
-from agentenv.images import minimal, oci, store
-from agentenv.images.archives import plain_tar, read_host_path, read_tar, reading
+from agentenv.images import minimal, oci
+from agentenv.images.cache import store
+from agentenv.images.cache.staging import Staging
+from agentenv.images.formats.archives import plain_tar, read_host_path, read_tar, reading
 from agentenv.images.image import Image, Settings
 from agentenv.images.recipe import image_recipes
-from agentenv.images.registry import Reference, Session
-from agentenv.images.staging import Staging
+from agentenv.images.registry.client import Reference, Session
 
 
 def as_docker_means_it(name: str) -> str:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from agentenv._workers import is_cancelled
+from agentenv._host.workers import is_cancelled
 from agentenv.errors import UsageError
 
 _SLICE_SECONDS = 0.1

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from agentenv.network.rules import parse_address
+from agentenv._host.network_rules import parse_address
 
 MAX_MESSAGE_BYTES = 4 << 20
 

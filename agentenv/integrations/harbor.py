@@ -12,11 +12,11 @@ from harbor.environments.capabilities import (
 )
 
 from agentenv import aio
+from agentenv._host.network_rules import Rules, exactly
 from agentenv.aio.sandbox import on_machine
-from agentenv.backends.base import Machine
 from agentenv.errors import ArgumentError, GuestFileError, HostError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
-from agentenv.network.rules import Rules, exactly
+from agentenv.machines.base import Machine
 from agentenv.tasks import fields, scripts
 from agentenv.tasks.harbor.environment import read_container
 

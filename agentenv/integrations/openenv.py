@@ -14,9 +14,9 @@ from openenv.core.env_server.http_server import create_fastapi_app
 from PIL import Image
 from pydantic import Field
 
+from agentenv.envs.pool.pool import Pool
 from agentenv.errors import UsageError
 from agentenv.evaluation.trajectories import is_frame
-from agentenv.pool.pool import Pool
 
 _ACQUIRE_TIMEOUT = 50  # OpenEnv's client waits 60 s for a reply.
 _SHOWN = ("task", "exit_code", "timed_out", "cut_bytes", "length", "success", "failure_reason")

@@ -9,11 +9,11 @@ import skyrl_gym
 from omegaconf import OmegaConf
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
-from agentenv._callers import calls_of
+from agentenv._host.callers import calls_of
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentTypeError, UsageError
 from agentenv.integrations.text_episode import TextEpisode, check_text
-from agentenv.vector.single import MachineEnv
 
 _Messages = list[dict[str, str]]
 

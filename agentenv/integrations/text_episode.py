@@ -5,10 +5,10 @@ from typing import Any
 
 from agentenv.engine.info_buffer import Info
 from agentenv.engine.spaces import AnyText
+from agentenv.engine.vector.finishing import end_with_next_step, last_actions
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.errors import ArgumentTypeError, MachineError, TaskError
 from agentenv.integrations.rows import seed_of
-from agentenv.vector.finishing import end_with_next_step, last_actions
-from agentenv.vector.single import MachineEnv
 
 FAULTS = (MachineError, TaskError)
 MAX_REPLAYS = 2

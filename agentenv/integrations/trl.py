@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from agentenv._callers import calls_of
+from agentenv._host.callers import calls_of
 from agentenv.aio.waiting import off_loop
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import HostError, ImageError

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from agentenv.backends.base import Machine
-from agentenv.backends.waiting import in_this_thread, run_blocking
-from agentenv.config import StrPath
+from agentenv._host.config import StrPath
 from agentenv.errors import UsageError
-from agentenv.provisioning.future import MachineFuture
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.waiting import in_this_thread, run_blocking
+from agentenv.machines.provisioning.future import MachineFuture
 from agentenv.sandbox import files, transfers
 from agentenv.sandbox.commands import DEFAULT_OUTPUT_BYTES, Access, Data, ExecResult, User, Words
 from agentenv.sandbox.files import DEFAULT_MAX_BYTES, FileInfo

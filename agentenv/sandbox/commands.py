@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from agentenv import config
 from agentenv._core import MIN_OUTPUT
-from agentenv.backends.base import Machine
-from agentenv.backends.handles import Command, Exit, Handle, Sink
-from agentenv.backends.waiting import Wait
-from agentenv.config import StrPath
+from agentenv._host import config
+from agentenv._host.config import StrPath
 from agentenv.errors import ArgumentError, ArgumentTypeError, GuestFileError, UsageError
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.handles import Command, Exit, Handle, Sink
+from agentenv.machines.guest.waiting import Wait
 
 Data: TypeAlias = bytes | bytearray | memoryview | str
 Words: TypeAlias = str | Sequence[StrPath]

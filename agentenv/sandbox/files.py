@@ -7,10 +7,10 @@ import posixpath
 import stat
 from collections.abc import Iterable
 
-from agentenv import config
-from agentenv.backends.handles import FILES_PROGRAM, Exit, Sink
-from agentenv.config import StrPath
+from agentenv._host import config
+from agentenv._host.config import StrPath
 from agentenv.errors import ArgumentError, GuestFileError, MachineError
+from agentenv.machines.guest.handles import FILES_PROGRAM, Exit, Sink
 from agentenv.sandbox.commands import Access, Capture, Data, User, bytes_of
 
 DEFAULT_MAX_BYTES = 1 << 30

@@ -6,12 +6,12 @@ import struct
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
-from agentenv import config
-from agentenv.backends.base import Machine
-from agentenv.backends.handles import Handle, Stream
-from agentenv.backends.waiting import on_event_loop
+from agentenv._host import config
 from agentenv.errors import AgentEnvError, GuestFileError, host_errors
-from agentenv.network.acceptor import Acceptor
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.handles import Handle, Stream
+from agentenv.machines.guest.waiting import on_event_loop
+from agentenv.machines.network.acceptor import Acceptor
 
 MAX_CONNECTIONS = 128
 

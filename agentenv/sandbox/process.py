@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from agentenv import config
-from agentenv.backends.handles import CHUNK, Command, Handle, Stream
-from agentenv.backends.waiting import run_blocking
+from agentenv._host import config
 from agentenv.errors import ProcessTimeoutError, UsageError
+from agentenv.machines.guest.handles import CHUNK, Command, Handle, Stream
+from agentenv.machines.guest.waiting import run_blocking
 from agentenv.sandbox.commands import Data, bytes_of, terminal_size
 
 _BUFFER_BYTES = 1 << 16

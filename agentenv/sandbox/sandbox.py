@@ -9,18 +9,18 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv import config
 from agentenv._core import MAX_OUTPUT, MIN_OUTPUT
 from agentenv._core.channel import Channel, Reply
-from agentenv.backends.base import Machine
-from agentenv.backends.handles import STATUS_TIMED_OUT
-from agentenv.backends.waiting import in_this_thread
-from agentenv.config import Source, StrPath, VmConfig
+from agentenv._host import config
+from agentenv._host.config import Source, StrPath, VmConfig
+from agentenv._host.network_rules import Domains, Rules
 from agentenv.errors import UsageError, host_errors
-from agentenv.network.rules import Domains, Rules
-from agentenv.provisioning.future import MachineFuture
-from agentenv.provisioning.launch_spec import LaunchSpec
-from agentenv.provisioning.provisioner import Provisioner
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.handles import STATUS_TIMED_OUT
+from agentenv.machines.guest.waiting import in_this_thread
+from agentenv.machines.provisioning.future import MachineFuture
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.sandbox.base import BaseSandbox
 from agentenv.sandbox.commands import Access, Data, User, bytes_of
 from agentenv.sandbox.files import DEFAULT_MAX_BYTES

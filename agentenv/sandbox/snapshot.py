@@ -11,16 +11,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from agentenv._storage import OwnedDirectory, copy_sparse, path_of, publish, sha256_of, sync_to_disk
-from agentenv.backends.base import IMAGE_FILE, Machine, MachineSpec, State
-from agentenv.config import StrPath, VmConfig, as_path
+from agentenv._host.config import StrPath, VmConfig, as_path
+from agentenv._host.storage import (
+    OwnedDirectory,
+    copy_sparse,
+    path_of,
+    publish,
+    sha256_of,
+    sync_to_disk,
+)
 from agentenv.errors import SnapshotError, host_errors
-from agentenv.images import store
-from agentenv.images.archives import file_chunks
-from agentenv.images.cache import Lease, layer_folder
-from agentenv.images.erofs import DIGEST_LENGTH
+from agentenv.images.cache import store
+from agentenv.images.cache.folders import Lease, layer_folder
+from agentenv.images.cache.layer import whole_file
+from agentenv.images.formats.archives import file_chunks
+from agentenv.images.formats.erofs import DIGEST_LENGTH
 from agentenv.images.image import Image, Settings
-from agentenv.images.layer import whole_file
+from agentenv.machines.base import IMAGE_FILE, Machine, MachineSpec, State
 
 FORMAT = 2  # In 1, the image is always one file: a tar archive, or Firecracker's disk.
 

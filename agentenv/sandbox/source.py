@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from agentenv.backends.base import MachineSpec
-from agentenv.config import QUOTA_CHECKS, VmConfig
+from agentenv._host.config import QUOTA_CHECKS, VmConfig
+from agentenv._host.network_rules import Rules
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.network.rules import Rules
-from agentenv.provisioning.launch_spec import LaunchSpec
-from agentenv.provisioning.provisioner import temporary_machine
-from agentenv.resolution.machines import resolve
+from agentenv.machines.base import MachineSpec
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.provisioning.provisioner import temporary_machine
+from agentenv.sandbox.resolution.machines import resolve
 from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 
 

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from agentenv import _records, config
-from agentenv._filetree import MAX_PATH_BYTES, FileTree, Node, stays_inside
-from agentenv._storage import OwnedDirectory
-from agentenv.backends.waiting import run_blocking
-from agentenv.config import StrPath
+from agentenv._host import config, records
+from agentenv._host.config import StrPath
+from agentenv._host.filetree import MAX_PATH_BYTES, FileTree, Node, stays_inside
+from agentenv._host.storage import OwnedDirectory
 from agentenv.errors import ArgumentError, GuestFileError, ImageError, MachineError, host_errors
-from agentenv.images.archives import read_host_path
+from agentenv.images.formats.archives import read_host_path
+from agentenv.machines.guest.waiting import run_blocking
 from agentenv.sandbox import files
 from agentenv.sandbox.commands import Access, User
 
@@ -33,7 +33,7 @@ def upload(access: Access, source: StrPath, target: StrPath, user: User) -> None
     top = posixpath.normpath(access.resolve(target))
 
     def framed() -> Iterator[memoryview]:
-        for payload in _records.encode(entries, gently=True):
+        for payload in records.encode(entries, gently=True):
             yield memoryview(_LENGTH.pack(len(payload)) + payload)
 
     try:
@@ -88,7 +88,7 @@ def read_archive(archive: BinaryIO, path: str) -> Node:
     tree = FileTree(max_entries=MAX_DOWNLOAD_ENTRIES)
     try:
         for offset, payload in payloads():
-            _records.replay(tree, payload, Path(archive.name), offset)
+            records.replay(tree, payload, Path(archive.name), offset)
         top = tree.get(os.fsdecode(real_path), follow=False)
     except ImageError as error:
         raise GuestFileError(errno.EFBIG, f"Could not download {path}. {error}") from None

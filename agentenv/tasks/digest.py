@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentenv.errors import ImageError, TaskError
-from agentenv.images.archives import read_host_path
+from agentenv.images.formats.archives import read_host_path
 from agentenv.tasks.task import Task
 
 _KEPT = "_digest"

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from agentenv._threads import Future
-from agentenv.backends.base import Machine
-from agentenv.config import Limits
+from agentenv._host.config import Limits
+from agentenv._host.threads import Future
 from agentenv.errors import TaskError
-from agentenv.provisioning.future import MachineFuture
-from agentenv.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.base import Machine
+from agentenv.machines.provisioning.future import MachineFuture
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.tasks.grading.scores import Grade
 from agentenv.tasks.grading.verifier import Verifier
 from agentenv.tasks.task import Task

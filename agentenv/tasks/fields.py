@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agentenv import config
-from agentenv._frozen import Frozen
+from agentenv._host import config
+from agentenv._host.frozen import Frozen
+from agentenv._host.network_rules import Rules
 from agentenv.errors import ArgumentError, ArgumentTypeError
-from agentenv.network.rules import Rules
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_PATHS = 256

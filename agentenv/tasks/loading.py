@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, overload
 
-from agentenv import config
-from agentenv._filetree import MAX_DEPTH
-from agentenv._lru import LruCache
-from agentenv._text_files import TABLE_SUFFIXES, read_table
+from agentenv._host import config
+from agentenv._host.filetree import MAX_DEPTH
+from agentenv._host.lru import LruCache
+from agentenv._host.text_files import TABLE_SUFFIXES, read_table
 from agentenv.errors import AgentEnvError, ArgumentError, TaskError
 from agentenv.tasks.harbor.reading import is_harbor_task, read_harbor_task
 from agentenv.tasks.task import Task

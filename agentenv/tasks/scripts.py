@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentenv.backends.client import Service, exports, log_of
+from agentenv._host.network_rules import Rules
 from agentenv.images.image import Settings
-from agentenv.network.proxy import proxy_variables
-from agentenv.network.rules import Rules
+from agentenv.machines.guest.client import Service, exports, log_of
+from agentenv.machines.network.proxy import proxy_variables
 
 IDLE_COMMAND = ("sh", "-c", "sleep infinity")  # what Harbor gives the image's entry point
 

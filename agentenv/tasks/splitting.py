@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.errors import ArgumentError
 from agentenv.tasks.loading import files_of, name_at
 from agentenv.tasks.task import Task

@@ -5,10 +5,10 @@ import hashlib
 import posixpath
 from collections.abc import Sequence
 
-from agentenv.backends.client import Pipeline, Service
-from agentenv.backends.profile import Profile
-from agentenv.network.proxy import proxy_variables
-from agentenv.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec, SetupStep
+from agentenv.machines.guest.client import Pipeline, Service
+from agentenv.machines.guest.profile import Profile
+from agentenv.machines.network.proxy import proxy_variables
+from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec, SetupStep
 from agentenv.tasks import scripts
 from agentenv.tasks.task import Files, Task, conventions_of, next_steps
 from agentenv.tasks.uploads import stamp_of, upload

@@ -5,10 +5,10 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from agentenv import config
-from agentenv._frozen import Frozen
+from agentenv._host import config
+from agentenv._host.frozen import Frozen
+from agentenv._host.network_rules import Domains
 from agentenv.errors import ArgumentError
-from agentenv.network.rules import Domains
 from agentenv.tasks import fields
 from agentenv.tasks.grading.outcome import Outcome
 

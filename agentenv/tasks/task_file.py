@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentenv import config
-from agentenv._text_files import read_text
+from agentenv._host import config
+from agentenv._host.text_files import read_text
 from agentenv.errors import ArgumentError
 from agentenv.tasks.task import Task
 

@@ -5,10 +5,10 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentenv._filetree import Node, mend_script
-from agentenv._storage import fingerprint
-from agentenv.backends.client import GuestApi
-from agentenv.images.archives import read_host_path
+from agentenv._host.filetree import Node, mend_script
+from agentenv._host.storage import fingerprint
+from agentenv.images.formats.archives import read_host_path
+from agentenv.machines.guest.client import GuestApi
 from agentenv.tasks.task import Files
 
 _SMALL_BYTES = 1 << 20

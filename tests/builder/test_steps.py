@@ -5,15 +5,15 @@ import secrets
 import pytest
 
 import agentenv
-from agentenv._storage import fingerprint
+from agentenv._host.network_rules import Allowlist
+from agentenv._host.storage import fingerprint
 from agentenv.builder import stage
 from agentenv.builder.options import BuildOptions
-from agentenv.images import store
-from agentenv.images.cache import leasing
-from agentenv.images.draft import files_of
+from agentenv.images.cache import store
+from agentenv.images.cache.draft import files_of
+from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
-from agentenv.network.rules import Allowlist
-from agentenv.resolution.images import find_image
+from agentenv.sandbox.resolution.images import find_image
 from tests.support import write_files
 
 FIRST_RELEASES_DOCKERFILE = """\

@@ -6,9 +6,9 @@ import pytest
 
 import agentenv
 from agentenv.cli import main
-from agentenv.images import inventory
 from agentenv.images.aliases import set_alias
-from agentenv.images.downloads import installed_kernel
+from agentenv.images.cache import inventory
+from agentenv.images.firecracker.downloads import installed_kernel
 from bench.inputs import FIRST_RELEASE
 from tests.images.layers import minimal_tar
 from tests.support import run_python, write_files

@@ -10,16 +10,16 @@ import pytest
 
 import agentenv
 from agentenv._core import ffi, lib
-from agentenv._storage import sha256_of
+from agentenv._host.storage import sha256_of
 from agentenv.builder.options import BuildOptions
 from agentenv.cli import main
 from agentenv.evaluation.trajectories import read_rows
-from agentenv.images import inventory, store
-from agentenv.images.cache import leasing
-from agentenv.images.draft import files_of
+from agentenv.images.cache import inventory, store
+from agentenv.images.cache.draft import files_of
+from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
 from agentenv.images.sources import minimal_image
-from agentenv.resolution.images import find_image
+from agentenv.sandbox.resolution.images import find_image
 from agentenv.sandbox.snapshot import _digest
 from tests.images.layers import assert_is_sound, minimal_tar
 from tests.support import run_python

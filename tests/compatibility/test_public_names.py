@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import agentenv
-from agentenv import cli, config
+from agentenv import cli
+from agentenv._host import config
 from agentenv.engine import options
+from agentenv.engine.vector.env import VECTOR_OPTIONS
 from agentenv.envs.registration import _BUILT_IN, family_of
-from agentenv.vector.env import VECTOR_OPTIONS
 from tests.compatibility.signatures import accepts
 from tests.support import run_python
 
@@ -36,12 +37,12 @@ RETURNED = [
     "distributed.env:DistributedVectorEnv",
     "evaluation.recording:Recorder",
     "evaluation.recording:VectorRecorder",
-    "monitoring.monitor:Monitor",
-    "vector.env:MachineVectorEnv",
-    "vector.single:MachineEnv",
+    "integrations.monitoring.monitor:Monitor",
+    "engine.vector.env:MachineVectorEnv",
+    "engine.vector.single:MachineEnv",
 ]
 # `make test` installs neither Ray nor the trainers.
-NEEDS_EXTRA = re.compile(r"distributed|integrations|<ClusterOptions|<Distributed")
+NEEDS_EXTRA = re.compile(r"distributed|integrations(?!\.monitoring)|<ClusterOptions|<Distributed")
 # Users get these from us, and never call the class.
 NOT_MADE = (
     "Env",

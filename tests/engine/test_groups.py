@@ -8,7 +8,7 @@ import pytest
 
 import agentenv
 from agentenv import Task, aio
-from agentenv.provisioning.snapshot_cache import SnapshotCache
+from agentenv.machines.provisioning.snapshot_cache import SnapshotCache
 from tests.support import AMPLE, eventually, sleepers
 
 # Its start is not a function of the seed, so only a snapshot can repeat it.

@@ -12,7 +12,7 @@ import pytest
 import agentenv
 from agentenv import Task
 from agentenv._core import channel
-from agentenv.backends.usage import machine_metrics
+from agentenv.machines.usage import machine_metrics
 from tests.support import AMPLE, agent_pid, descendants, eventually, machine_of, start_python
 
 TASK = Task(
@@ -147,7 +147,7 @@ def test_a_finalizer_may_close_an_env_on_the_schedulers_thread():
         box = agentenv.Sandbox(backend="namespace")
         for closed in (pool, box):
             other._provisioner.jobs.scheduler.post(closed.close)
-        eventually(lambda: descendants() == held and not agentenv._scheduler._closing)
+        eventually(lambda: descendants() == held and not agentenv._host.scheduler._closing)
         other.reset()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
-from agentenv.provisioning import snapshot_cache
+from agentenv.machines.provisioning import snapshot_cache
 from tests.support import AMPLE, eventually, write_files
 
 

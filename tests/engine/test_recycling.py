@@ -8,7 +8,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
-from agentenv.provisioning import idle
+from agentenv.machines.provisioning import idle
 from tests.support import (
     HOW_IT_RUNS,
     descendants,

@@ -8,7 +8,7 @@ import pytest
 
 import agentenv
 from agentenv._core import SlotState, SlotTable
-from agentenv.backends import base
+from agentenv.machines import base
 
 PACKAGE = Path(agentenv.__file__).parent
 
@@ -26,7 +26,7 @@ def test_a_step_crosses_four_python_files():
 
 def test_only_the_guest_agents_clients_know_op_codes():
     knowing = (path for path in PACKAGE.rglob("*.py") if re.search("WIRE_", path.read_text()))
-    clients = {"_core", "backends", "userns", "_records.py"}
+    clients = {"_core", "machines", "_host"}
     assert {path.relative_to(PACKAGE).parts[0] for path in knowing} == clients
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agentenv.images.downloads import installed_kernel
+from agentenv.images.firecracker.downloads import installed_kernel
 from tests.support import reap_orphans
 
 ROOT = Path(__file__).parents[2]

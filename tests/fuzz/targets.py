@@ -24,22 +24,23 @@ if __name__ == "__main__":
 
     atheris.instrument_imports(include=["agentenv", "h11"]).__enter__()
 
-from agentenv import Task, TaskError, _records, load_tasks
+from agentenv import Task, TaskError, load_tasks
 from agentenv._core import lib
-from agentenv._filetree import FileTree, Node
-from agentenv.backends.waiting import run_blocking
+from agentenv._host import records
+from agentenv._host.filetree import FileTree, Node
+from agentenv._host.network_rules import Allowlist
 from agentenv.builder import dockerfile, words
-from agentenv.e2b.accounts import parse_users
-from agentenv.e2b.errors import ApiError
-from agentenv.e2b.filesystem import Record
-from agentenv.e2b.routes import bodies, connect, forms, processes
 from agentenv.envs.guest.analysis.delimited import read_delimited
 from agentenv.envs.guest.analysis.tables import decode
 from agentenv.envs.rest_api.messages import read_response
 from agentenv.errors import GuestFileError, ImageError, MachineError
 from agentenv.evaluation.ansi import to_html
-from agentenv.network import forwarding, proxy
-from agentenv.network.rules import Allowlist
+from agentenv.integrations.e2b.accounts import parse_users
+from agentenv.integrations.e2b.errors import ApiError
+from agentenv.integrations.e2b.filesystem import Record
+from agentenv.integrations.e2b.routes import bodies, connect, forms, processes
+from agentenv.machines.guest.waiting import run_blocking
+from agentenv.machines.network import forwarding, proxy
 from agentenv.sandbox import files, transfers
 from agentenv.tasks.grading.reports import read_reward_file
 from agentenv.tasks.grading.scores import grade_verdict
@@ -91,7 +92,7 @@ def proxy_requests(data):
 def guest_records(data):
     tree = FileTree()
     with tempfile.NamedTemporaryFile() as spool, suppress(MachineError, ImageError):
-        _records.apply(tree, [data], Path(spool.name))
+        records.apply(tree, [data], Path(spool.name))
         for path, node in tree.root.walk():
             assert not {"..", "."} & set(path.split("/"))
             assert node.size > 1 << 16 or not node.is_file or len(node.read()) == node.size
@@ -208,7 +209,7 @@ def _some_records():
         ("/a/l", link),
         ("/a/l/x", Node.file(b"")),
     ]
-    return b"".join(_records.encode(entries)) + _records.record(lib.WIRE_RECORD_REMOVE, "/h", file)
+    return b"".join(records.encode(entries)) + records.record(lib.WIRE_RECORD_REMOVE, "/h", file)
 
 
 # Where each fuzzer starts. Whatever one finds is added here.

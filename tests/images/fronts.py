@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from agentenv.images import transfers
-from agentenv.images.registry import Reference, Session
+from agentenv.images.registry import transfers
+from agentenv.images.registry.client import Reference, Session
 from tests.support import Site
 
 BLOB = random.Random(0).randbytes(100_000)

@@ -5,10 +5,12 @@ import tarfile
 import tempfile
 
 import agentenv
-from agentenv.images import erofs, inventory, minimal
-from agentenv.images.archives import tar_chunks
-from agentenv.images.layer import whole_file
-from agentenv.images.staging import Staging
+from agentenv.images import minimal
+from agentenv.images.cache import inventory
+from agentenv.images.cache.layer import whole_file
+from agentenv.images.cache.staging import Staging
+from agentenv.images.formats import erofs
+from agentenv.images.formats.archives import tar_chunks
 from tests.support import program
 
 MIB = 1 << 20

@@ -18,8 +18,8 @@ import pytest
 import zstandard
 
 import agentenv
-from agentenv.backends.firecracker.host import find_firecracker, inspect_firecracker
-from agentenv.images import downloads, kernel, kernel_sources
+from agentenv.images.firecracker import downloads, kernel, kernel_sources
+from agentenv.machines.firecracker.host import find_firecracker, inspect_firecracker
 from tests.images import fronts
 from tests.support import free_port, write_files
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import agentenv
-from agentenv.images import eviction, inventory
-from agentenv.images.staging import Staging
+from agentenv.images.cache import eviction, inventory
+from agentenv.images.cache.staging import Staging
 from tests.images.layers import (
     MIB,
     SIZE,

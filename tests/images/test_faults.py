@@ -12,7 +12,7 @@ import textwrap
 import pytest
 
 import agentenv
-from agentenv.images import eviction, inventory
+from agentenv.images.cache import eviction, inventory
 from tests.images.layers import assert_is_sound
 from tests.support import descendants, reap_orphans, start_python
 
@@ -78,7 +78,7 @@ def test_a_disk_that_something_else_fills(images, own_cache):
         import os, shutil, subprocess
         from pathlib import Path
         import agentenv
-        from agentenv.images import inventory
+        from agentenv.images.cache import inventory
         from tests.images.layers import assert_is_sound
 
         (home := Path({str(own_cache)!r})).mkdir(exist_ok=True)

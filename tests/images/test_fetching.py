@@ -7,7 +7,7 @@ import pytest
 
 import agentenv
 from agentenv.images import oci
-from agentenv.images.cache import folder
+from agentenv.images.cache.folders import folder
 from tests.images.layers import assert_is_sound, assert_is_the_layouts_image, listed, name_in
 from tests.support import AMPLE, eventually
 

@@ -10,10 +10,11 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from agentenv import ImageError, UsageError, _workers
+from agentenv import ImageError, UsageError
+from agentenv._host import workers
 from agentenv.images import waiting
-from agentenv.images.challenges import parse_challenges
-from agentenv.images.credentials import Login, find_login
+from agentenv.images.registry.challenges import parse_challenges
+from agentenv.images.registry.credentials import Login, find_login
 from tests.images import fronts
 from tests.images.fronts import MANIFEST, guarded, registry, save_logins, says
 
@@ -101,7 +102,7 @@ def test_a_helper_may_outlast_many_slices_of_time(helper, monkeypatch):
 def test_a_cancellation_ends_a_helper(helper):
     helper("stuck", "r.example", "u", first="exec sleep 1000")
     save_logins(credsStore="stuck")
-    (call := _workers._Call(lambda: find_login("r.example"), may_abandon=False)).cancel()
+    (call := workers._Call(lambda: find_login("r.example"), may_abandon=False)).cancel()
     contextvars.copy_context().run(call.run)
     with pytest.raises(UsageError):
         call.result.result()

@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agentenv import ImageError, UsageError, _workers
-from agentenv.images import connections, oci, transfers, waiting
-from agentenv.images.endpoints import Endpoint, mirrors_of, own_authority
-from agentenv.images.registry import Reference, Session
+from agentenv import ImageError, UsageError
+from agentenv._host import workers
+from agentenv.images import oci, waiting
+from agentenv.images.registry import connections, transfers
+from agentenv.images.registry.client import Reference, Session
+from agentenv.images.registry.endpoints import Endpoint, mirrors_of, own_authority
 from tests.images import fronts
 from tests.images.fronts import (
     BLOB,
@@ -243,7 +245,7 @@ def test_a_cancellation_ends_the_wait(front, monkeypatch, stage):
         session = front(says(503) if stage == "back-off" else stall).session()
         if stage == "handshake":
             session = Session(Reference.parse(f"127.0.0.1:{mute.getsockname()[1]}/app"))
-        call = _workers._Call(lambda: read(session), may_abandon=False)
+        call = workers._Call(lambda: read(session), may_abandon=False)
         running = pool.submit(contextvars.copy_context().run, call.run)
         if stage == "handshake":
             select.select([mute], [], [], AMPLE)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import agentenv
-from agentenv.images import inventory
+from agentenv.images.cache import inventory
 from tests.images.layers import assert_is_sound
 from tests.support import AMPLE, write_files
 

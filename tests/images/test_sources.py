@@ -11,7 +11,7 @@ import pytest
 import agentenv
 from agentenv.cli import main
 from agentenv.images import bootstrap, minimal, oci
-from agentenv.images.archives import read_tar, tar_chunks
+from agentenv.images.formats.archives import read_tar, tar_chunks
 from tests.images.layers import assert_is_the_layouts_image, minimal_tar, skopeo_copy, tar_of
 from tests.support import start_python
 

@@ -8,8 +8,8 @@ import tarfile
 
 import pytest
 
-from agentenv.images import squashfs
-from agentenv.images.archives import read_tar
+from agentenv.images.formats import squashfs
+from agentenv.images.formats.archives import read_tar
 
 
 def add(archive, name, content=b"", **fields):

@@ -9,9 +9,9 @@ import tarfile
 import pytest
 
 import agentenv
-from agentenv._filetree import FileTree
+from agentenv._host.filetree import FileTree
 from agentenv.errors import ImageError
-from agentenv.images.archives import add_members, read_members
+from agentenv.images.formats.archives import add_members, read_members
 from tests.images.layers import entry_of, minimal_tar, tar_of, write_layout, write_tar
 from tests.support import AMPLE, program
 

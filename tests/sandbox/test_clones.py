@@ -8,10 +8,10 @@ import time
 import pytest
 
 import agentenv
-from agentenv._storage import memory_file
-from agentenv.backends.base import State
-from agentenv.backends.firecracker.diff_base import DiffBase
-from agentenv.images.cache import layer_folder
+from agentenv._host.storage import memory_file
+from agentenv.images.cache.folders import layer_folder
+from agentenv.machines.base import State
+from agentenv.machines.firecracker.diff_base import DiffBase
 from tests.images.layers import digest_of
 from tests.support import AMPLE, descendants, eventually, is_running
 

@@ -10,7 +10,7 @@ import pytest
 import agentenv
 from agentenv import Task
 from agentenv._core import lib
-from agentenv.provisioning import snapshot_cache
+from agentenv.machines.provisioning import snapshot_cache
 from tests.support import eventually, machine_of
 
 pytestmark = pytest.mark.parametrize("backend", ["namespace"])

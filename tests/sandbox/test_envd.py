@@ -6,11 +6,11 @@ import platform
 import pytest
 
 import agentenv
-from agentenv.backends.handles import Stream
-from agentenv.backends.waiting import on_event_loop
-from agentenv.e2b.accounts import Accounts, User
-from agentenv.e2b.filesystem import Filesystem
-from agentenv.e2b.processes import inherited
+from agentenv.integrations.e2b.accounts import Accounts, User
+from agentenv.integrations.e2b.filesystem import Filesystem
+from agentenv.integrations.e2b.processes import inherited
+from agentenv.machines.guest.handles import Stream
+from agentenv.machines.guest.waiting import on_event_loop
 from agentenv.sandbox.base import access_to
 
 ROOT = User("root", 0, 0, "/root")

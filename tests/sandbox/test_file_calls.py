@@ -8,9 +8,9 @@ import struct
 import pytest
 
 import agentenv
-from agentenv import _records
 from agentenv._core import lib
-from agentenv._filetree import Node
+from agentenv._host import records
+from agentenv._host.filetree import Node
 from agentenv.sandbox import files, transfers
 from tests.support import write_files
 
@@ -168,8 +168,8 @@ def test_a_download_past_a_limit_writes_nothing(box, tmp_path, monkeypatch):
 def test_a_lying_archive_stays_inside_the_target(tmp_path):
     file, link = Node.file(b"x"), Node(stat.S_IFLNK | 0o777, target=str(tmp_path))
     entries = [("/top/../../up", file), ("/top/link", link), ("/top/link/through", Node.file(b"y"))]
-    payload = b"".join(_records.encode(entries))
-    payload += _records.record(lib.WIRE_RECORD_HARDLINK, "/top/hard", file, data=b"/etc/passwd")
+    payload = b"".join(records.encode(entries))
+    payload += records.record(lib.WIRE_RECORD_HARDLINK, "/top/hard", file, data=b"/etc/passwd")
     with (tmp_path / "archive").open("w+b") as archive:
         archive.write(b"/top\0" + struct.pack("=I", len(payload)) + payload)
         assert transfers.extract(transfers.read_archive(archive, "/top"), tmp_path / "out") == [

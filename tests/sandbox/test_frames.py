@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import agentenv
-from agentenv.backends.firecracker.host import find_firecracker
+from agentenv.machines.firecracker.host import find_firecracker
 from examples import frames
 from examples.frames import paint
 

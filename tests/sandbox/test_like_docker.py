@@ -4,7 +4,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
-from agentenv.backends.namespace import cgroups
+from agentenv.machines.namespace import cgroups
 from tests.support import AMPLE, write_files
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import agentenv
-from agentenv.backends.namespace import cgroups
+from agentenv.machines.namespace import cgroups
 from tests.support import AMPLE, machine_of
 
 

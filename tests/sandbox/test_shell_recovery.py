@@ -10,8 +10,8 @@ import pytest
 import agentenv
 from agentenv import Result, Task, aio
 from agentenv._core import ffi, lib
-from agentenv._storage import OwnedDirectory
-from agentenv.backends.namespace import cgroups
+from agentenv._host.storage import OwnedDirectory
+from agentenv.machines.namespace import cgroups
 from tests.support import AMPLE, agent_pid, descendants, run_until_begun
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])

@@ -13,9 +13,9 @@ import pytest
 
 import agentenv
 from agentenv._core import channel, lib
-from agentenv.backends import streams
+from agentenv.machines.guest import streams
+from tests.engine.vector.test_lying_guest import LIES, REPLY, REQUEST, reply
 from tests.support import BRIEFLY, SLEEPERS, eventually, with_longer_limits
-from tests.vector.test_lying_guest import LIES, REPLY, REQUEST, reply
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentenv.userns import helper
+from agentenv._host.userns import helper
 
 
 @pytest.fixture(autouse=True)

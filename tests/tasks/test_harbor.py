@@ -11,9 +11,9 @@ import warnings
 import pytest
 
 import agentenv
+from agentenv._host.network_rules import Rules
 from agentenv.cli import main
 from agentenv.engine.security_policy import SecurityPolicy
-from agentenv.network.rules import Rules
 from tests.support import write_files
 
 FILES = {

@@ -8,18 +8,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.family import HookedFamily, Step
 from agentenv.engine.options import output_limit_of
 from agentenv.engine.spaces import AnyText
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.envs.common import Parts, server_error
 from agentenv.envs.rest_api import messages
 from agentenv.envs.rest_api.shop import shop_tasks
 from agentenv.errors import ArgumentTypeError
 from agentenv.tasks.scripts import printf
 from agentenv.tasks.task import Task
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import MachineEnv
 
 _MAX_ANSWER = 16384  # characters, of up to four bytes each
 _TEXTS = ("goal", "headers", "body", "text")

@@ -10,7 +10,7 @@ from typing import Any
 
 import h11
 
-from agentenv import config
+from agentenv._host import config
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 MAX_BYTES = 1 << 18

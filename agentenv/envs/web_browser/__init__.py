@@ -1,8 +1,8 @@
 """`WebBrowser-v0`: real Chromium in the guest. docs/browser.md is the guide."""
 
+from agentenv.engine.vector.env import MachineVectorEnv
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.envs.web_browser.family import WebBrowser
-from agentenv.vector.env import MachineVectorEnv
-from agentenv.vector.single import MachineEnv
 
 
 class WebBrowserEnv(MachineEnv):

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.engine.spaces import AnyText
 from agentenv.envs.common import quoted_in
 from agentenv.errors import ArgumentError, ArgumentTypeError

@@ -8,7 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from agentenv import config
+from agentenv._host import config
+from agentenv._host.network_rules import parse_address
 from agentenv.engine.family import HookedFamily, Setting, Step, delay
 from agentenv.engine.options import output_limit_of
 from agentenv.engine.spaces import AnyText
@@ -25,7 +26,6 @@ from agentenv.envs.common import (
 from agentenv.envs.web_browser.actions import Actions
 from agentenv.envs.web_browser.shop import shop_tasks
 from agentenv.errors import ArgumentError
-from agentenv.network.rules import parse_address
 from agentenv.tasks.task import Task
 
 _TEXTS = ("goal", "url", "tree", "message", "text")

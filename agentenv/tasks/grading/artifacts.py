@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from agentenv._core.results import StepFailedError
-from agentenv._filetree import stays_inside
-from agentenv._storage import cache_directory
-from agentenv.backends.client import GuestClient
-from agentenv.backends.copying import (
+from agentenv._host.filetree import stays_inside
+from agentenv._host.storage import cache_directory
+from agentenv.errors import GuestFileError, HostError, MachineError, TaskError
+from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.guest.copying import (
     Entry,
     ListingError,
     children_of,
@@ -21,7 +22,6 @@ from agentenv.backends.copying import (
     list_tree,
     read_clock,
 )
-from agentenv.errors import GuestFileError, HostError, MachineError, TaskError
 from agentenv.tasks.grading import package_json
 from agentenv.tasks.grading.builds import Build
 from agentenv.tasks.grading.harness import Harness, Role, Versions, upward

@@ -9,9 +9,9 @@ import re
 import shlex
 from collections.abc import Collection, Container, Iterable
 
-from agentenv.backends.client import GuestClient, describe_exit
-from agentenv.backends.copying import list_tree
 from agentenv.errors import TaskError
+from agentenv.machines.guest.client import GuestClient, describe_exit
+from agentenv.machines.guest.copying import list_tree
 from agentenv.tasks.grading.harness import Harness, Role, Versions
 from agentenv.tasks.task import Task
 

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import Any
 
-from agentenv._scheduler import in_thread, scheduler
-from agentenv._threads import LoopThread
+from agentenv._host.scheduler import in_thread, scheduler
+from agentenv._host.threads import LoopThread
 from agentenv.tasks.grading.outcome import Outcome
 from agentenv.tasks.grading.scores import Grade, failed_reward, grade_reward
 from agentenv.tasks.task import Task

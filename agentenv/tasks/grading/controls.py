@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from agentenv._core.results import StepFailedError
-from agentenv._lru import LruCache
-from agentenv._scheduler import in_thread
-from agentenv._single_flight import SingleFlight
-from agentenv.backends.base import Machine
+from agentenv._host.lru import LruCache
+from agentenv._host.scheduler import in_thread
+from agentenv._host.single_flight import SingleFlight
 from agentenv.errors import HostError, TaskError
-from agentenv.provisioning.provisioner import Provisioner
+from agentenv.machines.base import Machine
+from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import EpisodeSpec
 from agentenv.tasks.grading.downloads import is_cut_off
 from agentenv.tasks.grading.scores import Grade, grade_verdict

@@ -12,9 +12,8 @@ import math
 from collections.abc import Sequence
 
 from agentenv._core.results import StepFailedError
-from agentenv._scheduler import in_thread
-from agentenv.backends.base import Machine
-from agentenv.config import StrPath
+from agentenv._host.config import StrPath
+from agentenv._host.scheduler import in_thread
 from agentenv.errors import (
     AgentEnvError,
     GuestFileError,
@@ -23,7 +22,8 @@ from agentenv.errors import (
     TaskError,
     UsageError,
 )
-from agentenv.provisioning.provisioner import Provisioner
+from agentenv.machines.base import Machine
+from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import Episode
 from agentenv.tasks.grading.callables import AskTrainer, RewardRunner
 from agentenv.tasks.grading.controls import Controls

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
 from typing import NamedTuple
 
-from agentenv.backends.copying import Entry, children_of
+from agentenv.machines.guest.copying import Entry, children_of
 from agentenv.tasks.task import Task, listed_tests
 
 

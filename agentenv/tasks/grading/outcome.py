@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from agentenv.config import StrPath
+from agentenv._host.config import StrPath
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from agentenv._core.channel import Reply
 from agentenv._core.results import StepFailedError
-from agentenv._scheduler import in_thread
-from agentenv.backends.base import Machine
-from agentenv.backends.client import Pipeline, WithheldError, paths_in
+from agentenv._host.scheduler import in_thread
 from agentenv.errors import MachineError, SnapshotError, TaskError
-from agentenv.provisioning.launch_spec import LaunchSpec
-from agentenv.provisioning.provisioner import Provisioner
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.client import Pipeline, WithheldError, paths_in
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.tasks.grading.artifacts import copy_artifacts
 from agentenv.tasks.scripts import image_facts, network_prelude
 from agentenv.tasks.task import Files, Task, conventions_of, listed_tests

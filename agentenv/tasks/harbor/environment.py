@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentenv import config
-from agentenv._text_files import read_table
+from agentenv._host import config
+from agentenv._host.network_rules import exactly
+from agentenv._host.text_files import read_table
 from agentenv.errors import ArgumentError
 from agentenv.images.sources import as_docker_means_it
-from agentenv.network.rules import exactly
 from agentenv.tasks.harbor.sections import Table, refusal, section, shared_variable
 from agentenv.tasks.scripts import IDLE_COMMAND
 

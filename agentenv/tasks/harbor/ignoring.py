@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from agentenv._text_files import read_text
+from agentenv._host.text_files import read_text
 from agentenv.errors import ArgumentError
 
 _IGNORE_FILE = ".harborignore"

@@ -11,10 +11,10 @@ from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentenv import config
-from agentenv._text_files import read_text
-from agentenv.backends.client import exports
+from agentenv._host import config
+from agentenv._host.text_files import read_text
 from agentenv.errors import ArgumentError
+from agentenv.machines.guest.client import exports
 from agentenv.tasks import fields, scripts
 from agentenv.tasks.harbor.environment import domains_of, health_of, is_uploaded, read_container
 from agentenv.tasks.harbor.ignoring import included_files

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agentenv import config
+from agentenv._host import config
 from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.tasks import fields
 

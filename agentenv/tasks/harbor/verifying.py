@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentenv import config
-from agentenv.backends.client import exports
+from agentenv._host import config
 from agentenv.errors import ArgumentError
+from agentenv.machines.guest.client import exports
 from agentenv.tasks.harbor.environment import read_container
 from agentenv.tasks.harbor.ignoring import included_files
 from agentenv.tasks.harbor.sections import Table, list_in, refusal, section, variables_of

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentenv import config
 from agentenv._core import MAX_REWARD
+from agentenv._host import config
 from agentenv.tasks.grading.reports.cases import MAX_MARKUP, Report, check_count, check_depth
 from agentenv.tasks.grading.reports.ctrf import read_ctrf
 from agentenv.tasks.grading.reports.junit import read_junit

@@ -1,0 +1,1 @@
+"""What every layer needs of the host: threads, files, options and user namespaces."""

@@ -1,0 +1,66 @@
+"""A pool of single envs, for threads."""
+
+import weakref
+from typing import Any, Self
+
+import gymnasium
+
+from agentenv.envs.pool.lease import Lease, LeasedEnv
+from agentenv.envs.pool.lender import Lender
+from agentenv.errors import ArgumentError
+
+
+class Pool:
+    """Lends out single envs, each with a warm spare. Any thread may use it.
+
+    It takes the options of `agentenv.make`. docs/scaling.md describes its own.
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        size: int = 8,
+        *,
+        max_size: int | None = None,
+        min_free_mib: int | str | None = None,
+        shrink_after: float | None = 60,
+        pause_after: float | None = None,
+        reclaim_after: float | None = None,
+        **options: Any,
+    ) -> None:
+        self._lender = Lender(
+            env_id, options, size, max_size, min_free_mib, shrink_after, pause_after, reclaim_after
+        )
+        self._leases: weakref.WeakKeyDictionary[LeasedEnv, Lease] = weakref.WeakKeyDictionary()
+
+    def acquire(self, timeout: float | None = None) -> gymnasium.Env[Any, Any]:
+        """Borrow an env, waiting up to `timeout` seconds for one. Reset it before stepping."""
+        (turn,) = self._lender.line_up(1, timeout)
+        try:
+            if not turn.wait(None if timeout is None else float(timeout)):
+                raise self._lender.timed_out(timeout)
+            self._leases[env := self._lender.hand_over(turn.result())] = turn.result()
+        except BaseException:
+            self._lender.leave_line(turn)
+            raise
+        return env
+
+    def release(self, env: gymnasium.Env[Any, Any]) -> None:
+        """Return an env, as closing it does too. Its machine is destroyed."""
+        lease = self._leases.get(env) if isinstance(env, LeasedEnv) else None
+        if not (lease and self._lender.take_back(lease)) and not self._lender.is_closed:
+            raise ArgumentError("That env is not on loan from this pool")
+
+    def close(self) -> None:
+        """Destroy every machine, the leased ones too."""
+        self._lender.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def lender_of(pool: Pool) -> Lender:
+    return pool._lender  # noqa: SLF001 (kept off the public class)

@@ -1,0 +1,1 @@
+"""Installs Firecracker and a guest kernel."""

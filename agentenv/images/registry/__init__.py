@@ -1,0 +1,1 @@
+"""Pulls from registries, and the HTTP that every download uses."""

@@ -1,0 +1,224 @@
+"""Starts guests while the host has room, and keeps some warm for each template in use."""
+
+import asyncio
+import collections
+import copy
+import dataclasses
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from agentenv._host.config import VmConfig
+from agentenv._host.lru import LruCache
+from agentenv._host.network_rules import Rules
+from agentenv.aio.waiting import off_loop
+from agentenv.errors import AgentEnvError, ImageError
+from agentenv.images.cache import catalog
+from agentenv.images.image import Image
+from agentenv.integrations.e2b.accounts import Accounts
+from agentenv.integrations.e2b.admission import Admission
+from agentenv.integrations.e2b.background import Background
+from agentenv.integrations.e2b.errors import ApiError, at_capacity
+from agentenv.integrations.e2b.guest import Guest
+from agentenv.integrations.e2b.records import Running, Setup
+from agentenv.integrations.e2b.settings import Settings
+from agentenv.integrations.e2b.store import Store
+from agentenv.machines.provisioning.launch_spec import LaunchSpec
+from agentenv.sandbox.resolution.machines import machine_spec
+from agentenv.sandbox.source import find_source
+
+MAX_POOLS = 32
+MAX_WAITING_STARTS = 512
+IDLE_SECONDS = 600
+BUILD_WAIT_SECONDS = 600
+
+_RETRY_SECONDS = 5
+_REFILL_DELAY = 0.02  # so that it does not share a core with the sandbox's first command
+
+
+class Source(NamedTuple):
+    """What a template's name stands for. Only a stored one's image can be found by its id."""
+
+    template_id: str
+    name: str
+    setup: Setup
+    image: Image | None = None
+    may_start_early: bool = True  # not if a client's processes would then run on unasked
+
+
+@dataclasses.dataclass
+class _Pool:
+    source: Source
+    spec: asyncio.Task[LaunchSpec]
+    accounts: Accounts | None = None  # as every guest of it starts with
+    warm: collections.deque[asyncio.Task[Guest | None]] = dataclasses.field(
+        default_factory=collections.deque
+    )
+    uses: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Pools:
+    """Every guest comes from here, and goes back to `discard`."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        self._pools: LruCache[Setup, _Pool] = LruCache(MAX_POOLS)
+        self._guests: set[Guest] = set()
+        self._background = Background()
+        self._turns = asyncio.Semaphore(max(4, 2 * len(os.sched_getaffinity(0))))
+        self._admission = Admission(settings.min_free_mib)
+        self._waiting = self.warm_count = 0
+
+    def resolve(self, setup: Setup, image: Image | None = None) -> LaunchSpec:
+        """This blocks. The spec has all of the network that the operator has opened."""
+        machine, network = self._settings.machine, Rules(agent=self._settings.network.agent)
+        if setup.saved:
+            placed = VmConfig(jailer=machine.jailer, cpu_affinity=machine.cpu_affinity)
+            spec = find_source(placed, network, self._store.load(setup.saved))
+            return spec._replace(network=network)
+        if not (image := image or catalog.own().image(setup.image)):
+            raise ImageError("The template's image was removed from the cache: build it again")
+        sized = dataclasses.replace(
+            machine,
+            vcpus=setup.vcpus or machine.vcpus,
+            mem_size_mib=setup.mem_size_mib or machine.mem_size_mib,
+        )
+        return LaunchSpec(machine_spec(sized, self._settings.backend, image), network=network)
+
+    def admit(self, mem_size_mib: int) -> None:
+        self._admission.require_fit(mem_size_mib)
+        if shortage := self._admission.shortage(mem_size_mib):
+            for _, pool in self._pools.clear():
+                self._drain(pool)
+            raise at_capacity(shortage)
+
+    async def start(
+        self, spec: LaunchSpec, setup: Setup, running: Running, accounts: Accounts | None = None
+    ) -> Guest:
+        """A guest that is ready. `running` is what its snapshot has."""
+        guest = None
+        try:
+            if (waiting := self._waiting) >= MAX_WAITING_STARTS:
+                raise at_capacity(f"{waiting} are waiting to start")
+            self._waiting += 1
+            try:
+                async with self._turns:
+                    self.admit(spec.machine.mem_size_mib)
+                    self._admission.count_start()
+                    self._guests.add(guest := Guest(spec, setup, copy.copy(accounts) or Accounts()))
+                    await guest.until_launched()
+            finally:
+                self._waiting -= 1
+            if not accounts:
+                await guest.accounts.read(guest.access)
+            await guest.carry_on(running)
+        except BaseException:
+            if guest:
+                await self.discard(guest)
+            raise
+        return guest
+
+    async def start_when_there_is_room(self, spec: LaunchSpec, setup: Setup) -> Guest:
+        """For a build, which no client can try again."""
+        deadline = time.monotonic() + BUILD_WAIT_SECONDS
+        while True:
+            try:
+                return await self.start(spec, setup, Running())
+            except ApiError as error:
+                if error.status != 429 or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _start_from(self, pool: _Pool, network: Rules | None = None) -> Guest:
+        spec, setup = await asyncio.shield(pool.spec), pool.source.setup
+        running = setup.saved.running if setup.saved else Running()
+        spec = spec._replace(network=network or spec.network)
+        guest = await self.start(spec, setup, running, pool.accounts)
+        pool.accounts = pool.accounts or copy.copy(guest.accounts)
+        return guest
+
+    def _pool_for(self, source: Source) -> _Pool:
+        if not (pool := self._pools.get(source.setup)):
+            spec = self._background.start(off_loop(self.resolve, source.setup, source.image))
+            for _, evicted in self._pools.put(source.setup, pool := _Pool(source, spec)):
+                self._drain(evicted)
+        if pool.expiry:
+            pool.expiry.cancel()
+        pool.expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.forget, source.setup)
+        return pool
+
+    async def take(self, source: Source, network: Rules) -> Guest:
+        pool = self._pool_for(source)
+        try:
+            spec = await asyncio.shield(pool.spec)
+        except AgentEnvError:
+            self.forget(source.setup)
+            raise
+        self.admit(spec.machine.mem_size_mib)
+        guest = await self._take_warm(pool) or await self._start_from(pool, network)
+        try:
+            await guest.enforce(network)
+        except BaseException:
+            await self.discard(guest)
+            raise
+        pool.uses += 1
+        asyncio.get_running_loop().call_later(_REFILL_DELAY, self._refill, pool)
+        return guest
+
+    async def warm_up(self, source: Source) -> None:
+        await self.discard(await self.take(source, Rules(agent=self._settings.network.agent)))
+
+    async def _take_warm(self, pool: _Pool) -> Guest | None:
+        while pool.warm:
+            self.warm_count -= 1
+            if guest := await pool.warm.popleft():
+                if not guest.has_died:
+                    return guest
+                await self.discard(guest)
+        return None
+
+    async def _start_warm(self, pool: _Pool) -> Guest | None:
+        with suppress(AgentEnvError):  # A start that a client waits for says why.
+            return await self._start_from(pool)
+        return None
+
+    def _refill(self, pool: _Pool) -> None:
+        """A template that has been used once, as each task's own may be, gets one."""
+        if pool.expiry and pool.source.may_start_early:
+            size = pool.spec.result().machine.mem_size_mib
+            wanted = min(pool.uses, self._settings.warm)
+            while len(pool.warm) < wanted and not self._admission.shortage(2 * size):
+                pool.warm.append(self._background.start(self._start_warm(pool)))
+                self.warm_count += 1
+
+    def _drain(self, pool: _Pool) -> None:
+        async def end(start: asyncio.Task[Guest | None]) -> None:
+            start.cancel()
+            await asyncio.wait([start])
+            if not start.cancelled() and (guest := start.result()):
+                await self.discard(guest)
+
+        if pool.expiry:
+            pool.expiry.cancel()
+        pool.expiry = None
+        while pool.warm:
+            self.warm_count -= 1
+            self._background.start(end(pool.warm.pop()))
+
+    def forget(self, setup: Setup) -> None:
+        if pool := self._pools.pop(setup):
+            self._drain(pool)
+
+    async def discard(self, guest: Guest) -> None:
+        try:
+            await guest.close()
+        finally:
+            self._guests.discard(guest)
+
+    async def close(self) -> None:
+        for _, pool in self._pools.clear():
+            self._drain(pool)
+        await self._background.cancel()
+        await asyncio.gather(*map(self.discard, list(self._guests)))

@@ -1,0 +1,94 @@
+"""Lists what a machine has changed, so that two machines can be compared."""
+
+import hashlib
+import re
+import stat
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from agentenv._host.filetree import FileTree, Node
+from agentenv._host.storage import OwnedDirectory
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.client import GuestClient
+
+_NAME_FILES = {"/etc/hosts", "/etc/hostname"}
+
+# Each process's working directory, its open files, and those that it maps to write to.
+_LIST_FILES_IN_USE = """
+exec 2>/dev/null
+ls -l /proc/[0-9]*/cwd /proc/[0-9]*/fd/
+for maps in /proc/[0-9]*/maps; do
+    while read -r _ mode _ _ _ path; do
+        test "$mode" != rw-s || echo "lrw mapped -> $path"
+    done <$maps
+done
+"""
+_WORKING_DIRECTORY = re.compile(r"/cwd -> (/.*)")
+_OPEN_TO_WRITE = re.compile(r"^l.w(?!.*/cwd -> ).*? -> (/.*)", re.MULTILINE)
+_RUNTIME_FILE = re.compile(r"(/var)?/run/.*|.*\.(pid|lock|log)")
+_SHARED_FOLDERS = ("/tmp", "/var/tmp", "/root")
+
+
+class File(NamedTuple):
+    """All but its times."""
+
+    mode: int
+    owner: int
+    content: str  # a blob id, or a symlink's target
+
+
+def is_runtime_file(path: str) -> bool:
+    """Such as a log or a pid file."""
+    return bool(_RUNTIME_FILE.fullmatch(path))
+
+
+def changed_files(machine: Machine, without_services_files: bool = False) -> dict[str, File]:
+    """But for its name, its logs and a driver's own files. This blocks.
+
+    What running services keep for themselves, such as a database's folder, differs between any two
+    starts. To compare those, ask for a list `without_services_files`.
+    """
+    tree = FileTree()
+    unlisted = ("/var/log/", "/dev/" if machine.client.state.driver else "/dev/agentenv")
+    with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
+        machine.client.download(tree, spool.path / "data", machine.spec.max_changed_bytes)
+        nodes = {
+            path: node
+            for path, node in tree.root.walk()
+            if path not in _NAME_FILES and not path.startswith(unlisted)
+        }
+        if without_services_files and machine.client.state.services:
+            nodes = _without_services_files(machine.client, nodes)
+        return {
+            path: File(node.mode, node.uid, _blob_id(node) if node.is_file else node.target)
+            for path, node in nodes.items()
+        }
+
+
+def _without_services_files(guest: GuestClient, nodes: dict[str, Node]) -> dict[str, Node]:
+    """A working directory is a service's own if it writes there, and the policy works elsewhere."""
+    in_use = guest.run(_LIST_FILES_IN_USE, 60, 1 << 20, trusted=True).text
+    written = {*_OPEN_TO_WRITE.findall(in_use)}
+    marks = written | {path for path in nodes if path.endswith(".pid")}
+    shared = [f"{folder}/" for folder in (guest.state.profile.directory, *_SHARED_FOLDERS)]
+    folders = tuple(
+        folder
+        for folder in {f"{path.rstrip('/')}/" for path in _WORKING_DIRECTORY.findall(in_use)}
+        if any(path.startswith(folder) for path in marks)
+        and not any(path.startswith(folder) for path in shared)
+    )
+    return {
+        path: node
+        for path, node in nodes.items()
+        if not (path in written or path.startswith(folders) or is_runtime_file(path))
+        and not stat.S_ISSOCK(node.mode)
+    }
+
+
+def _blob_id(node: Node) -> str:
+    """As git names a file's content."""
+    digest = hashlib.sha1(b"blob %d\0" % node.size, usedforsecurity=False)
+    for chunk in node.chunks():
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,205 @@
+"""Starts the members of a group alike.
+
+One machine runs the set-up, and the members start from its snapshot. On `namespace` that would
+lose the memory of running programs. So there each member runs the set-up itself, and keeps the
+result if it is like the first machine's. Otherwise it takes the snapshot, and starts those
+programs again.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+
+from agentenv._host.lru import LruCache
+from agentenv._host.scheduler import in_thread
+from agentenv._host.single_flight import SingleFlight
+from agentenv.errors import SnapshotError, TaskError
+from agentenv.machines.base import Machine, MachineSpec
+from agentenv.machines.guest.client import Pipeline, Service
+from agentenv.machines.guest.listing import changed_files, is_runtime_file
+from agentenv.machines.provisioning.future import MachineFuture, MachineSource, Provisioned
+from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
+from agentenv.machines.provisioning.leftovers import kernel_state, restart_of_jobs
+from agentenv.machines.provisioning.snapshot_cache import SnapshotCache, StartState
+
+_KEPT_SERIES, _KEPT_SPECS = 1 << 16, 1024
+
+_Problem = Mapping[str, Hashable]  # each file of a start, and its instruction
+
+
+@dataclasses.dataclass
+class _Model:
+    """A start that its snapshot does not wholly hold."""
+
+    problem: _Problem
+    obstacle: str = ""  # why its snapshot will not do even with a restart
+    jobs: Service | None = None
+    restarted: _Problem | None = None  # as the first member to restart had it
+
+    def restart_jobs(self, guest: Pipeline, seed: int) -> None:
+        if self.jobs:
+            guest.start_service(self.jobs)
+
+
+@dataclasses.dataclass
+class _Series:
+    """One set of envs: the newest group that each member has asked for, and the groups' keys."""
+
+    newest: dict[int, int] = dataclasses.field(default_factory=dict)
+    waiting: collections.Counter[tuple[int, Hashable]] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    models: dict[Hashable, _Model] = dataclasses.field(default_factory=dict)
+
+
+class GroupStarts:
+    """One machine runs a group's set-up. Its snapshot is kept while a member may still want it."""
+
+    def __init__(self, provisioner: MachineSource) -> None:
+        self._provisioner = provisioner
+        self._series: LruCache[Hashable, _Series] = LruCache(_KEPT_SERIES)
+        self._unrepeatable: LruCache[LaunchSpec, bool] = LruCache(_KEPT_SPECS)  # whatever the seed
+        self._clean_states: LruCache[MachineSpec, bytes] = LruCache(_KEPT_SPECS)
+        self._inspecting: SingleFlight[bytes] = SingleFlight()
+
+    @property
+    def _snapshots(self) -> SnapshotCache:
+        return self._provisioner.jobs.scheduler.service(SnapshotCache)
+
+    async def provision(self, spec: LaunchSpec, spare: MachineFuture | None) -> Provisioned:
+        assert spec.group
+        provisioner, group, alone = self._provisioner, spec.group, spec.alone
+        key, series = (
+            (group.id, (self, group.series, alone)),
+            self._series.get(group.series) or _Series(),
+        )
+        self._forget(self._series.put(group.series, series))
+        series.newest[group.member] = max(group.id, series.newest.get(group.member, 0))
+        series.waiting[key] += 1
+
+        async def set_up() -> StartState:
+            start, model = await self._set_up(alone, spare)
+            if model:
+                series.models[key] = model
+            return start
+
+        try:
+            start = await self._snapshots.get(key, set_up, provisioner.jobs)
+            model = series.models.get(key)
+        finally:
+            series.waiting[key] -= 1
+            self._drop_passed(series, group.size)
+        if model:
+            return await self._start_like(model, start, alone)
+        machine, _ = await provisioner.provision(
+            LaunchSpec(spec.machine, start.state, spec.network)
+        )
+        if machine.framebuffer:
+            machine.framebuffer.show(start.frame)
+        return Provisioned(machine, start.outputs)
+
+    async def _start_like(self, model: _Model, start: StartState, spec: LaunchSpec) -> Provisioned:
+        provisioner, unseeded = self._provisioner, spec._replace(seed=0)
+        if model.obstacle or not self._unrepeatable.get(unseeded):
+            own = await provisioner.provision(spec)
+            if not (differences := await self._compare(own, model, is_restarted=False)):
+                return own
+            if model.obstacle:
+                raise _unequal(differences, f"no snapshot can hold it, since {model.obstacle}")
+            self._unrepeatable.put(unseeded, True)
+        restart = LaunchSpec(spec.machine, start.state, spec.network, setup=(model.restart_jobs,))
+        member = Provisioned((await provisioner.provision(restart)).machine, start.outputs)
+        if differences := await self._compare(member, model, is_restarted=True):
+            raise _unequal(differences, "its services write those anew each time they start")
+        return member
+
+    async def _compare(
+        self, member: Provisioned, model: _Model, *, is_restarted: bool
+    ) -> list[str]:
+        """What differs. Unless that is nothing, the member is discarded."""
+        try:
+            problem = await _problem_of(member, is_restarted or bool(model.obstacle))
+        except BaseException:
+            self._provisioner.discard(member.machine, may_recycle=False)
+            raise
+        if is_restarted and model.restarted is None:
+            model.restarted = problem
+        expected = model.restarted if is_restarted else model.problem
+        if differences := sorted({name for name, _ in problem.items() ^ (expected or {}).items()}):
+            self._provisioner.discard(member.machine)
+        return differences
+
+    def _drop_passed(self, series: _Series, size: int) -> None:
+        reached = min(series.newest.values()) if len(series.newest) == size else -1
+        for key in [
+            key for key, count in series.waiting.items() if key[0] <= reached and not count
+        ]:
+            del series.waiting[key]
+            series.models.pop(key, None)
+            self._snapshots.discard(key)
+
+    def _forget(self, evicted: list[tuple[Hashable, _Series]]) -> None:
+        for _, series in evicted:
+            for key in series.waiting:
+                self._snapshots.discard(key)
+
+    def close(self) -> None:
+        self._forget(self._series.clear())
+
+    async def _set_up(
+        self, spec: LaunchSpec, spare: MachineFuture | None
+    ) -> tuple[StartState, _Model | None]:
+        """With no model, the snapshot holds all of the start."""
+        machine, outputs = first = await self._provisioner.provision(spec, spare)
+        try:
+            guest, obstacle, jobs = machine.client.state, "", None
+            if not machine.spec.keeps_processes:
+                if guest.driver:
+                    obstacle = "the env's driver has state of its own"
+                elif not await self._has_clean_kernel_state(machine):
+                    obstacle = "the set-up changes mounts, sysctls, addresses or System V IPC"
+            if machine.spec.keeps_processes or not (obstacle or guest.services):
+                frame = await machine.read_frame()
+                with suppress(SnapshotError):  # It has left processes running.
+                    return StartState(await machine.capture_last(False), outputs, frame), None
+            try:
+                jobs = None if obstacle else await restart_of_jobs(machine)
+            except ValueError as error:
+                obstacle = f"{error}. Make that job one of the task's services"
+            model = _Model(await _problem_of(first, bool(obstacle)), obstacle, jobs)
+            return StartState(
+                None if obstacle else await machine.capture_last(True), outputs
+            ), model
+        finally:
+            self._provisioner.discard(machine)
+
+    async def _has_clean_kernel_state(self, machine: Machine) -> bool:
+        spec, provisioner = machine.spec, self._provisioner
+
+        async def inspect_clean() -> bytes:
+            clean, _ = await provisioner.provision(LaunchSpec(spec, needs_shell=False))
+            try:
+                self._clean_states.put(spec, listing := await kernel_state(clean))
+            finally:
+                provisioner.discard(clean)
+            return listing
+
+        expected = self._clean_states.get(spec) or await self._inspecting.run(
+            spec, inspect_clean, provisioner.jobs
+        )
+        return await kernel_state(machine) == expected
+
+
+async def _problem_of(start: Provisioned, without_services_files: bool) -> _Problem:
+    files = await in_thread(changed_files, start.machine, without_services_files)
+    suffix = start.outputs.get(INSTRUCTION_SUFFIX)
+    kept = {path: file for path, file in files.items() if not is_runtime_file(path)}
+    return {**kept, "the instruction": suffix and suffix.data}
+
+
+def _unequal(differences: list[str], cause: str) -> TaskError:
+    return TaskError(
+        f"The members of a group start differently, in {', '.join(differences[:5])}. The start "
+        f"does not follow from the seed, and on the namespace backend {cause}."
+    )

@@ -1,0 +1,66 @@
+"""What a set-up leaves on a machine besides files, which a snapshot on `namespace` would lose."""
+
+import os
+import re
+import shlex
+
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.client import Service
+
+_RESTART_SECONDS = 60
+
+# Mounts, System V IPC, addresses and sysctls.
+_LIST_KERNEL_STATE = """
+while read -r _ point _; do echo "$point"; done </proc/self/mounts
+for table in /proc/sysvipc/* /proc/net/fib_trie; do
+    lines=0; while read -r _; do lines=$((lines + 1)); done <$table; echo $lines
+done
+cd /proc/sys; exec 2>&-
+for setting in net/core/* net/ipv4/* kernel/shm* kernel/msg* kernel/sem; do
+    test -f $setting && read -r value <$setting && echo $value
+done
+"""
+
+_COUNT_PORTS = "$(cat /proc/net/tcp /proc/net/tcp6 2>&- | grep -c ':0000 0A ')"
+
+# The guest agent's children outside the containers.
+_LIST_JOBS = rf"""
+exec 2>/dev/null; echo {_COUNT_PORTS}
+for job in /proc/[0-9]*; do
+    test $job != /proc/$$ && test $job/ns/pid -ef /proc/1/ns/pid || continue
+    grep -q '^PPid:.1$' $job/status || continue
+    printf '\036'; grep '^[UG]id:' $job/status; printf '\037'; (cd -P $job/cwd && printf %s "$PWD")
+    printf '\037'; cat $job/cmdline; printf '\037'; cat $job/environ
+done
+"""
+
+
+async def _inspect(machine: Machine, script: str) -> bytes:
+    (pipeline := machine.pipeline()).inspect("listing", script)
+    return (await machine.execute(pipeline))["listing"].data
+
+
+async def kernel_state(machine: Machine) -> bytes:
+    return await _inspect(machine, _LIST_KERNEL_STATE)
+
+
+async def restart_of_jobs(machine: Machine) -> Service | None:
+    """A service that starts the set-up's background jobs again, and waits for their ports.
+
+    Raises ValueError if one is a part of the script, whose state only its process has.
+    """
+    ports, *jobs = os.fsdecode(await _inspect(machine, _LIST_JOBS)).split("\x1e")
+    lines = []
+    for job in jobs:
+        ids, directory, command, variables = job.split("\x1f")
+        words = command.split("\0")[:-1]
+        if len(words) < 1 or words[-1].startswith("/dev/agentenv/"):
+            raise ValueError("a background job is a part of the script")
+        user = ":".join(re.findall(r"id:\t(\d+)", ids))
+        kept = [
+            each for each in variables.split("\0")[:-1] if not each.startswith("AGENTENV_SEED=")
+        ]
+        start = shlex.join(["as-user", user, "env", "-i", *kept, *words])
+        lines.append(f"cd {shlex.quote(directory)}; {start} >/dev/null 2>&1 &")
+    lines.append(f"until test {_COUNT_PORTS} -ge {int(ports)}; do sleep 0.05; done")
+    return Service("the set-up's jobs", "\n".join(lines), _RESTART_SECONDS) if jobs else None
