@@ -12,8 +12,9 @@ from bench.baselines.bubblewrap import BubblewrapEnv
 
 EMULATED = "EMULATED_HOST" in os.environ
 
-# The baselines have no tasks, so ours has nothing to set up.
-PLAIN = {"tasks": [agentenv.Task("")], "max_episode_steps": None, "step_timeout": 60}
+# The baselines have no tasks, so ours has nothing to set up. Nobody trains without a verifier.
+TASK = agentenv.Task("", verify='test "$ANSWER" = yes')
+PLAIN = {"tasks": [TASK], "max_episode_steps": None, "step_timeout": 60}
 
 
 def think(backend):

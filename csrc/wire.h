@@ -128,7 +128,6 @@ enum wire_flag {
 enum wire_launch {
     WIRE_LAUNCH_WINDOW = 1,     /* There is a framebuffer. */
     WIRE_LAUNCH_CGROUP2 = 2,    /* one directory; without it, cgroup v1 `tasks` files */
-    WIRE_LAUNCH_SCRIPTS = 4,    /* The episode may run scripts. */
     WIRE_LAUNCH_MAY_SEAL = 8,   /* It may become a layer. */
     WIRE_LAUNCH_CPU_USAGE = 16, /* The last descriptor is the file of the cgroup's CPU time. */
     WIRE_LAUNCH_DISK_SHIFT = 8, /* The bits above hold the number of its folder on disk. */

@@ -20,7 +20,6 @@ from agentenv.tasks.grading.verifier import Verifier
 from agentenv.tasks.start import (
     launch_spec_for,
     record_system,
-    runs_scripts,
     verifier_launch_spec_for,
 )
 from agentenv.tasks.task import Task, next_steps
@@ -71,7 +70,7 @@ class TaskResolver:
         if task.setup or self.options.variation:  # Otherwise any seed's machine will do.
             launch = launch._replace(seed=seed)
         if group and group.size > 1 and self._shares_start(spec):
-            launch = launch._replace(group=group, runs_scripts=True)
+            launch = launch._replace(group=group)
         return spec._replace(launch=launch, seed=seed)
 
     async def _resolve(self, task: Task, jobs: JobGroup) -> EpisodeSpec:
@@ -124,7 +123,6 @@ class TaskResolver:
         launch = launch_spec_for(
             task, played, options.security_policy.read_only, family.driver, first
         )
-        launch = launch._replace(runs_scripts=runs_scripts(task))
         if separate:
             separate = verifier_launch_spec_for(task, separate)
         elif task.artifacts:  # They are graded on a new start of the same episode.

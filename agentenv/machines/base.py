@@ -109,7 +109,7 @@ def _close_all(files: list[BinaryIO]) -> None:
 class Machine(abc.ABC):
     """A guest: its process, the client that talks to it, and its framebuffer.
 
-    A launcher only allots it. Its first `execute` starts it, in the same job as those calls.
+    A launcher makes only the object. Its first `execute` starts it, in the same job as those calls.
     """
 
     shares_memory = False  # Its guest agent can map a file that we send it.
@@ -213,8 +213,8 @@ class Machine(abc.ABC):
         its start by `assign`. Nothing, if it cannot be recycled. Either way, destroy this one."""
         return None
 
-    async def assign(self, state: State | None, runs_scripts: bool) -> None:
-        """As in `Launcher.allot`."""
+    async def assign(self, state: State | None) -> None:
+        """As in `Launcher.new_machine`."""
         raise NotImplementedError
 
     @property
@@ -309,11 +309,8 @@ class Launcher(abc.ABC):
         """Use an idle moment to get ahead with the next launch."""
 
     @abc.abstractmethod
-    async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
-        """A machine that will start in that state, or clean, in which case it may have no shell.
-
-        Unless it `runs_scripts`, it may refuse a set-up, a service or a verifier.
-        """
+    async def new_machine(self, state: State | None) -> Machine:
+        """A machine that will start in that state, or clean, in which case it may have no shell."""
 
     @abc.abstractmethod
     def close(self) -> None:

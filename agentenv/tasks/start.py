@@ -163,11 +163,6 @@ def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep
     ]
 
 
-def runs_scripts(task: Task) -> bool:
-    """Whether anything of its episodes runs outside the policy's container."""
-    return bool(task.accounts or task.prepare or task.services or task.setup or task.verify.strip())
-
-
 def _needs_record(task: Task) -> bool:
     """Whether a script with every power follows the policy on its machine."""
     has_own_machine = task.artifacts or task.verify_image

@@ -70,7 +70,6 @@ extern struct machine {
     unsigned image_folders; /* how many image.c has made */
     unsigned pmem_layers;   /* how many of a VM's pmem devices hold layers */
     bool lacks_cgroup;
-    bool refuses_scripts; /* They would have power over later episodes. */
     bool may_seal;
     bool has_plain_sys; /* /sys is an ordinary folder */
     bool has_cgroup2;   /* of its own, on a host whose kernel it shares */
@@ -135,11 +134,10 @@ int envd_for_each_child(const char *folder, int (*visit)(char *path, bool is_fol
                         int depth);
 int envd_watch(char **words);
 
-/* launcher.c, supervisor.c, network.c, layer.c: what a namespace machine is made by */
+/* launcher.c, supervisor.c, layer.c: what a namespace machine is made by */
 int launcher_map_ids(pid_t pid);
 _Noreturn void supervise(int control, const int *cgroup_tasks, size_t cgroup_count,
                          const char *disk);
-int network_unused(void); /* returns a network namespace, which stays its own */
 _Noreturn void layer_serve(int channel, int scratch);
 int layer_seal(struct call *call);
 
@@ -187,7 +185,6 @@ int root_leave_host(const char *disk);
 /* `disk` is a device or a folder, or NULL for memory. It closes the layers. */
 int root_enter(const char *disk, const int *layers, size_t layer_count);
 int root_enter_read_only(void);
-int root_allow_user_namespaces(bool allowed);
 
 /* kernel_files.c */
 int kernel_files_stage(int host_cpus);

@@ -1,12 +1,10 @@
 """Nothing that an episode does reaches the next ones on its machine."""
 
 import os
-import re
 import signal
 
 import pytest
 
-import agentenv
 from agentenv import Task
 from agentenv.machines.provisioning import idle
 from tests.support import (
@@ -22,7 +20,7 @@ on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 
 # With what any process may do. Each line is tried, and what it may not do fails.
 MESS = r"""
-import ctypes, os, resource, socket, struct, subprocess, sys, time
+import ctypes, os, resource, socket, struct, subprocess
 libc = ctypes.CDLL(None)
 def attempt(*lines):
     for line in lines:
@@ -84,11 +82,10 @@ KINDS = {
         "mount(b'hidepid', b'/proc/meminfo', flags=4096)",
     ],
 }
-for kind in sys.argv[1:] or KINDS:
-    attempt(*KINDS[kind])
+for lines in KINDS.values():
+    attempt(*lines)
 print("done")
 """
-KINDS = re.findall(r'^    "(\w+)": \[', MESS, re.MULTILINE)
 
 SURVEY = r"""
 exec 2>&1
@@ -117,22 +114,6 @@ def play(env, task, action):
     first, _ = env.reset(options={"task": task})
     seen, pid = env.step(action)[0], machine_of(env).process.pid
     return (first, seen, env.step("submit")[4]["reward_parts"]), pid
-
-
-@on_namespace
-@pytest.mark.slow
-def test_a_policy_leaves_nothing_where_no_script_runs(env):
-    """Such episodes share the most. Each kind comes alone, as one could hide another."""
-    task = Task("", files={"/opt/mess.py": MESS}), Task("")
-    clean, pid = play(env, task[1], SURVEY)
-    for kind in KINDS:
-        env.reset(options={"task": task[0]})
-        assert env.step(f"python3 /opt/mess.py {kind}")[0] == "done\n"
-        if kind not in ("mounts", "sysctls", "sockets"):  # refused, or collected at any moment
-            assert env.step(SURVEY)[0] != clean[1], kind
-        assert play(env, task[1], SURVEY) == (clean, pid), kind
-    env.reset(options={"task": task[1]})
-    assert env.step(HOW_IT_RUNS)[0] == "zygote\n"
 
 
 @on_namespace
@@ -169,19 +150,6 @@ def test_a_script_keeps_its_powers_but_has_none_over_the_machine(make_env):
         assert env.reset()[0] == "/proc/1 /proc/2\n"
         assert env.step("cat /proc/sys/net/ipv4/ip_default_ttl")[0] == "9\n"
     assert env.step(HOW_IT_RUNS)[0] == "zygote\n"
-
-
-@on_namespace
-def test_a_machine_that_shares_its_user_namespace_refuses_scripts(make_env):
-    env = make_env(tasks=[Task("")], warm_spares=False)
-    env.reset()
-
-    async def run_script(machine):
-        (pipeline := machine.pipeline()).inspect("output", "true")
-        await machine.execute(pipeline)
-
-    with pytest.raises(agentenv.MachineError, match="started for none"):
-        env.unwrapped._engine.run_job(0, run_script)
 
 
 @on_namespace

@@ -99,17 +99,17 @@ class FirecrackerLauncher(Launcher):
                 self._disks[devices] = {each.name: each.provide(disk) for each, disk in disks}
         return dict.fromkeys(state.facts.get("idle_drives", ()), self._blank) | self._disks[devices]
 
-    async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
+    async def new_machine(self, state: State | None) -> Machine:
         made: list[Machine] = []
         try:
-            await in_thread(lambda: made.append(self._allot(state)))
+            await in_thread(lambda: made.append(self._make(state)))
         except asyncio.CancelledError:
             for machine in made:
                 machine.close()
             raise
         return made[0]
 
-    def _allot(self, state: State | None) -> Machine:
+    def _make(self, state: State | None) -> Machine:
         with host_errors("start a machine"):
             state = state or self.clean_state()
             for what, theirs in state.facts["requires"].items():

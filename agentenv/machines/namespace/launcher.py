@@ -48,11 +48,11 @@ class NamespaceLauncher(Launcher):
         helper = Helper(["launcher", *settings], self._layers, self._ids)
         return self._helpers.enter_context(closing(helper))
 
-    async def allot(self, state: State | None, runs_scripts: bool) -> Machine:
+    async def new_machine(self, state: State | None) -> Machine:
         with host_errors("start a machine"):
             machine = NamespaceMachine(self, await self.new_supervisor())
             try:
-                await machine.assign(state, runs_scripts)
+                await machine.assign(state)
             except BaseException:
                 machine.close()
                 raise

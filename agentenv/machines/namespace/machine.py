@@ -25,9 +25,6 @@ from agentenv.machines.namespace.state import Captured, Sharing, capture, layers
 from agentenv.machines.namespace.supervisor import Supervisor
 from agentenv.machines.network.proxy import Dial
 
-# In its supervisor's user namespace, an episode's limit also counts that and the zygote.
-_FEW_PROCESSES = 128
-
 # The guest agent takes turns with them, and among so many its answers can be late.
 _MANY_PROCESSES = 128
 
@@ -52,21 +49,15 @@ class NamespaceMachine(Machine):
         self._launcher, self._supervisor = launcher, supervisor
         self._owns_supervisor, self._holds_files = True, supervisor.has_disk
         self.process = supervisor.process
-        self._flags, self._exhaustion = 0, ""
+        self._may_seal, self._exhaustion = self.spec.copy_on_write is not False, ""
         self._events_before = MemoryEvents()  # Its cgroup has served others.
         self._state: State | None = None  # until its restore has been planned
         self._layers: tuple[Layer, ...] = ()
         self._for_launch, self._for_proxy = ExitStack(), ExitStack()
 
-    async def assign(self, state: State | None, runs_scripts: bool) -> None:
+    async def assign(self, state: State | None) -> None:
         """Choose how it will start."""
         self._launcher.check_image(state)
-        has_services = bool(state and state.facts["services"])
-        runs_scripts = runs_scripts or has_services or self.spec.max_processes < _FEW_PROCESSES
-        may_seal = runs_scripts if self.spec.copy_on_write is None else self.spec.copy_on_write
-        self._flags = lib.WIRE_LAUNCH_SCRIPTS if runs_scripts else 0
-        if may_seal:
-            self._flags |= lib.WIRE_LAUNCH_MAY_SEAL
         if shape := self.spec.frame_shape:
             self.framebuffer = Framebuffer(shape, shared=True)
         await self._plan_launch(state)
@@ -77,7 +68,8 @@ class NamespaceMachine(Machine):
             mounts = await in_thread(lambda: [layer.mount(self._for_launch) for layer in layers])
         self._events_before = self._supervisor.memory_events()
         framebuffer = self.framebuffer.file.fileno() if self.framebuffer else -1
-        self._launch = self._supervisor.launch(self._flags, framebuffer, mounts)
+        flags = lib.WIRE_LAUNCH_MAY_SEAL if self._may_seal else 0
+        self._launch = self._supervisor.launch(flags, framebuffer, mounts)
 
     def pipeline(self) -> Pipeline:
         pipeline = super().pipeline()
@@ -148,7 +140,7 @@ class NamespaceMachine(Machine):
 
     async def _capture_sharing(self, drop_processes: bool, sharing: Sharing) -> tuple[State, bool]:
         """Also whether its files have become a layer. Then its episode must never run again."""
-        if not self._flags & lib.WIRE_LAUNCH_MAY_SEAL or len(self._layers) == lib.WIRE_MAX_LAYERS:
+        if not self._may_seal or len(self._layers) == lib.WIRE_MAX_LAYERS:
             sharing = Sharing.NONE
 
         def capture_here() -> Captured:

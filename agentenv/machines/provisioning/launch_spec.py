@@ -33,7 +33,6 @@ class LaunchSpec(NamedTuple):
     setup: tuple[SetupStep, ...] = ()
     seed: int = 0
     group: Group | None = None
-    runs_scripts: bool = True  # Without them, a recycled machine can keep more.
     needs_shell: bool = True  # where no step starts one
     needs_services: bool = True  # To grade a policy that broke one, it is enough to try.
 

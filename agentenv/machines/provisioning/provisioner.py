@@ -109,18 +109,18 @@ class Provisioner:
             try:
                 machine_metrics.add(machine)
                 with self._discarding_on_error(machine), host_errors("start a machine"):
-                    await machine.assign(state, spec.runs_scripts)
+                    await machine.assign(state)
                 return await self._set_up(machine, spec)
             except (MachineError, HostError):
                 if machine.has_launched:  # Otherwise it died while it was idle, or cannot go on.
                     raise
-        return await self._set_up(await self._allot(spec, state), spec)
+        return await self._set_up(await self._new_machine(spec, state), spec)
 
-    async def _allot(self, spec: LaunchSpec, state: State | None) -> Machine:
+    async def _new_machine(self, spec: LaunchSpec, state: State | None) -> Machine:
         launcher = await self.launcher_for(spec.machine)
         self._launchers.retain(launcher.spec)
         try:
-            machine = await launcher.allot(state, spec.runs_scripts)
+            machine = await launcher.new_machine(state)
         except BaseException:
             self._launchers.release(launcher.spec)
             raise

@@ -2,8 +2,7 @@
  * episode, and forks a new guest agent into new namespaces, on a new root and a new channel.
  *
  * It only deletes what an episode wrote, and no episode can name it. Scripts keep every
- * capability, so an episode that may run one gets a user namespace of its own, and with it power
- * over nothing of ours. The others share ours, where their agent refuses scripts. */
+ * capability, but in the episode's own user namespace, and so have power over nothing of ours. */
 #include <fcntl.h>
 #include <grp.h>
 #include <sched.h>
@@ -23,7 +22,7 @@ struct episode {
     uint64_t flags;
     int channel, streams, framebuffer, layers[WIRE_MAX_LAYERS];
     size_t layer_count;
-    int network, zygote, ids_mapped;
+    int zygote, ids_mapped;
 };
 
 static int become_root(void)
@@ -58,11 +57,10 @@ static void refuse(int channel)
 
 static void close_supervisors_descriptors(const struct episode *episode)
 {
-    int kept[WIRE_MAX_LAYERS + 7] = {episode->channel, episode->streams, episode->framebuffer,
-                                     episode->network, episode->zygote,  episode->ids_mapped,
-                                     CPU_USAGE_FD};
-    memcpy(kept + 7, episode->layers, episode->layer_count * sizeof(int));
-    close_all_but(kept, 7 + episode->layer_count);
+    int kept[WIRE_MAX_LAYERS + 6] = {episode->channel, episode->streams,    episode->framebuffer,
+                                     episode->zygote,  episode->ids_mapped, CPU_USAGE_FD};
+    memcpy(kept + 6, episode->layers, episode->layer_count * sizeof(int));
+    close_all_but(kept, 6 + episode->layer_count);
 }
 
 static int boot_agent(struct episode *episode)
@@ -71,13 +69,8 @@ static int boot_agent(struct episode *episode)
     setsid(); /* A session has a scheduling group, whose priority /proc lets anyone lower. */
     machine.framebuffer = episode->framebuffer;
     machine.may_seal = episode->flags & WIRE_LAUNCH_MAY_SEAL;
-    if ((machine.refuses_scripts = episode->network >= 0)) {
-        if (setns(episode->network, CLONE_NEWNET))
-            return fail("join the machine's network");
-    } else if (read(episode->ids_mapped, &(char){0}, 1) < 0 || loopback_raise()) {
+    if (read(episode->ids_mapped, &(char){0}, 1) < 0 || loopback_raise())
         return -1;
-    }
-    close_and_clear(&episode->network);
     close_and_clear(&episode->ids_mapped);
     for (size_t i = 0; i < episode->layer_count; i++)
         zygote_note_changes(episode->layers[i]);
@@ -89,21 +82,13 @@ static int boot_agent(struct episode *episode)
 
 static int fork_agent(struct episode *episode)
 {
-    bool runs_scripts = episode->flags & WIRE_LAUNCH_SCRIPTS;
-    int ends[2] = {-1, -1};
-    static bool allows_user_namespaces = true;
-    if (allows_user_namespaces != runs_scripts && root_allow_user_namespaces(runs_scripts))
-        return -1;
-    allows_user_namespaces = runs_scripts;
-    if (runs_scripts && pipe2(ends, O_CLOEXEC))
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC))
         return fail("pipe");
-    if (!runs_scripts && (episode->network = network_unused()) < 0)
-        return -1;
     scoped_fd int ids_mapped = episode->ids_mapped = ends[0], mapping_ids = ends[1];
     scoped_fd int zygotes_end = -1, zygote = episode->zygote = zygote_connect(&zygotes_end);
 
-    int namespaces = CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP |
-                     (runs_scripts ? CLONE_NEWUSER | CLONE_NEWNET : 0);
+    int namespaces = CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP | CLONE_NEWUSER | CLONE_NEWNET;
     agent =
         (pid_t)syscall(SYS_clone, namespaces | CLONE_NEWPID | CLONE_NEWNS | SIGCHLD, 0, 0, 0, 0);
     if (agent == 0) {
@@ -113,12 +98,12 @@ static int fork_agent(struct episode *episode)
     }
     if (agent < 0)
         return fail("create namespaces");
-    if (runs_scripts && launcher_map_ids(agent)) {
+    if (launcher_map_ids(agent)) {
         kill(agent, SIGKILL);
         return -1;
     }
     if (zygote >= 0)
-        zygote_announce(zygotes_end, agent, namespaces | CLONE_NEWNET);
+        zygote_announce(zygotes_end, agent, namespaces);
     return 0;
 }
 
@@ -139,7 +124,7 @@ static void end_episode(void)
 static int launch(const struct connection *host, const struct call *call)
 {
     const int *next = host->descriptors, *end = next + host->descriptor_count;
-    struct episode episode = {.flags = call->request.arg, .channel = *next++, .network = -1};
+    struct episode episode = {.flags = call->request.arg, .channel = *next++};
     episode.streams = next < end ? *next++ : -1;
     episode.framebuffer = episode.flags & WIRE_LAUNCH_WINDOW && next < end ? *next++ : -1;
     while (next < end && episode.layer_count < COUNT(episode.layers))

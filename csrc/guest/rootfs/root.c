@@ -226,7 +226,7 @@ static int build(const char *disk, const int *layers, size_t layer_count, bool i
 {
     umask(0);
     if (mount_root(disk, layers, layer_count, is_graded) || mount_kernel_files() ||
-        root_switch("root") || (!machine.refuses_scripts && kernel_files_hide_host()))
+        root_switch("root") || kernel_files_hide_host())
         return -1;
     if (!layer_count) { /* Or else they have been made, and perhaps removed. */
         mkdir("/tmp", 01777);
@@ -243,9 +243,10 @@ static int build(const char *disk, const int *layers, size_t layer_count, bool i
 /* Turns the staging directory into a running machine's root. */
 int root_enter(const char *disk, const int *layers, size_t layer_count)
 {
-    if (build(disk, layers, layer_count, !machine.refuses_scripts && !machine.building))
+    if (build(disk, layers, layer_count, !machine.building))
         return -1;
-    return machine.refuses_scripts ? 0 : root_allow_user_namespaces(false);
+    /* In a user namespace of its own, the policy would have every capability again. */
+    return write_file("/proc/sys/user/max_user_namespaces", "0") && errno != ENOENT ? -1 : 0;
 }
 
 /* For a zygote, whose files its shells can reach by /proc/self/exe. */
@@ -253,11 +254,4 @@ int root_enter_read_only(void)
 {
     return build(NULL, NULL, 0, false) || mount(NULL, "/", NULL, MS_REMOUNT | MS_RDONLY, NULL) ? -1
                                                                                                : 0;
-}
-
-/* In a user namespace of its own, the policy would have every capability again. */
-int root_allow_user_namespaces(bool allowed)
-{
-    const char *most = allowed ? "2147483647" : "0";
-    return write_file("/proc/sys/user/max_user_namespaces", most) && errno != ENOENT ? -1 : 0;
 }

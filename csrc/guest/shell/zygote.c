@@ -106,8 +106,7 @@ void zygote_open(int socket)
     if (requests < 0)
         return;
     setsockopt(requests, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
-    if (!machine.refuses_scripts)
-        mount_table = open("/proc/self/mounts", O_RDONLY | O_CLOEXEC);
+    mount_table = open("/proc/self/mounts", O_RDONLY | O_CLOEXEC);
 }
 
 /* Whether a shell that started now could differ from the zygote. */

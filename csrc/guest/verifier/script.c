@@ -109,10 +109,6 @@ static int run_to_end(struct call *call, bool is_isolated)
 
 static int run(struct call *call, size_t output_limit, bool is_isolated)
 {
-    if (machine.refuses_scripts) {
-        errno = EPERM;
-        return fail("run a script on a machine that was started for none");
-    }
     int result = capture_resize(&captured, output_limit) || open_output()
                      ? -1
                      : run_to_end(call, is_isolated);
