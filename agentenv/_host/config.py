@@ -14,7 +14,7 @@ from agentenv._host.text_files import DECIMAL, read_table
 from agentenv.errors import ArgumentError, ArgumentTypeError
 
 StrPath: TypeAlias = str | os.PathLike[str]
-Source: TypeAlias = StrPath | Mapping[str, Any]
+PathOrMapping: TypeAlias = StrPath | Mapping[str, Any]
 Check: TypeAlias = Callable[[str, Any], Any]  # It takes an option's name and its value.
 
 BACKENDS = ("auto", "firecracker", "namespace")

@@ -22,9 +22,9 @@ def record(kind: int, path: str, node: Node, number: int = 0, data: bytes = b"")
     return _RECORD.pack(kind, node.mode, uid, gid, len(name), len(data), number) + name + data
 
 
-def _records(entries: Iterable[tuple[str, Node]], *, gently: bool) -> Iterator[bytes]:
+def _records(entries: Iterable[tuple[str, Node]], *, merge: bool) -> Iterator[bytes]:
     first_names: dict[Node, str] = {}
-    create = lib.WIRE_RECORD_PLACE if gently else lib.WIRE_RECORD_CREATE
+    create = lib.WIRE_RECORD_PLACE if merge else lib.WIRE_RECORD_CREATE
     for path, node in entries:
         if (first := first_names.setdefault(node, path)) != path:
             yield record(lib.WIRE_RECORD_HARDLINK, path, node, data=os.fsencode(first))
@@ -36,14 +36,14 @@ def _records(entries: Iterable[tuple[str, Node]], *, gently: bool) -> Iterator[b
             offset += len(chunk)
     # Last, because each new entry changes its directory's time.
     for node, path in first_names.items():
-        if not (gently and node.is_directory):
+        if not (merge and node.is_directory):
             mtime = min(max(node.mtime, 0), _MAX_TIME) * 10**9
             yield record(lib.WIRE_RECORD_FINISH, path, node, mtime)
 
 
-def encode(entries: Iterable[tuple[str, Node]], *, gently: bool = False) -> Iterator[bytes]:
-    """Payloads that create these entries. `gently` makes parents, and keeps directories as is."""
-    return payloads_of(_records(entries, gently=gently))
+def encode(entries: Iterable[tuple[str, Node]], *, merge: bool = False) -> Iterator[bytes]:
+    """Payloads that create these entries. `merge` makes parents, and keeps directories as is."""
+    return payloads_of(_records(entries, merge=merge))
 
 
 def payloads_of(records: Iterable[bytes]) -> Iterator[bytes]:

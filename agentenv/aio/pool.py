@@ -16,7 +16,7 @@ from agentenv.engine.engine import Checkpoint, Engine
 from agentenv.engine.info_buffer import Info
 from agentenv.engine.vector.single import read_start
 from agentenv.envs.pool import pool
-from agentenv.envs.pool.lease import Lease
+from agentenv.envs.pool.lease import EnvLease
 from agentenv.envs.pool.lender import Lender
 from agentenv.errors import UsageError
 from agentenv.sandbox.sandbox import Processes, drops_processes
@@ -53,10 +53,10 @@ class Env(Opening):
     action_space: gymnasium.Space[Any]
 
     def __init__(
-        self, lender: Lender, timeout: float | None, place: Future[Lease] | None = None
+        self, lender: Lender, timeout: float | None, place: Future[EnvLease] | None = None
     ) -> None:
         self._lender, self._timeout, self._place = lender, timeout, place
-        self._lease: Lease | None = None
+        self._lease: EnvLease | None = None
         self._turn = asyncio.Lock()
 
     async def _open(self) -> None:
@@ -71,7 +71,7 @@ class Env(Opening):
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     @property
-    def _leased(self) -> Lease:
+    def _leased(self) -> EnvLease:
         if not self._lease:
             raise UsageError("The env is not leased yet: await it, or use `async with`")
         return self._lease

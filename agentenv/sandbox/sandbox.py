@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from agentenv._core import MAX_OUTPUT, MIN_OUTPUT
 from agentenv._core.channel import Channel, Reply
 from agentenv._host import config
-from agentenv._host.config import Source, StrPath, VmConfig
+from agentenv._host.config import PathOrMapping, StrPath, VmConfig
 from agentenv._host.network_rules import Domains, Rules
 from agentenv.errors import UsageError, host_errors
 from agentenv.machines.base import Machine
@@ -92,7 +92,7 @@ class Sandbox(BaseSandbox):
         snapshot_path: StrPath | None = None,
         cpu_affinity: Sequence[int] | None = None,
         jailer: bool | int | None = None,
-        vm_config: Source | None = None,
+        vm_config: PathOrMapping | None = None,
         frame_shape: Sequence[int] | None = None,
         snapshot: Snapshot | None = None,
         recycle: bool | None = None,

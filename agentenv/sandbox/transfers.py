@@ -33,7 +33,7 @@ def upload(access: Access, source: StrPath, target: StrPath, user: User) -> None
     top = posixpath.normpath(access.resolve(target))
 
     def framed() -> Iterator[memoryview]:
-        for payload in records.encode(entries, gently=True):
+        for payload in records.encode(entries, merge=True):
             yield memoryview(_LENGTH.pack(len(payload)) + payload)
 
     try:

@@ -20,7 +20,7 @@ from agentenv.sandbox.base import EpisodeSandbox
 _Result = TypeVar("_Result")
 
 
-class Lease:
+class EnvLease:
     """Whoever holds `lock` has the env: its borrower during a call, or else the pool."""
 
     def __init__(self, env: MachineEnv) -> None:
@@ -86,7 +86,7 @@ class LeasedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     _fixes_options = "Other borrowers get this env too: give the pool `variation` or `surprises`"
 
-    def __init__(self, lease: Lease, give_back: Callable[[Lease], object]) -> None:
+    def __init__(self, lease: EnvLease, give_back: Callable[[EnvLease], object]) -> None:
         super().__init__(lease.env)
         self._lease = lease
         self._give_back = give_back

@@ -15,7 +15,7 @@ from agentenv._host.threads import Future
 from agentenv.engine.local import allow_envs
 from agentenv.engine.vector.env import MAX_ENVS
 from agentenv.engine.vector.single import MachineEnv, engine_of
-from agentenv.envs.pool.lease import Lease, LeasedEnv
+from agentenv.envs.pool.lease import EnvLease, LeasedEnv
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import PoolTimeoutError, UsageError
 from agentenv.machines.usage import available_memory
@@ -53,13 +53,13 @@ class Lender:
         self._make_env = EnvFactory(env_id, options)
 
         self._lock = threading.RLock()
-        self._queue: collections.deque[Future[Lease]] = collections.deque()
+        self._queue: collections.deque[Future[EnvLease]] = collections.deque()
         self._idle: dict[MachineEnv, float] = {}  # each since when, from the longest idle
-        self._leases: set[Lease] = set()
+        self._leases: set[EnvLease] = set()
         self._envs: set[MachineEnv] = set()
         self.is_closed = False
         # Dropped leases, and None to wake the reaper. Only this kind of queue suits a finalizer.
-        self._mail: queue.SimpleQueue[Lease | None] = queue.SimpleQueue()
+        self._mail: queue.SimpleQueue[EnvLease | None] = queue.SimpleQueue()
         interval = (
             min(self._shrink_after, self._pause_after, self._reclaim_after, _LONGEST_POLL) / 2
         )
@@ -100,11 +100,11 @@ class Lender:
         while self._envs:
             self._envs.pop().close()
 
-    def line_up(self, count: int, timeout: float | None) -> list[Future[Lease]]:
+    def line_up(self, count: int, timeout: float | None) -> list[Future[EnvLease]]:
         """That many places in line, next to each other."""
         if timeout is not None:
             config.seconds("timeout", timeout, allow_zero=True)
-        places = [Future[Lease]() for _ in range(count)]
+        places = [Future[EnvLease]() for _ in range(count)]
         with self._lock:
             if self.is_closed:
                 raise UsageError(_CLOSED)
@@ -112,7 +112,7 @@ class Lender:
             self._serve()
         return places
 
-    def leave_line(self, place: Future[Lease]) -> None:
+    def leave_line(self, place: Future[EnvLease]) -> None:
         """If it has been served, its env comes back."""
         with self._lock:
             if not place.done:
@@ -125,7 +125,7 @@ class Lender:
         why = "" if self._has_memory() else ": the host has less memory free than min_free_mib"
         return PoolTimeoutError(f"No env came free in {timeout:g} s{why}")
 
-    def hand_over(self, lease: Lease) -> LeasedEnv:
+    def hand_over(self, lease: EnvLease) -> LeasedEnv:
         """The lease ends when this is closed or dropped."""
         env = LeasedEnv(lease, self.take_back)
         weakref.finalize(env, self._mail.put, lease).atexit = False
@@ -137,7 +137,7 @@ class Lender:
 
     def _serve(self) -> None:
         while self._queue and self._idle and self._has_memory():
-            self._leases.add(lease := Lease(self._idle.popitem()[0]))  # The others can then age.
+            self._leases.add(lease := EnvLease(self._idle.popitem()[0]))  # The others can then age.
             self._queue.popleft().finish(lease)
         if self._should_grow():
             self._mail.put(None)
@@ -146,11 +146,11 @@ class Lender:
         is_short = bool(self._queue) and not self._idle
         return is_short and len(self._envs) < self.max_size and self._has_memory()
 
-    def take_back(self, lease: Lease) -> bool:
+    def take_back(self, lease: EnvLease) -> bool:
         with lease.lock:
             return self._end(lease, "This env was released")
 
-    def _end(self, lease: Lease, why: str) -> bool:
+    def _end(self, lease: EnvLease, why: str) -> bool:
         """The caller holds the lease's lock."""
         with self._lock:
             if lease not in self._leases:
@@ -193,7 +193,7 @@ class Lender:
             env.close()
             telemetry.log(logging.INFO, "pool_shrank", size=len(self._envs))
 
-    def _look_after(self, lease: Lease, *, is_dropped: bool = False) -> None:
+    def _look_after(self, lease: EnvLease, *, is_dropped: bool = False) -> None:
         if lease.ended or not lease.lock.acquire(blocking=False):
             return
         try:
@@ -206,7 +206,7 @@ class Lender:
         finally:
             lease.lock.release()
 
-    def tend(self, dropped: Lease | None, *, everything: bool) -> None:
+    def tend(self, dropped: EnvLease | None, *, everything: bool) -> None:
         if dropped:
             self._look_after(dropped, is_dropped=True)
         self._grow()
@@ -223,7 +223,7 @@ class Lender:
 
 
 def _reap(
-    owner: weakref.ref[Lender], mail: queue.SimpleQueue[Lease | None], interval: float
+    owner: weakref.ref[Lender], mail: queue.SimpleQueue[EnvLease | None], interval: float
 ) -> None:
     """It holds the lender only while it works, so that one that is dropped can close."""
     due = time.monotonic() + interval

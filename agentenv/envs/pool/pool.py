@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import gymnasium
 
-from agentenv.envs.pool.lease import Lease, LeasedEnv
+from agentenv.envs.pool.lease import EnvLease, LeasedEnv
 from agentenv.envs.pool.lender import Lender
 from agentenv.errors import ArgumentError
 
@@ -31,7 +31,7 @@ class Pool:
         self._lender = Lender(
             env_id, options, size, max_size, min_free_mib, shrink_after, pause_after, reclaim_after
         )
-        self._leases: weakref.WeakKeyDictionary[LeasedEnv, Lease] = weakref.WeakKeyDictionary()
+        self._leases: weakref.WeakKeyDictionary[LeasedEnv, EnvLease] = weakref.WeakKeyDictionary()
 
     def acquire(self, timeout: float | None = None) -> gymnasium.Env[Any, Any]:
         """Borrow an env, waiting up to `timeout` seconds for one. Reset it before stepping."""

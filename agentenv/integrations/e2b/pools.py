@@ -37,7 +37,7 @@ _RETRY_SECONDS = 5
 _REFILL_DELAY = 0.02  # so that it does not share a core with the sandbox's first command
 
 
-class Source(NamedTuple):
+class ResolvedTemplate(NamedTuple):
     """What a template's name stands for. Only a stored one's image can be found by its id."""
 
     template_id: str
@@ -49,7 +49,7 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass
 class _Pool:
-    source: Source
+    source: ResolvedTemplate
     spec: asyncio.Task[LaunchSpec]
     accounts: Accounts | None = None  # as every guest of it starts with
     warm: collections.deque[asyncio.Task[Guest | None]] = dataclasses.field(
@@ -139,7 +139,7 @@ class Pools:
         pool.accounts = pool.accounts or copy.copy(guest.accounts)
         return guest
 
-    def _pool_for(self, source: Source) -> _Pool:
+    def _pool_for(self, source: ResolvedTemplate) -> _Pool:
         if not (pool := self._pools.get(source.setup)):
             spec = self._background.start(off_loop(self.resolve, source.setup, source.image))
             for _, evicted in self._pools.put(source.setup, pool := _Pool(source, spec)):
@@ -149,7 +149,7 @@ class Pools:
         pool.expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.forget, source.setup)
         return pool
 
-    async def take(self, source: Source, network: Rules) -> Guest:
+    async def take(self, source: ResolvedTemplate, network: Rules) -> Guest:
         pool = self._pool_for(source)
         try:
             spec = await asyncio.shield(pool.spec)
@@ -167,7 +167,7 @@ class Pools:
         asyncio.get_running_loop().call_later(_REFILL_DELAY, self._refill, pool)
         return guest
 
-    async def warm_up(self, source: Source) -> None:
+    async def warm_up(self, source: ResolvedTemplate) -> None:
         await self.discard(await self.take(source, Rules(agent=self._settings.network.agent)))
 
     async def _take_warm(self, pool: _Pool) -> Guest | None:

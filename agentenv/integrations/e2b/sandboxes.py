@@ -16,7 +16,7 @@ from agentenv.integrations.e2b.background import Background
 from agentenv.integrations.e2b.errors import ApiError, as_api_error, at_capacity, not_running
 from agentenv.integrations.e2b.guest import Guest
 from agentenv.integrations.e2b.network import rules_for
-from agentenv.integrations.e2b.pools import Pools, Source
+from agentenv.integrations.e2b.pools import Pools, ResolvedTemplate
 from agentenv.integrations.e2b.records import (
     DEFAULT_TIMEOUT,
     Network,
@@ -42,7 +42,7 @@ def new_secrets() -> dict[str, Any]:
     return {"id": new_id(), "token": secrets.token_hex(32), "traffic_token": secrets.token_hex(32)}
 
 
-class State(enum.Enum):
+class Status(enum.Enum):
     """A paused sandbox still has its guest if it has processes that no snapshot can keep."""
 
     RUNNING = enum.auto()
@@ -54,7 +54,7 @@ class Sandbox:
     """Whoever changes its state or its guest holds `changing`."""
 
     def __init__(self, record: SandboxRecord) -> None:
-        self.record, self.state, self.changing = record, State.PAUSED, asyncio.Lock()
+        self.record, self.state, self.changing = record, Status.PAUSED, asyncio.Lock()
         self.guest: Guest | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.calls: set[asyncio.Timeout] = set()  # to its guest, each of which can be cut short
@@ -62,11 +62,11 @@ class Sandbox:
 
     @property
     def is_paused(self) -> bool:
-        return self.state is State.PAUSED
+        return self.state is Status.PAUSED
 
     @property
     def has_died(self) -> bool:
-        is_idle = self.state is State.RUNNING and not self.changing.locked()
+        is_idle = self.state is Status.RUNNING and not self.changing.locked()
         return bool(is_idle and self.guest and self.guest.has_died)
 
 
@@ -116,14 +116,14 @@ class Sandboxes:
             async with sandbox.changing:
                 if sandbox.is_paused:
                     await self._resume(sandbox, max(record.timeout, DEFAULT_TIMEOUT), True)
-        if sandbox.state is not State.RUNNING or not (guest := sandbox.guest):
+        if sandbox.state is not Status.RUNNING or not (guest := sandbox.guest):
             raise not_running(record.id, is_paused=sandbox.is_paused)
         try:
             async with asyncio.timeout(None) as call:
                 sandbox.calls.add(call)
                 yield guest
         except (MachineError, UsageError, TimeoutError) as error:
-            if sandbox.guest is guest and sandbox.state is State.RUNNING and not call.expired():
+            if sandbox.guest is guest and sandbox.state is Status.RUNNING and not call.expired():
                 if isinstance(error, UsageError):
                     raise ApiError(429, str(error)) from None
                 if not isinstance(error, MachineError):
@@ -155,12 +155,12 @@ class Sandboxes:
             "E2B_TEMPLATE_ID": record.template_id,
             **dict(record.setup.variables),
         }
-        self.by_id[record.id], sandbox.state = sandbox, State.RUNNING
+        self.by_id[record.id], sandbox.state = sandbox, Status.RUNNING
         self._running.add(sandbox)
         self._expire_in(sandbox, timeout)
         return sandbox
 
-    async def create(self, source: Source, record: SandboxRecord) -> Sandbox:
+    async def create(self, source: ResolvedTemplate, record: SandboxRecord) -> Sandbox:
         rules = rules_for(self._settings.network.agent, record.network)
         start = functools.partial(self._pools.take, source, rules)
         return await self._run(Sandbox(record), start, record.timeout)
@@ -184,12 +184,12 @@ class Sandboxes:
         )
 
     async def _expire(self, sandbox: Sandbox) -> None:
-        if (record := sandbox.record).pauses_at_timeout and sandbox.state is State.RUNNING:
+        if (record := sandbox.record).pauses_at_timeout and sandbox.state is Status.RUNNING:
             try:
                 await self._pause(sandbox, record.pause_keeps_processes)
             except AgentEnvError as error:
                 logger.warning("The sandbox %s could not pause, and ends: %s", record.id, error)
-        if sandbox.state is State.RUNNING:
+        if sandbox.state is Status.RUNNING:
             await self._kill(sandbox)
 
     def _stop(self, sandbox: Sandbox) -> None:
@@ -200,7 +200,7 @@ class Sandboxes:
 
     def _forget(self, sandbox: Sandbox) -> None:
         self.by_id.pop(sandbox.record.id, None)
-        sandbox.state = State.GONE
+        sandbox.state = Status.GONE
         self._stop(sandbox)
 
     def _end_later(self, sandbox: Sandbox) -> None:
@@ -235,14 +235,14 @@ class Sandboxes:
         await asyncio.shield(self._background.start(pause()))
 
     async def _pause(self, sandbox: Sandbox, with_processes: bool) -> None:
-        record, guest, sandbox.state = sandbox.record, self._running_guest(sandbox), State.PAUSED
+        record, guest, sandbox.state = sandbox.record, self._running_guest(sandbox), Status.PAUSED
         try:
             snapshot, running, is_frozen = await guest.pause(with_processes=with_processes)
             saved = await off_loop(self._store.save, snapshot, running)
             setup = record.setup.model_copy(update={"saved": saved})
             await off_loop(self._store.put, record.model_copy(update={"setup": setup}))
         except BaseException:
-            sandbox.state = State.RUNNING
+            sandbox.state = Status.RUNNING
             await off_loop(self._store.remove, record)
             await guest.box.resume()
             raise

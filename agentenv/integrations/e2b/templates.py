@@ -25,7 +25,7 @@ from agentenv.images.image import Image
 from agentenv.integrations.e2b import building
 from agentenv.integrations.e2b.background import Background
 from agentenv.integrations.e2b.errors import ApiError, unsupported
-from agentenv.integrations.e2b.pools import Pools, Source
+from agentenv.integrations.e2b.pools import Pools, ResolvedTemplate
 from agentenv.integrations.e2b.records import Build, Setup, Template
 from agentenv.integrations.e2b.sandboxes import new_id
 from agentenv.integrations.e2b.settings import Settings
@@ -117,16 +117,16 @@ class Templates:
         name = reference.removesuffix(f":{DEFAULT_TAG}")
         return name in building.BUILT_IN or building.is_tagged(name)
 
-    async def source(self, reference: str) -> Source:
+    async def source(self, reference: str) -> ResolvedTemplate:
         if self.is_ready_made(reference):
             return await self.source_for_image(reference.removesuffix(f":{DEFAULT_TAG}"))
         template, build = self.build_of(reference)
         assert build.setup
         has_processes = bool(build.setup.saved and build.setup.saved.running.is_kept)
         may_start_early = not (template.sandbox_id and has_processes)
-        return Source(template.id, template.name, build.setup, None, may_start_early)
+        return ResolvedTemplate(template.id, template.name, build.setup, None, may_start_early)
 
-    async def source_for_image(self, name: str) -> Source:
+    async def source_for_image(self, name: str) -> ResolvedTemplate:
         """The first call for a name can mean a pull or a build."""
         if not (task := self._images.get(key := (name, follow_aliases(name)))):
             job = functools.partial(building.ready_made, name, self._settings, self._options)
@@ -136,7 +136,7 @@ class Templates:
         except AgentEnvError:
             self._images.pop(key)
             raise
-        return Source(name, name, Setup(image=_id_of(image)), image)
+        return ResolvedTemplate(name, name, Setup(image=_id_of(image)), image)
 
     async def _save(
         self, template: Template, change: Callable[[Template], None] = lambda _: None

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from agentenv._host import telemetry
-from agentenv._host.config import Source
+from agentenv._host.config import PathOrMapping
 from agentenv._host.storage import write_whole
 from agentenv.errors import UsageError, host_errors, lacks_extra
 from agentenv.integrations.monitoring.alerts import as_rules
@@ -69,6 +69,6 @@ def _write_logs(settings: Logs, undo: ExitStack) -> None:
     logger.addHandler(handler)
 
 
-def monitor(config: Source) -> Monitor:
+def monitor(config: PathOrMapping) -> Monitor:
     """Serve metrics, and write logs and alerting rules, as a file's `monitoring` section says."""
     return Monitor(read_settings(config))

@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     rules_file: Path | None
 
 
-def read_settings(source: config.Source) -> Settings:
+def read_settings(source: config.PathOrMapping) -> Settings:
     if isinstance(source, Mapping):
         return _settings(source.get("monitoring", source), Path.cwd())
     table = read_table(path := config.as_path("config", source))

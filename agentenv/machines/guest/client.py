@@ -194,7 +194,7 @@ class GuestApi(abc.ABC):
         def requests() -> Iterator[Request]:
             op = lib.WIRE_STAGE if for_verifier else lib.WIRE_UNPACK
             try:
-                for payload in records.encode(entries, gently=True):
+                for payload in records.encode(entries, merge=True):
                     yield Request(op, payload, on_reply=_blame_task)
             except (OSError, ImageError) as error:
                 raise TaskError(f"Could not read its files: {error}") from error

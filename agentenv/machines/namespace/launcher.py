@@ -11,7 +11,7 @@ from agentenv.images.cache.folders import folder, leasing
 from agentenv.machines.base import Launcher, Machine, MachineSpec, State
 from agentenv.machines.namespace.cgroups import Cgroups
 from agentenv.machines.namespace.disks import Disks, uses_folder
-from agentenv.machines.namespace.layers import Layer
+from agentenv.machines.namespace.layers import SharedLayer
 from agentenv.machines.namespace.machine import NamespaceMachine
 from agentenv.machines.namespace.supervisor import Supervisor
 from agentenv.machines.namespace.tree import MAX_LAYERS, trees_of
@@ -61,8 +61,8 @@ class NamespaceLauncher(Launcher):
     async def new_supervisor(self) -> Supervisor:
         return Supervisor(await self._live_helper(), self.cgroups, self.disks, self.next_cpus())
 
-    async def keep_layer(self, scratch: int, size: int) -> Layer:
-        return await Layer.keep(await self._live_helper(), scratch, size)
+    async def keep_layer(self, scratch: int, size: int) -> SharedLayer:
+        return await SharedLayer.keep(await self._live_helper(), scratch, size)
 
     async def _live_helper(self) -> int:
         """Its channel."""

@@ -17,7 +17,7 @@ from agentenv._host.storage import OwnedDirectory
 from agentenv.machines.guest.client import GuestClient, GuestState
 
 
-class Layer:
+class SharedLayer:
     """A finished episode's scratch space. A process holds it for as long as this object lives."""
 
     def __init__(self, process: Process, channel: Channel, size: int) -> None:

@@ -19,7 +19,7 @@ from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import GuestState, Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.namespace.cgroups import MemoryEvents
-from agentenv.machines.namespace.layers import Layer
+from agentenv.machines.namespace.layers import SharedLayer
 from agentenv.machines.namespace.ports import GuestPorts, PassingDialer
 from agentenv.machines.namespace.state import Captured, Sharing, capture, layers_of, restore
 from agentenv.machines.namespace.supervisor import Supervisor
@@ -36,7 +36,7 @@ class _Launcher(Protocol):
 
     def check_image(self, state: State | None) -> None: ...
     async def new_supervisor(self) -> Supervisor: ...
-    async def keep_layer(self, scratch: int, size: int) -> Layer: ...
+    async def keep_layer(self, scratch: int, size: int) -> SharedLayer: ...
 
 
 class NamespaceMachine(Machine):
@@ -52,7 +52,7 @@ class NamespaceMachine(Machine):
         self._may_seal, self._exhaustion = self.spec.copy_on_write is not False, ""
         self._events_before = MemoryEvents()  # Its cgroup has served others.
         self._state: State | None = None  # until its restore has been planned
-        self._layers: tuple[Layer, ...] = ()
+        self._layers: tuple[SharedLayer, ...] = ()
         self._for_launch, self._for_proxy = ExitStack(), ExitStack()
 
     async def assign(self, state: State | None) -> None:

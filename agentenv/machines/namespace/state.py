@@ -19,7 +19,7 @@ from agentenv.machines.base import Machine, MachineSpec, State
 from agentenv.machines.guest.client import Pipeline, Service
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.namespace.disks import outgrows_memory
-from agentenv.machines.namespace.layers import Layer
+from agentenv.machines.namespace.layers import SharedLayer
 
 _LENGTH = struct.Struct("<I")
 
@@ -73,7 +73,7 @@ class LayeredState(State):
 
     def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any], spec: MachineSpec):
         super().__init__(files, facts)
-        self.layers: tuple[Layer, ...] = ()
+        self.layers: tuple[SharedLayer, ...] = ()
         self._spec = spec
 
     @property
@@ -112,7 +112,7 @@ def _room(spec: MachineSpec) -> int:
     return (spec.disk_mib or spec.mem_size_mib // 2) << 20
 
 
-def layers_of(state: State | None) -> tuple[Layer, ...]:
+def layers_of(state: State | None) -> tuple[SharedLayer, ...]:
     return state.layers if isinstance(state, LayeredState) else ()
 
 
@@ -126,7 +126,7 @@ class Captured(NamedTuple):
 
 def capture(
     machine: Machine,
-    layers: tuple[Layer, ...],
+    layers: tuple[SharedLayer, ...],
     drop_processes: bool,
     sharing: Sharing = Sharing.NONE,
 ) -> Captured:
@@ -164,7 +164,7 @@ def capture(
 
 
 def _pack(
-    machine: Machine, changes: BinaryIO, sharing: Sharing, layers: tuple[Layer, ...]
+    machine: Machine, changes: BinaryIO, sharing: Sharing, layers: tuple[SharedLayer, ...]
 ) -> tuple[int | None, int]:
     """Returns the mount that has the rest, if any, and its size."""
     client, size = machine.client, None

@@ -13,7 +13,7 @@ from agentenv._host.network_rules import Rules
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.pools import Pools
 from agentenv.integrations.e2b.records import SandboxRecord
-from agentenv.integrations.e2b.sandboxes import Sandboxes, State, new_secrets
+from agentenv.integrations.e2b.sandboxes import Sandboxes, Status, new_secrets
 from agentenv.integrations.e2b.settings import Settings
 from agentenv.integrations.e2b.store import Store
 from agentenv.integrations.e2b.templates import Templates
@@ -63,7 +63,7 @@ def test_a_pause_that_has_begun_is_finished(tmp_path, interfere):
 
     with closing(HeldStore(tmp_path)) as store:
         sandbox = asyncio.run(main(store))
-    assert sandbox.state is State.PAUSED
+    assert sandbox.state is Status.PAUSED
     with closing(Store(tmp_path)) as store:
         assert [record.id for record in store.sandboxes] == [sandbox.record.id]
 
