@@ -63,7 +63,7 @@ def find_base(name: str, settings: Settings, options: BuildOptions) -> Image:
     if is_tagged(name) or name in {f"agentenv/{each}" for each in ("minimal", *image_recipes())}:
         return find_image(name, dataclasses.replace(options, refresh=False))
     if name in BUILT_IN:
-        return find_base("agentenv/integrations/e2b", settings, options)
+        return find_base("agentenv/e2b", settings, options)
     if not (reference := Reference.parse(name)):
         raise ApiError(400, f"{name!r:.100} is no reference to an image")
     if str(reference) == "e2bdev/base:latest":
