@@ -24,7 +24,7 @@ enum {
     NR_OPENAT2 = 437,
 };
 
-enum { NO_MAGIC_LINKS = 2, NO_SYMLINKS = 4 }; /* openat2's RESOLVE_ flags */
+enum { ANY_LINKS = 0, NO_MAGIC_LINKS = 2, NO_SYMLINKS = 4 }; /* openat2's RESOLVE_ flags */
 
 static inline int close_from(unsigned first)
 {

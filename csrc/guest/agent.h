@@ -109,30 +109,23 @@ void close_all_but(const int *kept, size_t count); /* and the standard three */
 int make_parents(char *path);
 int remove_tree(const char *path);
 
-/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, file_calls.c, envd_files.c: the
- * programs that this binary can be */
+/* boot_vm.c, launcher.c, submission.c, untrusted.c, tcp.c, file_calls.c: the programs that
+ * this binary can be */
 int vm_main(void);
 int launcher_main(char **argv);
 int unpack_main(void);
 int submit_main(char **words);
 int untrusted_main(char **command);
 int tcp_main(char **words);
-int files_main(char **words);
-int envd_main(char **words);
+int files_main(char **words, bool as_envd);
 
-/* file_calls.c */
-struct verb {
-    const char *name;
-    int least_words, most_words, (*run)(char **words);
-};
-int run_verb(const struct verb *verbs, size_t count, char **words); /* returns the exit status */
-int copy_to_end(int from, int to, const char *path);
-
-/* envd_files.c, envd_watch.c */
-int envd_print_entry(const char *path); /* the fields of a record */
-int envd_for_each_child(const char *folder, int (*visit)(char *path, bool is_folder, int depth),
-                        int depth);
-int envd_watch(char **words);
+/* entries.c, watch.c */
+int entry_print_fields(const char *path);
+int entry_print_tree(char *path, bool is_folder, int depth); /* a record for each entry */
+int entry_for_each_child(const char *folder, int (*visit)(char *path, bool is_folder, int depth),
+                         int depth);
+int entry_replace_metadata(int fd, char **pairs);
+int watch_folder(char **words);
 
 /* launcher.c, supervisor.c, layer.c: what a namespace machine is made by */
 int launcher_map_ids(pid_t pid);
@@ -555,7 +548,7 @@ int pristine_hand_over(void);
 int pristine_refresh(void);
 
 /* files.c */
-int file_open_regular(const char *path, int flags, bool follows_links); /* returns a descriptor */
+int file_open_regular(const char *path, int flags, uint64_t resolve); /* returns a descriptor */
 int file_write(struct call *call);
 int file_read(struct call *call);
 int file_read_chunk(int fd, const char *name, struct call *call);

@@ -57,10 +57,8 @@ static int run_role(int argc, char **argv)
         return tcp_main(argv + 1);
     if (!strcmp(name, "as-user"))
         return as_user_main(argv + 1);
-    if (!strcmp(name, "files"))
-        return files_main(argv + 1);
-    if (!strcmp(name, "envd"))
-        return envd_main(argv + 1);
+    if (!strcmp(name, "files") || !strcmp(name, "envd"))
+        return files_main(argv + 1, !strcmp(name, "envd"));
 
     if (argc >= 2 && read_settings(argv + 2)) {
         if (!strcmp(argv[1], "vm") && getpid() == 1)

@@ -7,16 +7,16 @@
 #include "agent.h"
 
 /* The policy chooses where symlinks lead. It must not lead us into our own /proc entries, or to a
- * pipe or device that never ends. */
-int file_open_regular(const char *path, int flags, bool follows_links)
+ * pipe or device that never ends. Only a process with no more than its powers may follow
+ * ANY_LINKS, and may then open the files of /proc too. */
+int file_open_regular(const char *path, int flags, uint64_t resolve)
 {
-    scoped_fd int fd =
-        open_resolving(path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, flags & O_CREAT ? 0644 : 0,
-                       follows_links ? NO_MAGIC_LINKS : NO_SYMLINKS);
+    scoped_fd int fd = open_resolving(path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
+                                      flags & O_CREAT ? 0644 : 0, resolve);
     struct stat status, proc;
     if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
         return fail("%s", path);
-    if (!S_ISREG(status.st_mode) || status.st_dev == proc.st_dev) {
+    if (!S_ISREG(status.st_mode) || (resolve != ANY_LINKS && status.st_dev == proc.st_dev)) {
         errno = S_ISDIR(status.st_mode) ? EISDIR : EINVAL;
         return fail("%s is not a regular file", path);
     }
@@ -30,7 +30,8 @@ int file_write(struct call *call)
     off_t offset = (off_t)call->request.arg;
     if (!offset)
         make_parents(path);
-    scoped_fd int fd = file_open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC), true);
+    scoped_fd int fd =
+        file_open_regular(path, O_WRONLY | O_CREAT | (offset ? 0 : O_TRUNC), NO_MAGIC_LINKS);
     if (fd < 0)
         return -1;
     if (lseek(fd, offset, SEEK_SET) < 0 ||
@@ -54,7 +55,8 @@ int file_read_chunk(int fd, const char *name, struct call *call)
 
 int file_read(struct call *call)
 {
-    scoped_fd int fd = file_open_regular(call->payload, O_RDONLY, call->request.op == WIRE_READ);
+    uint64_t resolve = call->request.op == WIRE_READ ? NO_MAGIC_LINKS : NO_SYMLINKS;
+    scoped_fd int fd = file_open_regular(call->payload, O_RDONLY, resolve);
     return fd < 0 ? -1 : file_read_chunk(fd, call->payload, call);
 }
 

@@ -19,7 +19,7 @@ static int replace_text(int fd, const char *text, size_t length)
 static void add_to_hosts(const char *name)
 {
     static char text[MAX_HOSTS_BYTES];
-    scoped_fd int fd = file_open_regular("/etc/hosts", O_RDWR, false);
+    scoped_fd int fd = file_open_regular("/etc/hosts", O_RDWR, NO_SYMLINKS);
     ssize_t length = read(fd, text, sizeof text - 1);
     if (length < 0 || length == sizeof text - 1)
         return;
@@ -50,7 +50,7 @@ void host_name_publish(void)
     if (machine.building)
         return;
     add_to_hosts(host_name());
-    scoped_fd int fd = file_open_regular("/etc/hostname", O_WRONLY, false);
+    scoped_fd int fd = file_open_regular("/etc/hostname", O_WRONLY, NO_SYMLINKS);
     char line[HOST_NAME_MAX + 2];
     if (fd >= 0)
         replace_text(fd, line, (size_t)sprintf(line, "%s\n", host_name()));

@@ -12,7 +12,7 @@ enum { MAX_BYTES = 1 << 16 };
 
 static const char *read_hook(const char *path, char text[MAX_BYTES])
 {
-    scoped_fd int fd = file_open_regular(path, O_RDONLY, false);
+    scoped_fd int fd = file_open_regular(path, O_RDONLY, NO_SYMLINKS);
     ssize_t got = read(fd, text, MAX_BYTES - 1);
     text[MAX(got, 0)] = '\0';
     return got >= 0 && got < MAX_BYTES - 1 && strlen(text) == (size_t)got ? text : NULL;

@@ -25,7 +25,7 @@ static void print_event(const char *kind, const char *path)
 {
     printf("E%s%cN%s%c", kind, 0, path, 0);
     if (with_entries && strcmp(kind, "REMOVE") && strcmp(kind, "RENAME"))
-        envd_print_entry(path);
+        entry_print_fields(path);
     putchar(0);
 }
 
@@ -61,7 +61,7 @@ static int add_folder(const char *path, bool is_new)
     int watch = inotify_add_watch(inotify, path, mask);
     if (watch < 0 || remember((size_t)watch, path))
         return fail(errno == ENOSPC ? "watch %s, past fs.inotify.max_user_watches" : "%s", path);
-    return is_recursive ? envd_for_each_child(path, add_child, is_new) : 0;
+    return is_recursive ? entry_for_each_child(path, add_child, is_new) : 0;
 }
 
 /* If it has only moved within the tree, the next event adds it again. */
@@ -117,7 +117,7 @@ static int print_changes(void)
     return 0;
 }
 
-int envd_watch(char **words)
+int watch_folder(char **words)
 {
     is_recursive = atoi(words[1]);
     with_entries = atoi(words[2]);
