@@ -53,7 +53,7 @@ def vector_env(system, size, **options):
 def spares_of(envs):
     """Their futures. A baseline has none, and Ray's are in another process."""
     slots = envs.unwrapped._engine._slots if hasattr(envs.unwrapped, "_engine") else []
-    return [slot.spare.future for slot in slots if slot.spare]
+    return [spare.future for slot in slots for spare in slot.spares]
 
 
 def settle(envs, seconds=0.5):

@@ -44,11 +44,11 @@ cdef class Batch(SlotTable):
 
     cdef readonly object rows, lengths, exit_codes, timed_out, cut_bytes
     cdef readonly object step_timeouts_ms, time_limits_ms
-    cdef readonly object quiet_steps  # Steps from that number on are events.
+    cdef readonly object step_limits  # Steps from this number on are events.
     cdef readonly list texts
     cdef uint8_t[:, ::1] _rows
     cdef int64_t[::1] _lengths, _exit_codes, _cut_bytes
-    cdef int64_t[::1] _step_timeouts_ms, _time_limits_ms, _quiet_steps
+    cdef int64_t[::1] _step_timeouts_ms, _time_limits_ms, _step_limits
     cdef uint8_t[::1] _timed_out
 
     def __init__(self, size, *, row_bytes, output_limit, decode, grace_ms, has_driver):
@@ -66,7 +66,7 @@ cdef class Batch(SlotTable):
         self._cut_bytes = self.cut_bytes = np.zeros(size, np.int64)
         self._step_timeouts_ms = self.step_timeouts_ms = np.zeros(size, np.int64)
         self._time_limits_ms = self.time_limits_ms = np.zeros(size, np.int64)
-        self._quiet_steps = self.quiet_steps = np.zeros(size, np.int64)
+        self._step_limits = self.step_limits = np.zeros(size, np.int64)
         self.timed_out = np.zeros(size, np.bool_)
         self._timed_out = self.timed_out.view(np.uint8)
         super().__init__(size)
@@ -175,7 +175,7 @@ cdef class Batch(SlotTable):
         self._timed_out[env_id] = reply.flags & WIRE_TIMED_OUT != 0
         if self.texts is not None:
             self.texts[env_id] = PyUnicode_DecodeUTF8(<char *>&self._rows[env_id, 0], reply.length, "replace")
-        if reply.flags or self._steps[env_id] >= self._quiet_steps[env_id] or self.time_left_ms(env_id, now) <= 0:
+        if reply.flags or self._steps[env_id] >= self._step_limits[env_id] or self.time_left_ms(env_id, now) <= 0:
             self.unusual[env_id] = 0, reply.flags
             self.events.append(env_id)
         else:

@@ -53,7 +53,7 @@ class Batch(SlotTable):
     cut_bytes: NDArray[np.int64]
     step_timeouts_ms: NDArray[np.int64]
     time_limits_ms: NDArray[np.int64]
-    quiet_steps: NDArray[np.int64]
+    step_limits: NDArray[np.int64]
     texts: list[str] | None
 
     def __init__(

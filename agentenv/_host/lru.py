@@ -23,6 +23,9 @@ class LruCache(Generic[_Key, _Value]):
     def __len__(self) -> int:
         return len(self._items)
 
+    def values(self) -> list[_Value]:
+        return list(self._items.values())
+
     def get(self, key: _Key) -> _Value | None:
         with contextlib.suppress(KeyError):
             self._items.move_to_end(key)

@@ -26,7 +26,7 @@ from agentenv.errors import host_errors
 from agentenv.machines.base import Machine
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
-from agentenv.tasks.episode import Episode
+from agentenv.tasks.episode import Episode, EpisodeSpec
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader
 
@@ -96,7 +96,8 @@ class LocalExecutor:
         self.table.close()
         self._provisioner.close()
         for slot in self._slots:  # They may hold snapshots.
-            slot.episode = slot.spare = slot.clone = None
+            slot.episode = slot.clone = None
+            slot.spares.clear()
         self._resolvers = []
         self.__dict__.pop("resolver", None)
 
@@ -114,7 +115,7 @@ class LocalExecutor:
             count = min(count, spec.limits.max_episode_steps or _NO_LIMIT)
         limits = dataclasses.replace(spec.limits, max_episode_steps=count)
         episode.spec = spec._replace(limits=limits)
-        self.table.quiet_steps[env_id] = 0 if spec.task.dense else min(count, _NO_LIMIT)
+        self._set_step_limit(env_id, episode.spec)
 
     def warm_up(self) -> None:
         """Before the first episodes. A preparation is left until a task is known to want it."""
@@ -123,12 +124,12 @@ class LocalExecutor:
 
     def start(self, env_id: int, request: EpisodeRequest) -> None:
         self.drop(env_id)
-        slot, spare = self._slots[env_id], self._slots[env_id].spare
-        if spare and spare.request == request and spare.future.is_usable():
+        slot = self._slots[env_id]
+        if (spare := slot.spares.first_usable()) and spare.request == request:
             slot.episode = spare
         else:
             slot.episode = self._new_episode(env_id, request, spare)
-        slot.spare = None
+        slot.spares.clear()
         slot.episode.future.on_done = functools.partial(self.table.post, env_id)
         slot.episode.future.acquire()
 
@@ -156,8 +157,7 @@ class LocalExecutor:
             spec = slot.episode.spec if slot.episode else self._resolvers[env_id].blank
             spare = Episode(None, spec)
             spare.future = self._provisioner.future(spec.launch.clean)
-        slot.spare = spare
-        spare.future.prefetch()
+        slot.spares.add(spare)
 
     def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
         resolver, provisioner = self._resolvers[env_id], self._provisioner
@@ -173,20 +173,18 @@ class LocalExecutor:
             provisioner.jobs.submit(fetch)  # If that fails, the episode's start says why.
 
     def drop_spare(self, env_id: int) -> None:
-        if (slot := self._slots[env_id]).spare:
-            slot.spare.future.release()
-            slot.spare = None
+        self._slots[env_id].spares.release()
 
     def drop(self, env_id: int) -> None:
         self.table.detach(env_id)
         self._drop_clone(slot := self._slots[env_id])
         if slot.episode:
-            slot.episode.future.release()
+            slot.episode.release()
             slot.episode = None
 
     def _drop_clone(self, slot: EnvSlot) -> None:
         if slot.clone and slot.clone is not slot.episode:
-            slot.clone.future.release()
+            slot.clone.release()
         slot.clone = None
 
     def episode(self, env_id: int) -> Episode:
@@ -209,7 +207,7 @@ class LocalExecutor:
         if result and result.failure_reason in ("machine_fault", "setup_fault"):
             self.table.detach(env_id)
             self.buffer.fail(env_id)
-            episode.future.release()
+            episode.release()
         return result
 
     def _collect_start(self, env_id: int, episode: Episode) -> StepResult | None:
@@ -228,10 +226,13 @@ class LocalExecutor:
         spec = episode.spec
         self._attach(env_id, episode)
         self._set_time_limits(env_id, episode)
-        quiet_steps = 0 if spec.task.dense else spec.limits.max_episode_steps or _NO_LIMIT
-        self.table.quiet_steps[env_id] = quiet_steps
+        self._set_step_limit(env_id, spec)
         self.buffer.set_info(env_id, task=spec.task.name, seed=spec.seed)
         self.buffer.begin(env_id, spec.instruction, episode.future.machine, output)
+
+    def _set_step_limit(self, env_id: int, spec: EpisodeSpec) -> None:
+        limit = min(spec.limits.max_episode_steps or _NO_LIMIT, _NO_LIMIT)
+        self.table.step_limits[env_id] = 0 if spec.task.dense else limit
 
     def _set_time_limits(self, env_id: int, episode: Episode) -> None:
         """Each of a task's steps has its own."""
@@ -342,7 +343,7 @@ class LocalExecutor:
     def adopt_clone(self, env_id: int, checkpoint: _Checkpoint) -> None:
         self.table.detach(env_id)
         if (slot := self._slots[env_id]).episode:
-            slot.episode.future.release()
+            slot.episode.release()
         slot.episode, slot.clone = slot.clone, None
         if (machine := (episode := self.episode(env_id)).machine) and machine.framebuffer:
             machine.framebuffer.show(checkpoint.frame)

@@ -3,6 +3,7 @@
 from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
 from agentenv.machines.provisioning.launch_spec import Group
+from agentenv.machines.provisioning.spares import Spares
 from agentenv.tasks.episode import Episode
 
 
@@ -19,7 +20,7 @@ class EnvSlot:
 
         # On this host. Whatever is started is first stored here, so an interrupt cannot lose it.
         self.episode: Episode | None = None
-        self.spare: Episode | None = None
+        self.spares: Spares[Episode] = Spares()
         self.clone: Episode | None = None  # a fork on its way, which may yet fail
 
     def advance(self, start: Start) -> EpisodeRequest:

@@ -21,6 +21,7 @@ from agentenv.machines.guest.waiting import in_this_thread
 from agentenv.machines.provisioning.future import MachineFuture
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
+from agentenv.machines.provisioning.spares import Spares
 from agentenv.sandbox.base import BaseSandbox
 from agentenv.sandbox.commands import Access, Data, User, bytes_of
 from agentenv.sandbox.files import DEFAULT_MAX_BYTES
@@ -114,7 +115,7 @@ class Sandbox(BaseSandbox):
     def _start(self, spec: LaunchSpec) -> MachineFuture:
         self._spec, self._paused, self._lock = spec, False, threading.RLock()
         self._provisioner = Provisioner(self)
-        self._spare: MachineFuture | None = None
+        self._spares: Spares[MachineFuture] = Spares()
         self._future = self._provisioner.future(spec)
         self._future.acquire()
         return self._future
@@ -226,9 +227,7 @@ class Sandbox(BaseSandbox):
         with self._turn:
             if not self._paused:
                 self._switch(self._machine.pause)
-            if self._spare:
-                self._spare.release()
-                self._spare = None
+            self._spares.release()
 
     def resume(self) -> None:
         with self._turn:
@@ -247,20 +246,18 @@ class Sandbox(BaseSandbox):
         """Swap the machine for a new one, as it first was. From then on a spare is kept warm."""
         with self._turn:
             self._future.release()
-            if self._spare and self._spare.is_usable():
-                self._future = self._spare
-            else:
-                self._future = self._provisioner.future(self._spec, self._spare)
-            self._spare, self._paused = None, False
+            self._future = self._spares.first_usable() or self._provisioner.future(self._spec)
+            self._spares.clear()
+            self._paused = False
             self._future.acquire()
             self._future.result()
-            self._spare = self._provisioner.future(self._spec)
-            self._spare.prefetch()
+            self._spares.add(self._provisioner.future(self._spec))
 
     def close(self) -> None:
         self._provisioner.close()
         self._spec = LaunchSpec(self._spec.machine)  # Let go of the snapshot.
-        self._future, self._spare = self._provisioner.future(self._spec), None
+        self._future = self._provisioner.future(self._spec)
+        self._spares.clear()
 
     def __enter__(self) -> Self:
         return self

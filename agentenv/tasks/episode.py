@@ -68,6 +68,15 @@ class Episode:
             return TaskError(f"Task {self.spec.task.name!r}: {error}")
         return error
 
+    def prefetch(self) -> None:
+        self.future.prefetch()
+
+    def is_usable(self) -> bool:
+        return self.future.is_usable()
+
+    def release(self) -> None:
+        self.future.release()
+
     def end(self, damage: str) -> None:
         """It is graded as it stands, as after a submission."""
         self.damage, self.limit = self.damage or damage, self.limit or ""

@@ -1,11 +1,12 @@
 """Starts guests while the host has room, and keeps some warm for each template in use."""
 
 import asyncio
-import collections
 import copy
 import dataclasses
+import functools
 import os
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from agentenv.integrations.e2b.records import Running, Setup
 from agentenv.integrations.e2b.settings import Settings
 from agentenv.integrations.e2b.store import Store
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
+from agentenv.machines.provisioning.spares import Spares
 from agentenv.sandbox.resolution.machines import machine_spec
 from agentenv.sandbox.source import find_source
 
@@ -47,14 +49,41 @@ class ResolvedTemplate(NamedTuple):
     may_start_early: bool = True  # not if a client's processes would then run on unasked
 
 
+class _WarmGuest:
+    """A spare whose start command has run too."""
+
+    def __init__(self, pools: "Pools", start: Callable[[], Awaitable[Guest]]) -> None:
+        self._pools, self._start = pools, start
+
+    def prefetch(self) -> None:
+        self.started = self._pools.background.start(self._try_start())
+
+    async def _try_start(self) -> Guest | None:
+        with suppress(AgentEnvError):  # A start that a client waits for says why.
+            return await self._start()
+        return None
+
+    def is_usable(self) -> bool:
+        if not self.started.done() or self.started.exception():  # Its taker waits, or hears why.
+            return True
+        return bool((guest := self.started.result()) and not guest.has_died)
+
+    def release(self) -> None:
+        self.started.cancel()
+        self._pools.background.start(self._discard())
+
+    async def _discard(self) -> None:
+        await asyncio.wait([self.started])
+        if not self.started.cancelled() and (guest := self.started.result()):
+            await self._pools.discard(guest)
+
+
 @dataclasses.dataclass
 class _Pool:
     source: ResolvedTemplate
     spec: asyncio.Task[LaunchSpec]
     accounts: Accounts | None = None  # as every guest of it starts with
-    warm: collections.deque[asyncio.Task[Guest | None]] = dataclasses.field(
-        default_factory=collections.deque
-    )
+    warm: Spares[_WarmGuest] = dataclasses.field(default_factory=Spares)
     uses: int = 0
     expiry: asyncio.TimerHandle | None = None
 
@@ -66,10 +95,14 @@ class Pools:
         self._settings, self._store = settings, store
         self._pools: LruCache[Setup, _Pool] = LruCache(MAX_POOLS)
         self._guests: set[Guest] = set()
-        self._background = Background()
+        self.background = Background()
         self._turns = asyncio.Semaphore(max(4, 2 * len(os.sched_getaffinity(0))))
         self._admission = Admission(settings.min_free_mib)
-        self._waiting = self.warm_count = 0
+        self._waiting = 0
+
+    @property
+    def warm_count(self) -> int:
+        return sum(len(pool.warm) for pool in self._pools.values())
 
     def resolve(self, setup: Setup, image: Image | None = None) -> LaunchSpec:
         """This blocks. The spec has all of the network that the operator has opened."""
@@ -141,7 +174,7 @@ class Pools:
 
     def _pool_for(self, source: ResolvedTemplate) -> _Pool:
         if not (pool := self._pools.get(source.setup)):
-            spec = self._background.start(off_loop(self.resolve, source.setup, source.image))
+            spec = self.background.start(off_loop(self.resolve, source.setup, source.image))
             for _, evicted in self._pools.put(source.setup, pool := _Pool(source, spec)):
                 self._drain(evicted)
         if pool.expiry:
@@ -171,17 +204,10 @@ class Pools:
         await self.discard(await self.take(source, Rules(agent=self._settings.network.agent)))
 
     async def _take_warm(self, pool: _Pool) -> Guest | None:
-        while pool.warm:
-            self.warm_count -= 1
-            if guest := await pool.warm.popleft():
-                if not guest.has_died:
-                    return guest
-                await self.discard(guest)
-        return None
-
-    async def _start_warm(self, pool: _Pool) -> Guest | None:
-        with suppress(AgentEnvError):  # A start that a client waits for says why.
-            return await self._start_from(pool)
+        while spare := pool.warm.first_usable():
+            pool.warm.popleft()
+            if guest := await spare.started:
+                return guest
         return None
 
     def _refill(self, pool: _Pool) -> None:
@@ -190,22 +216,13 @@ class Pools:
             size = pool.spec.result().machine.mem_size_mib
             wanted = min(pool.uses, self._settings.warm)
             while len(pool.warm) < wanted and not self._admission.shortage(2 * size):
-                pool.warm.append(self._background.start(self._start_warm(pool)))
-                self.warm_count += 1
+                pool.warm.add(_WarmGuest(self, functools.partial(self._start_from, pool)))
 
     def _drain(self, pool: _Pool) -> None:
-        async def end(start: asyncio.Task[Guest | None]) -> None:
-            start.cancel()
-            await asyncio.wait([start])
-            if not start.cancelled() and (guest := start.result()):
-                await self.discard(guest)
-
         if pool.expiry:
             pool.expiry.cancel()
         pool.expiry = None
-        while pool.warm:
-            self.warm_count -= 1
-            self._background.start(end(pool.warm.pop()))
+        pool.warm.release()
 
     def forget(self, setup: Setup) -> None:
         if pool := self._pools.pop(setup):
@@ -220,5 +237,5 @@ class Pools:
     async def close(self) -> None:
         for _, pool in self._pools.clear():
             self._drain(pool)
-        await self._background.cancel()
+        await self.background.cancel()
         await asyncio.gather(*map(self.discard, list(self._guests)))

@@ -187,7 +187,7 @@ def test_a_silent_machine_is_given_up(make_env, monkeypatch):
 def test_the_env_recovers_when_all_its_processes_are_killed(make_env):
     env = make_env()
     env.reset()
-    spare = env.unwrapped._engine._slots[0].spare.future.result().machine
+    spare = env.unwrapped._engine._slots[0].spares[0].future.result().machine
     for pid in descendants():
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

@@ -100,7 +100,7 @@ def test_only_a_client_hears_of_a_start_that_fails(tmp_path, monkeypatch, caplog
             source = await templates.source_for_image("agentenv/minimal")
             await pools.take(source, Rules())
             monkeypatch.setattr("agentenv.integrations.e2b.pools.MAX_WAITING_STARTS", 0)
-            while not pools.warm_count or pools._background._tasks:
+            while not pools.warm_count or pools.background._tasks:
                 await asyncio.sleep(0.01)
             if asks_again:
                 with pytest.raises(ApiError, match="waiting to start"):
