@@ -22,7 +22,7 @@ class BaseSandbox:
 
     @property
     def _access(self) -> Access:
-        return base.access_to(self._opened)._replace(wait=on_event_loop)
+        return base.access_to(self._opened)._replace(wait=on_event_loop, in_turn=None)
 
     async def exec(
         self,
@@ -104,6 +104,17 @@ class BaseSandbox:
             yield await off_loop(stack.enter_context, self._opened.forward(port))
         finally:
             await off_loop(stack.close)
+
+
+class AsPolicy(BaseSandbox):
+    """A sandbox's calls for a model's tools: even `read` and `write` act as the policy's user."""
+
+    def __init__(self, box: BaseSandbox) -> None:
+        self._box = box
+
+    @property
+    def _opened(self) -> base.BaseSandbox:
+        return self._box._opened  # noqa: SLF001 (kept off the public classes)
 
 
 class EpisodeSandbox(BaseSandbox):

@@ -14,8 +14,7 @@ from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_ready
 from agentenv.errors import MachineError, UsageError
 from agentenv.machines.base import Machine
 from agentenv.sandbox import sandbox
-from agentenv.sandbox.commands import Data, User
-from agentenv.sandbox.files import DEFAULT_MAX_BYTES
+from agentenv.sandbox.commands import Access
 from agentenv.sandbox.snapshot import Snapshot
 
 _Result = TypeVar("_Result")
@@ -40,6 +39,10 @@ class Sandbox(BaseSandbox, Opening):
         if not self._box:
             raise UsageError("The sandbox is not open: await it, or use `async with`")
         return self._box
+
+    @property
+    def _access(self) -> Access:
+        return super()._access._replace(in_turn=lambda job: on_machine(self, job))
 
     @property
     def backend(self) -> str:
@@ -69,19 +72,6 @@ class Sandbox(BaseSandbox, Opening):
                     await off_loop(channel.settle)
                 raise
             return sandbox.result_of(channel.finish(0))
-
-    async def write(self, path: StrPath, data: Data, *, user: User = None) -> None:
-        if user is None:
-            await self._call(self._opened.write, path, data)
-        else:
-            await super().write(path, data, user=user)
-
-    async def read(
-        self, path: StrPath, *, max_bytes: int = DEFAULT_MAX_BYTES, user: User = None
-    ) -> bytes:
-        if user is None:
-            return await self._call(self._opened.read, path, max_bytes=max_bytes)
-        return await super().read(path, max_bytes=max_bytes, user=user)
 
     async def snapshot(self, *, processes: sandbox.Processes = "keep") -> Snapshot:
         return await self._call(self._opened.snapshot, processes=processes)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import agentenv
+from agentenv._host.config import BACKENDS
 from agentenv._host.kernel import read_setting, require_system_calls
 from agentenv._host.mounts import mount_of
 from agentenv._host.storage import cache_directory
@@ -27,7 +28,8 @@ from agentenv.machines.firecracker.host import (
     require_kvm,
 )
 from agentenv.machines.namespace import cgroups
-from agentenv.sandbox.resolution.machines import firecracker_error
+from agentenv.machines.selection import firecracker_error
+from agentenv.sandbox.resolution.machines import image_for
 
 _ENOUGH_ENVS = 256
 
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     host = Host.inspect()
     findings = [_kernel(host), *_firecracker(host), *_namespace(host), _cache(), *_limits()]
     working = {finding.check for finding in findings if finding.status == "ok"}
-    backend = next((b for b in ("firecracker", "namespace") if f"{b} backend" in working), None)
+    backend = next((name for name in BACKENDS if f"{name} backend" in working), None)
     if arguments.json:
         print(json.dumps({"auto": backend, "checks": [f._asdict() for f in findings]}, indent=2))
     else:
@@ -122,7 +124,7 @@ def _firecracker(host: Host) -> Iterator[Finding]:
     except agentenv.HostError as error:
         yield Finding("firecracker backend", "broken", str(error))
         return
-    if failure := firecracker_error(retry=True):
+    if failure := firecracker_error(image_for, retry=True):
         yield Finding("firecracker backend", "broken", failure)
         return
     yield Finding("firecracker backend", "ok", "A guest boots and answers.")

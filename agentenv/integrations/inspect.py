@@ -14,7 +14,7 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from agentenv import aio
-from agentenv.aio.base import BaseSandbox
+from agentenv.aio.base import AsPolicy
 from agentenv.engine.local import allow_envs
 from agentenv.errors import ArgumentError, GuestFileError
 from agentenv.integrations.docker_exec import shell_status
@@ -42,7 +42,7 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
 
     def __init__(self, box: aio.Sandbox) -> None:
         super().__init__()
-        self._box = box
+        self._box, self._files = box, AsPolicy(box)
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -104,21 +104,17 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
             raise OutputLimitExceededError(limits.MAX_EXEC_OUTPUT_SIZE_STR, stdout + stderr)
         return ExecResult(not done.exit_code, shell_status(done.exit_code), stdout, stderr)
 
-    # The base class's file calls act as the image's user, where a sandbox's own act as root.
-
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        await BaseSandbox.write(self._box, file, contents, user=user)
+        await self._files.write(file, contents, user=user)
 
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
         limits = SandboxEnvironmentLimits
         try:
-            content = await BaseSandbox.read(
-                self._box, file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user
-            )
+            content = await self._files.read(file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user)
         except GuestFileError as error:
             if error.errno != errno.EFBIG:
                 raise

@@ -10,7 +10,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from agentenv import __version__, aio
-from agentenv.aio.base import BaseSandbox
+from agentenv.aio.base import AsPolicy, BaseSandbox
 from agentenv.errors import AgentEnvError, ArgumentError, GuestFileError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.integrations.grading import PROBE, result_of, shows_damage, submission
@@ -27,7 +27,7 @@ class Tools:
     instructions = "These tools work on a disposable Linux machine."
 
     def __init__(self, box: BaseSandbox, timeout: float) -> None:
-        self._sandbox, self._timeout = box, timeout
+        self._sandbox, self._timeout = AsPolicy(box), timeout
         self._editing = asyncio.Lock()
 
     @property
@@ -61,21 +61,21 @@ class Tools:
 
     async def read_file(self, path: str) -> str:
         """Read a whole text file, of at most 16 MiB."""
-        content = await BaseSandbox.read(self._box, path, max_bytes=MAX_TEXT_BYTES)
+        content = await self._box.read(path, max_bytes=MAX_TEXT_BYTES)
         return content.decode(errors="replace")
 
     async def write_file(self, path: str, content: str) -> str:
         """Write a text file, making its folders."""
-        await BaseSandbox.write(self._box, path, content)
+        await self._box.write(path, content)
         return f"Wrote {path}"
 
     async def edit_file(self, path: str, old: str, new: str) -> str:
         """Replace `old`, which must be in the file exactly once, with `new`."""
         async with self._editing:
-            content = await BaseSandbox.read(self._box, path, max_bytes=MAX_TEXT_BYTES)
+            content = await self._box.read(path, max_bytes=MAX_TEXT_BYTES)
             if (count := content.count(old.encode())) != 1:
                 raise ArgumentError(f"{path} has that text {count} times, and was left as it is")
-            await BaseSandbox.write(self._box, path, content.replace(old.encode(), new.encode()))
+            await self._box.write(path, content.replace(old.encode(), new.encode()))
         return f"Edited {path}"
 
 

@@ -23,6 +23,7 @@ from agentenv.errors import SnapshotError, host_errors
 from agentenv.images.cache import store
 from agentenv.images.cache.folders import Lease, leasing
 from agentenv.images.image import Image
+from agentenv.machines.capabilities import CAPABILITIES, Capabilities
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import GuestClient, GuestState, Pipeline, Service, ServiceError
 from agentenv.machines.guest.streams import Streams
@@ -51,9 +52,12 @@ class MachineSpec:
     building: bool = False  # its changes will become an image
 
     @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.backend]
+
+    @property
     def keeps_processes(self) -> bool:
-        """Whether its snapshots hold all of it, and not only its files and its shell."""
-        return self.backend == "firecracker"
+        return self.capabilities.keeps_processes
 
     @property
     def max_changed_bytes(self) -> int:

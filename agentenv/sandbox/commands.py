@@ -4,7 +4,7 @@ import dataclasses
 import errno
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from agentenv._core import MIN_OUTPUT
@@ -83,6 +83,8 @@ class Access(NamedTuple):
     is_episodes: bool = False  # Then only a policy that is root can choose its user.
     seconds_left: Callable[[], float] = lambda: math.inf  # of the episode
     on_wait: Callable[[int], object] = lambda ms: None  # A command waited so long for a CPU.
+    # Runs a job that needs the machine's one channel. An episode's is its engine's.
+    in_turn: Callable[[Callable[[Machine], Any]], Awaitable[Any]] | None = None
 
     def check_time(self) -> float:
         """Returns the seconds left."""

@@ -1,4 +1,8 @@
-"""File calls with the policy's powers. Each runs the guest's `files` program as a process."""
+"""A sandbox's file calls. Each runs the guest's `files` program as a process of the policy's.
+
+The exception is a `read` or `write` with no user on a machine of the caller's own. The guest agent
+makes those itself, as root. That is many times faster, and works in the first release's saved VMs.
+"""
 
 import dataclasses
 import errno
@@ -6,14 +10,17 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterable
+from typing import Any
 
 from agentenv._host import config
 from agentenv._host.config import StrPath
 from agentenv.errors import ArgumentError, GuestFileError, MachineError
-from agentenv.machines.guest.handles import FILES_PROGRAM, Exit, Sink
+from agentenv.machines.guest.handles import Exit, Handle, Sink, Stream
 from agentenv.sandbox.commands import Access, Capture, Data, User, bytes_of
 
 DEFAULT_MAX_BYTES = 1 << 30
+PROGRAM = "/dev/agentenv/internal/files"
+AS_ENVD = "/dev/agentenv/internal/envd"  # the same program, as the E2B server needs it
 
 _TIMEOUT = 600
 _MAX_LISTING_BYTES = 64 << 20
@@ -49,15 +56,15 @@ async def call(
     *words: str,
     inputs: Iterable[memoryview] | None = None,
     output: Sink = lambda _: None,
-    program: str = FILES_PROGRAM,
+    program: str = PROGRAM,
 ) -> None:
     """Raises `GuestFileError` if the program fails."""
     command = access.command([program, *words], user=user, timeout=_TIMEOUT)
     message = Capture(_MAX_MESSAGE_BYTES)
-    check_exit(await access.run(command, inputs, output, message.add), message.take()[0])
+    _check_exit(await access.run(command, inputs, output, message.add), message.take()[0])
 
 
-def check_exit(ended: Exit, message: bytes) -> None:
+def _check_exit(ended: Exit, message: bytes) -> None:
     code, timed_out = ended
     if timed_out:
         raise GuestFileError(errno.ETIMEDOUT, f"The call took more than {_TIMEOUT} s")
@@ -67,28 +74,43 @@ def check_exit(ended: Exit, message: bytes) -> None:
         raise GuestFileError(code, message.decode(errors="replace"))
 
 
-async def _output_of(
-    access: Access, user: User, verb: str, path: str, limit: int, why: str
+async def check_end(handle: Handle) -> None:
+    """Likewise, for a program that was started, and whose output has ended."""
+    message = bytearray(_MAX_MESSAGE_BYTES)
+    length = await handle.read_into(Stream.STDERR, memoryview(message))
+    if ended := await handle.wait():
+        _check_exit(ended, bytes(message[:length]))
+
+
+async def output_of(
+    access: Access, user: User, *words: str, limit: int, why: str, **options: Any
 ) -> bytes:
+    """Past the `limit`, the error is EFBIG and says `why`."""
     content = bytearray()
 
     def add(data: memoryview) -> None:
         content.extend(data)
         if len(content) > limit:
-            raise GuestFileError(errno.EFBIG, f"{path} {why}")
+            raise GuestFileError(errno.EFBIG, why)
 
-    await call(access, user, verb, path, output=add)
+    await call(access, user, *words, output=add, **options)
     return bytes(content)
 
 
 async def read(access: Access, path: StrPath, max_bytes: int, user: User) -> bytes:
+    if user is None and access.in_turn:
+        return bytes(await access.in_turn(lambda own: own.client.read_file(path, max_bytes)))
     limit = config.whole_number("max_bytes", max_bytes, 0, 1 << 62)
-    why = f"is larger than max_bytes={limit}"
-    return await _output_of(access, user, "read", access.resolve(path), limit, why)
+    why = f"{access.resolve(path)} is larger than max_bytes={limit}"
+    return await output_of(access, user, "read", access.resolve(path), limit=limit, why=why)
 
 
 async def write(access: Access, path: StrPath, data: Data, user: User) -> None:
-    await call(access, user, "write", access.resolve(path), inputs=[bytes_of("data", data)])
+    content = bytes_of("data", data)
+    if user is None and access.in_turn:
+        await access.in_turn(lambda own: own.client.write_file(path, content))
+    else:
+        await call(access, user, "write", access.resolve(path), inputs=[content])
 
 
 def parse_listing(listing: bytes, folder: str | None) -> list[FileInfo]:
@@ -108,8 +130,8 @@ def parse_listing(listing: bytes, folder: str | None) -> list[FileInfo]:
 
 
 async def _describe(access: Access, user: User, verb: str, path: str) -> bytes:
-    why = f"has a listing of more than {_MAX_LISTING_BYTES >> 20} MiB"
-    return await _output_of(access, user, verb, path, _MAX_LISTING_BYTES, why)
+    why = f"{path} has a listing of more than {_MAX_LISTING_BYTES >> 20} MiB"
+    return await output_of(access, user, verb, path, limit=_MAX_LISTING_BYTES, why=why)
 
 
 async def info(access: Access, path: StrPath, follow_symlinks: bool, user: User) -> FileInfo:

@@ -23,8 +23,7 @@ from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.machines.provisioning.spares import Spares
 from agentenv.sandbox.base import BaseSandbox
-from agentenv.sandbox.commands import Access, Data, User, bytes_of
-from agentenv.sandbox.files import DEFAULT_MAX_BYTES
+from agentenv.sandbox.commands import Access
 from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 from agentenv.sandbox.source import find_source
 
@@ -75,6 +74,7 @@ class Sandbox(BaseSandbox):
     """A machine of its own, with one lasting shell.
 
     Any thread may use it. The calls that it inherits run side by side, and the rest take turns.
+    So do `read` and `write` with no `user`, which act as root.
     docs/reference.md describes the options.
     """
 
@@ -136,7 +136,11 @@ class Sandbox(BaseSandbox):
 
     @property
     def _access(self) -> Access:
-        return Access(lambda: self._machine, in_this_thread)
+        return Access(lambda: self._machine, in_this_thread, in_turn=self._in_turn)
+
+    async def _in_turn(self, job: Callable[[Machine], object]) -> object:
+        with self._turn:
+            return job(self._machine)
 
     @property
     def backend(self) -> str:
@@ -159,23 +163,6 @@ class Sandbox(BaseSandbox):
         with self._turn:
             channel = begin_command(self._machine, command, timeout, max_output_bytes, trusted)
             return result_of(channel.finish(float(timeout)))
-
-    def write(self, path: StrPath, data: Data, *, user: User = None) -> None:
-        """Write a file, making its folders. With no `user`, the guest agent does, as root."""
-        if user is not None:
-            super().write(path, data, user=user)
-            return
-        with self._turn:
-            self._machine.client.write_file(path, bytes_of("data", data))
-
-    def read(
-        self, path: StrPath, *, max_bytes: int = DEFAULT_MAX_BYTES, user: User = None
-    ) -> bytes:
-        """Read a regular file of at most `max_bytes`. With no `user`, likewise."""
-        if user is not None:
-            return super().read(path, max_bytes=max_bytes, user=user)
-        with self._turn:
-            return self._machine.client.read_file(path, max_bytes)
 
     def frame(self, *, copy: bool = True) -> NDArray[np.uint8]:
         """The pixels that a trusted program drew in the framebuffer, as an array of `frame_shape`.

@@ -28,6 +28,7 @@ from agentenv.images.formats.archives import file_chunks
 from agentenv.images.formats.erofs import DIGEST_LENGTH
 from agentenv.images.image import Image, Settings
 from agentenv.machines.base import IMAGE_FILE, Machine, MachineSpec, State
+from agentenv.machines.capabilities import CAPABILITIES
 
 FORMAT = 2  # In 1, the image is always one file: a tar archive, or Firecracker's disk.
 
@@ -35,7 +36,6 @@ _MANIFEST = "snapshot.json"
 _MAX_MANIFEST_BYTES = 1 << 20
 _SETTINGS = ("backend", "vcpus", "mem_size_mib", "disk_mib", "max_processes", "frame_shape")
 _DISK = "scratch"
-_FILES = {"firecracker": {"memory", "vmstate"}, "namespace": {"changes", "shell"}}
 _LAYER = re.compile(f"layer-([0-9a-f]{{{DIGEST_LENGTH}}})")
 
 
@@ -111,7 +111,8 @@ class Snapshot:
                 layers = [f"layer-{digest}" for digest in content.get("layers", ())]
                 if not all(map(_LAYER.fullmatch, layers)):
                     raise ValueError("it names a layer by no digest")
-                names = _FILES[content["backend"]] | (content["files"].keys() & {_DISK})
+                backend = CAPABILITIES[content["backend"]]
+                names = backend.snapshot_files | (content["files"].keys() & {_DISK})
                 names |= set(layers or [IMAGE_FILE]) if with_layers else set()
                 files = {name: undo.enter_context((folder / name).open("rb")) for name in names}
                 for name, file in files.items():
@@ -159,7 +160,7 @@ def _image_in(files: dict[str, BinaryIO], content: Any, settings: Settings) -> I
         return dataclasses.replace(image, make_again=import_layers)
 
     digest = content["files"][IMAGE_FILE]
-    if content["backend"] == "firecracker":
+    if CAPABILITIES[content["backend"]].boots_disks:
         return Image(digest, (), settings)
     saved = State({IMAGE_FILE: files.pop(IMAGE_FILE)}, {})
     return Image(
@@ -205,5 +206,6 @@ def _read_manifest(path: Path) -> Any:
 def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
-    names, known = set(os.listdir(path)), {_MANIFEST, _DISK, IMAGE_FILE}.union(*_FILES.values())
+    backends = (each.snapshot_files for each in CAPABILITIES.values())
+    names, known = set(os.listdir(path)), {_MANIFEST, _DISK, IMAGE_FILE}.union(*backends)
     return not names or (_MANIFEST in names and all(map(_LAYER.fullmatch, names - known)))

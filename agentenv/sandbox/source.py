@@ -32,7 +32,7 @@ def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = No
         wanted, actual = getattr(config, name), getattr(spec, name)
         if wanted not in (None, "auto", actual):
             raise ArgumentError(f"{name} is {wanted!r}, but the snapshot's is {actual!r}")
-    if config.jailer and snapshot.backend != "firecracker":
+    if config.jailer and not spec.capabilities.has_jailer:
         raise ArgumentError("jailer needs the firecracker backend")
     given = {name: getattr(config, name) for name in ("jailer", "recycle", "copy_on_write")}
     chosen = {name: value for name, value in given.items() if value is not None}

@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from agentenv._host import config, records
+from agentenv._host import config
 from agentenv._host.config import StrPath
 from agentenv._host.filetree import MAX_PATH_BYTES, FileTree, Node, stays_inside
 from agentenv._host.storage import OwnedDirectory
 from agentenv.errors import ArgumentError, GuestFileError, ImageError, MachineError, host_errors
 from agentenv.images.formats.archives import read_host_path
+from agentenv.machines.guest import records
 from agentenv.machines.guest.waiting import run_blocking
 from agentenv.sandbox import files
 from agentenv.sandbox.commands import Access, User

@@ -1,6 +1,6 @@
 """What keeps the engine thin."""
 
-import re
+import ast
 import sys
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pytest
 import agentenv
 from agentenv._core import SlotState, SlotTable
 from agentenv.machines import base
+from agentenv.machines.capabilities import CAPABILITIES
 
 PACKAGE = Path(agentenv.__file__).parent
 
@@ -24,10 +25,31 @@ def test_a_step_crosses_four_python_files():
     assert ours == {"env.py", "engine.py", "observation_buffer.py", "info_buffer.py"}
 
 
-def test_only_the_guest_agents_clients_know_op_codes():
-    knowing = (path for path in PACKAGE.rglob("*.py") if re.search("WIRE_", path.read_text()))
-    clients = {"_core", "machines", "_host"}
-    assert {path.relative_to(PACKAGE).parts[0] for path in knowing} == clients
+def sources_above_machines():
+    for path in PACKAGE.rglob("*.py"):
+        if (name := path.relative_to(PACKAGE)).parts[0] not in ("_core", "machines"):
+            yield str(name), path.read_text()
+
+
+def names_a_backend(code):
+    return any(isinstance(n, ast.Constant) and n.value in CAPABILITIES for n in ast.walk(code))
+
+
+def test_only_the_core_and_machines_name_an_op_code():
+    assert [name for name, text in sources_above_machines() if "WIRE_" in text] == []
+
+
+def test_only_the_core_and_machines_test_a_backends_name():
+    modules = {name: ast.parse(text) for name, text in sources_above_machines()}
+    naming = {name for name, module in modules.items() if names_a_backend(module)}
+    assert naming == {
+        "_host/config.py",  # the option's values
+        "cli/doctor.py",  # which asks for a machine of each
+        *("cli/setup.py", "images/firecracker/downloads.py", "images/recipe.py"),  # the program
+    }
+    for name in naming:
+        tests = (n for n in ast.walk(modules[name]) if isinstance(n, ast.Compare | ast.pattern))
+        assert not any(map(names_a_backend, tests)), name
 
 
 def test_a_start_is_one_job_of_the_c_core(make_env, monkeypatch):

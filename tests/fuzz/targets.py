@@ -26,7 +26,6 @@ if __name__ == "__main__":
 
 from agentenv import Task, TaskError, load_tasks
 from agentenv._core import lib
-from agentenv._host import records
 from agentenv._host.filetree import FileTree, Node
 from agentenv._host.network_rules import Allowlist
 from agentenv.builder import dockerfile, words
@@ -39,6 +38,7 @@ from agentenv.integrations.e2b.accounts import parse_users
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.filesystem import Record
 from agentenv.integrations.e2b.routes import bodies, connect, forms, processes
+from agentenv.machines.guest import records
 from agentenv.machines.guest.waiting import run_blocking
 from agentenv.machines.network import forwarding, proxy
 from agentenv.sandbox import files, transfers

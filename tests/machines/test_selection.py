@@ -3,8 +3,8 @@ import pytest
 import agentenv
 from agentenv._host.userns.ids import granted_range
 from agentenv.images.firecracker.downloads import installed_kernel
+from agentenv.machines import selection
 from agentenv.machines.firecracker.host import check_version
-from agentenv.sandbox.resolution import machines as selection
 
 
 @pytest.fixture

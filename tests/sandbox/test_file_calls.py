@@ -9,8 +9,8 @@ import pytest
 
 import agentenv
 from agentenv._core import lib
-from agentenv._host import records
 from agentenv._host.filetree import Node
+from agentenv.machines.guest import records
 from agentenv.sandbox import files, transfers
 from tests.support import write_files
 

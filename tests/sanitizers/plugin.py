@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentenv._host.userns import helper
+from agentenv._core import helper
 
 
 @pytest.fixture(autouse=True)

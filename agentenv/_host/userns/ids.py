@@ -30,7 +30,8 @@ class IdMap:
     def count(self) -> int:
         return 1 if len(self.users) == 1 else ID_COUNT
 
-    def apply(self, pid: int) -> None:
+    def apply(self, pid: int) -> int:
+        """Returns the `count`."""
         if self.count == 1:
             Path(f"/proc/{pid}/setgroups").write_text("deny")
         for kind, extents in (("uid", self.users), ("gid", self.groups)):
@@ -43,6 +44,7 @@ class IdMap:
             else:
                 lines = "".join("{} {} {}\n".format(*extent) for extent in extents)
                 Path(f"/proc/{pid}/{kind}_map").write_text(lines)
+        return self.count
 
 
 def granted_range(table: str, names: set[str]) -> int | None:

@@ -30,6 +30,7 @@ from agentenv.images.sources import pull
 from agentenv.integrations.e2b.accounts import parse_users
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.settings import Settings
+from agentenv.machines.capabilities import CAPABILITIES
 from agentenv.machines.guest.profile import Profile
 from agentenv.sandbox.resolution.images import find_image
 
@@ -81,7 +82,7 @@ def with_default_user(base: Image, options: BuildOptions, *, runs_as_it: bool) -
     """E2B's images all have the account. A host that maps one id can only run as root."""
     stage = Stage(base, dataclasses.replace(options, refresh=False))
     if runs_as_it:
-        can_be_user = options.backend == "firecracker" or choose_id_map().count > 1
+        can_be_user = CAPABILITIES[options.backend].has_own_ids or choose_id_map().count > 1
         stage.settings = dataclasses.replace(
             stage.settings, user=DEFAULT_USER if can_be_user else ""
         )

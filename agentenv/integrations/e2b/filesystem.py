@@ -1,4 +1,4 @@
-"""File calls and watches as E2B defines them, made by the guest's `envd` program."""
+"""File calls and watches as E2B defines them, made by the guest's file program as `envd`."""
 
 import asyncio
 import datetime
@@ -13,7 +13,7 @@ from agentenv.errors import GuestFileError
 from agentenv.integrations.e2b.accounts import Accounts, User
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.processes import Splitter
-from agentenv.machines.guest.handles import CHUNK, ENVD_PROGRAM, Handle, Stream
+from agentenv.machines.guest.handles import CHUNK, Handle, Stream
 from agentenv.sandbox import files
 from agentenv.sandbox.commands import Access
 
@@ -91,17 +91,11 @@ class Filesystem:
         self._access, self._accounts = access, accounts
 
     async def _call(self, *words: str, inputs: Iterable[memoryview] | None = None) -> list[Record]:
-        printed = bytearray()
-
-        def add(data: memoryview) -> None:
-            printed.extend(data)
-            if len(printed) > MAX_LISTING_BYTES:
-                raise ApiError(413, f"The listing is larger than {MAX_LISTING_BYTES >> 20} MiB")
-
-        await files.call(
-            self._access, "root", *words, inputs=inputs, output=add, program=ENVD_PROGRAM
+        limit, why = MAX_LISTING_BYTES, f"The listing is larger than {MAX_LISTING_BYTES >> 20} MiB"
+        printed = await files.output_of(
+            self._access, "root", *words, limit=limit, why=why, inputs=inputs, program=files.AS_ENVD
         )
-        return await _mapped(Record.parse, bytes(printed).split(_END_OF_RECORD)[:-1])
+        return await _mapped(Record.parse, printed.split(_END_OF_RECORD)[:-1])
 
     async def _only(self, *words: str) -> Record:
         return next(iter(await self._call(*words)), Record.parse(b""))
@@ -143,7 +137,7 @@ class Filesystem:
 
     async def _start(self, *words: str) -> Handle:
         """For calls that change nothing, and so need not hold up a snapshot."""
-        command = self._access.command([ENVD_PROGRAM, *words], user="root")
+        command = self._access.command([files.AS_ENVD, *words], user="root")
         return await self._access.start(command._replace(is_service=True))
 
     async def read(self, path: str) -> AsyncGenerator[bytes]:
@@ -151,7 +145,7 @@ class Filesystem:
         try:
             while length := await handle.read_into(Stream.STDOUT, room):
                 yield bytes(room[:length])
-            await _check_exit(handle)
+            await files.check_end(handle)
         finally:
             await handle.close()
 
@@ -167,13 +161,6 @@ class Filesystem:
         return watch
 
 
-async def _check_exit(handle: Handle) -> None:
-    message = bytearray(1024)
-    length = await handle.read_into(Stream.STDERR, memoryview(message))
-    if ended := await handle.wait():
-        files.check_exit(ended, bytes(message[:length]))
-
-
 class Watch:
     """The changes in a folder. They wait in the guest until they are asked for."""
 
@@ -186,7 +173,7 @@ class Watch:
     async def next(self) -> Json | None:
         """Nothing, where the guest says that it has told of all so far."""
         if (printed := await self._records.next()) is None:
-            await _check_exit(self._handle)
+            await files.check_end(self._handle)
             raise GuestFileError(errno.EINTR, "The watch has ended")
         if "E" not in (record := Record.parse(printed)).fields:
             return None

@@ -60,7 +60,7 @@ class Guest:
         self.spec, self.setup, self.launched_at = spec, setup, time.monotonic()
         self.variables = dict(setup.variables)  # for every new process
         self.box = wrapping(sandbox)
-        self.access = access_to(sandbox)._replace(wait=on_event_loop)
+        self.access = access_to(sandbox)._replace(wait=on_event_loop, in_turn=None)
         self.accounts = accounts
         self.filesystem = Filesystem(self.access, self.accounts)
         self.processes = ProcessTable(self.access)

@@ -27,7 +27,7 @@ from agentenv.integrations.e2b.settings import Settings
 from agentenv.integrations.e2b.store import Store
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.spares import Spares
-from agentenv.sandbox.resolution.machines import machine_spec
+from agentenv.machines.selection import machine_spec
 from agentenv.sandbox.source import find_source
 
 MAX_POOLS = 32

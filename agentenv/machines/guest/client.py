@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from agentenv._core import MAX_REWARD, lib
 from agentenv._core.channel import Channel, Reply, Request
-from agentenv._host import records
 from agentenv._host.config import StrPath, whole_number
 from agentenv._host.filetree import FileTree, Node
 from agentenv.errors import ArgumentError, GuestFileError, ImageError, MachineError, TaskError
+from agentenv.machines.guest import records
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.streams import Streams
 

@@ -11,9 +11,9 @@ import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from agentenv._core import lib
-from agentenv._host import records
 from agentenv._host.filetree import MAX_ENTRIES, Node
 from agentenv.errors import GuestFileError, MachineError
+from agentenv.machines.guest import records
 from agentenv.machines.guest.client import GuestClient
 
 MAX_DEPTH = 200  # Callers recurse.

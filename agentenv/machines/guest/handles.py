@@ -26,8 +26,6 @@ Sink = Callable[[memoryview], object]  # What it gets is valid only during the c
 
 CHUNK: int = lib.WIRE_STREAM_CHUNK
 STATUS_TIMED_OUT = 124
-FILES_PROGRAM = "/dev/agentenv/internal/files"
-ENVD_PROGRAM = "/dev/agentenv/internal/envd"
 
 _SPAWN, _SIZE = struct.Struct("=3I2H"), struct.Struct("=2H")
 _CONNECT, _SIGNAL = struct.Struct("=2H"), struct.Struct("=2I")

@@ -3,8 +3,9 @@
 import asyncio
 from contextlib import ExitStack, closing
 
+from agentenv._core.helper import Helper
 from agentenv._host.scheduler import in_thread
-from agentenv._host.userns.helper import Helper
+from agentenv._host.userns.diagnosis import host_refusals
 from agentenv._host.userns.ids import choose_id_map
 from agentenv.errors import host_errors
 from agentenv.images.cache.folders import folder, leasing
@@ -45,8 +46,10 @@ class NamespaceLauncher(Launcher):
             settings.append(f"disks={self.disks.path}")
         for tree in self._trees:
             settings.append(f"tree={str(tree).removeprefix(f'{self._layers}/')}")
-        helper = Helper(["launcher", *settings], self._layers, self._ids)
-        return self._helpers.enter_context(closing(helper))
+        helper = self._helpers.enter_context(closing(Helper(["launcher", *settings], self._layers)))
+        with host_refusals():
+            helper.map_ids(self._ids.apply)
+        return helper
 
     async def new_machine(self, state: State | None) -> Machine:
         with host_errors("start a machine"):

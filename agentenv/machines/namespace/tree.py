@@ -13,12 +13,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+from agentenv._core.helper import Helper
 from agentenv._host.filetree import Node
 from agentenv._host.storage import OwnedDirectory, fingerprint, sync_file_system
-from agentenv._host.userns.files import remove_guest_files, unpack
+from agentenv._host.userns.diagnosis import host_refusals
+from agentenv._host.userns.files import remove_guest_files
 from agentenv._host.userns.ids import IdMap
 from agentenv.images.cache import eviction
 from agentenv.images.cache.eviction import DONOR_LINK, SIZE_FILE
@@ -28,6 +30,7 @@ from agentenv.images.cache.staging import Staging, make_once
 from agentenv.images.formats import overlay
 from agentenv.images.formats.erofs import BLOCK, whole_blocks
 from agentenv.images.progress import byte_bar
+from agentenv.machines.guest import records
 from agentenv.machines.namespace import donors
 
 # Each costs a mount in every episode, and a step in every lookup.
@@ -93,9 +96,18 @@ def _unpack(root: Node, tree: Path, ids: IdMap, staging: Staging | None = None) 
     tree.mkdir()
     (tree / SIZE_FILE).write_text(str(size))
     (tree / _REMOVED).write_bytes(b"".join(removed))
-    # A whiteout's folder is among the entries, with its own owner, mode and time.
-    with byte_bar("Unpacking a layer", sum(node.size for node in nodes)) as bar:
-        unpack(entries, tree / TREE_FILES, ids, bar.update)
+    (target := tree / TREE_FILES).mkdir()
+    target.chmod(0o755)
+    with (
+        byte_bar("Unpacking a layer", sum(node.size for node in nodes)) as bar,
+        closing(Helper(["unpack"], target)) as helper,  # No path or symlink leads it out of there.
+    ):
+        with host_refusals():
+            helper.map_ids(ids.apply)
+        # A whiteout's folder is among the entries, with its own owner, mode and time.
+        for payload in records.encode(entries):
+            helper.unpack(payload)
+            bar.update(len(payload))
 
 
 def _size_on_disk(node: Node) -> int:

@@ -1,29 +1,17 @@
-"""Turns what the user asked for into a spec, choosing the backend where they left it open."""
+"""Turns what the user asked for into a spec, getting its image."""
 
-import os
-import warnings
-
-from agentenv._host.config import BACKENDS, VmConfig, one_of
+from agentenv._host.config import VmConfig
 from agentenv._host.network_rules import Allowlist
-from agentenv._host.storage import build_once, cache_directory
 from agentenv.builder.options import BuildOptions
-from agentenv.errors import ArgumentError, HostError, MachineError, host_errors
+from agentenv.errors import ArgumentError
 from agentenv.images.image import Image, disk_image
+from agentenv.machines import selection
 from agentenv.machines.base import MachineSpec
-from agentenv.machines.firecracker.host import find_firecracker, find_kernel, require_kvm
-from agentenv.machines.firecracker.template import machine_key
-from agentenv.machines.namespace.disks import can_use_folder
-from agentenv.machines.namespace.quotas import unenforced_quotas
-from agentenv.machines.provisioning.launch_spec import LaunchSpec
-from agentenv.machines.provisioning.provisioner import temporary_machine
 from agentenv.sandbox.resolution.images import find_image
 
-DEFAULT_DISK_MIB = 10 << 10
 
-# An image that asks for no more memory, as `minimal` does, is for work that writes little.
-_SMALL_IMAGE_MIB = 256
-
-_warned = False
+def choose_backend(config: VmConfig) -> str:
+    return selection.choose_backend(config, image_for)
 
 
 def build_options(config: VmConfig, build_network: Allowlist | None) -> BuildOptions:
@@ -36,7 +24,7 @@ def build_options(config: VmConfig, build_network: Allowlist | None) -> BuildOpt
     )
 
 
-def image_for(config: VmConfig, build_network: Allowlist | None) -> Image:
+def image_for(config: VmConfig, build_network: Allowlist | None = None) -> Image:
     """This pulls or builds it, if the cache lacks it."""
     return find_image(config.image or "minimal", build_options(config, build_network))
 
@@ -48,79 +36,4 @@ def resolve(config: VmConfig, build_network: Allowlist | None = None) -> Machine
         raise ArgumentError(f"kernel_image {config.kernel_image} is not a file")
     backend = choose_backend(config)
     image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
-    return machine_spec(config, backend, image)
-
-
-def _default_disk_mib(backend: str, image: Image) -> int | None:
-    is_small = image.settings.mem_size_mib <= _SMALL_IMAGE_MIB
-    return (
-        None if is_small or (backend == "namespace" and not can_use_folder()) else DEFAULT_DISK_MIB
-    )
-
-
-def machine_spec(config: VmConfig, backend: str, image: Image) -> MachineSpec:
-    mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
-    spec = MachineSpec(
-        backend=backend,
-        image=image,
-        vcpus=config.vcpus or 1,
-        mem_size_mib=mem_size_mib,
-        max_processes=config.max_processes or min(mem_size_mib, 4096),
-        disk_mib=config.disk_mib or _default_disk_mib(backend, image),
-        kernel_image=config.kernel_image,
-        frame_shape=config.frame_shape,
-        cpu_affinity=config.cpu_affinity,
-        jailer=config.jailer or 0,
-        recycle=config.recycle is not False,
-        copy_on_write=config.copy_on_write,
-    )
-    if backend == "namespace":
-        for shortfall in unenforced_quotas(config, spec):
-            warnings.warn(f"This host cannot enforce {shortfall}", RuntimeWarning, stacklevel=2)
-    return spec
-
-
-def choose_backend(config: VmConfig) -> str:
-    global _warned
-    default = os.environ.get("AGENTENV_BACKEND") or "auto"
-    backend = config.backend or one_of("AGENTENV_BACKEND", default, BACKENDS)
-    if config.kernel_image or config.rootfs or config.jailer:
-        if backend == "namespace":
-            raise ArgumentError("kernel_image, rootfs and jailer need the firecracker backend")
-        return "firecracker"
-    if backend != "auto":
-        return backend
-    if not (failure := firecracker_error()):
-        return "firecracker"
-    if not _warned:
-        _warned = True
-        warnings.warn(
-            f"agentenv is using the namespace backend, which shares this host's kernel. {failure} "
-            "To choose it without this warning, pass backend or set AGENTENV_BACKEND=namespace.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return "namespace"
-
-
-def firecracker_error(*, retry: bool = False) -> str | None:
-    """Why no guest boots here, or None if one does. The verdict of a real boot is cached."""
-    try:
-        require_kvm()
-        spec = resolve(VmConfig(backend="firecracker"))
-        with host_errors("try Firecracker"):
-            key = machine_key(spec, find_firecracker(), find_kernel(None))
-            note = cache_directory("verdicts") / key
-            if retry:
-                note.unlink(missing_ok=True)
-            return build_once(note, lambda to: to.write_text(_try_guest(spec))).read_text() or None
-    except HostError as error:
-        return str(error)
-
-
-def _try_guest(spec: MachineSpec) -> str:
-    try:
-        with temporary_machine(LaunchSpec(spec)):
-            return ""
-    except MachineError as error:
-        return f"No Firecracker guest boots here ({error}). `agentenv doctor` tries again."
+    return selection.machine_spec(config, backend, image)

@@ -213,6 +213,6 @@ class Verifier:
             fork, _ = await provisioner.provision(spec)
         except (SnapshotError, StepFailedError, TaskError) as error:
             raise NoForkError(f"The machine could not be forked to grade it ({error})") from error
-        if played.spec.backend == "firecracker":
+        if played.spec.capabilities.has_diff_snapshots:
             self._last_forks[played] = fork
         return fork
