@@ -12,27 +12,30 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / ".cache/bench"
 
-FIRST_RELEASE_COMMIT = "2349243"
-FIRST_RELEASE = CACHE / f"agentenv-{FIRST_RELEASE_COMMIT}"
+FIRST_RELEASE, SECOND_RELEASE = RELEASES = CACHE / "agentenv-2349243", CACHE / "agentenv-0f472ef"
 
 _PACKAGE, _VERSION = "sqlparse", "0.5.3"
 _SHA256 = "09f67787f56a0b16ecdbde1bfc7f5d9c3371ca683cfeaa8e6ff60b4807ec9272"
 SDIST = CACHE / f"{_PACKAGE}-{_VERSION}.tar.gz"
 
 
-def git_has_first_release() -> bool:
-    command = ["git", "-C", str(ROOT), "cat-file", "-e", f"{FIRST_RELEASE_COMMIT}^{{commit}}"]
+def commit_of(release: Path) -> str:
+    return release.name.removeprefix("agentenv-")
+
+
+def git_has(release: Path) -> bool:
+    command = ["git", "-C", str(ROOT), "cat-file", "-e", f"{commit_of(release)}^{{commit}}"]
     return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
-def build_first_release(draft: Path) -> None:
+def build_release(release: Path, draft: Path) -> None:
     archive, tree = draft / "tree.tar", draft / "tree"
     tree.mkdir()
-    subprocess.run(["git", "-C", ROOT, "archive", "-o", archive, FIRST_RELEASE_COMMIT], check=True)
+    subprocess.run(["git", "-C", ROOT, "archive", "-o", archive, commit_of(release)], check=True)
     subprocess.run(["tar", "-xf", archive, "-C", tree], check=True)
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(build, cwd=tree, check=True)
-    tree.rename(FIRST_RELEASE)
+    tree.rename(release)
 
 
 def download_sdist(draft: Path) -> None:
@@ -48,8 +51,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=CACHE) as draft:
         if not SDIST.exists():
             download_sdist(Path(draft))
-        if not FIRST_RELEASE.exists() and git_has_first_release():
-            build_first_release(Path(draft))
+        for release in RELEASES:
+            if not release.exists() and git_has(release):
+                build_release(release, Path(draft))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def own_cache(tmp_path):
 def test_builtin_episodes(benchmark, release, plays, own_cache):
     tree = inputs.ROOT if release == "this" else inputs.FIRST_RELEASE
     if not tree.exists():
-        if not inputs.git_has_first_release():
+        if not inputs.git_has(tree):
             pytest.skip("This clone lacks the first release's commit.")
         pytest.skip("`python -m bench.inputs` has not built the first release.")
 

@@ -11,10 +11,11 @@ import pytest
 import agentenv
 from agentenv._core import ffi, lib
 from agentenv._host.storage import sha256_of
+from agentenv._host.userns.ids import choose_id_map
 from agentenv.builder.options import BuildOptions
 from agentenv.cli import main
 from agentenv.evaluation.trajectories import read_rows
-from agentenv.images.cache import inventory, store
+from agentenv.images.cache import catalog, inventory, store
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
@@ -25,6 +26,7 @@ from tests.images.layers import assert_is_sound, minimal_tar
 from tests.support import run_python
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
+V2_FINAL = Path(__file__).with_name("v2-final")  # what 0f472ef writes, where V2 lacks it or differs
 
 
 @pytest.fixture(autouse=True)
@@ -94,8 +96,25 @@ def test_hugging_face_opens_a_folder_that_two_releases_wrote(tmp_path, monkeypat
     assert run_python(code) == "[0, 0, 0, 3, None, None] string\n"
 
 
-def test_a_recording_with_frames(tmp_path):
-    assert main(["report", str(V1 / "frames"), "--out", str(tmp_path)]) == 0
+@pytest.mark.skipif(choose_id_map().count == 1, reason="The task has a user of its own.")
+def test_an_evaluation_of_a_config_a_policy_and_a_task_in_yaml(tmp_path):
+    folder = shutil.copytree(V2_FINAL, tmp_path / "sample", symlinks=True)
+    config, header = folder / "config.yaml", folder / "evaluation/recording.json"
+    header.write_text(header.read_text().replace("/tmp/sample", str(folder)))
+    with agentenv.monitor(config):
+        agentenv.evaluate("solution", config=config, seeds=[0], attempts=2, path=header.parent)
+    old, new = (
+        [row["tests"], *((step["observation"], round(step["reward"], 3)) for step in row["steps"])]
+        for row in read_rows(header.parent)
+    )
+    assert new == old
+    assert json.loads((folder / "agentenv.log").read_text())["logger"] == "agentenv.events"
+    assert "severity: page" in (folder / "rules.yml").read_text()
+
+
+@pytest.mark.parametrize("sample", [V1, V2_FINAL], ids=["v1", "v2-final"])
+def test_a_recording_with_frames(sample, tmp_path):
+    assert main(["report", str(sample / "frames"), "--out", str(tmp_path)]) == 0
     assert (tmp_path / "report.html").read_text().count("data:image/png") == 3
 
 
@@ -107,14 +126,21 @@ def assert_is_the_samples_machine(snapshot):
         assert box.exec(["cat", "é/link"]).stdout == b"data\n"
 
 
+def rehash(folder):
+    """Makes a snapshot's manifest vouch for files that a test has put in."""
+    manifest = json.loads((folder / "snapshot.json").read_text())
+    files = manifest["content"]["files"]
+    files |= {name: sha256_of(folder / name) for name in files}
+    manifest["sha256"] = _digest(manifest["content"])
+    (folder / "snapshot.json").write_text(json.dumps(manifest))
+
+
 def test_a_snapshot_of_version_1(tmp_path, own_cache):
     """To keep the sample small its image is a stand-in, so this host's takes its place."""
     assert agentenv.Snapshot.load(V1 / "snapshot").backend == "namespace"
     folder = shutil.copytree(V1 / "snapshot", tmp_path / "snapshot")
-    manifest = json.loads((folder / "snapshot.json").read_text())
-    manifest["content"]["files"]["image"] = sha256_of(minimal_tar(folder / "image"))
-    manifest["sha256"] = _digest(manifest["content"])
-    (folder / "snapshot.json").write_text(json.dumps(manifest))
+    minimal_tar(folder / "image")
+    rehash(folder)
     assert_is_the_samples_machine(agentenv.Snapshot.load(folder))
 
     agentenv.Snapshot.load(folder).save(folder)
@@ -131,6 +157,20 @@ def test_a_snapshot_of_version_2(own_cache):
         saved._state.facts["layers"] = image.layers
         snapshot = agentenv.Snapshot(dataclasses.replace(saved._spec, image=image), saved._state)
     assert_is_the_samples_machine(snapshot)
+
+
+@pytest.mark.filterwarnings("ignore:.*was saved under the host kernel")
+def test_the_manifest_of_a_firecracker_snapshot(tmp_path):
+    """Its files are too large to store. test_releases.py runs a whole one."""
+    folder = shutil.copytree(V2_FINAL / "snapshot", tmp_path / "snapshot")
+    content = json.loads((folder / "snapshot.json").read_text())["content"]
+    for name in content["files"]:
+        (folder / name).touch()
+    rehash(folder)
+    saved = agentenv.Snapshot.load(folder)
+    assert (saved.backend, saved._spec.mem_size_mib) == ("firecracker", 256)
+    assert list(saved._spec.image.layers) == content["layers"]
+    assert saved._state.facts == content["facts"]
 
 
 def open_sample():
@@ -176,7 +216,20 @@ def test_an_image_cache_of_version_2(own_cache, monkeypatch):
     assert_is_sound(own_cache)
 
 
-@pytest.mark.parametrize("samples", [V1, V2, V2 / "e2b"], ids=["v1", "v2", "e2b"])
+def test_a_cache_with_build_steps_a_pin_and_shared_files(own_cache):
+    """No build could run the sample's RUN, so a stand-in made its result."""
+    shutil.copytree(V2_FINAL / "cache", own_cache, symlinks=True)
+    assert len(catalog.irreplaceable_ids()) == 3  # One is pinned, and two lost their Dockerfile.
+    with leasing():
+        files = files_of(find_image(str(V2_FINAL / "build"), BuildOptions("namespace")))
+        contents = {name: node.read() for name, node in files.get("/").children.items()}
+    assert contents == {"shared": b"in both layers\n", "ran": b"by the release"}
+    assert_is_sound(own_cache)
+
+
+@pytest.mark.parametrize(
+    "samples", [V1, V2, V2 / "e2b", V2_FINAL], ids=["v1", "v2", "e2b", "v2-final"]
+)
 def test_the_protocol_that_a_saved_guest_agent_speaks(samples):
     numbers = dict(line.split() for line in (samples / "wire.txt").read_text().splitlines())
     sizes = {name: ffi.sizeof(f"struct {name}") for name in numbers if name.islower()}

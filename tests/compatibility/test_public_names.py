@@ -16,7 +16,7 @@ from agentenv.envs.registration import _BUILT_IN, family_of
 from tests.compatibility.signatures import accepts
 from tests.support import run_python
 
-PINNED = Path(__file__).with_name("public.txt")
+PINNED = Path(__file__).with_name("public.txt").read_text().splitlines()
 BEYOND_ALL = [
     "aio:Env",
     "aio:Pool",
@@ -43,6 +43,8 @@ RETURNED = [
 ]
 # `make test` installs neither Ray nor the trainers.
 NEEDS_EXTRA = re.compile(r"distributed|integrations(?!\.monitoring)|<ClusterOptions|<Distributed")
+# Their libraries are in `.venv/harnesses`, so tests/integrations/harnesses checks these lines.
+NEEDS_HARNESS = re.compile(r"integrations\.(harbor|inspect|mini_swe_agent|skyrl)")
 # Users get these from us, and never call the class.
 NOT_MADE = (
     "Env",
@@ -123,16 +125,19 @@ def entries(lines):
 
 @pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["core", "extras"])
 def surfaces(request):
-    lines = PINNED.read_text().splitlines()
-    pinned = [line for line in lines if request.param or not NEEDS_EXTRA.match(line)]
+    left_out = NEEDS_HARNESS if request.param else NEEDS_EXTRA
+    pinned = [line for line in PINNED if not left_out.match(line)]
     return entries(pinned), entries(surface(with_extras=request.param))
 
 
-def test_the_public_surface_has_grown_or_stayed(surfaces):
-    pinned, now = surfaces
+def assert_has_grown_or_stayed(pinned, now):
     assert sorted(pinned.keys() - now.keys()) == []
     changed = {name: (now[name], was) for name, was in pinned.items() if was not in ("", now[name])}
     assert {name: pair for name, pair in changed.items() if not accepts(*pair)} == {}
+
+
+def test_the_public_surface_has_grown_or_stayed(surfaces):
+    assert_has_grown_or_stayed(*surfaces)
 
 
 def test_what_is_public_is_pinned(surfaces):

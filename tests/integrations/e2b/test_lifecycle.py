@@ -25,7 +25,7 @@ from tests.support import eventually, free_port
 
 pytestmark = pytest.mark.isolated
 
-SAMPLES = Path(__file__).parents[2] / "compatibility/v2/e2b"
+SAMPLES = Path(__file__).parents[2] / "compatibility"
 
 
 def pages(**options):
@@ -156,12 +156,14 @@ def test_eviction_spares_what_is_stored(start_server, own_cache, tmp_path):
 
 
 def test_the_first_formats_records_open_whole(tmp_path, own_cache):
-    store = Store(shutil.copytree(SAMPLES, tmp_path / "state"))
+    for samples in SAMPLES.glob("*/e2b"):
+        state = shutil.copytree(samples, tmp_path / "state", dirs_exist_ok=True)
+    stored = [json.loads(path.read_text())["record"] for path in sorted(state.glob("*/*.json"))]
+    store = Store(state)
     store.close()
-    stored = [json.loads(path.read_text())["record"] for path in sorted(SAMPLES.glob("*/*.json"))]
     opened = [record.model_dump(mode="json") for record in (*store.sandboxes, *store.templates)]
-    assert len(stored) == 3
-    assert store.load(store.sandboxes[0].setup.saved).backend == "namespace"
+    assert len(stored) == 6
+    assert store.load(store.sandboxes[-1].setup.saved).backend == "namespace"
     assert all(old.items() <= new.items() for old, new in zip(stored, opened, strict=True))
 
 

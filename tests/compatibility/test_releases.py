@@ -1,4 +1,4 @@
-"""What the first release's own code stores opens here. `python -m bench.inputs` builds that."""
+"""What each release's own code stores opens here. `python -m bench.inputs` builds them."""
 
 import os
 
@@ -9,22 +9,22 @@ from agentenv.cli import main
 from agentenv.images.aliases import set_alias
 from agentenv.images.cache import inventory
 from agentenv.images.firecracker.downloads import installed_kernel
-from bench.inputs import FIRST_RELEASE
+from bench.inputs import FIRST_RELEASE, RELEASES, commit_of
 from tests.images.layers import minimal_tar
-from tests.support import run_python, write_files
+from tests.support import AMPLE, run_python, write_files
 
-pytestmark = [
-    pytest.mark.heavy,
-    pytest.mark.timeout(1200),
-    pytest.mark.skipif(not FIRST_RELEASE.exists(), reason="needs `python -m bench.inputs`"),
-]
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 
 
-def assert_new_calls_work_or_say_why(box, copy):
+def assert_new_calls_work_or_say_why(box, copy, release):
     """Only a VM's snapshot holds its guest agent."""
     assert box.read("copy") == copy
-    if box.backend == "namespace":
-        assert box.exec("cat copy").stdout == copy
+    if box.backend == "namespace" or release != FIRST_RELEASE:
+        box.mkdir("new", user="root")
+        box.write("new/a", copy, user="root")
+        box.move("new/a", "new/b")
+        assert [(each.name, each.size) for each in box.listdir("new")] == [("b", len(copy))]
+        assert box.exec("cat new/b").stdout == box.read("new/b", user="root") == copy
         return
     for call in (box.exec, box.spawn, box.listdir, lambda _: box.forward(80).__enter__()):
         with pytest.raises(agentenv.UsageError, match="an earlier release saved"):
@@ -34,7 +34,10 @@ def assert_new_calls_work_or_say_why(box, copy):
     assert box.run("echo $kept").output == "yes\n"
 
 
-def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
+@pytest.mark.parametrize("release", RELEASES, ids=commit_of)
+def test_its_builds_tags_and_snapshots(release, backend, request, tmp_path):
+    if not release.exists():
+        pytest.skip("needs `python -m bench.inputs`")
     kernel = installed_kernel().parent
     (home := request.getfixturevalue("own_cache")).mkdir()
     (home / "kernel").symlink_to(kernel)
@@ -42,7 +45,7 @@ def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
     context = str(write_files(tmp_path / "context", {"Dockerfile": dockerfile}))
     code = f"""
         import logging, agentenv.cli
-        assert agentenv.__file__.startswith({str(FIRST_RELEASE)!r})
+        assert agentenv.__file__.startswith({str(release.resolve())!r})
         logging.disable()
         agentenv.cli.main(["image", "build", {context!r}, "-t", "mine", "--backend", {backend!r}])
         with agentenv.Sandbox("mine", backend={backend!r}) as box:
@@ -50,7 +53,7 @@ def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
             box.snapshot().save({str(tmp_path / "saved")!r})
     """
     set_alias("base", str(minimal_tar(tmp_path / "base.tar")))
-    output = run_python(code, cwd=FIRST_RELEASE)
+    output = run_python(code, cwd=release)
     image_id, built = output.split()
 
     def assert_all_opens():
@@ -61,9 +64,14 @@ def test_its_builds_tags_and_snapshots(backend, request, tmp_path):
         saved = agentenv.Snapshot.load(tmp_path / "saved")
         with agentenv.Sandbox(snapshot=saved) as box, box.fork()[0] as child:
             assert child.run("echo $kept $(cat /built copy)").output == f"yes {built} {built}\n"
-            assert_new_calls_work_or_say_why(child, f"{built}\n".encode())
+            assert_new_calls_work_or_say_why(child, f"{built}\n".encode(), release)
 
     assert_all_opens()
+    task = agentenv.Task("Keep it.", verify=f'test "$(cat copy)" = {built}')
+    options = {"backend": backend, "snapshot_path": tmp_path / "saved", "warm_spares": False}
+    with agentenv.make("Terminal-v0", tasks=[task], step_timeout=AMPLE, **options) as env:
+        env.reset()
+        assert env.step("submit")[1] == 1
     assert main(["image", "prune"]) == 0
     assert "images-1" not in os.listdir(home)
     assert_all_opens()
