@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
@@ -25,8 +24,7 @@ from agentenv.machines.usage import machine_metrics
 # So many launchers stay while they have no machine, in case their image comes round again.
 _KEPT_LAUNCHERS = 16
 
-# Work done ahead waits for this share of a launch's time, which counts as no more than the slowest.
-_YIELD_SHARE, _SLOWEST_LAUNCH = 0.2, 0.5
+_SLOWEST_LAUNCH = 0.5  # A teardown waits in proportion to a launch's seconds, up to these.
 
 
 class Provisioner:
@@ -157,15 +155,6 @@ class Provisioner:
         finally:
             self.discard(machine)
 
-    @property
-    def yield_seconds(self) -> float:
-        """Where cores are few, an episode's first command should not share one with our work."""
-        return self._launch_seconds * _YIELD_SHARE
-
-    async def give_way(self, since: float) -> None:
-        if (left := since + self.yield_seconds - time.monotonic()) > 0:
-            await asyncio.sleep(left)
-
     @contextmanager
     def _discarding_on_error(self, machine: Machine) -> Iterator[None]:
         try:
@@ -202,8 +191,8 @@ class Provisioner:
     async def _tear_down(self, machine: Machine) -> None:
         PRIORITY.set(Priority(is_urgent=False))
         try:
-            if not self._is_closed:
-                await self.give_way(time.monotonic())
+            if not self._is_closed:  # A start that someone waits for may follow, and goes first.
+                await asyncio.sleep(self._launch_seconds / 5)
                 if self._urgent_starts:
                     await asyncio.sleep(2 * self._launch_seconds)
             machine_metrics.remove(machine)
