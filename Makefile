@@ -4,10 +4,16 @@ PYTEST := $(BIN)/python -m pytest
 QUICK := not slow and not heavy and not isolated
 IN_PARALLEL := -q --numprocesses auto --dist worksteal -m "not firecracker and $(QUICK)"
 AS_USER := $(IN_PARALLEL) -p no:cacheprovider
+# Where ids and cgroups make a difference.
+OF_IDS := tests/machines tests/builder/test_dockerfile.py tests/images/test_stacking.py \
+	tests/sandbox/test_file_calls.py tests/sandbox/test_isolation.py tests/sandbox/test_like_docker.py \
+	tests/sandbox/test_quotas.py tests/tasks/test_start.py tests/tasks/grading/test_verifiers_tools.py \
+	tests/integrations/e2b/test_in_process.py
 AT_ONCE := $(MAKE) --output-sync=line --no-print-directory --jobs
 # On the emulated host, importing every test module and plug-in would take a minute.
 marked = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m "$(1)" \
 	$$($(PYTEST) --collect-only -qq -m "$(1)" | grep -o '^tests/[^:]*')
+timed = $(1:=.timed)
 saved_as = --benchmark-json=.benchmarks/$(1).json --benchmark-columns=median,rounds
 IMAGES := image-data image-browser image-e2b image-python
 # Tests read only their data.
@@ -18,10 +24,10 @@ NATIVE := $(wildcard csrc/*.h csrc/*/*.[ch] csrc/guest/*/* src/*.py src/*.pyx sr
 # Compiling Python again under emulation would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo demo-emulated dist quick test test-all test-heavy fuzz soak bench lint format clean
+.PHONY: build demo demo-emulated dist quick test test-all release-check fuzz soak bench lint format clean
 .PHONY: test-namespace test-firecracker test-slow-rest test-slow-firecracker test-as-user
 .PHONY: bench-namespace bench-firecracker bench-docs measure-namespace measure-firecracker
-.PHONY: images test-installs test-portability test-sanitized test-isolated test-old-kernel $(IMAGES)
+.PHONY: extras test-installs test-portability test-sanitized test-isolated test-old-kernel $(IMAGES)
 .PHONY: test-harnesses test-e2b
 
 build: .venv/built
@@ -42,7 +48,7 @@ quick: .venv/dev
 
 test: .venv/dev
 	@echo "Testing both backends side by side. Each reports when it ends, in some minutes."
-	@$(AT_ONCE) 2 test-namespace test-firecracker
+	@$(AT_ONCE) 2 $(call timed,test-namespace test-firecracker)
 
 test-namespace: .venv/dev
 	$(PYTEST) tests -m "not firecracker and $(QUICK)"
@@ -51,13 +57,18 @@ test-firecracker: .venv/dev
 	tools/with-firecracker --split env $(call marked,firecracker and $(QUICK))
 
 test-all: .venv/dev
-	$(AT_ONCE) 2 .venv/harnesses .venv/trainers .venv/e2b-clients test-installs test-portability images
+	$(AT_ONCE) 2 $(call timed,extras test-installs test-portability .venv/e2b-clients)
 	@# Three, since the slow tests often wait. The longest come first.
-	$(AT_ONCE) 3 test-slow-firecracker test-slow-rest test-sanitized test-isolated test-as-user \
-		test-e2b test-harnesses test-old-kernel
+	$(AT_ONCE) 3 $(call timed,test-slow-firecracker test-slow-rest test-sanitized test-isolated \
+		test-e2b test-harnesses test-as-user test-old-kernel)
 
-# Not while the extras are installed, which replaces files that a build uses.
-images: .venv/harnesses .venv/trainers
+%.timed:
+	@mkdir -p .cache
+	@bash -c 'TIMEFORMAT="$*: %0R s, CPU %0U s user and %0S s system"; \
+		{ time $(MAKE) $* 2>&9; } 9>&2 2>>.cache/stage-times'
+
+# The images come last: an install replaces files that their builds use.
+extras: .venv/harnesses .venv/trainers
 	$(MAKE) $(IMAGES)
 
 $(IMAGES): .venv/dev
@@ -77,8 +88,6 @@ test-isolated: .venv/trainers
 
 test-e2b: .venv/e2b-clients
 	tools/loopback-only $(PYTEST) tests/integrations/e2b -m "isolated and not heavy"
-	PYTHONPATH=$</2.20 tools/loopback-only $(PYTEST) tests/integrations/e2b \
-		-m "isolated and not heavy and not new_sdk" --ignore tests/integrations/e2b/test_clients.py
 
 test-harnesses: .venv/harnesses
 	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/integrations/harnesses
@@ -94,14 +103,19 @@ test-old-kernel: .venv/dev
 	tools/with-firecracker $(PYTEST) tests/sandbox/test_like_docker.py -m "not firecracker and $(QUICK)"
 
 test-as-user: .venv/dev
+	tools/as-ordinary-user $(PYTEST) $(AS_USER) $(OF_IDS)
+	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) $(OF_IDS)
+
+release-check: .venv/trainers .venv/e2b-clients
+	EVERY_WAY=1 PYTHON=$(PYTHON) tools/check-install
+	PYTHONPATH=.venv/e2b-clients/2.20 tools/loopback-only $(PYTEST) tests/integrations/e2b \
+		-m "isolated and not heavy and not new_sdk" --ignore tests/integrations/e2b/test_clients.py
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/machines tests/builder \
 		tests/integrations/e2b tests/images tests/sandbox tests/tasks
-
-test-heavy: .venv/trainers
+	$(BIN)/python -m bench.inputs
 	$(PYTEST) tests -m "not firecracker and heavy"
 	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and heavy"
-	ALSO_FIRECRACKER=1 PYTHON=$(PYTHON) tools/check-install
 
 fuzz: .venv/dev
 	$(BIN)/pip install --quiet atheris

@@ -236,7 +236,6 @@ def test_a_jail_never_gets_its_earlier_copy_of_a_reused_memory_file():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy_when_emulated
 @needs_root
 def test_a_jailed_machine_ends_with_a_killed_trainer():
     code = """

@@ -112,7 +112,6 @@ def test_havoc_harms_only_its_own_episode(make_envs, havoc):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy_when_emulated
 def test_the_policys_memory_and_processes_are_limited(backend, closing):
     box = closing(agentenv.Sandbox(backend=backend, mem_size_mib=160))
     assert box.run("head -c 200M /dev/zero | tail", 200).exit_code

@@ -10,7 +10,6 @@ from tests.support import AMPLE, machine_of
 
 
 @pytest.mark.slow
-@pytest.mark.heavy_when_emulated
 def test_a_private_disk_has_its_size_and_is_part_of_a_snapshot(backend, closing, tmp_path):
     box = closing(agentenv.Sandbox(backend=backend, disk_mib="64M", max_processes=20))
     assert (

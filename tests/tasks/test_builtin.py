@@ -34,7 +34,7 @@ def test_the_start_varies_with_the_seed_and_with_nothing_else(envs, task):
     assert len(set(starts)) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @each_task
 def test_the_solution_passes_on_many_seeds(envs, task):
     for seed in range(100, 200, 8):
