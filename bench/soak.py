@@ -23,8 +23,7 @@ from bench.support import disk_use
 KILL_EVERY = 50  # episodes, on average
 TIMEOUT = 300
 
-# A reward of 1 needs this episode's own start, and no trace of an earlier one on its machine. The
-# two tasks are recycled in different ways, as only one runs scripts.
+# A reward of 1 needs this episode's own start, and no trace of an earlier one on its machine.
 TASKS = [
     agentenv.Task(
         "", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = $AGENTENV_SEED', name="a"
