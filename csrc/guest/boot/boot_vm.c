@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 
 #include "agent.h"
-#include "boot/vsock.h"
+#include "base/vsock.h"
 
 enum { VERIFIER_RESERVE = 24 << 20, SOFT_DESCRIPTORS = 4096, HARD_DESCRIPTORS = 524288 };
 enum { PMEM_TIMEOUT_MS = 30000 };

@@ -1,7 +1,7 @@
 /* The main loop: answers the host's requests, one at a time. */
 
 #include "agent.h"
-#include "boot/vsock.h"
+#include "base/vsock.h"
 
 static int (*const handlers[])(struct call *) = {
     [WIRE_HELLO] = identity_renew,

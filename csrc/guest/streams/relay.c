@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 
 #include "agent.h"
-#include "boot/vsock.h"
+#include "base/vsock.h"
 
 enum { MAX_CONNECTIONS = 64 }; /* in each direction */
 

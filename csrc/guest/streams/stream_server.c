@@ -9,7 +9,7 @@
 #include <sys/timerfd.h>
 
 #include "agent.h"
-#include "boot/vsock.h"
+#include "base/vsock.h"
 
 enum { EXIT_POLL_MS = 10 };
 
