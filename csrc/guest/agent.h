@@ -84,6 +84,8 @@ extern struct machine {
     uint64_t framebuffer_bytes;
 } machine;
 
+bool machine_read_settings(char **arguments);
+
 /* A request and its reply. The handler points `output` at memory that outlives the call. */
 struct call {
     struct wire_request request;
@@ -100,7 +102,8 @@ const char *failure(void);
 int failure_errno(void);
 int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
-char *read_text(const char *path, char *text, size_t size); /* empty after a failure */
+char *read_text(const char *path, char *text, size_t size);           /* empty after a failure */
+int file_open_regular(const char *path, int flags, uint64_t resolve); /* returns a descriptor */
 int copy_file(int from, int to);
 int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
@@ -128,7 +131,7 @@ int entry_replace_metadata(int fd, char **pairs);
 int watch_folder(char **words);
 
 /* launcher.c, supervisor.c, layer.c: what a namespace machine is made by */
-int launcher_map_ids(pid_t pid);
+int map_ids(pid_t pid);
 _Noreturn void supervise(int control, const int *cgroup_tasks, size_t cgroup_count,
                          const char *disk);
 _Noreturn void layer_serve(int channel, int scratch);
@@ -152,6 +155,7 @@ void profile_load(const char *profile, size_t length);
 bool profile_is_like(const char *profile, size_t length); /* in all but the directory */
 const char *profile_directory(void);
 const char *profile_user(void); /* empty for root */
+const char *profile_shell(void);
 void profile_environment(char *environment[MAX_ENVIRONMENT]);
 int profile_enter(const char *directory); /* or else the root */
 int profile_bequeath(void);
@@ -216,9 +220,15 @@ bool connection_postpone(struct connection *connection, struct call *call, int64
 void connection_complete_reply(struct call *call, int result);
 int connection_reply(struct connection *connection, struct call *call, int result);
 
+/* channel.c */
+int channel_open(int fd, int vsock_listener, void (*await)(int fd, short event));
+bool channel_receive(struct call *call); /* false once no more can come */
+void channel_reply(struct call *call, int result);
+bool channel_is_busy(void);        /* between those two */
+bool channel_is_interrupted(void); /* The host no longer waits for the request to run its course. */
+
 /* server.c */
 int serve(int channel, int vsock_listener, int stream_listener);
-bool server_is_interrupted(void); /* The host no longer waits for this request to run its course. */
 
 /* events.c */
 enum event {
@@ -237,7 +247,7 @@ enum event {
     EVENT_DISK_CHECK = 4096,
 };
 int events_open(void);
-/* Callbacks run in the order of their subscription, and then children are reaped. */
+/* Callbacks run in the order of their subscription. */
 void events_subscribe(unsigned events, void (*on_event)(void));
 int events_watch(int fd, enum event event);
 void events_ignore(int fd);
@@ -275,6 +285,9 @@ struct activity { /* of a process and its descendants */
     bool wants_cpu;
     int64_t cpu_ms;
 };
+void process_list_add(struct process_list *list, struct process process);
+bool process_list_has(const struct process_list *list, pid_t pid);
+bool process_has_mark(pid_t pid, uint64_t mark);
 struct process_list processes_list(void); /* all live ones but the agent; free the items */
 size_t processes_count(void);             /* likewise, and zombies */
 unsigned processes_runnable_threads(const struct process *process);
@@ -282,9 +295,6 @@ struct activity processes_activity(pid_t root);
 uint64_t processes_field(pid_t pid, const char *file, const char *name, int base); /* or 0 */
 struct process_list processes_children(pid_t parent);
 void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *spared);
-int processes_freeze(struct call *call);
-int processes_thaw(struct call *call);
-bool processes_are_frozen(void);
 void processes_reset_signals(void);
 
 /* children.c */
@@ -315,7 +325,7 @@ void child_forget(struct child *child); /* It is reaped unnoticed. */
 void child_describe_exit(const struct child *child, struct wire_reply *reply);
 bool child_is_service(pid_t pid);
 void child_poll(struct child *child);
-void children_reap(void);
+int children_open(void); /* Call it last, so that output is read before its writer is reaped. */
 
 /* enter.c */
 enum { ENTER_REPORT_FD = 3 };
@@ -324,22 +334,14 @@ struct enter_report { /* The pid alone comes first. The rest follows only after 
     int error;
     char text[400];
 };
-_Noreturn void enter_exec(const struct program *program);
+_Noreturn void enter_exec(const struct call *call, char **environment);
 
-/* handle_open.c, handles.c. A call returns CALL_PENDING to be made again when its handle has news.
- */
-enum { CALL_PENDING = 1 };
-int handle_spawn(struct call *call);
-int handle_connect(struct call *call);
-int handle_exchange(struct call *call);
-int handle_signal(struct call *call);
-int handle_resize(struct call *call);
-int handle_inherit(struct call *call);
-int handle_waited(struct call *call);
-int handle_release(struct call *call);
+/* handles.c */
+int handles_answer(struct call *call);
+void handles_serve_until(int fd, short event);
 size_t handles_count(void);
-void handles_poll_exits(void);
-void handles_postpone_timeouts(int64_t ms);
+void handles_pause_timeouts(void);
+void handles_resume_timeouts(void);
 void handles_abandon(void);
 
 /* stream.c */
@@ -363,12 +365,13 @@ void output_end_here(struct output *output);
 void output_close(struct output *output, bool discards_rest);
 
 /* stream_server.c */
-int streams_open(int listener);
+enum { CALL_PENDING = 1 }; /* `answer` returns it to be called again when the handle has news. */
+int streams_open(int listener, int (*answer)(struct call *call));
 int streams_await(int fd, short event, uint64_t handle); /* returns CALL_PENDING */
 void streams_ignore(int fd);
 void streams_notify(uint64_t handle);
 void streams_hang_up(void);
-void streams_serve_until(int fd, short event);
+bool streams_serve_once(int fd, short event, int timeout_ms); /* or says that `fd` is ready */
 
 /* grace.c */
 enum { GRACE_CHECK_MS = 50 };
@@ -388,15 +391,14 @@ void memory_limit_check(bool request_is_running);
 /* disk_limit.c */
 int disk_limit_open(void);
 void disk_limit_on_request(void);
-void disk_limit_check(bool request_is_running);
-void disk_limit_apply(pid_t pid); /* 0 for this process */
+void disk_limit_check(bool may_write); /* If nothing may, it is the last until a request. */
+void disk_limit_apply(pid_t pid);      /* 0 for this process */
 int64_t disk_limit_measure(void);
 int disk_limit_report(struct call *call);
 
 /* pids.c */
 void pids_prepare(void);
 _Noreturn void pids_serve(int agent);
-void pids_note_script(void);
 void pids_align(int init);
 void pids_align_now(int init);
 
@@ -404,7 +406,9 @@ void pids_align_now(int init);
 int container_build(const char *read_only, size_t length, bool *has_bad_path);
 int container_open_for_services(void);
 bool container_is_init(pid_t pid);
-bool container_has_services(void);
+void container_note_shell(pid_t pid); /* 0 once it is gone */
+void container_note_script(void);
+bool container_is_init_or_shell(pid_t pid);
 bool container_is_idle(void); /* Nothing runs but the agent, the inits and the shell. */
 void container_align_pids(void);
 void container_bequeath(void);
@@ -436,14 +440,17 @@ enum { BASH_ABORT_SIGNAL = 64 };
 struct shell_start {
     bool reads_startup_files;
     int commands, output, prompts, action_file, loop;
-    /* shell_spawn sets the rest. The shell is to get two lines, and then `setup` as an action. */
-    bool is_bash;
     int exits; /* a pipe that gives its wait status, if it is not our child */
+    /* shell_describe sets the rest. The shell is to get two lines, then `setup` as an action. */
+    bool is_bash;
     const char *prologue, *startup, *setup;
 };
-const char *shell_path(void);
-int shell_spawn(struct child *shell, struct shell_start *start);
-void shell_exec_zygote(void);
+struct shell_command {
+    const char *path;
+    char *words[12], *environment[MAX_ENVIRONMENT];
+    char shell_variable[32], preload_variable[PATH_MAX];
+};
+void shell_describe(struct shell_start *start, struct shell_command *command);
 
 /* zygote.c. Without a zygote, shells just start more slowly, so nothing here fails. */
 void zygote_start(const char *profile, size_t length);
@@ -548,7 +555,6 @@ int pristine_hand_over(void);
 int pristine_refresh(void);
 
 /* files.c */
-int file_open_regular(const char *path, int flags, uint64_t resolve); /* returns a descriptor */
 int file_write(struct call *call);
 int file_read(struct call *call);
 int file_read_chunk(int fd, const char *name, struct call *call);
@@ -563,5 +569,7 @@ int archive_remove_copied(void);
 int archive_unpack(struct call *call);
 int archive_unpack_as_user(struct call *call); /* It sets no owner, and replaces no directory. */
 
-/* identity.c */
-int identity_renew(struct call *call);
+/* snapshot.c */
+int snapshot_freeze(struct call *call);
+int snapshot_thaw(struct call *call);
+int snapshot_renew_identity(struct call *call);

@@ -2,13 +2,12 @@
 #include <assert.h>
 #include <signal.h>
 #include <sys/epoll.h>
-#include <sys/signalfd.h>
 
 #include "agent.h"
 
 enum { MAX_SUBSCRIBERS = 16 };
 
-static int poller = -1, child_signals = -1;
+static int poller = -1;
 
 static struct subscriber {
     unsigned events;
@@ -18,16 +17,9 @@ static size_t subscriber_count;
 
 int events_open(void)
 {
-    sigset_t blocked;
-    sigemptyset(&blocked);
-    sigaddset(&blocked, SIGCHLD);
-    signal(SIGCHLD, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
-    sigprocmask(SIG_BLOCK, &blocked, NULL);
-
     poller = epoll_create1(EPOLL_CLOEXEC);
-    child_signals = signalfd(-1, &blocked, SFD_CLOEXEC | SFD_NONBLOCK);
-    return events_watch(child_signals, EVENT_CHILD);
+    return poller < 0 ? fail("watch a descriptor") : 0;
 }
 
 void events_subscribe(unsigned events, void (*on_event)(void))
@@ -67,9 +59,6 @@ unsigned events_wait(int64_t deadline)
     for (size_t i = 0; i < subscriber_count; i++)
         if (events & subscribers[i].events)
             subscribers[i].on_event();
-    struct signalfd_siginfo signals[4];
-    if (events & EVENT_CHILD && read(child_signals, signals, sizeof signals) > 0)
-        children_reap();
     clock_update(count > 0);
     return events;
 }

@@ -10,9 +10,6 @@
 
 enum { MAX_PASSES = 50 };
 
-static struct process_list stopped_before_freeze;
-static int64_t frozen_at; /* or 0 */
-
 static bool read_process(int proc, const char *pid, struct process *process)
 {
     char text[512];
@@ -49,7 +46,7 @@ uint64_t processes_field(pid_t pid, const char *file, const char *name, int base
     return field ? strtoull(field + strlen(name), NULL, base) : 0;
 }
 
-static void append(struct process_list *list, struct process process)
+void process_list_add(struct process_list *list, struct process process)
 {
     struct process *grown = reallocarray(list->items, list->count + 1, sizeof process);
     if (grown) {
@@ -58,7 +55,7 @@ static void append(struct process_list *list, struct process process)
     }
 }
 
-static bool contains(const struct process_list *list, pid_t pid)
+bool process_list_has(const struct process_list *list, pid_t pid)
 {
     for (size_t i = 0; i < list->count; i++)
         if (list->items[i].pid == pid)
@@ -75,7 +72,7 @@ static struct process_list list_folder(const char *path)
     for (struct dirent *entry; (entry = readdir(proc));) {
         struct process process;
         if (atoi(entry->d_name) && read_process(dirfd(proc), entry->d_name, &process))
-            append(&list, process);
+            process_list_add(&list, process);
     }
     closedir(proc);
     return list;
@@ -117,7 +114,7 @@ struct process_list processes_children(pid_t parent)
     struct process_list all = processes_list(), children = {0};
     for (size_t i = 0; i < all.count; i++)
         if (all.items[i].parent == parent)
-            append(&children, all.items[i]);
+            process_list_add(&children, all.items[i]);
     free(all.items);
     return children;
 }
@@ -129,9 +126,9 @@ struct activity processes_activity(pid_t root)
     struct process_list all = processes_list(), tree = {0};
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];
-        if (process.pid != root && !contains(&tree, process.parent))
+        if (process.pid != root && !process_list_has(&tree, process.parent))
             continue;
-        append(&tree, process);
+        process_list_add(&tree, process);
         activity.wants_cpu |= process.state == 'R' || process.state == 'D';
         activity.cpu_ms += (int64_t)process.cpu_ms;
     }
@@ -140,7 +137,7 @@ struct activity processes_activity(pid_t root)
     return activity;
 }
 
-static bool has_mark(pid_t pid, uint64_t mark)
+bool process_has_mark(pid_t pid, uint64_t mark)
 {
     struct rlimit locks;
     return mark && !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_cur == mark;
@@ -156,11 +153,12 @@ void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *
         struct process_list all = processes_list();
         for (size_t i = 0; i < all.count; i++) {
             struct process process = all.items[i];
-            bool below = root && process.parent == root ? !contains(spared, process.pid)
-                                                        : contains(&doomed, process.parent);
-            if (!contains(&doomed, process.pid) && (below || has_mark(process.pid, mark))) {
+            bool below = root && process.parent == root ? !process_list_has(spared, process.pid)
+                                                        : process_list_has(&doomed, process.parent);
+            if (!process_list_has(&doomed, process.pid) &&
+                (below || process_has_mark(process.pid, mark))) {
                 kill(process.pid, SIGSTOP);
-                append(&doomed, process);
+                process_list_add(&doomed, process);
             }
         }
         free(all.items);
@@ -172,63 +170,7 @@ void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *
     free(doomed.items);
 }
 
-/* sudo resets the mark, so ancestry counts too. */
-static bool is_service(struct process process, const struct process_list *services)
-{
-    return has_mark(process.pid, SERVICE_MARK) || child_is_service(process.pid) ||
-           contains(services, process.parent);
-}
-
-int processes_freeze(struct call *call)
-{
-    static char names[WIRE_MIN_OUTPUT];
-    size_t length = 0;
-    struct process_list all = processes_list(), services = {0};
-    for (size_t i = 0; i < all.count; i++) {
-        struct process process = all.items[i];
-        if (process.state == 'T' && !frozen_at)
-            append(&stopped_before_freeze, process);
-        if (process.pid == shell_pid() || container_is_init(process.pid))
-            continue;
-        call->reply.arg++;
-        if (is_service(process, &services))
-            append(&services, process);
-        else if (length + sizeof process.name + 1 <= sizeof names)
-            length += (size_t)sprintf(names + length, "%s\n", process.name);
-    }
-    free(all.items);
-    free(services.items);
-
-    kill(-1, SIGSTOP);
-    streams_hang_up();
-    frozen_at = frozen_at ? frozen_at : clock_now();
-    call->reply.arg += handles_count();
-    call->output = names;
-    call->reply.length = (uint32_t)length;
-    return 0;
-}
-
-int processes_thaw(struct call *call)
-{
-    (void)call;
-    struct process_list all = processes_list();
-    for (size_t i = 0; i < all.count; i++)
-        if (!contains(&stopped_before_freeze, all.items[i].pid))
-            kill(all.items[i].pid, SIGCONT);
-    free(all.items);
-    stopped_before_freeze.count = 0;
-    int64_t frozen_ms = frozen_at ? clock_now() - frozen_at : 0;
-    frozen_at = 0;
-    handles_postpone_timeouts(frozen_ms);
-    return 0;
-}
-
-bool processes_are_frozen(void)
-{
-    return frozen_at;
-}
-
-/* Undoes, in a child about to exec, what events_open did. */
+/* Undoes, in a child about to exec, what events_open and children_open did. */
 void processes_reset_signals(void)
 {
     sigset_t none;

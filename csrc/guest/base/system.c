@@ -63,6 +63,23 @@ char *read_text(const char *path, char *text, size_t size)
     return text;
 }
 
+/* The policy chooses where symlinks lead. It must not lead us into our own /proc entries, or to a
+ * pipe or device that never ends. Only a process with no more than its powers may follow
+ * ANY_LINKS, and may then open the files of /proc too. */
+int file_open_regular(const char *path, int flags, uint64_t resolve)
+{
+    scoped_fd int fd = open_resolving(path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
+                                      flags & O_CREAT ? 0644 : 0, resolve);
+    struct stat status, proc;
+    if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
+        return fail("%s", path);
+    if (!S_ISREG(status.st_mode) || (resolve != ANY_LINKS && status.st_dev == proc.st_dev)) {
+        errno = S_ISDIR(status.st_mode) ? EISDIR : EINVAL;
+        return fail("%s is not a regular file", path);
+    }
+    return steal_fd(&fd);
+}
+
 int copy_file(int from, int to)
 {
     ssize_t sent;

@@ -152,7 +152,7 @@ static int enter_image(const struct call *call)
 }
 
 /* Answers the host until it has said which devices hold the image, and returns that connection.
- * A template for any image is a snapshot of this wait. As in server.c, the newest connection wins.
+ * A template for any image is a snapshot of this wait. As in channel.c, the newest connection wins.
  */
 static int await_image(int listener)
 {
@@ -166,7 +166,7 @@ static int await_image(int listener)
             host = (struct connection){.fd = vsock_accept_host(listener), .reads_exactly = true};
         } else if (ready[1].revents) {
             bool attaches = call.request.op == WIRE_ATTACH;
-            int result = attaches ? enter_image(&call) : identity_renew(&call);
+            int result = attaches ? enter_image(&call) : snapshot_renew_identity(&call);
             connection_reply(&host, &call, result);
             if (attaches && !result)
                 return host.fd;

@@ -76,16 +76,6 @@ static _Noreturn void run_machine(uint64_t contents)
     supervise(host.descriptors[0], host.descriptors + 1, cgroup_count, machine.disks ? disk : NULL);
 }
 
-int launcher_map_ids(pid_t pid)
-{
-    /* Two lines, because each must lie within one line of our own map. */
-    const char *map = machine.single_id ? "0 0 1" : "0 0 1\n1 1 65535";
-    char users[32], groups[32];
-    snprintf(users, sizeof users, "/proc/%d/uid_map", pid);
-    snprintf(groups, sizeof groups, "/proc/%d/gid_map", pid);
-    return write_file(users, map) || write_file(groups, map) ? -1 : 0;
-}
-
 static pid_t fork_machine(uint64_t contents)
 {
     uint64_t flags = CLONE_NEWUSER | CLONE_NEWPID;
@@ -113,7 +103,7 @@ static int launch(struct call *call)
     connection_close_descriptors(&host);
     if (pid < 0)
         return fail("create a machine");
-    if (launcher_map_ids(pid)) {
+    if (map_ids(pid)) {
         kill(pid, SIGKILL);
         return -1;
     }

@@ -5,47 +5,6 @@
 
 #include "agent.h"
 
-struct machine machine = {
-    .policy_cgroup = -1, .policy_cgroup_folder = -1, .scratch = -1, .framebuffer = -1};
-
-static bool read_settings(char **arguments)
-{
-    for (; *arguments; arguments++) {
-        char name[32];
-        unsigned long long value;
-        if (!strncmp(*arguments, "disks=", strlen("disks="))) {
-            machine.disks = *arguments + strlen("disks=");
-            continue;
-        }
-        if (!strncmp(*arguments, "tree=", strlen("tree=")) &&
-            machine.tree_count < COUNT(machine.trees)) {
-            machine.trees[machine.tree_count++] = *arguments + strlen("tree=");
-            continue;
-        }
-        if (sscanf(*arguments, "%31[a-z_]=%llu", name, &value) != 2)
-            return false;
-        if (!strcmp(name, "vcpus"))
-            machine.vcpus = (unsigned)value;
-        else if (!strcmp(name, "max_processes"))
-            machine.max_processes = (unsigned)value;
-        else if (!strcmp(name, "memory_mib"))
-            machine.memory_mib = (unsigned)value;
-        else if (!strcmp(name, "disk_mib"))
-            machine.disk_mib = (unsigned)value;
-        else if (!strcmp(name, "building"))
-            machine.building = value;
-        else if (!strcmp(name, "pmem_layers"))
-            machine.pmem_layers = (unsigned)value;
-        else if (!strcmp(name, "framebuffer_bytes"))
-            machine.framebuffer_bytes = value;
-        else if (!strcmp(name, "framebuffer_address"))
-            machine.framebuffer_offset = value;
-        else
-            return false;
-    }
-    return true;
-}
-
 static int run_role(int argc, char **argv)
 {
     const char *name = basename(argv[0]);
@@ -60,7 +19,7 @@ static int run_role(int argc, char **argv)
     if (!strcmp(name, "files") || !strcmp(name, "envd"))
         return files_main(argv + 1, !strcmp(name, "envd"));
 
-    if (argc >= 2 && read_settings(argv + 2)) {
+    if (argc >= 2 && machine_read_settings(argv + 2)) {
         if (!strcmp(argv[1], "vm") && getpid() == 1)
             return vm_main();
         if (!strcmp(argv[1], "launcher"))

@@ -1,4 +1,5 @@
-/* Makes a clone its own machine, before any of the user's code runs in it. */
+/* Stops a machine for a snapshot, and lets it go on. A clone is made its own machine before any of
+ * the user's code runs in it. */
 #include <fcntl.h>
 #include <linux/random.h>
 #include <stdio.h>
@@ -6,6 +7,60 @@
 #include <sys/ioctl.h>
 
 #include "agent.h"
+
+static struct process_list stopped_before_freeze;
+static bool is_frozen;
+
+/* sudo resets the mark, so ancestry counts too. */
+static bool is_service(struct process process, const struct process_list *services)
+{
+    return process_has_mark(process.pid, SERVICE_MARK) || child_is_service(process.pid) ||
+           process_list_has(services, process.parent);
+}
+
+int snapshot_freeze(struct call *call)
+{
+    static char names[WIRE_MIN_OUTPUT];
+    size_t length = 0;
+    struct process_list all = processes_list(), services = {0};
+    for (size_t i = 0; i < all.count; i++) {
+        struct process process = all.items[i];
+        if (process.state == 'T' && !is_frozen)
+            process_list_add(&stopped_before_freeze, process);
+        if (container_is_init_or_shell(process.pid))
+            continue;
+        call->reply.arg++;
+        if (is_service(process, &services))
+            process_list_add(&services, process);
+        else if (length + sizeof process.name + 1 <= sizeof names)
+            length += (size_t)sprintf(names + length, "%s\n", process.name);
+    }
+    free(all.items);
+    free(services.items);
+
+    kill(-1, SIGSTOP);
+    streams_hang_up();
+    handles_pause_timeouts();
+    is_frozen = true;
+    call->reply.arg += handles_count();
+    call->output = names;
+    call->reply.length = (uint32_t)length;
+    return 0;
+}
+
+int snapshot_thaw(struct call *call)
+{
+    (void)call;
+    struct process_list all = processes_list();
+    for (size_t i = 0; i < all.count; i++)
+        if (!process_list_has(&stopped_before_freeze, all.items[i].pid))
+            kill(all.items[i].pid, SIGCONT);
+    free(all.items);
+    stopped_before_freeze.count = 0;
+    is_frozen = false;
+    handles_resume_timeouts();
+    return 0;
+}
 
 static int reseed_kernel(const struct wire_hello *hello)
 {
@@ -28,7 +83,7 @@ static int set_clock(int64_t realtime_ns)
     return clock_settime(CLOCK_REALTIME, &now) ? fail("set the clock") : 0;
 }
 
-int identity_renew(struct call *call)
+int snapshot_renew_identity(struct call *call)
 {
     struct wire_hello hello = {0};
     memcpy(&hello, call->payload, MIN(sizeof hello, call->request.length));

@@ -7,6 +7,7 @@
 #include <grp.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -24,6 +25,16 @@ struct episode {
     size_t layer_count;
     int zygote, ids_mapped;
 };
+
+int map_ids(pid_t pid)
+{
+    /* Two lines, because each must lie within one line of our own map. */
+    const char *map = machine.single_id ? "0 0 1" : "0 0 1\n1 1 65535";
+    char users[32], groups[32];
+    snprintf(users, sizeof users, "/proc/%d/uid_map", pid);
+    snprintf(groups, sizeof groups, "/proc/%d/gid_map", pid);
+    return write_file(users, map) || write_file(groups, map) ? -1 : 0;
+}
 
 static int become_root(void)
 {
@@ -98,7 +109,7 @@ static int fork_agent(struct episode *episode)
     }
     if (agent < 0)
         return fail("create namespaces");
-    if (launcher_map_ids(agent)) {
+    if (map_ids(agent)) {
         kill(agent, SIGKILL);
         return -1;
     }

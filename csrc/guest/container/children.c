@@ -6,11 +6,13 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 
 #include "agent.h"
 
 static struct child *table;
+static int signals = -1;
 static volatile bool has_failed_to_exec; /* A child of vfork shares our memory. */
 
 static int enter_outside(const char *directory)
@@ -39,7 +41,7 @@ static int exec_program(const struct program *program, uint64_t mark)
                         : enter_outside(program->directory)))
         return -1;
     if (program->call)
-        enter_exec(program);
+        enter_exec(program->call, program->environment);
     execve(program->path, program->words, program->environment);
     return fail("start %s", program->path);
 }
@@ -136,12 +138,27 @@ void child_poll(struct child *child)
         note_exit(child, status);
 }
 
-void children_reap(void)
+static void reap(void)
 {
+    struct signalfd_siginfo unread[4];
+    if (read(signals, unread, sizeof unread) <= 0)
+        return;
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
         struct child *child = find(pid);
         if (child)
             note_exit(child, status);
     }
+}
+
+int children_open(void)
+{
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGCHLD);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
+    events_subscribe(EVENT_CHILD, reap);
+    signals = signalfd(-1, &blocked, SFD_CLOEXEC | SFD_NONBLOCK);
+    return events_watch(signals, EVENT_CHILD);
 }

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include "../capabilities.h"
 #include "agent.h"
@@ -22,6 +23,8 @@ static struct container {
   services = {SERVICES_PIDS_FD, SERVICES_MOUNTS_FD, -1, 0};
 
 static int own_pidfd = -1;
+static pid_t shell;
+static enum { NONE, UNKNOWN, SOME } outsiders; /* processes that scripts have left running */
 
 struct init_start {
     const char *read_only;
@@ -71,6 +74,8 @@ static int build(struct container *container, const char *read_only, size_t leng
         return fail("connect to a container's init");
     close_and_clear(&container->socket);
     container->socket = ends[0];
+    if (waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) && errno == ECHILD)
+        outsiders = NONE;
     pids_prepare();
     /* Sharing our memory spares a fork, and it runs only while we wait for it. But the policy can
      * mark it for the OOM killer, which in a VM must never take us along. */
@@ -129,18 +134,42 @@ bool container_is_init(pid_t pid)
     return pid == policy.init || pid == services.init;
 }
 
-bool container_has_services(void)
+void container_note_shell(pid_t pid)
 {
-    return services.init > 0;
+    shell = pid;
+}
+
+bool container_is_init_or_shell(pid_t pid)
+{
+    return container_is_init(pid) || pid == shell;
 }
 
 bool container_is_idle(void)
 {
-    return processes_count() <= (size_t)(policy.init > 0) + (services.init > 0) + (shell_pid() > 0);
+    return processes_count() <= (size_t)(policy.init > 0) + (services.init > 0) + (shell > 0);
+}
+
+void container_note_script(void)
+{
+    outsiders = UNKNOWN;
+}
+
+static bool has_outsiders(void)
+{
+    struct process_list children = processes_children(1);
+    bool found = false;
+    for (size_t i = 0; i < children.count; i++)
+        found |= !container_is_init_or_shell(children.items[i].pid);
+    free(children.items);
+    return found || services.init > 0;
 }
 
 void container_align_pids(void)
 {
+    if (outsiders == NONE)
+        return;
+    if (outsiders == UNKNOWN)
+        outsiders = has_outsiders() ? SOME : NONE;
     pids_align(policy.socket);
 }
 

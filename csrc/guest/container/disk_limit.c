@@ -160,12 +160,12 @@ void disk_limit_on_request(void)
         check_in(safe_interval());
 }
 
-void disk_limit_check(bool request_is_running)
+void disk_limit_check(bool may_write)
 {
     poll_host();
     bool is_due = used + host_lost >= limit() || (host_lost && now_ms() >= remeasure_at);
     int64_t took = is_due ? measure() : 0;
-    check_in(request_is_running || !container_is_idle() ? MAX(safe_interval(), took) : 0);
+    check_in(may_write ? MAX(safe_interval(), took) : 0);
 }
 
 int disk_limit_report(struct call *call)

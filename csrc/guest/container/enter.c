@@ -36,7 +36,7 @@ static int become(const char *user, bool has_terminal)
 
 static int exec_in_shell(char *command)
 {
-    char *path = (char *)shell_path();
+    char *path = (char *)profile_shell();
     if (strlen(command) < MAX_WORD_BYTES) {
         execv(path, (char *[]){basename(path), "-c", "--", command, NULL});
     } else {
@@ -77,13 +77,13 @@ static int enter(const struct call *call)
     return fail("%.300s", words[0]);
 }
 
-_Noreturn void enter_exec(const struct program *program)
+_Noreturn void enter_exec(const struct call *call, char **environment)
 {
-    environ = program->environment;
+    environ = environment;
     struct enter_report report = {.pid = getpid()};
     if (!fcntl(ENTER_REPORT_FD, F_SETFD, FD_CLOEXEC) &&
         !write_all(ENTER_REPORT_FD, &report.pid, sizeof report.pid))
-        enter(program->call);
+        enter(call);
     report.error = failure_errno();
     snprintf(report.text, sizeof report.text, "%.399s", failure());
     write_all(ENTER_REPORT_FD, (char *)&report + sizeof report.pid,

@@ -63,7 +63,7 @@ void memory_limit_check(bool request_is_running)
     bool has_work = request_is_running;
     for (size_t i = 0; i < all.count; i++) {
         resident_kib += all.items[i].resident_kib;
-        has_work |= all.items[i].pid != shell_pid() && !container_is_init(all.items[i].pid);
+        has_work |= !container_is_init_or_shell(all.items[i].pid);
     }
     if (resident_kib > limit_kib) /* That sum is too high, but far cheaper to get. */
         kill_if_over(&all, limit_kib);

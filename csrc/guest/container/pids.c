@@ -7,7 +7,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
-#include <sys/wait.h>
 
 #include "agent.h"
 
@@ -15,7 +14,6 @@ enum { ROUND_NUMBER = 1000, MAX_TRIES = 4, ANSWER_TIMEOUT_MS = REPLY_SLACK_MS / 
 
 static int counter = -1; /* It stands for the namespace of whoever reads or writes it. */
 static pid_t aligned_at;
-static enum { NONE, UNKNOWN, SOME } outsiders; /* processes that scripts have left running */
 
 static pid_t read_counter(void)
 {
@@ -33,8 +31,6 @@ static bool write_counter(int fd, pid_t pid)
  * from counting the set-up's processes. */
 void pids_prepare(void)
 {
-    if (waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) && errno == ECHILD)
-        outsiders = NONE;
     if (counter < 0)
         counter = open("/proc/sys/kernel/ns_last_pid", O_RDWR | O_CLOEXEC);
     pid_t first = roundup(read_counter() + 1, ROUND_NUMBER);
@@ -65,21 +61,6 @@ static bool tell_init(int init, pid_t pid)
     return true;
 }
 
-void pids_note_script(void)
-{
-    outsiders = UNKNOWN;
-}
-
-static bool has_outsiders(void)
-{
-    struct process_list children = processes_children(1);
-    bool found = false;
-    for (size_t i = 0; i < children.count; i++)
-        found |= !container_is_init(children.items[i].pid) && children.items[i].pid != shell_pid();
-    free(children.items);
-    return found || container_has_services();
-}
-
 /* For the services' container, whose pids are the outer ones as far as each service's start goes.
  */
 void pids_align_now(int init)
@@ -90,10 +71,6 @@ void pids_align_now(int init)
 /* Again if a background job forks meanwhile. */
 void pids_align(int init)
 {
-    if (outsiders == NONE)
-        return;
-    if (outsiders == UNKNOWN)
-        outsiders = has_outsiders() ? SOME : NONE;
     pid_t last;
     for (int i = 0; i < MAX_TRIES && (last = read_counter()) != aligned_at; i++) {
         if (!last || !tell_init(init, last))

@@ -1,4 +1,5 @@
-/* The directory, user and variables that programs start with, as the host last described them. */
+/* The shell, directory, user and variables that programs start with, as the image has them and the
+ * host last described them. */
 #include <assert.h>
 #include <fcntl.h>
 #include <stdarg.h>
@@ -36,6 +37,15 @@ const char *profile_directory(void)
 const char *profile_user(void)
 {
     return text + strlen(text) + 1;
+}
+
+const char *profile_shell(void)
+{
+    static const char *const candidates[] = {"/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"};
+    for (size_t i = 0; i < COUNT(candidates); i++)
+        if (!access(candidates[i], X_OK))
+            return candidates[i];
+    return "/bin/sh";
 }
 
 const char *environment_get(char **environment, const char *name)

@@ -72,7 +72,7 @@ static int spawn(void)
     driver.log = memfd_create("driver", MFD_CLOEXEC);
 
     char *environment[MAX_ENVIRONMENT], *user = (char *)profile_user(),
-                                        *shell = (char *)shell_path();
+                                        *shell = (char *)profile_shell();
     char *words[] = {"as-user", user, shell, "-c", driver.command, NULL};
     profile_environment(environment);
     if (canvas >= 0)
@@ -140,7 +140,7 @@ static enum outcome await_line(int64_t deadline, bool is_interruptible)
     int watched = fcntl(driver.socket, F_DUPFD_CLOEXEC, 0);
     enum outcome outcome = events_watch(watched, EVENT_DRIVER) ? ENDED : SILENT;
     while (outcome == SILENT && clock_now() < deadline &&
-           !(is_interruptible && server_is_interrupted()))
+           !(is_interruptible && channel_is_interrupted()))
         if (events_wait(deadline) & EVENT_DRIVER)
             outcome = read_some();
     events_forget(&watched);

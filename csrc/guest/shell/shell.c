@@ -75,6 +75,7 @@ static void forget_shell(void)
     shell.lost |= shell.state > STARTING;
     shell.state = ABSENT;
     child_forget(&shell.child);
+    container_note_shell(0);
 }
 
 static void on_shell_exit(struct child *child)
@@ -132,7 +133,7 @@ static void send_text(const char *text)
 static bool await_prompt(int64_t deadline, bool is_interruptible)
 {
     for (bool has_looked = false; shell.child.pid && !shell.prompts.arrived; has_looked = true) {
-        if ((is_interruptible && server_is_interrupted()) ||
+        if ((is_interruptible && channel_is_interrupted()) ||
             (has_looked && clock_now() >= deadline))
             return false;
         events_wait(deadline);
@@ -148,6 +149,32 @@ static void become_idle(void)
     free(shell.jobs.items);
     shell.jobs = processes_children(shell.child.pid);
     shell.last_job_recorded = shell.prompts.last_job;
+}
+
+static int spawn(struct shell_start *start)
+{
+    struct shell_command command;
+    shell_describe(start, &command);
+    if ((shell.child.pid = zygote_fork(start, environment_get(command.environment, "HOSTNAME"))))
+        return 0;
+    struct program program = {
+        .path = *profile_user() ? AS_USER_PATH : command.path,
+        .words = command.words,
+        .environment = command.environment,
+        .directory = profile_directory(),
+        .descriptors = {{start->commands, STDIN_FILENO},
+                        {start->output, STDOUT_FILENO},
+                        {start->prompts, STDERR_FILENO},
+                        {start->action_file, SCRIPT_FD},
+                        {start->is_bash ? start->prompts : -1, LOOP_PROMPTS_FD},
+                        {start->is_bash ? start->loop : -1, LOOP_ACTIONS_FD}},
+        .place = WITH_POLICY,
+        .mark = MARK_NONE, /* Its background jobs outlive it. */
+    };
+    if (!child_spawn(&shell.child, &program) && !child_has_failed_to_exec())
+        return 0;
+    child_forget(&shell.child);
+    return -1;
 }
 
 /* The prompt is set by an action, so a first prompt shows that actions run. */
@@ -166,12 +193,14 @@ int shell_start(bool reads_startup_files)
     struct shell_start start = {.reads_startup_files = reads_startup_files,
                                 .commands = its_commands,
                                 .output = output[1],
-                                .prompts = its_prompts};
+                                .prompts = its_prompts,
+                                .exits = -1};
     if (delivery_open(&start))
         return -1;
     container_align_pids();
-    if (shell_spawn(&shell.child, &start))
+    if (spawn(&start))
         return -1;
+    container_note_shell(shell.child.pid);
     shell.state = STARTING;
     shell.is_bash = start.is_bash;
     shell.exits = start.exits;
@@ -207,7 +236,7 @@ static int continue_start(void)
     if (shell.reads_startup_files)
         return shell_start(false);
     errno = 0;
-    return fail("get a prompt from the shell %s", shell_path());
+    return fail("get a prompt from the shell %s", profile_shell());
 }
 
 /* Each signal may earn a prompt of its own, late. A numbered mark finds the last of them. */
@@ -247,7 +276,7 @@ static void continue_abort(void)
 
 int shell_await_idle(int64_t deadline)
 {
-    while (shell.state != IDLE && clock_now() < deadline && !server_is_interrupted()) {
+    while (shell.state != IDLE && clock_now() < deadline && !channel_is_interrupted()) {
         if (shell.state > IDLE)
             continue_abort();
         else if (shell.state == ABSENT ? shell_start(true) : continue_start())

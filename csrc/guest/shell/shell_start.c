@@ -1,4 +1,4 @@
-/* Starts the policy's shell inside the policy's container, and says what it must run first. */
+/* How the policy's shell is started: its command, and what it must run first. */
 #include <stdio.h>
 #include <string.h>
 
@@ -38,66 +38,6 @@ static const char sh_setup[] = "PS1=" PROMPT "; PS2=\n";
 
 _Static_assert(BASH_ABORT_SIGNAL == 64, "the trap above names it");
 
-const char *shell_path(void)
-{
-    static const char *const candidates[] = {"/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"};
-    for (size_t i = 0; i < COUNT(candidates); i++)
-        if (!access(candidates[i], X_OK))
-            return candidates[i];
-    return "/bin/sh";
-}
-
-static bool is_bash(const char *path)
-{
-    return strstr(path, "bash");
-}
-
-struct command {
-    char *words[12], *environment[MAX_ENVIRONMENT];
-    char shell_variable[32], preload_variable[PATH_MAX];
-};
-
-static void describe(struct command *command, const char *path, bool reads_startup_files)
-{
-    char *user = (char *)profile_user(), **environment = command->environment;
-    char *bash[] = {"--norc",  "--noprofile", "--noediting", "+H", "+o",
-                    "history", "+m",          "-i",          NULL};
-    char *sh[] = {"+m", "-i", NULL}, **next = command->words;
-    /* Changing user ourselves would mark the memory that we share with the agent as undumpable. */
-    if (*user) {
-        *next++ = "as-user";
-        *next++ = user;
-    }
-    *next++ = *user ? (char *)path : basename(path);
-    memcpy(next, is_bash(path) ? bash : sh, is_bash(path) ? sizeof bash : sizeof sh);
-
-    profile_environment(environment);
-    /* Without it, bash looks the user up. */
-    snprintf(command->shell_variable, sizeof command->shell_variable, "SHELL=%s", path);
-    environment_put(environment, command->shell_variable);
-    snprintf(command->preload_variable, sizeof command->preload_variable,
-             "LD_PRELOAD=" PRELOAD_PATH ":%s", environment_get(environment, "LD_PRELOAD"));
-    if (is_bash(path))
-        environment_put(environment, command->preload_variable);
-    else if (!reads_startup_files)
-        environment_put(environment, "ENV=");
-}
-
-/* A bash that cannot load the builtin comes to the end of its input. */
-void shell_exec_zygote(void)
-{
-    static const char park[] =
-        "enable -f " PRELOAD_PATH " " ZYGOTE_BUILTIN "; " ZYGOTE_BUILTIN "\n";
-    const char *path = shell_path();
-    struct command command;
-    int ends[2];
-    describe(&command, path, false);
-    if (is_bash(path) && !pipe2(ends, O_CLOEXEC) && dup2(ends[0], STDIN_FILENO) >= 0 &&
-        dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO) >= 0 &&
-        dprintf(ends[1], "%s%s", bash_prologue, park) > 0 && setsid() > 0)
-        execve(path, command.words, command.environment);
-}
-
 /* Those lines are much of a start's cost. They matter if there is a file to read, or a variable to
  * undo. */
 static bool needs_startup(char **environment)
@@ -114,37 +54,35 @@ static bool needs_startup(char **environment)
            !access(own, F_OK);
 }
 
-int shell_spawn(struct child *shell, struct shell_start *start)
+void shell_describe(struct shell_start *start, struct shell_command *command)
 {
-    const char *path = shell_path();
-    struct command command;
-    describe(&command, path, start->reads_startup_files);
-    start->is_bash = is_bash(path);
-    start->exits = -1;
-    bool has_startup =
-        start->is_bash && start->reads_startup_files && needs_startup(command.environment);
+    const char *path = command->path = profile_shell();
+    start->is_bash = strstr(path, "bash");
+    char *user = (char *)profile_user(), **environment = command->environment;
+    char *bash[] = {"--norc",  "--noprofile", "--noediting", "+H", "+o",
+                    "history", "+m",          "-i",          NULL};
+    char *sh[] = {"+m", "-i", NULL}, **next = command->words;
+    /* Changing user ourselves would mark the memory that we share with the agent as undumpable. */
+    if (*user) {
+        *next++ = "as-user";
+        *next++ = user;
+    }
+    *next++ = *user ? (char *)path : basename(path);
+    memcpy(next, start->is_bash ? bash : sh, start->is_bash ? sizeof bash : sizeof sh);
+
+    profile_environment(environment);
+    /* Without it, bash looks the user up. */
+    snprintf(command->shell_variable, sizeof command->shell_variable, "SHELL=%s", path);
+    environment_put(environment, command->shell_variable);
+    snprintf(command->preload_variable, sizeof command->preload_variable,
+             "LD_PRELOAD=" PRELOAD_PATH ":%s", environment_get(environment, "LD_PRELOAD"));
+    if (start->is_bash)
+        environment_put(environment, command->preload_variable);
+    else if (!start->reads_startup_files)
+        environment_put(environment, "ENV=");
+
+    bool has_startup = start->is_bash && start->reads_startup_files && needs_startup(environment);
+    start->prologue = start->is_bash ? bash_prologue : "";
     start->startup = has_startup ? bash_startup : "";
     start->setup = start->is_bash ? bash_setup : sh_setup;
-    shell->pid = zygote_fork(start, environment_get(command.environment, "HOSTNAME"));
-    start->prologue = start->is_bash && !shell->pid ? bash_prologue : "";
-    if (shell->pid)
-        return 0;
-    struct program program = {
-        .path = *profile_user() ? AS_USER_PATH : path,
-        .words = command.words,
-        .environment = command.environment,
-        .directory = profile_directory(),
-        .descriptors = {{start->commands, STDIN_FILENO},
-                        {start->output, STDOUT_FILENO},
-                        {start->prompts, STDERR_FILENO},
-                        {start->action_file, SCRIPT_FD},
-                        {start->is_bash ? start->prompts : -1, LOOP_PROMPTS_FD},
-                        {start->is_bash ? start->loop : -1, LOOP_ACTIONS_FD}},
-        .place = WITH_POLICY,
-        .mark = MARK_NONE, /* Its background jobs outlive it. */
-    };
-    if (!child_spawn(shell, &program) && !child_has_failed_to_exec())
-        return 0;
-    child_forget(shell);
-    return -1;
 }

@@ -33,6 +33,21 @@ static void stop(void)
     close_and_clear(&announcements);
 }
 
+/* A bash that cannot load the builtin comes to the end of its input. */
+static void exec_zygote(void)
+{
+    static const char park[] =
+        "enable -f " PRELOAD_PATH " " ZYGOTE_BUILTIN "; " ZYGOTE_BUILTIN "\n";
+    struct shell_start start = {0};
+    struct shell_command command;
+    int ends[2];
+    shell_describe(&start, &command);
+    if (start.is_bash && !pipe2(ends, O_CLOEXEC) && dup2(ends[0], STDIN_FILENO) >= 0 &&
+        dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO) >= 0 &&
+        dprintf(ends[1], "%s%s", start.prologue, park) > 0 && setsid() > 0)
+        execve(command.path, command.words, command.environment);
+}
+
 void zygote_start(const char *profile, size_t length)
 {
     stop();
@@ -46,7 +61,7 @@ void zygote_start(const char *profile, size_t length)
         profile_load(profile, length);
         close_all_but(&ends[1], 1);
         if (dup2(ends[1], ZYGOTE_FD) >= 0 && !unshare(CLONE_NEWNS) && !root_enter_read_only())
-            shell_exec_zygote();
+            exec_zygote();
         _exit(127);
     }
     close(ends[1]);
@@ -156,6 +171,7 @@ pid_t zygote_fork(struct shell_start *start, const char *host_name)
     /* It waits for its first command, so nothing runs before the limits hold. */
     if (pid > 0 && !container_limit(pid)) {
         start->exits = steal_fd(&exits);
+        start->prologue = ""; /* The zygote has run it. */
         return pid;
     }
     if (pid > 0)

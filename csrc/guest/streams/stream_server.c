@@ -11,18 +11,8 @@
 #include "agent.h"
 #include "base/vsock.h"
 
-enum { EXIT_POLL_MS = 10 };
-
 /* An event's data is one of these, a peer's index, or else a handle, whose highest bit is set. */
 enum { LISTENER = WIRE_MAX_STREAM_CONNECTIONS, TIMER };
-
-static int (*const handlers[])(struct call *) = {
-    [WIRE_SPAWN] = handle_spawn,       [WIRE_CONNECT] = handle_connect,
-    [WIRE_EXCHANGE] = handle_exchange, [WIRE_SIGNAL] = handle_signal,
-    [WIRE_RESIZE] = handle_resize,     [WIRE_RELEASE] = handle_release,
-    [WIRE_END] = handle_release,       [WIRE_INHERIT] = handle_inherit,
-    [WIRE_WAITED] = handle_waited,
-};
 
 static struct peer {
     enum { ABSENT, RECEIVING, PENDING, SENDING } state;
@@ -34,6 +24,7 @@ static struct peer {
 } peers[WIRE_MAX_STREAM_CONNECTIONS];
 static size_t peer_count; /* None beyond that many is in use. */
 
+static int (*answer)(struct call *call);
 static int listener = -1, poller = -1, timer = -1;
 static int64_t timer_deadline = NEVER;
 
@@ -133,18 +124,15 @@ static void send_reply(struct peer *peer, struct call *call)
 static void make_call(struct peer *peer)
 {
     struct call call = {.request = peer->request, .payload = peer->bytes, .descriptor = -1};
-    uint32_t op = call.request.op;
     peer->state = SENDING; /* so that news of its own making does not call it again */
-    errno = ENOSYS;
-    bool is_known = op < COUNT(handlers) && handlers[op] && call.request.arg >> 63;
-    int result = is_known ? handlers[op](&call) : fail("request %u", op);
+    int result = answer(&call);
     if (result == CALL_PENDING && now_ms() < peer->deadline) {
         peer->state = PENDING;
         set_timer_by(peer->deadline);
         return;
     }
     errno = ETIMEDOUT;
-    if (result == CALL_PENDING && op != WIRE_EXCHANGE)
+    if (result == CALL_PENDING && call.request.op != WIRE_EXCHANGE)
         result = fail("it did not start");
     connection_complete_reply(&call, result);
     send_reply(peer, &call);
@@ -275,24 +263,18 @@ static void serve_ready(void)
     }
 }
 
-int streams_open(int its_listener)
+int streams_open(int its_listener, int (*its_answer)(struct call *call))
 {
+    answer = its_answer;
     events_subscribe(EVENT_STREAM, serve_ready);
     return events_watch(listener = its_listener, EVENT_STREAM);
 }
 
-/* While the host's channel is in the middle of a message, whose bytes other events would change. */
-void streams_serve_until(int fd, short event)
+bool streams_serve_once(int fd, short event, int timeout_ms)
 {
-    for (;;) {
-        struct pollfd ready[] = {{fd, event, 0}, {poller < 0 ? listener : poller, POLLIN, 0}};
-        int sleep_ms = clock_sleep_ms(NEVER);
-        poll(ready, COUNT(ready), handles_count() ? EXIT_POLL_MS : sleep_ms);
-        if (ready[0].revents)
-            return;
-        if (ready[1].revents)
-            serve_ready();
-        handles_poll_exits();
-        clock_update(false);
-    }
+    struct pollfd ready[] = {{fd, event, 0}, {poller < 0 ? listener : poller, POLLIN, 0}};
+    poll(ready, COUNT(ready), timeout_ms);
+    if (!ready[0].revents && ready[1].revents)
+        serve_ready();
+    return ready[0].revents;
 }

@@ -13,7 +13,6 @@
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "pristine.h"
 #include "rootfs/mounts.h"
@@ -129,7 +128,7 @@ static void describe_system(void)
     profile_environment(environment);
     scoped_memory char *search = strdup(environment_get(environment, "PATH"));
     record.length = 0;
-    add(&record, SHELL, shell_path(), "");
+    add(&record, SHELL, profile_shell(), "");
     add(&record, PREFIX, "/usr", "");
     add(&record, PREFIX, "/usr/local", "");
     add(&record, PREFIX, environment_get(environment, "HOME"), "/.local");
@@ -190,20 +189,6 @@ static bool may_differ(void)
                 return true;
     }
     return false;
-}
-
-/* With no tree, the folder is bound over itself. A mount point cannot be moved. */
-void mount_in_containers(int tree, const char *path)
-{
-    static const int namespaces[] = {CONTAINER_MOUNTS_FD, SERVICES_MOUNTS_FD};
-    for (size_t i = 0; i < (tree < 0 ? COUNT(namespaces) : 1); i++) {
-        pid_t pid = fcntl(namespaces[i], F_GETFD) < 0 ? -1 : fork();
-        if (pid == 0)
-            _exit(setns(namespaces[i], CLONE_NEWNS) ||
-                  (tree < 0 ? make_fixed(path) : attach_mount(tree, path)));
-        if (pid > 0)
-            waitpid(pid, NULL, 0);
-    }
 }
 
 static int make_folder(const char *root, const char *path)

@@ -47,14 +47,13 @@ struct merge {
     void *added_index;
 };
 
-/* pristine.c */
-void mount_in_containers(int tree, const char *path);
-
 /* pristine_rules.c */
 enum role role_in_skeleton(const char *path);
 enum role role_below(enum role parent, const char *name, mode_t mode);
 bool is_in_skeleton(const char *path); /* or below a folder of tools there */
 bool was_added(const struct merge *merge, const char *path);
+void merge_note_added(struct merge *merge, const char *path);
+void merge_withhold(struct merge *merge, const char *path);
 bool is_released(const struct merge *merge, const char *path);
 bool was_at_start(const struct merge *merge, const char *folder, const char *name);
 bool shadows_a_program(const struct merge *merge, const char *folder, const char *name);
@@ -62,13 +61,12 @@ bool shadows_a_library(const struct merge *merge, const char *name);
 bool shadows_a_tool(const struct merge *merge, const char *folder, const char *name);
 
 /* pristine_merge.c. A folder's descriptor is -1 if it is missing. */
-void merge_note_added(struct merge *merge, const char *path);
-void merge_withhold(struct merge *merge, const char *path);
 int merge_folder(struct merge *merge, enum role role, int live, int pristine, const char *path);
 bool have_same_content(int folder, const char *name, int other_folder, const char *other_name);
 int copy_entry(int from, const char *source, int to, const char *target);
 
 /* pristine_handover.c */
+void mount_in_containers(int tree, const char *path);
 void hand_over_folder(const struct merge *merge, const char *folder);
 
 /* loader_cache.c */

@@ -1,8 +1,10 @@
 /* Shows the policy's code what a verifier on the pristine root has written outside the policy's
  * folders, as in / or /etc. */
 #include <dirent.h>
+#include <sched.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include "pristine.h"
 #include "rootfs/mounts.h"
@@ -26,6 +28,20 @@ static bool is_verifiers_change(const struct stat *ours, const struct stat *thei
         ours->st_mode == theirs->st_mode && ours->st_size == theirs->st_size &&
         (S_ISLNK(ours->st_mode) || !memcmp(&ours->st_mtim, &theirs->st_mtim, sizeof ours->st_mtim));
     return !is_same && is_later(ours->st_ctim, theirs->st_ctim);
+}
+
+/* With no tree, the folder is bound over itself. A mount point cannot be moved. */
+void mount_in_containers(int tree, const char *path)
+{
+    static const int namespaces[] = {CONTAINER_MOUNTS_FD, SERVICES_MOUNTS_FD};
+    for (size_t i = 0; i < (tree < 0 ? COUNT(namespaces) : 1); i++) {
+        pid_t pid = fcntl(namespaces[i], F_GETFD) < 0 ? -1 : fork();
+        if (pid == 0)
+            _exit(setns(namespaces[i], CLONE_NEWNS) ||
+                  (tree < 0 ? make_fixed(path) : attach_mount(tree, path)));
+        if (pid > 0)
+            waitpid(pid, NULL, 0);
+    }
 }
 
 /* It is bound, since the verifier may be working in it. */

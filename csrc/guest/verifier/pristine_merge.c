@@ -4,7 +4,6 @@
  * is copied, which lets the verifier replace it. All else is bound, and stays the policy's. */
 #include <dirent.h>
 #include <fnmatch.h>
-#include <search.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -20,21 +19,6 @@ struct pair {
     char path[PATH_MAX];
     struct stat now, then;
 };
-
-void merge_note_added(struct merge *merge, const char *path)
-{
-    if (was_added(merge, path))
-        return;
-    tsearch(strdup(path), &merge->added_index, (__compar_fn_t)strcmp);
-    argz_add(&merge->added.items, &merge->added.length, path);
-}
-
-/* Any run of Python leaves bytecode, which is no one's work. */
-void merge_withhold(struct merge *merge, const char *path)
-{
-    if (!strstr(path, "/__pycache__"))
-        argz_add(&merge->withheld.items, &merge->withheld.length, path);
-}
 
 static int open_file(int folder, const char *name)
 {

@@ -99,6 +99,21 @@ bool was_added(const struct merge *merge, const char *path)
     return tfind(path, &merge->added_index, (__compar_fn_t)strcmp);
 }
 
+void merge_note_added(struct merge *merge, const char *path)
+{
+    if (was_added(merge, path))
+        return;
+    tsearch(strdup(path), &merge->added_index, (__compar_fn_t)strcmp);
+    argz_add(&merge->added.items, &merge->added.length, path);
+}
+
+/* Any run of Python leaves bytecode, which is no one's work. */
+void merge_withhold(struct merge *merge, const char *path)
+{
+    if (!strstr(path, "/__pycache__"))
+        argz_add(&merge->withheld.items, &merge->withheld.length, path);
+}
+
 bool was_at_start(const struct merge *merge, const char *folder, const char *name)
 {
     char path[PATH_MAX];

@@ -53,7 +53,7 @@ static int start(struct child *script, const struct call *call, bool is_isolated
 {
     bool is_service = call->request.op == WIRE_SERVICE;
     char *environment[MAX_ENVIRONMENT];
-    char *path = (char *)(is_isolated ? pristine_shell() : shell_path());
+    char *path = (char *)(is_isolated ? pristine_shell() : profile_shell());
     int (*prepare)(char **) = is_isolated ? enter_pristine : NULL;
     if (call->request.op == WIRE_VERIFY)
         prepare = is_isolated ? enter_pristine_as_verifier : verifier_become;
@@ -94,7 +94,7 @@ static int run_to_end(struct call *call, bool is_isolated)
     if (start(&script, call, is_isolated))
         return -1;
     int64_t deadline = clock_now() + call->request.timeout_ms;
-    while (script.pid && clock_now() < deadline && !server_is_interrupted())
+    while (script.pid && clock_now() < deadline && !channel_is_interrupted())
         events_wait(deadline);
     if (script.pid) {
         child_kill(&script, NULL);
@@ -113,7 +113,7 @@ static int run(struct call *call, size_t output_limit, bool is_isolated)
                      ? -1
                      : run_to_end(call, is_isolated);
     retire_output();
-    pids_note_script();
+    container_note_script();
     return result;
 }
 
