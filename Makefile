@@ -157,6 +157,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/check-guest-order
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 format: .venv/dev

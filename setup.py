@@ -54,7 +54,8 @@ def build_guest_agent(temporary: Path) -> Path:
     def compile_one(source: Path) -> Path:
         inputs = [source, library, *headers("csrc", "csrc/guest/**")]
         embedded = f'-DPRELOAD_LIBRARY="{library}"'
-        return make(folder / f"{source.stem}.o", inputs, embedded, "-Icsrc/guest", "-c", source)
+        target = folder / f"{source.parent.name}-{source.stem}.o"
+        return make(target, inputs, embedded, "-Icsrc/guest", "-Wmissing-prototypes", "-c", source)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as workers:
         objects = list(workers.map(compile_one, sorted(Path("csrc/guest").glob("*/*.c"))))

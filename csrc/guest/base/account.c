@@ -4,7 +4,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent.h"
+#include "base/account.h"
+#include "base/machine.h"
+
+#define ONLY_ROOT "this host maps only root into guests; see `agentenv doctor`"
 
 static bool parse_id(const char *word, unsigned *id)
 {

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent.h"
+#include "base/capture.h"
 
 enum { PIPE_CAPACITY = 65536, NOTICE_ROOM = 48 };
 

@@ -1,5 +1,8 @@
 /* The guest agent's channel to the host, which carries one request at a time. */
-#include "agent.h"
+#include "base/channel.h"
+#include "base/clock.h"
+#include "base/connection.h"
+#include "base/events.h"
 #include "base/vsock.h"
 
 /* The host allows a request many times this long past its time-out. */

@@ -2,7 +2,8 @@
  * machine waiting for a CPU, so that a busy host changes no result.
  *
  * That wait is measured only while a limit is running, and not in its first moments. */
-#include "agent.h"
+#include "base/clock.h"
+#include "base/cpu_wait.h"
 
 enum { SHORTEST_INTERVAL_MS = 20, LONGEST_INTERVAL_MS = 5000 };
 

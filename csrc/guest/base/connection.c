@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
-#include "../mailbox.h"
-#include "agent.h"
+#include "../../mailbox.h"
+#include "base/connection.h"
 
 static char buffer[sizeof(struct wire_request) + WIRE_MAX_PAYLOAD + 1];
 

@@ -10,7 +10,9 @@
 #include <sys/resource.h>
 #include <sys/time.h>
 
-#include "agent.h"
+#include "base/cpu_wait.h"
+#include "base/machine.h"
+#include "base/processes.h"
 
 /* No other thread of the host is taken to have more than this many times our weight. */
 enum { MAX_WEIGHT = 4, MAX_DEBT_MS = 2000 };

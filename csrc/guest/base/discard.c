@@ -1,7 +1,9 @@
 /* Drops the output that no one will read, so that its writers neither block nor get SIGPIPE. */
 #include <sys/epoll.h>
 
-#include "agent.h"
+#include "base/capture.h"
+#include "base/discard.h"
+#include "base/events.h"
 
 enum { MAX_DISCARDED = 1024 };
 

@@ -3,7 +3,8 @@
 #include <signal.h>
 #include <sys/epoll.h>
 
-#include "agent.h"
+#include "base/clock.h"
+#include "base/events.h"
 
 enum { MAX_SUBSCRIBERS = 16 };
 

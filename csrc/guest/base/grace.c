@@ -2,7 +2,9 @@
  *
  * Among its machine's other processes, one can wait for a CPU for seconds. A limit on the clock
  * would take that for a refusal to obey. */
-#include "agent.h"
+#include "base/grace.h"
+#include "base/clock.h"
+#include "base/processes.h"
 
 /* One that never gets a CPU, or never leaves the kernel, still ends after this many periods. */
 enum { MAX_STRETCH = 30 };

@@ -1,7 +1,7 @@
 /* What kind of machine this is: the settings that the host starts us with. */
 #include <stdio.h>
 
-#include "agent.h"
+#include "base/machine.h"
 
 struct machine machine = {
     .policy_cgroup = -1, .policy_cgroup_folder = -1, .scratch = -1, .framebuffer = -1};

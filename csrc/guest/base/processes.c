@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "agent.h"
+#include "base/processes.h"
 
 enum { MAX_PASSES = 50 };
 

@@ -7,7 +7,7 @@
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "base/system.h"
 
 static char message[512];
 static int cause;

@@ -5,7 +5,7 @@
 
 #include <linux/vm_sockets.h>
 
-#include "agent.h"
+#include "base/system.h"
 
 static inline int vsock_listen(unsigned port)
 {

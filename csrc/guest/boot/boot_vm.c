@@ -12,8 +12,19 @@
 #include <sys/sysinfo.h>
 #include <sys/wait.h>
 
-#include "agent.h"
+#include "base/call.h"
+#include "base/connection.h"
+#include "base/machine.h"
 #include "base/vsock.h"
+#include "boot/boot_vm.h"
+#include "boot/server.h"
+#include "boot/snapshot.h"
+#include "rootfs/image.h"
+#include "rootfs/network.h"
+#include "rootfs/paths.h"
+#include "rootfs/root.h"
+#include "rootfs/seccomp.h"
+#include "streams/relay.h"
 
 enum { VERIFIER_RESERVE = 24 << 20, SOFT_DESCRIPTORS = 4096, HARD_DESCRIPTORS = 524288 };
 enum { PMEM_TIMEOUT_MS = 30000 };

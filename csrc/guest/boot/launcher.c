@@ -14,8 +14,17 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-#include "agent.h"
-#include "rootfs/mounts.h"
+#include "base/call.h"
+#include "base/connection.h"
+#include "base/machine.h"
+#include "boot/launcher.h"
+#include "boot/supervisor.h"
+#include "files/layer.h"
+#include "files/unpack.h"
+#include "rootfs/image.h"
+#include "rootfs/kernel_files.h"
+#include "rootfs/root.h"
+#include "rootfs/seccomp.h"
 
 /* Any directory that every host has will do: the mount is private. */
 #define STAGE "/sys"

@@ -3,7 +3,14 @@
 #include <string.h>
 #include <termios.h>
 
-#include "agent.h"
+#include "base/account.h"
+#include "base/machine.h"
+#include "boot/boot_vm.h"
+#include "boot/launcher.h"
+#include "commands/file_calls.h"
+#include "commands/tcp.h"
+#include "commands/untrusted.h"
+#include "shell/submission.h"
 
 static int run_role(int argc, char **argv)
 {

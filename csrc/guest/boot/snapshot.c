@@ -6,7 +6,16 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "base/processes.h"
+#include "boot/snapshot.h"
+#include "container/children.h"
+#include "container/container.h"
+#include "rootfs/network.h"
+#include "shell/action.h"
+#include "shell/shell.h"
+#include "streams/handles.h"
+#include "streams/stream_server.h"
 
 static struct process_list stopped_before_freeze;
 static bool is_frozen;

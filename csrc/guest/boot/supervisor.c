@@ -11,7 +11,14 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "agent.h"
+#include "base/call.h"
+#include "base/connection.h"
+#include "base/machine.h"
+#include "boot/server.h"
+#include "boot/supervisor.h"
+#include "rootfs/network.h"
+#include "rootfs/root.h"
+#include "shell/zygote.h"
 
 static const char *const on_disk[] = {"disk/upper", "disk/work-upper", "disk/pristine",
                                       "disk/work-pristine", "disk/shm"};

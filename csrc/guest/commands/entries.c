@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
-#include "agent.h"
+#include "commands/entries.h"
 
 #define METADATA "user.e2b."
 

@@ -11,7 +11,12 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "agent.h"
+#include "base/call.h"
+#include "commands/entries.h"
+#include "commands/file_calls.h"
+#include "commands/watch.h"
+#include "files/pack.h"
+#include "files/unpack.h"
 
 static bool is_envd;
 

@@ -4,7 +4,8 @@
 #include <arpa/inet.h>
 #include <signal.h>
 
-#include "agent.h"
+#include "base/system.h"
+#include "commands/tcp.h"
 
 static int connect_to(uint16_t port)
 {

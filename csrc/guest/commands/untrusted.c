@@ -8,7 +8,15 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "agent.h"
+#include "base/account.h"
+#include "base/clock.h"
+#include "base/machine.h"
+#include "base/processes.h"
+#include "commands/untrusted.h"
+#include "container/container.h"
+#include "container/profile.h"
+#include "rootfs/paths.h"
+#include "verifier/pristine.h"
 
 enum { MAX_SECONDS = 7 * 24 * 3600 };
 

@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <sys/inotify.h>
 
-#include "agent.h"
+#include "commands/entries.h"
+#include "commands/watch.h"
 
 static const struct {
     uint32_t mask;

@@ -9,7 +9,10 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
-#include "agent.h"
+#include "base/events.h"
+#include "container/children.h"
+#include "container/enter.h"
+#include "container/profile.h"
 
 static struct child *table;
 static int signals = -1;

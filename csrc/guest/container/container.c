@@ -12,8 +12,15 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include "../capabilities.h"
-#include "agent.h"
+#include "../../capabilities.h"
+#include "base/machine.h"
+#include "base/processes.h"
+#include "container/container.h"
+#include "container/disk_limit.h"
+#include "container/pids.h"
+#include "container/profile.h"
+#include "rootfs/kernel_files.h"
+#include "rootfs/read_only.h"
 
 static struct container {
     int pids, mounts; /* the descriptors of its namespaces */

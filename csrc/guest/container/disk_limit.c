@@ -12,7 +12,10 @@
 #include <sys/timerfd.h>
 #include <sys/vfs.h>
 
-#include "agent.h"
+#include "base/events.h"
+#include "base/machine.h"
+#include "base/processes.h"
+#include "container/disk_limit.h"
 
 enum {
     FASTEST_BYTES_PER_MS = 4 << 20,

@@ -8,8 +8,12 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#include "../capabilities.h"
-#include "agent.h"
+#include "../../capabilities.h"
+#include "../../preload/protocol.h"
+#include "base/account.h"
+#include "container/enter.h"
+#include "container/profile.h"
+#include "rootfs/paths.h"
 
 enum { MAX_WORD_BYTES = 131072 }; /* the kernel's limit, with the NUL */
 

@@ -3,7 +3,11 @@
 #include <signal.h>
 #include <sys/timerfd.h>
 
-#include "agent.h"
+#include "base/events.h"
+#include "base/machine.h"
+#include "base/processes.h"
+#include "container/container.h"
+#include "container/memory_limit.h"
 
 enum { SHORTEST_INTERVAL_MS = 50, LONGEST_INTERVAL_MS = 800 };
 

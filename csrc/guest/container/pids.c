@@ -8,7 +8,8 @@
 #include <poll.h>
 #include <stdio.h>
 
-#include "agent.h"
+#include "base/call.h"
+#include "container/pids.h"
 
 enum { ROUND_NUMBER = 1000, MAX_TRIES = 4, ANSWER_TIMEOUT_MS = REPLY_SLACK_MS / 4 };
 

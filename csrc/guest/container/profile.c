@@ -10,7 +10,11 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "base/account.h"
+#include "base/machine.h"
+#include "container/profile.h"
+#include "rootfs/network.h"
+#include "rootfs/paths.h"
 
 enum { ROOM_FOR_DEFAULTS = 512 };
 

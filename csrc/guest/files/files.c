@@ -3,7 +3,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "files/files.h"
 
 int file_write(struct call *call)
 {

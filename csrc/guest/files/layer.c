@@ -6,7 +6,10 @@
 #include <signal.h>
 #include <sys/prctl.h>
 
-#include "agent.h"
+#include "base/connection.h"
+#include "base/machine.h"
+#include "files/layer.h"
+#include "files/pack.h"
 #include "rootfs/mounts.h"
 
 int layer_seal(struct call *call)

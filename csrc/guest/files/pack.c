@@ -11,7 +11,10 @@
 #include <sys/statvfs.h>
 #include <sys/xattr.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "container/disk_limit.h"
+#include "files/pack.h"
+#include "rootfs/paths.h"
 
 /* What remains of the walk is a stack, so that a reply can stop anywhere in it. */
 struct step {

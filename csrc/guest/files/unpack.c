@@ -6,7 +6,8 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "files/unpack.h"
 
 static bool is_users; /* The files are a user's upload. */
 

@@ -6,7 +6,8 @@
 #include <sys/mount.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "rootfs/image.h"
 #include "rootfs/mounts.h"
 
 /* Makes the next one's folder. */

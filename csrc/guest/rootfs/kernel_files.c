@@ -9,8 +9,10 @@
 #include <sys/mount.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "rootfs/kernel_files.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
 
 #define MEMINFO_PATH INTERNAL_DIR "/meminfo"
 

@@ -5,8 +5,7 @@
 #include <sys/mount.h>
 #include <sys/statvfs.h>
 
-#include "../common.h"
-#include "../syscalls.h"
+#include "base/system.h"
 
 enum {
     TREE_CLONE = 1,

@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "agent.h"
 #include "rootfs/mounts.h"
+#include "rootfs/read_only.h"
 
 enum { MAX_SYMLINKS = 40 };
 

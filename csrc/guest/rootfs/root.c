@@ -13,8 +13,12 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "base/machine.h"
+#include "rootfs/kernel_files.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
+#include "rootfs/root.h"
 
 #define FD_PATH(number) "/proc/self/fd/" TEXT(number)
 

@@ -5,7 +5,8 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "rootfs/seccomp.h"
 
 #if defined(__x86_64__)
 #define NATIVE_ARCH AUDIT_ARCH_X86_64

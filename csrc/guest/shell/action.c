@@ -2,7 +2,15 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "base/capture.h"
+#include "base/clock.h"
+#include "container/container.h"
+#include "rootfs/network.h"
+#include "shell/action.h"
+#include "shell/delivery.h"
+#include "shell/shell.h"
+#include "shell/submission.h"
 
 enum { STATUS_REFUSED = 2, DEFAULT_OUTPUT = 16384, QUERY_TIMEOUT_MS = 30000 };
 

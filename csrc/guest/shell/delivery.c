@@ -8,7 +8,8 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "shell/delivery.h"
 
 #define SOURCE_ACTION "\\command . " ACTION_PATH
 

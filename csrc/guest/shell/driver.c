@@ -10,7 +10,17 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
-#include "agent.h"
+#include "base/channel.h"
+#include "base/clock.h"
+#include "base/events.h"
+#include "base/grace.h"
+#include "base/machine.h"
+#include "container/children.h"
+#include "container/container.h"
+#include "container/profile.h"
+#include "rootfs/paths.h"
+#include "shell/driver.h"
+#include "shell/submission.h"
 
 enum { INTERRUPT_GRACE_MS = 7000, SHORTEST_SEND_MS = 1000, LAST_WORDS = 2048 };
 

@@ -2,7 +2,9 @@
  *
  * A prompt is "\036STATUS LAST_JOB FLAGS\037", or from the loop "\036>STATUS\037". A mark that we
  * had the shell echo is "\036#NUMBER\037". All else on the pipe is the shell's chatter. */
-#include "agent.h"
+#include "shell/prompt.h"
+#include "../../preload/protocol.h"
+#include "base/events.h"
 
 static void parse(struct prompts *prompts)
 {

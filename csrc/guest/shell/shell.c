@@ -14,7 +14,22 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "base/call.h"
+#include "base/channel.h"
+#include "base/clock.h"
+#include "base/events.h"
+#include "base/grace.h"
+#include "base/processes.h"
+#include "container/children.h"
+#include "container/container.h"
+#include "container/profile.h"
+#include "rootfs/paths.h"
+#include "shell/delivery.h"
+#include "shell/prompt.h"
+#include "shell/shell.h"
+#include "shell/shell_start.h"
+#include "shell/zygote.h"
 
 enum { START_GRACE_MS = 20000, ABORT_GRACE_MS = 2000 };
 

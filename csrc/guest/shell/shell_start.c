@@ -2,7 +2,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "container/children.h"
+#include "rootfs/paths.h"
+#include "shell/shell_start.h"
 
 #define PROMPT "'\036$? ${!:-0} $-\037'"
 

@@ -3,7 +3,9 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "agent.h"
+#include "shell/submission.h"
+
+#define SUBMIT_ADDRESS "\0agentenv/submit"
 
 static int inbox = -1;
 static bool submitted;

@@ -1,6 +1,7 @@
 /* Starts a namespace machine's zygote, and asks it for shells. See preload/zygote.c.
  *
- * The supervisor makes the first calls here, and the guest agent that it forks makes the last. */
+ * The supervisor makes the first calls here, and the guest agent that it forks makes the last.
+ * Without a zygote, shells just start more slowly, so nothing here fails. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <linux/sockios.h>
@@ -10,7 +11,14 @@
 #include <stdio.h>
 #include <sys/ioctl.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "base/call.h"
+#include "base/machine.h"
+#include "container/container.h"
+#include "container/profile.h"
+#include "rootfs/paths.h"
+#include "rootfs/root.h"
+#include "shell/zygote.h"
 
 enum { ANSWER_TIMEOUT_MS = REPLY_SLACK_MS / 4 };
 

@@ -6,7 +6,19 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "base/clock.h"
+#include "base/machine.h"
+#include "container/children.h"
+#include "container/container.h"
+#include "container/disk_limit.h"
+#include "container/enter.h"
+#include "container/memory_limit.h"
+#include "container/profile.h"
+#include "rootfs/root.h"
+#include "shell/submission.h"
+#include "streams/handles.h"
+#include "streams/stream.h"
+#include "streams/stream_server.h"
 
 enum { EXIT_POLL_MS = 10 };
 

@@ -9,8 +9,9 @@
 #include <stdio.h>
 #include <sys/wait.h>
 
-#include "agent.h"
+#include "base/events.h"
 #include "base/vsock.h"
+#include "streams/relay.h"
 
 enum { MAX_CONNECTIONS = 64 }; /* in each direction */
 

@@ -7,7 +7,9 @@
 #include <sys/ioctl.h>
 #include <termios.h>
 
-#include "agent.h"
+#include "base/discard.h"
+#include "streams/stream.h"
+#include "streams/stream_server.h"
 
 /* A larger pipe spares round trips. Only a few get one, since it is the kernel's memory. */
 enum { PIPE_CAPACITY = 65536, MAX_ENLARGED = 4 };

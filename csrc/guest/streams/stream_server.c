@@ -8,8 +8,11 @@
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
-#include "agent.h"
+#include "base/connection.h"
+#include "base/events.h"
+#include "base/machine.h"
 #include "base/vsock.h"
+#include "streams/stream_server.h"
 
 /* An event's data is one of these, a peer's index, or else a handle, whose highest bit is set. */
 enum { LISTENER = WIRE_MAX_STREAM_CONNECTIONS, TIMER };

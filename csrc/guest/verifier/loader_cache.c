@@ -2,7 +2,7 @@
  * the entries that would lead it away from one that the episode started with. */
 #include <stdio.h>
 
-#include "pristine.h"
+#include "verifier/loader_cache.h"
 
 #define NAME "ld.so.cache"
 

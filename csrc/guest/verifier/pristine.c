@@ -14,8 +14,17 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include "pristine.h"
+#include "base/machine.h"
+#include "container/container.h"
+#include "container/profile.h"
+#include "files/pack.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
+#include "verifier/pristine.h"
+#include "verifier/pristine_handover.h"
+#include "verifier/pristine_merge.h"
+#include "verifier/pristine_rules.h"
+#include "verifier/python_hooks.h"
 
 /* Like the record, these lie in the pristine root, and so go into a snapshot. */
 #define ADDED_PATH "/dev/added"

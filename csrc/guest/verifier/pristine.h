@@ -1,76 +1,15 @@
-/* What the parts of the verifier's system share. pristine.c explains it. */
 #pragma once
 
-#include <argz.h>
+#include "base/call.h"
 
-#include "agent.h"
-
-/* Modules that Python or its standard library imports if it can, and that Linux need not have. */
-#define PYTHON_TRIES                                                                               \
-    "sitecustomize|usercustomize|apport_python_hook|msvcrt|nt|winreg|_winapi|_wmi|org|java"
-
-/* Whose a path is. */
-enum role {
-    POLICYS,
-    SKELETON,    /* a folder on the way to tools, whose entries each have a role of their own */
-    MOUNT_POINT, /* the policy's, as long as it is a folder */
-    LIBRARIES,   /* a folder whose programs, shared libraries and standard libraries are tools */
-    TOOLS,
-};
-
-/* Strings, as argz.h has them. */
-struct list {
-    char *items;
-    size_t length;
-};
-
-#define for_each(item, list)                                                                       \
-    for (char *item = NULL; (item = argz_next((list).items, (list).length, item));)
-
-/* The first letter of each entry of a record. A path follows. */
-enum fact {
-    SHELL = 's',
-    ON_PATH = 'p',       /* a folder that the shell searches, in that order */
-    OWN_TOOLS = 't',     /* a folder outside the skeleton, such as conda's bin */
-    OWN_LIBRARIES = 'l', /* likewise */
-    DEMOTED = 'd',  /* on PATH, but missing or the policy's workplace, so it is searched last */
-    PREFIX = 'x',   /* where Python keeps packages, below lib/ */
-    RECORDED = 'c', /* the set-up changed tools, so a later removal may leave no whiteout */
-    RELEASED = 'r', /* a pattern of paths that are the policy's after all */
-};
-
-/* One pass over the live system and the pristine one. */
-struct merge {
-    enum { RECORD, REVIEW, APPLY, HAND_OVER } mode;
-    struct list record, withheld;
-    struct list added; /* The pristine root has these only because an earlier pass took them. */
-    void *added_index;
-};
-
-/* pristine_rules.c */
-enum role role_in_skeleton(const char *path);
-enum role role_below(enum role parent, const char *name, mode_t mode);
-bool is_in_skeleton(const char *path); /* or below a folder of tools there */
-bool was_added(const struct merge *merge, const char *path);
-void merge_note_added(struct merge *merge, const char *path);
-void merge_withhold(struct merge *merge, const char *path);
-bool is_released(const struct merge *merge, const char *path);
-bool was_at_start(const struct merge *merge, const char *folder, const char *name);
-bool shadows_a_program(const struct merge *merge, const char *folder, const char *name);
-bool shadows_a_library(const struct merge *merge, const char *name);
-bool shadows_a_tool(const struct merge *merge, const char *folder, const char *name);
-
-/* pristine_merge.c. A folder's descriptor is -1 if it is missing. */
-int merge_folder(struct merge *merge, enum role role, int live, int pristine, const char *path);
-bool have_same_content(int folder, const char *name, int other_folder, const char *other_name);
-int copy_entry(int from, const char *source, int to, const char *target);
-
-/* pristine_handover.c */
-void mount_in_containers(int tree, const char *path);
-void hand_over_folder(const struct merge *merge, const char *folder);
-
-/* loader_cache.c */
-int loader_cache_merge(struct merge *merge, int live_etc, int pristine_etc);
-
-/* python_hooks.c */
-int python_hooks_merge(struct merge *merge);
+int pristine_record(struct call *call);
+int pristine_review(struct call *call);
+bool pristine_withholds(void); /* at the last review */
+bool pristine_open(void);      /* Whether there is a record. The rest need one. */
+bool pristine_is_needed(void);
+const char *pristine_shell(void);
+void pristine_set_path(char **environment);
+int pristine_enter(void); /* in a new mount namespace */
+int pristine_separate(void);
+int pristine_hand_over(void);
+int pristine_refresh(void);

@@ -6,8 +6,11 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "pristine.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
+#include "rootfs/read_only.h"
+#include "verifier/pristine_handover.h"
+#include "verifier/pristine_merge.h"
 
 static int open_folder(const char *root, const char *path)
 {

@@ -7,8 +7,10 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "pristine.h"
+#include "base/machine.h"
 #include "rootfs/mounts.h"
+#include "verifier/loader_cache.h"
+#include "verifier/pristine_merge.h"
 
 enum { MAX_COPIED_BYTES = 1 << 20 };
 

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "pristine.h"
+#include "verifier/pristine_rules.h"
 
 #ifdef __x86_64__
 #define TRIPLET "x86_64-linux-gnu"

@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "pristine.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
+#include "verifier/pristine_merge.h"
+#include "verifier/python_hooks.h"
 
 #define HOOKS "/lib/python*/*-packages/{*.pth,sitecustomize*,usercustomize*,apport_python_hook*}"
 

@@ -6,7 +6,21 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "../../preload/protocol.h"
+#include "base/capture.h"
+#include "base/channel.h"
+#include "base/clock.h"
+#include "base/discard.h"
+#include "base/events.h"
+#include "base/machine.h"
+#include "container/children.h"
+#include "container/container.h"
+#include "container/profile.h"
+#include "rootfs/paths.h"
+#include "shell/shell.h"
+#include "verifier/pristine.h"
+#include "verifier/script.h"
+#include "verifier/verifier.h"
 
 static int output[2] = {-1, -1};
 static struct capture captured;

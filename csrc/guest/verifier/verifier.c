@@ -2,8 +2,14 @@
 #include <sched.h>
 #include <sys/stat.h>
 
-#include "agent.h"
+#include "container/profile.h"
+#include "files/files.h"
+#include "files/unpack.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
+#include "shell/submission.h"
+#include "verifier/pristine.h"
+#include "verifier/verifier.h"
 
 /* Where the host has staged one of these folders, it covers that path too. */
 static const char *const covered[][2] = {{"tests", "/tests"}, {"logs", "/logs/verifier"}};

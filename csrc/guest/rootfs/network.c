@@ -1,10 +1,15 @@
-/* Names the machine, and makes that name resolve. */
+/* The machine's network, as Docker sets up a container's: loopback, and a name that resolves. */
+#include <arpa/inet.h>
 #include <fcntl.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 
-#include "agent.h"
+#include "base/machine.h"
+#include "rootfs/network.h"
 
+#define HOST_ADDRESS "127.0.1.1" /* what the host name resolves to */
 #define OUR_LINE HOST_ADDRESS "\t"
 #define PREFIX "agentenv-"
 
@@ -72,4 +77,24 @@ const char *host_name(void)
     static char name[HOST_NAME_MAX + 1];
     gethostname(name, sizeof name - 1);
     return name;
+}
+
+int loopback_raise(void)
+{
+    scoped_fd int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP}, alias = {.ifr_name = "lo:host"};
+    /* With no address but 127.0.0.1, glibc resolves nothing under AI_ADDRCONFIG. */
+    struct sockaddr_in address = {.sin_family = AF_INET,
+                                  .sin_addr.s_addr = inet_addr(HOST_ADDRESS)};
+    memcpy(&alias.ifr_addr, &address, sizeof address);
+    if (fd < 0 || ioctl(fd, SIOCSIFFLAGS, &up) || ioctl(fd, SIOCSIFADDR, &alias))
+        return fail("bring up loopback");
+
+    const char *groups = machine.owns_kernel ? "0 2147483647"
+                         : machine.single_id ? "0 0"
+                                             : "0 65535";
+    if (write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0") ||
+        write_file("/proc/sys/net/ipv4/ping_group_range", groups))
+        return -1;
+    return 0;
 }

@@ -1,0 +1,17 @@
+/* A request and its reply. */
+#pragma once
+
+#include "base/system.h"
+
+/* A reply leaves at most this long after its request's time-out. The host waits twice as long. */
+enum { REPLY_SLACK_MS = 10000 };
+
+/* The handler points `output` at memory that outlives the call. */
+struct call {
+    struct wire_request request;
+    char *payload; /* NUL-ended */
+    struct wire_reply reply;
+    const void *output;
+    int descriptor; /* sent with the reply, and closed */
+    bool was_postponed;
+};

@@ -1,0 +1,3 @@
+#pragma once
+
+int vm_main(void);

@@ -1,0 +1,4 @@
+#pragma once
+
+int launcher_main(char **argv);
+int unpack_main(void);

@@ -1,0 +1,3 @@
+#pragma once
+
+int tcp_main(char **words);

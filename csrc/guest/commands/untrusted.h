@@ -1,0 +1,3 @@
+#pragma once
+
+int untrusted_main(char **command);

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/system.h"
+
+enum place { OUTSIDE, WITH_POLICY, WITH_SERVICES }; /* which container, if any */
+
+int container_build(const char *read_only, size_t length, bool *has_bad_path);
+int container_open_for_services(void);
+bool container_is_init(pid_t pid);
+void container_note_shell(pid_t pid); /* 0 once it is gone */
+void container_note_script(void);
+bool container_is_init_or_shell(pid_t pid);
+bool container_is_idle(void); /* Nothing runs but the agent, the inits and the shell. */
+void container_align_pids(void);
+void container_bequeath(void);
+int container_aim_children(enum place place);
+int container_limit(pid_t pid); /* 0 for this process */
+pid_t container_fork(void);     /* It counts against the policy's limit on processes. */
+int container_enter(enum place place, const char *directory, const int *kept, size_t kept_count);

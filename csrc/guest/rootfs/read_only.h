@@ -1,0 +1,6 @@
+#pragma once
+
+#include "base/system.h"
+
+int make_read_only(const char *paths, size_t length); /* each NUL-ended */
+int make_fixed(const char *path);                     /* It stays writable, but cannot be moved. */

@@ -1,0 +1,5 @@
+#pragma once
+
+#include "verifier/pristine_rules.h"
+
+int python_hooks_merge(struct merge *merge);
