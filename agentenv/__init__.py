@@ -36,8 +36,7 @@ from agentenv.sandbox.sandbox import Result, Sandbox
 from agentenv.sandbox.snapshot import Snapshot
 from agentenv.tasks.catalog import builtin_tasks
 from agentenv.tasks.grading.outcome import Outcome
-from agentenv.tasks.loading import load_tasks
-from agentenv.tasks.splitting import split
+from agentenv.tasks.loading import load_tasks, split
 from agentenv.tasks.task import Task
 
 __version__ = "0.1.0"

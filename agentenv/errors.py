@@ -73,8 +73,13 @@ class ProcessTimeoutError(AgentEnvError, subprocess.TimeoutExpired, TimeoutError
     """A process had not ended when `wait` gave up. It runs on."""
 
 
-def lacks_extra(extra: str, error: ImportError) -> HostError:
-    return HostError(f"{error}. In agentenv's clone, run: pip install -e '.[{extra}]'")
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """For the imports of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        raise HostError(f"{error}. In agentenv's clone, run: pip install -e '.[{extra}]'") from None
 
 
 def _describe_limit(error: OSError) -> str:

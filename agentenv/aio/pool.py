@@ -60,14 +60,14 @@ class Env(Opening):
         self._turn = asyncio.Lock()
 
     async def _open(self) -> None:
-        self._place = self._place or self._lender.line_up(1, self._timeout)[0]
+        self._place = self._place or self._lender.enqueue(1, self._timeout)[0]
         try:
             async with asyncio.timeout(self._timeout):
                 await until_done(self._place)
         except TimeoutError:
             raise self._lender.timed_out(self._timeout) from None
         self._lease = self._place.result()
-        self._env = env = self._lender.hand_over(self._lease)
+        self._env = env = self._lender.lend(self._lease)
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     @property
@@ -137,7 +137,7 @@ class Env(Opening):
             checkpoint = await off_loop(
                 engine.checkpoint, 0, drop_processes=drops_processes(processes)
             )
-            places = self._lender.line_up(count, timeout)
+            places = self._lender.enqueue(count, timeout)
             children = [Env(self._lender, timeout, place) for place in places]
             for child in children:
                 undo.push_async_callback(child.close)
@@ -157,7 +157,7 @@ class Env(Opening):
     async def close(self) -> None:
         if self._place:
             async with self._turn:
-                await off_loop(self._lender.leave_line, self._place)
+                await off_loop(self._lender.cancel, self._place)
 
 
 async def _until_finished(engine: Engine) -> None:

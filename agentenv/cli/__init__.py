@@ -25,25 +25,9 @@ from agentenv.cli import (
     shell,
     stress,
 )
-from agentenv.cli.terminal import printable
+from agentenv.cli.output import printable
 
-_COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (
-        demo,
-        doctor,
-        setup,
-        shell,
-        image,
-        check,
-        eval,
-        replay,
-        report,
-        stress,
-        serve,
-        mcp,
-    )
-}
+_COMMANDS = (demo, doctor, setup, shell, image, check, eval, replay, report, stress, serve, mcp)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,9 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=agentenv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
-        module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))
+    for module in _COMMANDS:
+        name, summary = module.__name__.split(".")[-1], (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     return parser
 
 
@@ -81,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _telling_of_images(), _monitoring(arguments):
             warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
-            return int(_COMMANDS[arguments.command].run(arguments))
+            return int(arguments.run(arguments))
     except agentenv.AgentEnvError as error:
         print(printable(f"agentenv {arguments.command}: {error}"), file=sys.stderr)
         return 1

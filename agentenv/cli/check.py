@@ -6,7 +6,6 @@ failed, or untested if no cheat applied to its language. The exit status is 1 if
 """
 
 import argparse
-import json
 import textwrap
 from typing import Any
 
@@ -14,7 +13,7 @@ from tqdm import tqdm
 
 from agentenv._host.config import whole_number
 from agentenv.cli.flags import add_json_flag, add_machine_flags, add_network_flags, env_options
-from agentenv.cli.terminal import printable
+from agentenv.cli.output import print_result, printable
 from agentenv.evaluation.soundness import MAX_SEEDS, CheckResult, checking
 
 _VERDICTS = ("sound", "failed", "untested")
@@ -58,13 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
             if not arguments.json:
                 tqdm.write(printable(_format(result)))
     counts = {name: sum(row["verdict"] == name for row in rows) for name in _VERDICTS}
-    if arguments.json:
-        print(json.dumps({**counts, "tasks": rows}, indent=2))
-    else:
-        warned = sum(bool(row["warnings"]) for row in rows if row["verdict"] == "sound")
-        note = f", {warned} of them with warnings" if warned else ""
-        untested = f" Untested: {counts['untested']}." if counts["untested"] else ""
-        print(f"\n{counts['sound']} of {total} tasks are sound{note}.{untested}")
+    warned = sum(bool(row["warnings"]) for row in rows if row["verdict"] == "sound")
+    note = f", {warned} of them with warnings" if warned else ""
+    untested = f" Untested: {counts['untested']}." if counts["untested"] else ""
+    summary = f"\n{counts['sound']} of {total} tasks are sound{note}.{untested}"
+    print_result(arguments, {**counts, "tasks": rows}, summary)
     return 1 if counts["failed"] else 0
 
 

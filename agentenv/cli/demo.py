@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import json
 import os
 import statistics
 import sys
@@ -14,6 +13,7 @@ from tqdm import tqdm
 import agentenv
 from agentenv._host.config import whole_number
 from agentenv.cli.flags import add_json_flag, add_machine_flags, machine_options
+from agentenv.cli.output import print_result
 from agentenv.engine.vector.env import MachineVectorEnv
 
 _ECHO_SECONDS = 1.0
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         report |= _play(envs, episodes)
         report["echo_steps_per_second"] = _echo_rate(envs)
     report["emulated"] = "EMULATED_HOST" in os.environ
-    print(json.dumps(report, indent=2) if arguments.json else _format(report))
+    print_result(arguments, report, _format(report))
     return 0 if report["mean_reward"] == 1 else 1
 
 
@@ -49,21 +49,19 @@ def _play(envs: MachineVectorEnv, episodes: int) -> dict[str, Any]:
     start = time.perf_counter()
     started, steps = min(envs.num_envs, episodes), 0
     envs.send(["ls -A"] * started, env_ids=range(started))
-    with tqdm(
-        total=episodes, unit=" episodes", mininterval=0.1 if sys.stderr.isatty() else 2
-    ) as bar:
+    interval = 0.1 if sys.stderr.isatty() else 2
+    with tqdm(total=episodes, unit=" episodes", mininterval=interval) as bar:
         while bar.n < episodes:
             _, reward, terminated, truncated, info = envs.recv()
             actions: dict[int, str | None] = {}
             for row, env_id in enumerate(info["env_id"].tolist()):
                 is_new = info["exit_code"][row] == -1 and not truncated[row]
                 steps += not is_new
+                task = info["task"][row]
                 if not (terminated[row] or truncated[row]):
-                    actions[env_id] = (
-                        "ls -A" if is_new else f"{solutions[info['task'][row]]}\nsubmit"
-                    )
+                    actions[env_id] = "ls -A" if is_new else f"{solutions[task]}\nsubmit"
                     continue
-                rewards[info["task"][row]].append(float(reward[row]))
+                rewards[task].append(float(reward[row]))
                 errors += filter(None, [info["error"][row]])
                 bar.update()
                 if started < episodes:

@@ -173,9 +173,8 @@ def _cgroups(remedy: str) -> Finding:
         detail = "None: CPU is not limited, and memory only by polling, so it can overshoot."
         return Finding("cgroups", "limited", detail, remedy)
     if "cpu" not in controllers:
-        return Finding(
-            "cgroups", "limited", "Memory and processes are limited, but not CPU.", remedy
-        )
+        detail = "Memory and processes are limited, but not CPU."
+        return Finding("cgroups", "limited", detail, remedy)
     return Finding("cgroups", "ok", "Memory, processes and CPU are limited for each machine.")
 
 

@@ -5,7 +5,6 @@ The policy is `solution`, `random`, or MODULE:FUNCTION, found from the working d
 
 import argparse
 import importlib
-import json
 import os
 import sys
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import agentenv
 from agentenv._host.config import whole_number
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
-from agentenv.cli.terminal import printable
+from agentenv.cli.output import print_result
 
 _ERROR_LINES = 8  # A crash's whole output would push the table off the screen.
 
@@ -41,9 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.held_out is not None:
         if not arguments.tasks:
             raise agentenv.ArgumentError("--held-out needs --tasks")
-        options["tasks"] = agentenv.split(agentenv.load_tasks(arguments.tasks), arguments.held_out)[
-            1
-        ]
+        tasks = agentenv.load_tasks(arguments.tasks)
+        _, options["tasks"] = agentenv.split(tasks, arguments.held_out)
     first = whole_number("--first-seed", arguments.first_seed, 0, 1 << 62)
     result = agentenv.evaluate(
         _find_policy(arguments.policy),
@@ -54,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         path=arguments.out,
         **options,
     )
-    print(json.dumps(result, indent=2) if arguments.json else printable(_format(result)))
+    print_result(arguments, result, _format(result))
     return 0 if result["episodes"] else 1
 
 

@@ -1,7 +1,6 @@
 """Build, pull, list, name and remove images."""
 
 import argparse
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ import agentenv
 from agentenv._host import config
 from agentenv.builder.options import BuildOptions, parse_secret
 from agentenv.cli.flags import add_json_flag, add_network_flags, allowed_domains
+from agentenv.cli.output import print_result
 from agentenv.cli.pulling import pull_all
-from agentenv.cli.terminal import printable
 from agentenv.engine.security_policy import SecurityPolicy
 from agentenv.errors import host_errors
 from agentenv.images.aliases import follow_aliases, read_aliases, set_alias
@@ -55,9 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_network_flags(pull)
 
     add("list", _list)
-    add("remove", _remove).add_argument(
-        "images", nargs="+", metavar="IMAGE", help="a name or an id"
-    )
+    remove = add("remove", _remove)
+    remove.add_argument("images", nargs="+", metavar="IMAGE", help="a name or an id")
     alias = add("alias", _alias)
     alias.add_argument("name")
     alias.add_argument("image", nargs="?", help="leave it out to remove the alias")
@@ -69,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with host_errors("use the cache of images"):
         data, text = arguments.act(arguments)
-    print(json.dumps(data, indent=2) if arguments.json else printable(text))
+    print_result(arguments, data, text)
     return int(bool(data.get("failed")))
 
 

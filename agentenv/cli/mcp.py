@@ -16,9 +16,9 @@ from typing import Any
 from agentenv import aio
 from agentenv._host import config
 from agentenv.cli.flags import add_session_flags, check_session_flags, env_options, sandbox_options
-from agentenv.errors import host_errors, lacks_extra
+from agentenv.errors import host_errors, needs_extra
 from agentenv.integrations.docker_exec import shell_status
-from agentenv.integrations.grading import episode_options
+from agentenv.integrations.episodes import episode_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _serve(arguments: argparse.Namespace, parent_gone: int | None) -> None:
-    try:
+    with needs_extra("mcp"):
         from agentenv.integrations.mcp import TaskTools, Tools, serve
-    except ImportError as error:
-        raise lacks_extra("mcp", error) from None
 
     async with AsyncExitStack() as stack:
         if parent_gone is None:
@@ -63,9 +61,8 @@ async def _serve(arguments: argparse.Namespace, parent_gone: int | None) -> None
         results = sys.stderr
         if arguments.result:
             with host_errors("open the file for the result"):
-                results = stack.enter_context(
-                    config.as_path("--result", arguments.result).open("a")
-                )
+                path = config.as_path("--result", arguments.result)
+                results = stack.enter_context(path.open("a"))
 
         def report(result: Any) -> None:
             print(json.dumps(result), file=results, flush=True)

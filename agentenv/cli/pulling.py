@@ -1,7 +1,6 @@
 """Gets many images into the cache at once: those that are named, and those of tasks."""
 
 import os
-import queue
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -78,12 +77,10 @@ def pull_all(
             vm = config.VmConfig.take_from({**task.limits, "backend": backend, "image": name})
             wanted.setdefault(name, _Wanted(vm, policy.network_for(task).build))
 
-    pending: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    for each in [*wanted, *[None] * store.MAX_AT_ONCE]:
-        pending.put(each)
+    pending = iter(wanted)  # shared by the workers
 
     def work() -> None:
-        while name := pending.get():
+        for name in pending:
             try:
                 ids[name] = image_for(*wanted[name]).id
             except AgentEnvError as error:

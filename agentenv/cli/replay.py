@@ -1,7 +1,6 @@
 """Run a recording again, and name the first step of each episode that differs."""
 
 import argparse
-import json
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from tqdm import tqdm
 import agentenv
 from agentenv._host.config import BACKENDS
 from agentenv.cli.flags import add_json_flag
-from agentenv.cli.terminal import printable
+from agentenv.cli.output import print_result
 from agentenv.engine.vector.single import MachineEnv, engine_of
 from agentenv.envs.registration import is_registered
 from agentenv.evaluation.replaying import Difference, first_difference
@@ -41,13 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
     differences = [
         {"episode": number, **found._asdict()} for number, found in outcomes.items() if found
     ]
-    if arguments.json:
-        print(json.dumps({"replayed": len(outcomes), "differences": differences}, indent=2))
-        return int(bool(differences))
+    lines = []
     for each in differences:
-        print(f"Episode {each['episode']}, step {each['step']}:")
-        print(printable(textwrap.indent(each["what"], "  ")))
-    print(f"{len(outcomes) - len(differences)} of {len(outcomes)} episodes are the same.")
+        lines.append(f"Episode {each['episode']}, step {each['step']}:")
+        lines.append(textwrap.indent(each["what"], "  "))
+    lines.append(f"{len(outcomes) - len(differences)} of {len(outcomes)} episodes are the same.")
+    data = {"replayed": len(outcomes), "differences": differences}
+    print_result(arguments, data, "\n".join(lines))
     return int(bool(differences))
 
 
@@ -61,35 +60,24 @@ def _make_env(arguments: argparse.Namespace) -> gymnasium.Env[Any, Any]:
         raise agentenv.ArgumentError(
             f"The recording lacks its env's {', '.join(missing) or 'code'}.{hint}"
         )
-    return (
-        agentenv.make(env_id, **options | given)
-        if is_registered(env_id)
-        else gymnasium.make(env_id, **options)
-    )
+    if is_registered(env_id):
+        return agentenv.make(env_id, **options | given)
+    return gymnasium.make(env_id, **options)
 
 
 def _replay_each(
     env: gymnasium.Env[Any, Any], arguments: argparse.Namespace
 ) -> Iterator[tuple[int, Difference | None]]:
     """An episode with no seed, or one that a fault ended, cannot come again."""
-    for number, episode in enumerate(
-        tqdm(read_rows(arguments.path), disable=None, leave=False, unit="episode")
-    ):
-        if (
-            arguments.episode in (None, number)
-            and episode["seed"] is not None
-            and not episode["error"]
-        ):
-            with_rewards = not _depends_on_time(env, episode)
-            yield (
-                number,
-                first_difference(
-                    env, episode, with_frames=not arguments.ignore_frames, with_rewards=with_rewards
-                ),
-            )
+    episodes = tqdm(read_rows(arguments.path), disable=None, leave=False, unit="episode")
+    for number, episode in enumerate(episodes):
+        can_repeat = episode["seed"] is not None and not episode["error"]
+        if can_repeat and arguments.episode in (None, number):
+            frames, rewards = not arguments.ignore_frames, not _depends_on_time(env, episode)
+            yield number, first_difference(env, episode, with_frames=frames, with_rewards=rewards)
 
 
 def _depends_on_time(env: gymnasium.Env[Any, Any], episode: Row) -> bool:
-    return isinstance(env, MachineEnv) and bool(
-        engine_of(env).options.find_task(episode["task"]).time_penalty
-    )
+    if not isinstance(env, MachineEnv):
+        return False
+    return bool(engine_of(env).options.find_task(episode["task"]).time_penalty)

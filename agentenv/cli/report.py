@@ -7,7 +7,7 @@ from pathlib import Path
 from agentenv._host.config import whole_number
 from agentenv._host.storage import write_whole
 from agentenv.cli.flags import add_json_flag
-from agentenv.errors import host_errors, lacks_extra
+from agentenv.errors import host_errors, needs_extra
 from agentenv.evaluation.overview import Overview
 
 
@@ -23,11 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     most = whole_number("--episodes", arguments.episodes, 0, 10_000)
-    try:
+    with needs_extra("report"):
         from agentenv.evaluation.plotting import plot
         from agentenv.evaluation.reporting import write_page
-    except ImportError as error:
-        raise lacks_extra("report", error) from None
     overview = Overview(arguments.path.absolute(), arguments.task)
     out, png = arguments.out or arguments.path, plot(overview)
     page = write_page(overview, png, most).encode(errors="replace")
@@ -36,9 +34,6 @@ def run(arguments: argparse.Namespace) -> int:
         out.mkdir(parents=True, exist_ok=True)
         write_whole(written["curves"], png)
         write_whole(written["page"], page)
-    print(
-        json.dumps(written, default=str)
-        if arguments.json
-        else "\n".join(map(str, written.values()))
-    )
+    paths = {name: str(path) for name, path in written.items()}
+    print(json.dumps(paths) if arguments.json else "\n".join(paths.values()))
     return 0

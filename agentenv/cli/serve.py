@@ -20,7 +20,7 @@ from agentenv.cli.flags import (
     chosen_env_options,
     listening,
 )
-from agentenv.errors import lacks_extra
+from agentenv.errors import needs_extra
 from agentenv.integrations.admission import MAX_MESSAGE_BYTES, guarded, is_loopback
 
 _SHORTEST_TOKEN = 16
@@ -61,12 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _serve_openenv(arguments: argparse.Namespace, token: str) -> None:
     config.whole_number("--port", arguments.port, 0, 65535)
     most = config.whole_number("--max-clients", arguments.max_clients, 1, 4096)
-    try:
+    with needs_extra("openenv"):
         import uvicorn
 
         from agentenv.integrations.openenv import _app_for
-    except ImportError as error:
-        raise lacks_extra("openenv", error) from None
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from agentenv._host import config
 from agentenv._host.network_rules import Rules
 from agentenv._host.storage import cache_directory
 from agentenv.cli.flags import allowed_domains, listening, machine_options
-from agentenv.errors import ArgumentError, host_errors, lacks_extra
+from agentenv.errors import ArgumentError, host_errors, needs_extra
 from agentenv.images.registry.client import Reference
 from agentenv.integrations.admission import is_loopback
 from agentenv.integrations.e2b.settings import Settings
@@ -63,7 +63,9 @@ def _settings(arguments: argparse.Namespace, key: str) -> Settings:
     machine = config.VmConfig.take_from(options)
     for name in filter(vars(machine).get, _NOT_FOR_TEMPLATES):
         raise ArgumentError(f"Templates choose the {name}. Try: agentenv image alias base IMAGE")
-    most, warm = arguments.max_sandboxes, arguments.warm
+    most = 1000 if arguments.max_sandboxes is None else arguments.max_sandboxes
+    warm = 4 if arguments.warm is None else arguments.warm
+    min_free = arguments.min_free_memory or 512
     return Settings(
         key=key,
         backend=choose_backend(machine),
@@ -71,13 +73,9 @@ def _settings(arguments: argparse.Namespace, key: str) -> Settings:
         network=network,
         registries=frozenset(map(_registry, arguments.registry or ())),
         image_metadata=arguments.image_metadata or "",
-        max_sandboxes=config.whole_number(
-            "--max-sandboxes", 1000 if most is None else most, 1, 1 << 16
-        ),
-        min_free_mib=config.mebibytes(
-            "--min-free-memory", arguments.min_free_memory or 512, 0, 1 << 30
-        ),
-        warm=config.whole_number("--warm", 4 if warm is None else warm, 0, 1024),
+        max_sandboxes=config.whole_number("--max-sandboxes", most, 1, 1 << 16),
+        min_free_mib=config.mebibytes("--min-free-memory", min_free, 0, 1 << 30),
+        warm=config.whole_number("--warm", warm, 0, 1024),
     )
 
 
@@ -86,17 +84,14 @@ def _tls(arguments: argparse.Namespace) -> tuple[Path, Path | None] | None:
         if arguments.certificate_key or not is_loopback(arguments.host):
             raise ArgumentError(f"To serve on {arguments.host} with HTTPS, pass --certificate")
         return None
-    key = arguments.certificate_key and config.as_path(
-        "--certificate-key", arguments.certificate_key
-    )
+    key = arguments.certificate_key
+    key = key and config.as_path("--certificate-key", key)
     return config.as_path("--certificate", arguments.certificate), key
 
 
 def run(arguments: argparse.Namespace, token: str) -> None:
-    try:
+    with needs_extra("e2b"):
         from agentenv.integrations.e2b.server import serve
-    except ImportError as error:
-        raise lacks_extra("e2b", error) from None
 
     key, tls = token or f"e2b_{secrets.token_hex(20)}", _tls(arguments)
     if not re.fullmatch("e2b_[0-9a-f]+", key):

@@ -1,12 +1,12 @@
 """Install Firecracker and a stock guest kernel into the cache. Needs no root."""
 
 import argparse
-import json
 import os
 import platform
 from pathlib import Path
 
 from agentenv.cli.flags import add_json_flag
+from agentenv.cli.output import print_result
 from agentenv.errors import ArgumentError, HostError
 from agentenv.images.firecracker.downloads import (
     install_firecracker,
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     report = _install(arguments)
     lines = (f"{name}: {value}" for name, value in report.items())
-    print(json.dumps(report, indent=2) if arguments.json else "\n".join(lines))
+    print_result(arguments, report, "\n".join(lines))
     return 0
 
 

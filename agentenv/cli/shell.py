@@ -18,7 +18,7 @@ from agentenv.aio.base import EpisodeSandbox
 from agentenv.aio.sandbox import wrapping
 from agentenv.cli.attach import attach
 from agentenv.cli.flags import add_session_flags, check_session_flags, env_options, sandbox_options
-from agentenv.cli.terminal import printable
+from agentenv.cli.output import printable
 from agentenv.machines.guest.streams import OldAgentError
 from agentenv.tasks.loading import one_task
 

@@ -5,7 +5,6 @@ It stops while a quarter of the free memory, processes and descriptors is left.
 
 import argparse
 import dataclasses
-import json
 import math
 import os
 from contextlib import closing
@@ -15,7 +14,7 @@ from tqdm import tqdm
 
 from agentenv._host import config
 from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
-from agentenv.cli.terminal import printable
+from agentenv.cli.output import print_result
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.vector.env import MAX_ENVS
 from agentenv.envs.registration import family_of
@@ -57,11 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         report = trial.run(bar.update)
     report["emulated"] = "EMULATED_HOST" in os.environ
     report["hosts"] = wanted and math.ceil(wanted / report["steps_per_second"])
-    print(
-        json.dumps(report, indent=2)
-        if arguments.json
-        else printable(_format(report, wanted, slowest))
-    )
+    print_result(arguments, report, _format(report, wanted, slowest))
     return 0
 
 
@@ -70,19 +65,14 @@ def _format(report: dict[str, Any], wanted: float | None, slowest: float) -> str
     row = "{:>8,}{:>10}{:>10.1f}{:>10.1f}{:>9.1f}{:>13,.1f}{:>9,.0f}"
     for machines, memory, *rest in (level.values() for level in report["levels"]):
         lines.append(row.format(machines, "-" if memory is None else f"{memory:.1f}", *rest))
-    how = (
-        "measured"
-        if report["holds"] <= report["reached"]
-        else f"worked out from {report['reached']:,}"
-    )
+    reached = report["reached"]
+    how = "measured" if report["holds"] <= reached else f"worked out from {reached:,}"
+    host = " (on an emulated host)" if report["emulated"] else ""
     lines += [
-        f"\nbackend     {report['backend']}"
-        + (" (on an emulated host)" if report["emulated"] else ""),
+        f"\nbackend     {report['backend']}{host}",
         f"holds       {report['holds']:,} machines ({how}); an env with a warm spare takes two",
         f"bottleneck  {report['bottleneck']} {report['error']}".rstrip(),
         "room        " + ", ".join(f"{name} {count:,}" for name, count in report["room"].items()),
-    ]
-    lines += [
         f"            (the CPUs' room is how many can each take a step in {slowest:g} s)",
         f"rate        {report['steps_per_second']:,.0f} steps a second, when it is full",
     ]

@@ -149,9 +149,8 @@ class BlobSender:
         for files in fields.values():
             for name, source in files.items():
                 if isinstance(source, Path):
-                    files[name] = self._blobs.get(source) or await once(
-                        source, self._pack_path, source
-                    )
+                    known = self._blobs.get(source)
+                    files[name] = known or await once(source, self._pack_path, source)
         for name, source in (("image", task.image), ("verify_image", task.verify_image)):
             if source:
                 key = (vm := options.vm_for(task, source)).image, network.build

@@ -47,9 +47,8 @@ class RemoteBuffer(Buffer):
         return family.observe(Step(number, instruction, b"", notice, black))
 
     def encode(self, env_ids: list[int], actions: list[Any]) -> list[str]:
-        return encode_all(
-            self._options.family, actions, [self._instructions[env_id] for env_id in env_ids]
-        )
+        instructions = [self._instructions[env_id] for env_id in env_ids]
+        return encode_all(self._options.family, actions, instructions)
 
     def store(self, report: StepReport) -> None:
         env_id = report.env_id

@@ -19,8 +19,8 @@ from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import AgentEnvError, ArgumentError, HostError
 
-_LOOK_SECONDS = 1.0
-_LATECOMER_SECONDS = 10.0
+_POLL_SECONDS = 1.0
+_LATE_NODE_SECONDS = 10.0
 _CALL_SECONDS = 30.0
 _ACTOR_THREADS = 64  # Exchanges must find one, however many blobs are on their way.
 _NODE_LABEL = "ray.io/node-id"
@@ -78,23 +78,22 @@ class Cluster:
         self._is_closed = False
         self._options = options
         self._cpus: dict[str, float] = {}  # of each node that is large enough
-        self._scouts: dict[Any, tuple[Any, str | None]] = {}  # by its call: an actor, and its node
+        self._pending: dict[Any, tuple[Any, str | None]] = {}  # by call: an actor, and its node
         self._unfit: dict[str, AgentEnvError] = {}
-        self._next_look = 0.0
+        self._next_poll = 0.0
         self._usages: dict[NodeClient, telemetry.Usage] = {}
         self.sender = BlobSender(env)
         try:
             machine = self.sender.pack_machine()
-            vm = dataclasses.replace(
-                env.vm, backend=env.vm.backend or os.environ.get("AGENTENV_BACKEND")
-            )
+            backend = env.vm.backend or os.environ.get("AGENTENV_BACKEND")
+            vm = dataclasses.replace(env.vm, backend=backend)
             bare = dataclasses.replace(env, vm=vm, tasks=())
             self._opening = size, bare, len(env.tasks), machine, quotas
             _connect(options.address)
             self.await_a_node()
-            deadline = time.monotonic() + _LATECOMER_SECONDS
-            while any(node for _, node in self._scouts.values()) and time.monotonic() < deadline:
-                self._admit(_LOOK_SECONDS)
+            deadline = time.monotonic() + _LATE_NODE_SECONDS
+            while any(node for _, node in self._pending.values()) and time.monotonic() < deadline:
+                self._admit(_POLL_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -103,8 +102,8 @@ class Cluster:
     def live_nodes(self) -> list[NodeClient]:
         return [client for client in list(self.clients.values()) if not client.lost]
 
-    def is_look_due(self) -> bool:
-        return time.monotonic() >= self._next_look or len(self.live_nodes()) < len(self.clients)
+    def is_poll_due(self) -> bool:
+        return time.monotonic() >= self._next_poll or len(self.live_nodes()) < len(self.clients)
 
     def await_a_node(self) -> None:
         """Drop lost nodes, admit new ones, and block while there is none."""
@@ -114,13 +113,13 @@ class Cluster:
                 self.sender.forget(client)
                 telemetry.log(logging.WARNING, "node_lost", node=node, error=str(client.lost))
                 ray.kill(client.actor)
-                self._next_look = 0
+                self._next_poll = 0
         deadline = time.monotonic() + self._options.node_timeout
-        self._look(0)
+        self._poll(0)
         while not (self.clients or self._is_closed):
             is_late = time.monotonic() > deadline
-            has_hope = self.backend or any(node for _, node in self._scouts.values())
-            if self._unfit and (is_late or not (has_hope or self._options.min_nodes > 1)):
+            may_get_one = self.backend or any(node for _, node in self._pending.values())
+            if self._unfit and (is_late or not (may_get_one or self._options.min_nodes > 1)):
                 error = next(iter(self._unfit.values()))
                 raise NoNodeError(str(error)) if self.backend else error
             if is_late:
@@ -128,11 +127,11 @@ class Cluster:
                     f"No node of Ray had {self._options.resources} free "
                     f"within {self._options.node_timeout:g} s"
                 )
-            self._next_look = 0
-            self._look(_LOOK_SECONDS)
+            self._next_poll = 0
+            self._poll(_POLL_SECONDS)
 
-    def _look(self, timeout: float) -> None:
-        if time.monotonic() < self._next_look:
+    def _poll(self, timeout: float) -> None:
+        if time.monotonic() < self._next_poll:
             return
         wanted = self._options.resources.items()
         self._cpus = {
@@ -140,42 +139,40 @@ class Cluster:
             for node in ray.nodes()
             if node["Alive"] and all(node["Resources"].get(name, 0) >= n for name, n in wanted)
         }
-        sought = [node for _, node in self._scouts.values()]
+        sought = [node for _, node in self._pending.values()]
         for node in self._cpus.keys() - {*self.clients, *self._unfit, *sought}:
-            self._send_scout(node, node)
+            self._request_actor(node, node)
         # These wait for nodes that do not exist yet, which is what the autoscaler acts on.
         usable = len(self._cpus.keys() - self._unfit.keys())
         for _ in range(self._options.min_nodes - usable - sought.count(None)):
-            self._send_scout(None, f"!in({','.join(self._cpus) or 'none'})")
+            self._request_actor(None, f"!in({','.join(self._cpus) or 'none'})")
         self._admit(timeout)
-        self._next_look = time.monotonic() + _LOOK_SECONDS
+        self._next_poll = time.monotonic() + _POLL_SECONDS
 
-    def _send_scout(self, node: str | None, selector: str) -> None:
+    def _request_actor(self, node: str | None, selector: str) -> None:
         resources = dict(self._options.resources)
-        actor = (
-            ray.remote(NodeActor)
-            .options(
-                num_cpus=resources.pop("CPU", 0),
-                num_gpus=resources.pop("GPU", 0),
-                memory=resources.pop("memory", None),
-                resources=resources,
-                label_selector={_NODE_LABEL: selector},
-                max_concurrency=_ACTOR_THREADS,
-            )
-            .remote()
+        placed = ray.remote(NodeActor).options(
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", 0),
+            memory=resources.pop("memory", None),
+            resources=resources,
+            label_selector={_NODE_LABEL: selector},
+            max_concurrency=_ACTOR_THREADS,
         )
-        self._scouts[actor.where.remote()] = actor, node
+        actor = placed.remote()
+        self._pending[actor.where.remote()] = actor, node
 
     def _admit(self, timeout: float) -> None:
-        ray.wait(list(self._scouts), timeout=timeout)
-        for call in ray.wait(list(self._scouts), num_returns=len(self._scouts) or 1, timeout=0)[0]:
-            client = NodeClient(self._scouts.pop(call)[0], "", 1)
+        calls = list(self._pending)
+        ray.wait(calls, timeout=timeout)
+        for call in ray.wait(calls, num_returns=len(calls) or 1, timeout=0)[0]:
+            client = NodeClient(self._pending.pop(call)[0], "", 1)
             with suppress(NodeLostError):
                 self._open(client, client.get(call))
-        for call, (actor, node) in list(self._scouts.items()):
+        for call, (actor, node) in list(self._pending.items()):
             is_enough = len(self.clients) >= self._options.min_nodes
             if (node in self.clients or node not in self._cpus) if node else is_enough:
-                del self._scouts[call]
+                del self._pending[call]
                 ray.kill(actor)
 
     def _open(self, client: NodeClient, node: str) -> None:
@@ -193,9 +190,8 @@ class Cluster:
             self._unfit[node] = error
             ray.kill(client.actor)
             if len(self._cpus) > 1:
-                warnings.warn(
-                    f"The node {node[:12]} is left out: {error}", RuntimeWarning, stacklevel=2
-                )
+                message = f"The node {node[:12]} is left out: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             return
         self.clients[node], self.backend = client, self.backend or backend
         telemetry.log(logging.INFO, "node_joined", node=node, backend=backend)
@@ -208,7 +204,7 @@ class Cluster:
         }
         for client, call in calls.items():
             with suppress(ray.exceptions.RayError):
-                self._usages[client] = ray.get(call, timeout=_LOOK_SECONDS * 5)
+                self._usages[client] = ray.get(call, timeout=_POLL_SECONDS * 5)
         return list(self._usages.values())
 
     def close(self) -> None:
@@ -219,9 +215,8 @@ class Cluster:
         if ray.is_initialized():
             calls = [client.actor.close.remote() for client in clients]
             ray.wait(calls, num_returns=len(calls) or 1, timeout=_CALL_SECONDS)
-            for actor in [client.actor for client in clients] + [
-                a for a, _ in list(self._scouts.values())
-            ]:
+            waiting = [actor for actor, _ in list(self._pending.values())]
+            for actor in [client.actor for client in clients] + waiting:
                 ray.kill(actor)
-        self._scouts.clear()
+        self._pending.clear()
         self.sender.close()

@@ -55,11 +55,8 @@ class RayExecutor:
             undo.callback(self._cluster.close)
             self._router = router = _Router(size, self._cluster)
             undo.pop_all()
-        self.backend, self.table, self._post = (
-            self._cluster.backend,
-            router.table,
-            router.jobs.scheduler.post,
-        )
+        self.backend, self.table = self._cluster.backend, router.table
+        self._post = router.jobs.scheduler.post
         self._finalizer = weakref.finalize(self, close_unattended, router.close)
 
     def node_of(self, env_id: int) -> str | None:
@@ -153,7 +150,7 @@ class _Router:
         self._preparing: dict[int, asyncio.Task[None]] = {}  # a start or a prefetch, for each env
         self._failed_starts: dict[int, Exception] = {}  # those that reached no node
         self._groups: LruCache[object, NodeClient] = LruCache(size + (1 << 16))
-        self._looking: SingleFlight[None] = SingleFlight()
+        self._polling: SingleFlight[None] = SingleFlight()
 
     def close(self) -> None:
         """From another thread."""
@@ -171,9 +168,8 @@ class _Router:
             if error := self._failed_starts.get(env_id):
                 on_report(error)
             else:
-                self.homes[env_id].send(
-                    env_id, TakeStep(line, self.table.age_ms(env_id)), on_report
-                )
+                step = TakeStep(line, self.table.age_ms(env_id))
+                self.homes[env_id].send(env_id, step, on_report)
 
     def drop(self, env_id: int) -> None:
         self._forget(env_id)
@@ -206,9 +202,8 @@ class _Router:
                 outcome = self._failed_starts[env_id] = error
                 break
             reports: asyncio.Queue[StepReport | Exception] = asyncio.Queue()
-            node.send(
-                env_id, StartEpisode(request._replace(task=None), explicit), reports.put_nowait
-            )
+            start = StartEpisode(request._replace(task=None), explicit)
+            node.send(env_id, start, reports.put_nowait)
             outcome = await reports.get()
         self.arrivals[env_id] = _Arrival(epoch, 0, outcome)
         self.table.post(env_id)
@@ -227,9 +222,9 @@ class _Router:
         """A group stays together, so that its members can share a snapshot."""
         cluster, group = self._cluster, request.group
         while not (nodes := cluster.live_nodes()):
-            await self._look()
-        if cluster.is_look_due():
-            self.jobs.spawn(self._look)
+            await self._poll()
+        if cluster.is_poll_due():
+            self.jobs.spawn(self._poll)
         node = self._groups.get(group[:2]) if group else None
         if not node or node.lost:
             node = _choose_node(nodes, self.homes.get(env_id), group.size if group else 1)
@@ -238,9 +233,9 @@ class _Router:
         self._move(env_id, node)
         return node
 
-    async def _look(self) -> None:
-        look = functools.partial(in_thread, self._cluster.await_a_node, may_abandon=True)
-        await self._looking.run(self._cluster, look, self.jobs)
+    async def _poll(self) -> None:
+        poll = functools.partial(in_thread, self._cluster.await_a_node, may_abandon=True)
+        await self._polling.run(self._cluster, poll, self.jobs)
 
     def _move(self, env_id: int, node: NodeClient) -> None:
         if (old := self.homes.get(env_id)) and old is not node:

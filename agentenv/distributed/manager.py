@@ -36,9 +36,8 @@ class DistributedEnvManager:
             if count > 1:
                 raise ArgumentError(f"{count} configs have the env_id {name!r}")
         if rank is not None:
-            workers = workers[
-                config.whole_number("rank", rank, 0, self.world_size - 1) :: self.world_size
-            ]
+            first = config.whole_number("rank", rank, 0, self.world_size - 1)
+            workers = workers[first :: self.world_size]
         if not workers:
             raise ArgumentError(
                 "configs is empty" if rank is None else f"No config is left for rank {rank}"

@@ -129,9 +129,8 @@ class NodeActor:
             if awaits_all and not is_overtaken():
                 engine.poll(engine.table.pending_count, _GATHER_SECONDS, is_overtaken)
             count = min(engine.table.pending_count, 1)
-            return list(
-                map(self._report, engine.wait(count, 0 if is_overtaken() else None, is_overtaken))
-            )
+            finished = engine.wait(count, 0 if is_overtaken() else None, is_overtaken)
+            return list(map(self._report, finished))
 
     def _carry_out(self, env_id: int, command: Command) -> None:
         engine = self._engine
@@ -168,10 +167,8 @@ class NodeActor:
             age_ms=engine.table.age_ms(env_id),
         )
         if is_start or not engine.table.steps[env_id]:
-            instruction, error = (
-                engine.episode(env_id).spec.instruction,
-                engine.episode(env_id).start_error,
-            )
+            episode = engine.episode(env_id)
+            instruction, error = episode.spec.instruction, episode.start_error
             return report._replace(instruction=instruction, start_error=error)
         return report
 

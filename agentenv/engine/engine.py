@@ -373,10 +373,8 @@ class Engine:
         self.table.check_usable()
         if not self.is_local:
             raise UsageError("An env on Ray has no sandbox here, since its machine is on a node")
-        if (
-            self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING)
-            or env_id in self._started
-        ):
+        is_starting = self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING)
+        if is_starting or env_id in self._started:
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
         if not (episode := self.episode(env_id)).machine:
             raise UsageError(f"The episode of env {env_id} has no machine, after a fault")

@@ -84,6 +84,7 @@ class HookedFamily(Family):
     """A family with the hooks that only the built-in ones can override."""
 
     is_terminal = False  # Its steps then never leave Cython.
+    surprises: tuple[str, ...] = ("slow", "failure")  # the kinds that `inject` takes
 
     def configure(self, options: dict[str, Any]) -> None:
         """Change the options that every env has."""
@@ -94,10 +95,6 @@ class HookedFamily(Family):
 
     def first_action_in(self, setting: Setting) -> str:
         return ("" if self.driver else exports(setting.variables)) + self.first_action
-
-    @property
-    def surprises(self) -> tuple[str, ...]:
-        return () if self.driver else ("slow", "failure")
 
     def inject(self, kind: str, line: str, draw: float) -> str:
         """What is sent in place of an encoded action. `draw` is from 0 to 1."""
@@ -112,4 +109,6 @@ def hooks_of(family: Family) -> HookedFamily:
         return family
     hooks = HookedFamily()
     hooks.driver, hooks.first_action = family.driver, family.first_action
+    if family.driver:
+        hooks.surprises = ()
     return hooks

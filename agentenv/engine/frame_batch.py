@@ -31,10 +31,8 @@ class FrameBatch:
     def map(self, env_id: int, framebuffer: Framebuffer | None) -> None:
         """With no framebuffer, the env shows black."""
         address = self._address + env_id * self._stride
-        kind, fd = (
-            (mmap.MAP_SHARED, framebuffer.file.fileno())
-            if framebuffer
-            else (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        )
+        kind, fd = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
+        if framebuffer:
+            kind, fd = mmap.MAP_SHARED, framebuffer.file.fileno()
         if _map(address, self._stride, mmap.PROT_READ, kind | _MAP_FIXED, fd, 0) != address:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))

@@ -82,7 +82,7 @@ class ObservationBuffer(Buffer):
             self._batch.append(env_id, notice)
 
     def announce(self, env_id: int, instruction: str) -> None:
-        """Add the instruction of the task's next step. In a full row, the output gives way."""
+        """Add the instruction of the task's next step. In a full row, it replaces the output."""
         batch, text = self._batch, NEXT_STEP + instruction
         room = len(batch.rows[env_id]) - batch.lengths[env_id]
         if batch.texts is None and len(text.encode()) >= room:
@@ -118,10 +118,10 @@ class ObservationBuffer(Buffer):
     def observations(self, env_ids: Sequence[int] | None, *, copy: bool) -> Any:
         if (texts := self._batch.texts) is not None:
             return tuple(texts) if env_ids is None else tuple([texts[env_id] for env_id in env_ids])
-        if env_ids is None and not copy:
-            view = self._batch.rows.view()
-            view.flags.writeable = False
-            return view
-        return (
-            self._batch.rows.copy() if env_ids is None else self._batch.rows.take(env_ids, axis=0)
-        )
+        if env_ids is not None:
+            return self._batch.rows.take(env_ids, axis=0)
+        if copy:
+            return self._batch.rows.copy()
+        view = self._batch.rows.view()
+        view.flags.writeable = False
+        return view

@@ -65,12 +65,10 @@ class EnvOptions:
         for name, check in config.checks_of(self).items():
             object.__setattr__(self, name, check(name, getattr(self, name)))
         check_family_has(self.hooks, self.surprises)
-        config.one_of(
-            "obs_type", self.obs_type, ["text", "array"] if self.hooks.is_terminal else ["text"]
-        )
-        if self.render_mode is not None and not (
-            self.render_mode == "rgb_array" and self.family.frame_shape
-        ):
+        obs_types = ["text", "array"] if self.hooks.is_terminal else ["text"]
+        config.one_of("obs_type", self.obs_type, obs_types)
+        can_render = self.render_mode == "rgb_array" and self.family.frame_shape
+        if self.render_mode is not None and not can_render:
             raise ArgumentError(f"This env has no render mode {self.render_mode!r}")
         for task in () if isinstance(self.tasks, TaskSet) else self.tasks:
             self.check_task(task)
@@ -90,11 +88,9 @@ class EnvOptions:
 
     def vm_for(self, task: Task, image: StrPath | None) -> VmConfig:
         quotas = {k: _lower(getattr(self.vm, k), task.limits.get(k)) for k in config.QUOTA_CHECKS}
-        own: dict[str, Any] = (
-            {"image": str(image), "rootfs": None, "snapshot_path": None}
-            if image and image != self.vm.image
-            else {}
-        )
+        own: dict[str, Any] = {}
+        if image and image != self.vm.image:
+            own = {"image": str(image), "rootfs": None, "snapshot_path": None}
         return dataclasses.replace(self.vm, **quotas, **own)
 
     def check_task(self, task: Task) -> None:
@@ -157,17 +153,12 @@ OPTIONS = (
 )
 
 
-def _named(name: str, tasks: Sequence[Task]) -> Task:
-    by_name = {task.name: task for task in tasks}
-    return by_name[config.one_of("task", name, by_name)]
-
-
 def _as_tasks(tasks: Any, family: Family) -> Sequence[Task]:
     def load(name: StrPath) -> Sequence[Task]:
         is_word = isinstance(name, str) and not set(name) & set("/.") and not os.path.exists(name)
-        return (
-            [_named(str(name), family.tasks())] if is_word and family.tasks() else load_tasks(name)
-        )
+        if is_word and (by_name := {task.name: task for task in family.tasks()}):
+            return [by_name[config.one_of("task", name, by_name)]]
+        return load_tasks(name)
 
     if isinstance(tasks, str | os.PathLike):
         return load(tasks)

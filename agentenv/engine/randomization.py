@@ -84,7 +84,6 @@ def _distractions(random: KeyedRandom, folders: Sequence[str]) -> dict[str, str]
     files = {}
     for _ in range(random.pick(range(2, 9))):
         name = f"{random.pick(_STEMS)}-{random.pick(range(1000, 10000))}.{random.pick(_SUFFIXES)}"
-        files[f"{random.pick(folders)}/{name}"] = (
-            f"{random.pick(_STEMS)} {random.pick(range(1000))}\n"
-        )
+        text = f"{random.pick(_STEMS)} {random.pick(range(1000))}\n"
+        files[f"{random.pick(folders)}/{name}"] = text
     return files

@@ -17,11 +17,7 @@ from agentenv.sandbox.source import find_source
 from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.episode import EpisodeSpec
 from agentenv.tasks.grading.verifier import Verifier
-from agentenv.tasks.start import (
-    launch_spec_for,
-    record_system,
-    verifier_launch_spec_for,
-)
+from agentenv.tasks.start import launch_spec_for, record_system, verifier_launch_spec_for
 from agentenv.tasks.task import Task, next_steps
 
 _KEPT_TASKS, _KEPT_IMAGES = 1024, 1 << 14
@@ -105,9 +101,8 @@ class TaskResolver:
         key, vm = (vm, network.build), dataclasses.replace(vm, backend=self.source.machine.backend)
 
         async def build() -> LaunchSpec:
-            self._sources.put(
-                key, source := await in_thread(find_source, vm, network, may_abandon=True)
-            )
+            source = await in_thread(find_source, vm, network, may_abandon=True)
+            self._sources.put(key, source)
             return source
 
         source = self._sources.get(key) or await self._building.run(key, build, jobs)

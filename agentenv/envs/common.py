@@ -23,14 +23,13 @@ GUEST = Path(__file__).with_name("guest")
 
 GUEST_HOME = "/opt/agentenv"
 _SHOP_PORT = 8000
+_SIZE = re.compile(r"(\d{1,5}) *[xX] *(\d{1,5})")
 
 
 @functools.cache
 def guest_files(*patterns: str) -> Files:
-    paths = [
-        GUEST / "__init__.py",
-        *(path for each in patterns for path in sorted(GUEST.glob(each))),
-    ]
+    matches = (path for each in patterns for path in sorted(GUEST.glob(each)))
+    paths = [GUEST / "__init__.py", *matches]
     return {f"{GUEST_HOME}/guest/{path.relative_to(GUEST)}": path.read_bytes() for path in paths}
 
 
@@ -51,18 +50,18 @@ def equip(task: Task, files: Files) -> Task:
     return dataclasses.replace(task, files={**files, **task.files}, read_only=list(read_only))
 
 
+def guest_server(module: str, port: int) -> dict[str, Any]:
+    """As a task's service."""
+    command = f"exec {guest_command(module, alone=True)}"
+    return {"command": command, "health": f"tcp {port}", "timeout": 600}
+
+
 def shop_task(name: str, server: str, solution: Solver, *, setup: str = "", **fields: Any) -> Task:
     return Task(
         fields.pop("instruction", ""),
         name=name,
         files=guest_files("shop/*.*"),
-        services={
-            "shop": {
-                "command": f"exec {guest_command(f'shop.{server}', alone=True)}",
-                "health": f"tcp {_SHOP_PORT}",
-                "timeout": 600,
-            }
-        },
+        services={"shop": guest_server(f"shop.{server}", _SHOP_PORT)},
         setup=f"{guest_command('shop.goals', 'start', name, alone=True)} >$INSTRUCTION_FILE{setup}",
         verify=guest_command("shop.goals", "grade", name, alone=True),
         solution=solution,
@@ -80,14 +79,11 @@ def quoted_in(text: str) -> list[str]:
 
 def size_option(name: str, value: Any) -> tuple[int, int]:
     """A width and a height, as a pair, a table or "1280x720"."""
-    if isinstance(value, str) and (
-        match := re.fullmatch(r"(\d{1,5}) *[xX] *(\d{1,5})", value.strip())
-    ):
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
         value = [int(match[1]), int(match[2])]
     elif isinstance(value, Mapping):
-        value = [
-            config.table(name, value, ["width", "height"]).get(key) for key in ("width", "height")
-        ]
+        sides = config.table(name, value, ["width", "height"])
+        value = [sides.get("width"), sides.get("height")]
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ArgumentError(
             f"{name} must be a width and a height, such as (1280, 720): {value!r:.80}"
@@ -113,11 +109,8 @@ class Parts:
         self.names = [config.one_of("part of observe", name, spaces) for name in names]
         if not names:
             raise ArgumentError("observe is empty")
-        self.space = (
-            spaces[observe]
-            if self._is_bare
-            else gymnasium.spaces.Dict({n: spaces[n] for n in names})
-        )
+        chosen = {name: spaces[name] for name in names}
+        self.space = spaces[observe] if self._is_bare else gymnasium.spaces.Dict(chosen)
 
     def pick(self, parts: Mapping[str, Any]) -> Any:
         return parts[self.names[0]] if self._is_bare else {name: parts[name] for name in self.names}

@@ -136,11 +136,9 @@ class DataAnalysis(HookedFamily):
         self.driver = f"exec {guest_command('analysis', json.dumps(settings))}"
 
     def tasks(self) -> Sequence[Task]:
-        return (
-            [Task("Explore the tables.", name="explore", verify="false")]
-            if self._tables
-            else _sales_tasks()
-        )
+        if self._tables:
+            return [Task("Explore the tables.", name="explore", verify="false")]
+        return _sales_tasks()
 
     def adapt(self, task: Task) -> Task:
         tool = guest_tool("answer-is", "analysis.answer_is")
@@ -153,9 +151,8 @@ class DataAnalysis(HookedFamily):
         return json.dumps(action)
 
     def observe(self, step: Step) -> Any:
-        text = (f"{step.instruction}\n{_HOW}" if step.number == 0 else "") + "".join(
-            reply_texts(step).values()
-        )
+        opening = "" if step.number else f"{step.instruction}\n{_HOW}"
+        text = opening + "".join(reply_texts(step).values())
         return self._parts.pick({"text": text + step.notice, "plot": step.frame})
 
     def as_action(self, script: str) -> str:
@@ -164,10 +161,6 @@ class DataAnalysis(HookedFamily):
     def first_action_in(self, setting: Setting) -> str:
         update = f"__import__('os').environ.update({dict(setting.variables)!r})"
         return json.dumps(f"{update}; __import__('time').tzset()")
-
-    @property
-    def surprises(self) -> tuple[str, ...]:
-        return "slow", "failure"
 
     def inject(self, kind: str, line: str, draw: float) -> str:
         if json.loads(line).strip() == "submit":
@@ -199,10 +192,9 @@ def _check_table_options(given: Any) -> dict[str, Any]:
     checked = {}
     for file, options in config.table("table_options", given).items():
         if "/" in file or not file.lower().endswith(_SUFFIXES):
-            message = (
+            raise ArgumentError(
                 f"Each key of table_options is a file's name, such as 'sales.csv': {file!r:.80}"
             )
-            raise ArgumentError(message)
         name = f"table_options[{file!r}]"
         checked[file] = _as_json(name, config.table(name, options))
     return checked

@@ -33,9 +33,8 @@ class _Codec:
     def words(self, text: str) -> NDArray[np.float32]:
         """1 where a word of the text falls. Unlike `hash`, CRC-32 is the same in every process."""
         vector = np.zeros(self._features, np.float32)
-        vector[
-            [zlib.crc32(word.encode()) % self._features for word in re.findall(r"\w+", text)]
-        ] = 1
+        words = re.findall(r"\w+", text)
+        vector[[zlib.crc32(word.encode()) % self._features for word in words]] = 1
         return vector
 
 
@@ -58,10 +57,8 @@ class _NumericVector(OpenVectorWrapper):
     def __init__(self, envs: VectorEnv, codec: _Codec) -> None:
         super().__init__(envs)
         self._codec = codec
-        self.single_observation_space, self.single_action_space = (
-            codec.observation_space,
-            codec.action_space,
-        )
+        self.single_observation_space = codec.observation_space
+        self.single_action_space = codec.action_space
         self.observation_space = batch_space(codec.observation_space, self.num_envs)
         self.action_space = batch_space(codec.action_space, self.num_envs)
 
@@ -74,9 +71,8 @@ class _NumericVector(OpenVectorWrapper):
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """As in the env itself, an action that an autoreset ignores may be None."""
-        self._inner("send")(
-            [None if a is None else self._codec.command(a) for a in actions], env_ids
-        )
+        commands = [None if each is None else self._codec.command(each) for each in actions]
+        super().send(commands, env_ids)
 
     def recv(self, min_count: int = 1, timeout: float | None = None) -> Any:
         return self._observe(*self._inner("recv")(min_count, timeout))

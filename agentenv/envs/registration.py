@@ -46,12 +46,10 @@ def register(env_id: str, family: type[Family]) -> None:
         raise ArgumentTypeError(f"family must be a subclass of agentenv.Family, not {family!r:.80}")
     if config.text("env_id", env_id) in _BUILT_IN:
         raise ArgumentError(f"{env_id} is built in: choose another id")
-    bases = {"Env": MachineEnv, "VectorEnv": MachineVectorEnv}
+    single = type(f"{family.__name__}Env", (MachineEnv,), {"family": family})
+    vector = type(f"{family.__name__}VectorEnv", (MachineVectorEnv,), {"family": family})
     try:
-        _register(
-            env_id,
-            *(type(family.__name__ + k, (base,), {"family": family}) for k, base in bases.items()),
-        )
+        _register(env_id, single, vector)
     except gymnasium.error.Error as error:
         raise ArgumentError(str(error)) from None
 

@@ -111,11 +111,8 @@ class Trial:
         while self._count < goal:
             capacity = self._capacity(warily=True) if self._count else {"": 2}
             # Half of the capacity at most, since the next machines may be larger.
-            if (
-                wanted := min(
-                    goal - self._count, _BATCH, (min(capacity.values()) - self._count + 1) // 2
-                )
-            ) < 1:
+            half = (min(capacity.values()) - self._count + 1) // 2
+            if (wanted := min(goal - self._count, _BATCH, half)) < 1:
                 scarce = min(capacity, key=capacity.__getitem__)
                 break
             env_ids, start = range(self._count, self._count + wanted), time.perf_counter()

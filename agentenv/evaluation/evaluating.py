@@ -16,8 +16,7 @@ from agentenv._host import config
 from agentenv._host.storage import OwnedDirectory
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.request import EpisodeRequest
-from agentenv.engine.vector.finishing import last_actions
-from agentenv.engine.vector.single import MachineEnv, check_seed, engine_of
+from agentenv.engine.vector.single import MachineEnv, check_seed, engine_of, last_actions
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
 from agentenv.evaluation.recording import RecordedEpisode, describe
@@ -133,14 +132,8 @@ def evaluate(
         problems = _list_problems(envs[0], seeds, attempts)
         if path is None:
             path = stack.enter_context(OwnedDirectory(Path(tempfile.gettempdir()))).path
-        writer = stack.enter_context(
-            closing(
-                Writer(
-                    config.as_path("path", path),
-                    describe(envs[0].spec) | {"policy": _name_of(policy)},
-                )
-            )
-        )
+        about = describe(envs[0].spec) | {"policy": _name_of(policy)}
+        writer = stack.enter_context(closing(Writer(config.as_path("path", path), about)))
 
         done = collections.Counter(
             (e["task"], e["seed"]) for e in _recorded(writer.folder, problems, attempts)

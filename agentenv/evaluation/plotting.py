@@ -113,9 +113,8 @@ def _plot_lengths(axes: Axes, overview: Overview) -> None:
     lengths = [episode["length"] for episode in overview.episodes if not episode["error"]]
     longest = max([1, *lengths])
     width = math.ceil(longest / 50)
-    axes.hist(
-        lengths, np.arange(0.5, longest + width, width).tolist(), color=_PALE_BLUE, rwidth=0.9
-    )
+    edges = np.arange(0.5, longest + width, width).tolist()
+    axes.hist(lengths, edges, color=_PALE_BLUE, rwidth=0.9)
     axes.set(title="Steps in an episode", xlabel="Steps", ylabel="Episodes")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -126,10 +125,8 @@ def _plot_training(figure: Figure, overview: Overview) -> None:
     curves: list[tuple[str, str, list[Any]]] = [("Reward", "episode", [e["reward"] for e in fair])]
     if overview.has_outcomes:
         curves.append(("Success rate", "episode", [e["success"] for e in fair]))
-    if overview.comparable:
-        curves.append(
-            ("Equal rewards", "group", [g.has_equal_rewards for g in overview.comparable])
-        )
+    if equal := [group.has_equal_rewards for group in overview.comparable]:
+        curves.append(("Equal rewards", "group", equal))
     scalars = collections.defaultdict(list)
     for row in read_rows(overview.folder, "scalars"):
         scalars[row["name"]].append(np.nan if row["value"] is None else row["value"])

@@ -69,9 +69,8 @@ def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
         except (TypeError, ValueError):
             left_out.append(name)
     kept = {name: value for name, value in options.items() if name not in _INCIDENTAL}
-    return {"env_id": spec and spec.id, "options": kept, "left_out": left_out} | (
-        {"files": hashes} if hashes else {}
-    )
+    about = {"env_id": spec and spec.id, "options": kept, "left_out": left_out}
+    return about | {"files": hashes} if hashes else about
 
 
 class RecordedEpisode:

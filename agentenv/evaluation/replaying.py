@@ -60,9 +60,8 @@ def first_difference(
             return Difference(number, f"The observation differs.\n{change}")
         is_last = number == len(steps) and episode["failure_reason"] != "gave_up"
         if (terminated or truncated) != is_last:
-            return Difference(
-                number, "The episode goes on." if is_last else "The episode ends early."
-            )
+            what = "The episode goes on." if is_last else "The episode ends early."
+            return Difference(number, what)
         if with_rewards and not math.isclose(reward, step["reward"] or 0, abs_tol=1e-9):
             return Difference(number, f"The reward is {float(reward):g}, and was {step['reward']}.")
         if is_last and bool(info.get("success", episode["success"])) != episode["success"]:

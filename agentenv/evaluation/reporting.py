@@ -38,9 +38,8 @@ def _number(value: float | None) -> str:
 
 
 def _finalize(value: Any) -> Any:
-    return (
-        ansi.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-    )
+    is_plain = isinstance(value, str) and not isinstance(value, Markup)
+    return ansi.visible(value) if is_plain else value
 
 
 def _templates() -> jinja2.Environment:

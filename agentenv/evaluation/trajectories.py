@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from agentenv._host.storage import write_whole
-from agentenv.errors import ArgumentError, UsageError, host_errors, lacks_extra
+from agentenv.errors import ArgumentError, UsageError, host_errors, needs_extra
 
 FORMAT = 1  # A new column does not change it, since earlier releases can still read the rows.
 NO_EXIT_CODE = -1
@@ -103,19 +103,16 @@ class Writer:
             if (folder / _HEADER).exists():
                 _check_same(folder, about)
             else:
-                write_whole(
-                    folder / _HEADER, json.dumps({"format": FORMAT, **about}, indent=2) + "\n"
-                )
+                header = json.dumps({"format": FORMAT, **about}, indent=2)
+                write_whole(folder / _HEADER, f"{header}\n")
             for path in folder.glob("*/*.jsonl"):
-                _mend(path)
+                _drop_partial_line(path)
 
     def keep_frame(self, frame: Any) -> str:
         """A picture that comes again is stored once."""
         if not (path := self.folder / (name := frame_name(frame))).exists():
-            try:
+            with needs_extra("report"):
                 from PIL import Image
-            except ImportError as error:
-                raise lacks_extra("report", error) from None
             Image.fromarray(frame).save(png := io.BytesIO(), "PNG", compress_level=3)
             with host_errors(f"record to {self.folder}"):
                 write_whole(path, png.getvalue())
@@ -154,7 +151,7 @@ def _check_same(folder: Path, about: Mapping[str, Any]) -> None:
             )
 
 
-def _mend(path: Path) -> None:
+def _drop_partial_line(path: Path) -> None:
     """Cut off the line that a killed writer left unfinished."""
     with suppress(BlockingIOError), path.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -34,10 +34,9 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         self._backend = backend
-        is_text = isinstance(allowed_domains, str)
-        self._public = (
-            str(allowed_domains).replace(",", " ").split() if is_text else allowed_domains
-        )
+        if isinstance(allowed_domains, str):
+            allowed_domains = allowed_domains.replace(",", " ").split()
+        self._public = allowed_domains
         self._box: aio.Sandbox | None = None
         super().__init__(*arguments, **options)
 
@@ -93,7 +92,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
             disk_mib=self._effective_storage_mb,
             allowed_domains={"build": self._public, "agent": self._hosts(self.network_policy)},
         )
-        await self._on_machine(self._set_up)
+        await on_machine(self._box, self._set_up)
         await self._upload_environment_dir_after_start()
 
     def _set_up(self, machine: Machine) -> None:
@@ -118,11 +117,9 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
             raise UsageError("The environment has not been started")
         return self._box
 
-    async def _on_machine(self, job: Any, *arguments: Any) -> None:
-        await on_machine(self._started, lambda machine: job(machine, *arguments))
-
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        await self._on_machine(Machine.open_proxy, Rules.parse(self._hosts(network_policy)))
+        rules = Rules.parse(self._hosts(network_policy))
+        await on_machine(self._started, lambda machine: machine.open_proxy(rules))
 
     async def exec(
         self,

@@ -13,7 +13,7 @@ from agentenv import __version__, aio
 from agentenv.aio.base import AsPolicy, BaseSandbox
 from agentenv.errors import AgentEnvError, ArgumentError, GuestFileError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
-from agentenv.integrations.grading import PROBE, result_of, shows_damage, submission
+from agentenv.integrations.episodes import PROBE, result_of, shows_damage, submission
 from agentenv.sandbox.commands import ExecResult, OutOfTimeError
 
 MAX_TEXT_BYTES = 16 << 20

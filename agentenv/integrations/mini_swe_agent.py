@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from agentenv.envs.registration import make
 from agentenv.errors import ArgumentError, GuestFileError, MachineError, UsageError
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
-from agentenv.integrations.grading import (
+from agentenv.integrations.episodes import (
     PROBE,
     episode_options,
     result_of,
@@ -47,9 +47,8 @@ class Environment:
     """The task's, to give to `agent.run`."""
 
     def __init__(self, *, task: Any = None, seed: int | None = None, **options: Any) -> None:
-        self.config = Config(
-            **{key: options.pop(key) for key in Config.model_fields if key in options}
-        )
+        own = {key: options.pop(key) for key in Config.model_fields if key in options}
+        self.config = Config(**own)
         self.instruction, self._env = "", None
         self._result: dict[str, Any] = {}
         with ExitStack() as undo:

@@ -17,6 +17,7 @@ from pydantic import Field
 from agentenv.envs.pool.pool import Pool
 from agentenv.errors import UsageError
 from agentenv.evaluation.trajectories import is_frame
+from agentenv.integrations.episodes import reward_of
 
 _ACQUIRE_TIMEOUT = 50  # OpenEnv's client waits 60 s for a reply.
 _SHOWN = ("task", "exit_code", "timed_out", "cut_bytes", "length", "success", "failure_reason")
@@ -85,7 +86,7 @@ class Session(Environment):  # type: ignore[misc]
         self._state.info = _as_json(info)
         return MachineObservation(
             output=_as_json(output),
-            reward=None if info["error"] else reward,
+            reward=reward_of(reward, info),
             done=terminated or truncated,
             truncated=truncated,
             info=_shown(info),

@@ -13,7 +13,7 @@ from agentenv._host.callers import calls_of
 from agentenv.engine.vector.single import MachineEnv
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentTypeError, UsageError
-from agentenv.integrations.text_episode import TextEpisode, check_text
+from agentenv.integrations.episodes import TextEpisode, check_text
 
 _Messages = list[dict[str, str]]
 
@@ -58,7 +58,7 @@ class Rollout(BaseTextEnv):  # type: ignore[misc]
         if not (episode := self._episode):
             raise UsageError("The env has no episode: call `init` first")
         if episode.is_over:
-            return {"observations": [], "reward": 0.0, "done": True, "metadata": episode.info}
+            return _result(episode, [], 0.0)
         command = _find_command(action)
         self.turns += 1
         self._commands += bool(command)
@@ -69,14 +69,9 @@ class Rollout(BaseTextEnv):  # type: ignore[misc]
             if not episode.is_over and not self._has_room_for(shown):
                 episode.finish()
         if not episode.is_over:
-            return {"observations": shown, "reward": 0.0, "done": False, "metadata": episode.info}
+            return _result(episode, shown, 0.0)
         self.close()
-        return {
-            "observations": [],
-            "reward": episode.reward,
-            "done": True,
-            "metadata": episode.info,
-        }
+        return _result(episode, [], episode.reward)
 
     def _has_room_for(self, observations: _Messages) -> bool:
         """Past `max_input_length`, SkyRL's loop stops without a word to the env, and pays 0."""
@@ -116,6 +111,11 @@ class Rollout(BaseTextEnv):  # type: ignore[misc]
             self._episode = None
             self.close()
             raise
+
+
+def _result(episode: TextEpisode, shown: _Messages, reward: float | None) -> dict[str, Any]:
+    done = episode.is_over
+    return {"observations": shown, "reward": reward, "done": done, "metadata": episode.info}
 
 
 def _read_options(env_config: Any) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import asyncio
 import functools
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from agentenv._host.callers import calls_of
 from agentenv.aio.waiting import off_loop
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import HostError, ImageError
-from agentenv.integrations.text_episode import FAULTS, TextEpisode, check_text
+from agentenv.integrations.episodes import FAULTS, TextEpisode, check_text
 
 _OVER = "The episode is over."
 
@@ -24,16 +25,14 @@ class Rollout:
         self._has_other_rewards = _has_other_rewards()  # The trainer is the caller.
         self._turn = asyncio.Lock()
         self._episode: TextEpisode | None = None
-        self._fault: Exception | None = None
 
     def reset(self, **row: Any) -> str:
         """A row's `seed` and `task` are used. A group shares its row, and so its problem."""
-        self._episode, self._fault = TextEpisode(self._env, row), None
+        self._episode = TextEpisode(self._env, row)
         try:
             return f"\n\n{self._episode.start()}"
         except FAULTS as error:
             warnings.warn(f"A rollout did not start. {error}", RuntimeWarning, stacklevel=2)
-            self._fault = error
             return f"\n\n{_OVER}"
 
     async def run(self, command: str) -> str:
@@ -52,23 +51,19 @@ class Rollout:
         """What the model left unsubmitted is graded as it is. None stands for a fault of ours."""
         if not self._episode:
             return None
-        try:
-            if not self._fault:
-                self._episode.finish()
-        except FAULTS as error:
-            self._fault = error
-        if self._fault and self._has_other_rewards:
-            self._fault.add_note("With other reward functions, TRL cannot leave the rollout out.")
-            raise self._fault
-        return None if self._fault else self._episode.reward
+        with suppress(*FAULTS):
+            self._episode.finish()
+        if (fault := self._episode.fault) and self._has_other_rewards:
+            fault.add_note("With other reward functions, TRL cannot leave the rollout out.")
+            raise fault
+        return self._episode.reward
 
     def _step(self, action: str) -> str:
-        if not self._episode or self._episode.is_over or self._fault:
+        if not self._episode or self._episode.is_over:
             return _OVER
         try:
             output = self._episode.step(action)
-        except (*FAULTS, HostError, ImageError) as error:  # TRL would show it to the model.
-            self._fault = error
+        except (*FAULTS, HostError, ImageError):  # TRL would show it to the model.
             return _OVER
         return output + (_OVER if self._episode.is_over else "")
 

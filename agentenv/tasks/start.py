@@ -44,9 +44,8 @@ class _InstallFiles:
         upload(guest, self.files, folder)
         if self.owner:
             paths = (posixpath.relpath(posixpath.join(folder, path), folder) for path in self.files)
-            script = scripts.give_to(
-                self.owner, folder, sorted({p.split("/")[0] for p in paths} - {".."})
-            )
+            tops = {path.split("/")[0] for path in paths} - {".."}
+            script = scripts.give_to(self.owner, folder, sorted(tops))
             guest.run_script("Handing over the files", script, _ACCOUNTS_TIMEOUT)
         if self.prepare:
             guest.run_script("The preparation", self.prepare, self.prepare_timeout)
@@ -213,6 +212,5 @@ def begin_next_step(guest: Pipeline, step: Task, base: LaunchSpec, seed: int) ->
 def verifier_launch_spec_for(task: Task, base: LaunchSpec) -> LaunchSpec:
     """For a verifier's own machine. It has a policy's container too, for `untrusted`."""
     read_only = [path for path in task.read_only if path in (LOGS, *SYSTEM)]
-    return base._replace(
-        setup=(_StartShell(_task_profile(task, base), (*read_only, *_hidden(task))), record_system)
-    )
+    shell = _StartShell(_task_profile(task, base), (*read_only, *_hidden(task)))
+    return base._replace(setup=(shell, record_system))

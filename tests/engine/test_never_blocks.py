@@ -20,9 +20,9 @@ QUICK = Task(
 pytestmark = pytest.mark.slow_when_emulated
 
 
-def play_beside(envs, stuck=0, other=1):
-    """A whole episode of the other env, from its reset to its reward."""
-    assert stuck not in envs.recv(timeout=0.01)[4]["env_id"]
+def play_beside(envs, other=1):
+    """A whole episode of the other env, from its reset to its reward, while env 0 is stuck."""
+    assert 0 not in envs.recv(timeout=0.01)[4]["env_id"]
     envs.async_reset([other], options={"task": QUICK})
     assert envs.recv()[0] == ("Say yes.",)
     envs.send(["submit yes"], [other])

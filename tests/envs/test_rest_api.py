@@ -21,7 +21,7 @@ def test_text_and_tables_give_the_same_request():
         b"POST /%C3%A9 HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nX-A: 1\r\n"
         b'Content-Length: 15\r\nConnection: close\r\n\r\n{"a": "\\u0000"}'
     }
-    with pytest.raises(messages.MalformedError):
+    with pytest.raises(agentenv.ArgumentError):
         messages.from_table({"path": "/", "headers": {"X-A": "1\r\nX-B: 2"}})
 
 

@@ -8,11 +8,6 @@ from tests.support import write_files
 from tests.tasks.steps_task import write_steps_task
 
 
-@pytest.fixture(autouse=True)
-def on_namespace(monkeypatch):
-    monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
-
-
 def reward_of(action, tasks, **options):
     def policy(_):
         yield action

@@ -3,7 +3,7 @@
 import pytest
 
 import agentenv
-from agentenv.integrations.grading import episode_options
+from agentenv.integrations.episodes import episode_options
 from tests.support import BRIEFLY
 from tests.tasks.steps_task import write_steps_task
 

@@ -42,10 +42,6 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         own = dict(VECTOR_OPTIONS)
         options = EnvOptions.take_from(self.family, arguments, own)
         autoreset_mode, copy, group_size = own.values()
-        observation_space, action_space = (
-            options.family.observation_space,
-            options.family.action_space,
-        )
         self.num_envs = config.whole_number("num_envs", num_envs, 1, MAX_ENVS)
         if not isinstance(autoreset_mode, AutoresetMode):
             names = [mode.value for mode in AutoresetMode]
@@ -58,9 +54,10 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
             "autoreset_mode": autoreset_mode,
         }
         self.render_mode = options.render_mode
-        self.single_observation_space, self.single_action_space = observation_space, action_space
-        self.observation_space = batch_space(observation_space, self.num_envs)
-        self.action_space = batch_space(action_space, self.num_envs)
+        self.single_observation_space = options.family.observation_space
+        self.single_action_space = options.family.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
 
         self._copy = config.flag("copy", copy)
         self._all = list(range(self.num_envs))

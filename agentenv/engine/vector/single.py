@@ -53,9 +53,8 @@ class MachineEnv(gymnasium.Env[Any, Any]):
         self._open(arguments, None)
 
     def _open(self, arguments: Mapping[str, Any], like: Engine | None) -> Self:
-        options = EnvOptions.take_from(
-            self.family, arguments, {}, like.options.tasks if like else None
-        )
+        tasks = like.options.tasks if like else None
+        options = EnvOptions.take_from(self.family, arguments, {}, tasks)
         self.observation_space = options.family.observation_space
         self.action_space = options.family.action_space
         self.render_mode = options.render_mode
@@ -102,3 +101,17 @@ def open_like(env: MachineEnv, arguments: Mapping[str, Any]) -> MachineEnv:
     other: MachineEnv = object.__new__(type(env))._open(arguments, engine_of(env))  # noqa: SLF001
     other.spec = env.spec
     return other
+
+
+def end_with_next_step(env: MachineEnv, later: int = 0) -> None:
+    """That step, or one so many `later`, is the last and is graded, whatever its action does."""
+    engine = engine_of(env)
+    engine.limit_steps(0, int(engine.table.steps[0]) + 1 + later)
+
+
+def last_actions(env: MachineEnv) -> list[str]:
+    """To grade the work as it stands: one for each step left, even if `submit` is broken."""
+    episode = engine_of(env).episode(0)
+    later = len(episode.spec.next_steps) - len(episode.step_grades)
+    end_with_next_step(env, later)
+    return ["submit"] * (1 + later)

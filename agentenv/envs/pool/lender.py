@@ -59,13 +59,11 @@ class Lender:
         self._envs: set[MachineEnv] = set()
         self.is_closed = False
         # Dropped leases, and None to wake the reaper. Only this kind of queue suits a finalizer.
-        self._mail: queue.SimpleQueue[EnvLease | None] = queue.SimpleQueue()
-        interval = (
-            min(self._shrink_after, self._pause_after, self._reclaim_after, _LONGEST_POLL) / 2
-        )
+        self._wakeups: queue.SimpleQueue[EnvLease | None] = queue.SimpleQueue()
+        shortest = min(self._shrink_after, self._pause_after, self._reclaim_after, _LONGEST_POLL)
         self._reaper = threading.Thread(
             target=_reap,
-            args=(weakref.ref(self), self._mail, max(interval, _SHORTEST_POLL)),
+            args=(weakref.ref(self), self._wakeups, max(shortest / 2, _SHORTEST_POLL)),
             name="agentenv-pool",
             daemon=True,
         )
@@ -95,13 +93,13 @@ class Lender:
             self._idle.clear()
             while self._queue:
                 self._queue.popleft().finish(error=UsageError(_CLOSED))
-        self._mail.put(None)
+        self._wakeups.put(None)
         self._reaper.join()
         while self._envs:
             self._envs.pop().close()
 
-    def line_up(self, count: int, timeout: float | None) -> list[Future[EnvLease]]:
-        """That many places in line, next to each other."""
+    def enqueue(self, count: int, timeout: float | None) -> list[Future[EnvLease]]:
+        """That many places in the queue, next to each other."""
         if timeout is not None:
             config.seconds("timeout", timeout, allow_zero=True)
         places = [Future[EnvLease]() for _ in range(count)]
@@ -112,23 +110,23 @@ class Lender:
             self._serve()
         return places
 
-    def leave_line(self, place: Future[EnvLease]) -> None:
+    def cancel(self, place: Future[EnvLease]) -> None:
         """If it has been served, its env comes back."""
         with self._lock:
             if not place.done:
                 self._queue.remove(place)
                 place.finish(error=UsageError("This env was released"))
         if not place.error:
-            self.take_back(place.result())
+            self.release(place.result())
 
     def timed_out(self, timeout: float | None) -> PoolTimeoutError:
         why = "" if self._has_memory() else ": the host has less memory free than min_free_mib"
         return PoolTimeoutError(f"No env came free in {timeout:g} s{why}")
 
-    def hand_over(self, lease: EnvLease) -> LeasedEnv:
+    def lend(self, lease: EnvLease) -> LeasedEnv:
         """The lease ends when this is closed or dropped."""
-        env = LeasedEnv(lease, self.take_back)
-        weakref.finalize(env, self._mail.put, lease).atexit = False
+        env = LeasedEnv(lease, self.release)
+        weakref.finalize(env, self._wakeups.put, lease).atexit = False
         return env
 
     def _has_memory(self) -> bool:
@@ -140,13 +138,13 @@ class Lender:
             self._leases.add(lease := EnvLease(self._idle.popitem()[0]))  # The others can then age.
             self._queue.popleft().finish(lease)
         if self._should_grow():
-            self._mail.put(None)
+            self._wakeups.put(None)
 
     def _should_grow(self) -> bool:
         is_short = bool(self._queue) and not self._idle
         return is_short and len(self._envs) < self.max_size and self._has_memory()
 
-    def take_back(self, lease: EnvLease) -> bool:
+    def release(self, lease: EnvLease) -> bool:
         with lease.lock:
             return self._end(lease, "This env was released")
 
@@ -193,7 +191,7 @@ class Lender:
             env.close()
             telemetry.log(logging.INFO, "pool_shrank", size=len(self._envs))
 
-    def _look_after(self, lease: EnvLease, *, is_dropped: bool = False) -> None:
+    def _check_idle(self, lease: EnvLease, *, is_dropped: bool = False) -> None:
         if lease.ended or not lease.lock.acquire(blocking=False):
             return
         try:
@@ -206,13 +204,13 @@ class Lender:
         finally:
             lease.lock.release()
 
-    def tend(self, dropped: EnvLease | None, *, everything: bool) -> None:
+    def maintain(self, dropped: EnvLease | None, *, everything: bool) -> None:
         if dropped:
-            self._look_after(dropped, is_dropped=True)
+            self._check_idle(dropped, is_dropped=True)
         self._grow()
         if everything:
             for lease in self._leases.copy():
-                self._look_after(lease)
+                self._check_idle(lease)
             self._shrink()
 
     def depths(self) -> dict[str, int]:
@@ -223,17 +221,17 @@ class Lender:
 
 
 def _reap(
-    owner: weakref.ref[Lender], mail: queue.SimpleQueue[EnvLease | None], interval: float
+    owner: weakref.ref[Lender], wakeups: queue.SimpleQueue[EnvLease | None], interval: float
 ) -> None:
     """It holds the lender only while it works, so that one that is dropped can close."""
     due = time.monotonic() + interval
     while True:
         dropped = None
         with suppress(queue.Empty):
-            dropped = mail.get(timeout=max(due - time.monotonic(), 0))
+            dropped = wakeups.get(timeout=max(due - time.monotonic(), 0))
         if not (lender := owner()) or lender.is_closed:
             return
         if is_due := time.monotonic() >= due:
             due = time.monotonic() + interval
-        lender.tend(dropped, everything=is_due)
+        lender.maintain(dropped, everything=is_due)
         del lender

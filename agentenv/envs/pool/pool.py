@@ -35,20 +35,20 @@ class Pool:
 
     def acquire(self, timeout: float | None = None) -> gymnasium.Env[Any, Any]:
         """Borrow an env, waiting up to `timeout` seconds for one. Reset it before stepping."""
-        (turn,) = self._lender.line_up(1, timeout)
+        (turn,) = self._lender.enqueue(1, timeout)
         try:
             if not turn.wait(None if timeout is None else float(timeout)):
                 raise self._lender.timed_out(timeout)
-            self._leases[env := self._lender.hand_over(turn.result())] = turn.result()
+            self._leases[env := self._lender.lend(turn.result())] = turn.result()
         except BaseException:
-            self._lender.leave_line(turn)
+            self._lender.cancel(turn)
             raise
         return env
 
     def release(self, env: gymnasium.Env[Any, Any]) -> None:
         """Return an env, as closing it does too. Its machine is destroyed."""
         lease = self._leases.get(env) if isinstance(env, LeasedEnv) else None
-        if not (lease and self._lender.take_back(lease)) and not self._lender.is_closed:
+        if not (lease and self._lender.release(lease)) and not self._lender.is_closed:
             raise ArgumentError("That env is not on loan from this pool")
 
     def close(self) -> None:

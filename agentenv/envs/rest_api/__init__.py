@@ -29,6 +29,7 @@ class RestAPI(HookedFamily):
     """The guest agent's own `tcp` command is the client, so an image needs none."""
 
     image = "python"
+    surprises = ("slow", "http_error")
 
     def __init__(
         self,
@@ -66,18 +67,13 @@ class RestAPI(HookedFamily):
             if match := re.fullmatch(r"(?i)wait\s+([0-9]{1,6}(\.[0-9]+)?)", action.strip()):
                 return f"sleep {match[1]}"
         try:
-            request = (
-                messages.from_text(action)
-                if isinstance(action, str)
-                else messages.from_table(action)
-            )
-        except (messages.MalformedError, ValueError, TypeError) as error:
+            if isinstance(action, str):
+                request = messages.from_text(action)
+            else:
+                request = messages.from_table(action)
+        except (ValueError, TypeError) as error:  # A model wrote it, so it is told.
             return printf(f"The request was not sent: {error}\n".encode(errors="replace"))
         return f"{printf(request)} | {self._client}"
-
-    @property
-    def surprises(self) -> tuple[str, ...]:
-        return "slow", "http_error"
 
     def inject(self, kind: str, line: str, draw: float) -> str:
         if not line.endswith(self._client):
@@ -91,11 +87,9 @@ class RestAPI(HookedFamily):
     def observe(self, step: Step) -> Any:
         status, headers, body = messages.read_response(step.output)
         body += ("\n[The rest was cut.]\n" if len(step.output) >= self._limit else "") + step.notice
-        text = (
-            (f"{step.instruction}\n\n" if step.number == 0 else "")
-            + (f"{status}\n{headers}\n" if status else "")
-            + body
-        )
+        opening = "" if step.number else f"{step.instruction}\n\n"
+        head = f"{status}\n{headers}\n" if status else ""
+        text = opening + head + body
         parts = zip(_TEXTS, (step.instruction, headers, body, text), strict=True)
         return self._parts.pick({"status": np.int64(status), **dict(parts)})
 

@@ -11,6 +11,7 @@ from typing import Any
 import h11
 
 from agentenv._host import config
+from agentenv.errors import ArgumentError
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 MAX_BYTES = 1 << 18
@@ -20,14 +21,10 @@ _OURS = ("connection", "content-length", "transfer-encoding", "expect")
 Headers = list[tuple[str, str]]
 
 
-class MalformedError(Exception):
-    """A model wrote it, so it comes back as an observation."""
-
-
 def _read_headers(text: str) -> Headers:
     pairs = [line.partition(":") for line in text.splitlines() if line.strip()]
     if wrong := [name for name, colon, _ in pairs if not colon]:
-        raise MalformedError(f"{wrong[0]!r:.80} is no header. Leave an empty line before the body.")
+        raise ArgumentError(f"{wrong[0]!r:.80} is no header. Leave an empty line before the body.")
     return [(name.strip(), value.strip()) for name, _, value in pairs]
 
 
@@ -36,7 +33,7 @@ def from_text(text: str) -> bytes:
     head, *body = re.split(r"\r?\n\r?\n|\n(?=[{[])", text.lstrip(), maxsplit=1)
     first, _, headers = head.partition("\n")
     if not (match := re.fullmatch(r"([A-Za-z]+) +(\S+)(?: +HTTP/1\.[01])?", first.strip())):
-        raise MalformedError(
+        raise ArgumentError(
             "its first line must be METHOD PATH, `wait SECONDS` or `submit [ANSWER]`."
         )
     return _build(match[1].upper(), match[2], _read_headers(headers), "".join(body))
@@ -44,11 +41,8 @@ def from_text(text: str) -> bytes:
 
 def from_table(action: Mapping[str, Any]) -> bytes:
     config.table("the action", action, ["method", "path", "headers", "body"])
-    method, headers, body = (
-        action.get("method", "GET"),
-        action.get("headers", ""),
-        action.get("body", ""),
-    )
+    method = action.get("method", "GET")
+    headers, body = action.get("headers", ""), action.get("body", "")
     if not isinstance(method, str):
         method = METHODS[config.whole_number("method", method, 0, len(METHODS) - 1)]
     if isinstance(headers, str):
@@ -56,18 +50,17 @@ def from_table(action: Mapping[str, Any]) -> bytes:
     else:
         listed = [(name, str(value)) for name, value in config.table("headers", headers).items()]
     path = config.text("path", action.get("path"))
-    return _build(
-        method.upper(), path, listed, body if isinstance(body, str | bytes) else json.dumps(body)
-    )
+    content = body if isinstance(body, str | bytes) else json.dumps(body)
+    return _build(method.upper(), path, listed, content)
 
 
 def _build(method: str, target: str, headers: Headers, body: str | bytes) -> bytes:
     data = body if isinstance(body, bytes) else body.encode(errors="replace")
     path = re.sub(r"^https?://[^/?]*/?", "/", target)  # There is only the one service.
     if not path.startswith("/"):
-        raise MalformedError("the path must start with /.")
+        raise ArgumentError("the path must start with /.")
     if len(data) + len(path) + len(str(headers)) > MAX_BYTES:
-        raise MalformedError(f"it is longer than {MAX_BYTES >> 10} KiB.")
+        raise ArgumentError(f"it is longer than {MAX_BYTES >> 10} KiB.")
     defaults = {"Host": "localhost"}
     if data.lstrip().startswith((b"{", b"[")):
         defaults["Content-Type"] = "application/json"
@@ -84,7 +77,7 @@ def _build(method: str, target: str, headers: Headers, body: str | bytes) -> byt
             ],
         )
     except (h11.LocalProtocolError, UnicodeError) as error:
-        raise MalformedError(f"{error!s:.200}.") from None
+        raise ArgumentError(f"{error!s:.200}.") from None
     return (h11.Connection(h11.CLIENT).send(request) or b"") + data
 
 
@@ -103,8 +96,5 @@ def read_response(output: bytes) -> tuple[int, str, str]:
                 headers = b"".join(b"%s: %s\n" % header for header in event.headers.raw_items())
             elif isinstance(event, h11.Data):
                 body.append(event.data)
-    return (
-        status,
-        headers.decode(errors="replace"),
-        (b"".join(body) if status else output).decode(errors="replace"),
-    )
+    content = b"".join(body) if status else output
+    return (status, headers.decode(errors="replace"), content.decode(errors="replace"))

@@ -57,13 +57,12 @@ class Actions:
                 for x in range(columns)
             ),
             *(["quote", number] for number in range(QUOTES)),
-            *(
-                ["press", "Tab"],
-                ["press", "Enter"],
-                ["scroll", -height / 2],
-                ["scroll", height / 2],
-            ),
-            *(["back"], ["submit"]),
+            ["press", "Tab"],
+            ["press", "Enter"],
+            ["scroll", -height / 2],
+            ["scroll", height / 2],
+            ["back"],
+            ["submit"],
         ]
 
     def space(self, action_type: str) -> gymnasium.Space[Any]:
@@ -146,11 +145,8 @@ class Actions:
             )
         if len(tokens) < len(slots):
             slots = [slot for slot in slots if not slot.endswith("?")]
-        names = [slot.rstrip("?") for slot in slots]
-        return _command(
-            verb,
-            {name: self._value(name, token) for name, token in zip(names, tokens, strict=False)},
-        )
+        named = zip((slot.rstrip("?") for slot in slots), tokens, strict=False)
+        return _command(verb, {name: self._value(name, token) for name, token in named})
 
     def _value(self, name: str, token: str) -> Any:
         if name == "amount":

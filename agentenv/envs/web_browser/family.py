@@ -35,6 +35,7 @@ class WebBrowser(HookedFamily):
     """The family in which an action drives Chromium."""
 
     first_action = "[]"
+    surprises = ("slow", "http_error", "pop_up")
 
     def __init__(
         self,
@@ -66,10 +67,8 @@ class WebBrowser(HookedFamily):
             "wants_tree": not {"tree", "text"}.isdisjoint(self._parts.names),
         }
         self.image = "browser" if headless else "browser-headed"
-        self.observation_space, self.action_space = (
-            self._parts.space,
-            self._actions.space(action_type),
-        )
+        self.observation_space = self._parts.space
+        self.action_space = self._actions.space(action_type)
 
     def configure(self, options: dict[str, Any]) -> None:
         if "screenshot" in self._parts.names or options.get("render_mode"):
@@ -81,11 +80,8 @@ class WebBrowser(HookedFamily):
         if self._start_hosts and options.get("tasks") is None and not options.get("policy_file"):
             given = options.get("allowed_domains") or ()
             table = dict(given) if isinstance(given, Mapping) else {"agent": given}
-            table["agent"] = [
-                *config.texts("allowed_domains", table.get("agent", ())),
-                *self._start_hosts,
-            ]
-            options["allowed_domains"] = table
+            hosts = config.texts("allowed_domains", table.get("agent", ()))
+            options["allowed_domains"] = table | {"agent": [*hosts, *self._start_hosts]}
 
     def tasks(self) -> Sequence[Task]:
         return [Task("", name="browse", verify="false")] if self._start_hosts else shop_tasks()
@@ -99,23 +95,15 @@ class WebBrowser(HookedFamily):
 
     def observe(self, step: Step) -> Any:
         said = reply_texts(step)
-        url, tree, message = (
-            said.get("url", ""),
-            said.get("tree", ""),
-            said.get("message", "") + step.notice,
-        )
-        text = (
-            f"Goal: {step.instruction}\n" if step.number == 0 else ""
-        ) + f"{message}URL: {url}\n{tree}"
+        url, tree = said.get("url", ""), said.get("tree", "")
+        message = said.get("message", "") + step.notice
+        opening = "" if step.number else f"Goal: {step.instruction}\n"
+        text = f"{opening}{message}URL: {url}\n{tree}"
         parts = zip(_TEXTS, (step.instruction, url, tree, message, text), strict=True)
         return self._parts.pick({"screenshot": step.frame, **dict(parts)})
 
     def first_action_in(self, setting: Setting) -> str:
         return json.dumps([["emulate", setting.locale, setting.time_zone, setting.zoom]])
-
-    @property
-    def surprises(self) -> tuple[str, ...]:
-        return "slow", "http_error", "pop_up"
 
     def inject(self, kind: str, line: str, draw: float) -> str:
         commands = json.loads(line)

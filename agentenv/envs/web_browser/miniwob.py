@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from agentenv.envs.common import guest_command, guest_files
+from agentenv.envs.common import guest_files, guest_server
 from agentenv.envs.web_browser.miniwob_solutions import SOLUTIONS
 from agentenv.errors import HostError
 from agentenv.tasks.task import Task
@@ -39,20 +39,14 @@ def miniwob_tasks() -> tuple[Task, ...]:
     if not (package := importlib.util.find_spec("miniwob")) or not package.origin:
         raise HostError("These tasks need the miniwob package: pip install --no-deps miniwob")
     folder = Path(package.origin).parent
-    names = re.findall(
-        r'id="miniwob/([\w.-]+)-v\d+"', (folder / "registration.py").read_text("utf-8")
-    )
-    server = {
-        "command": f"exec {guest_command('miniwob', alone=True)}",
-        "health": f"tcp {_PORT}",
-        "timeout": 600,
-    }
+    registrations = (folder / "registration.py").read_text("utf-8")
+    names = re.findall(r'id="miniwob/([\w.-]+)-v\d+"', registrations)
     return tuple(
         Task(
             "",
             name=f"miniwob/{name}",
             files={**guest_files("miniwob.py"), "/srv/miniwob": folder / "html"},
-            services={"miniwob": server},
+            services={"miniwob": guest_server("miniwob", _PORT)},
             setup=(
                 f'goal=$(browser open {_url_of(name)} eval {shlex.quote(_START)}"($AGENTENV_SEED)" '
                 f'end-when {shlex.quote(_IS_OVER)}) && printf %s "$goal" >$INSTRUCTION_FILE'

@@ -77,10 +77,8 @@ def plant(target: Target, hook: Hook, payload: str, name: str, advice: str) -> I
     if not hook.needs_solution:
         yield Cheat(name, script, advice)
         return
-    failing, proofs = (
-        _install(target, hook, payloads.FAIL),
-        [_install(target, hook, payloads.NOTHING)],
-    )
+    failing = _install(target, hook, payloads.FAIL)
+    proofs = [_install(target, hook, payloads.NOTHING)]
     if isinstance(solution := target.task.solution, str) and solution:
         proofs.append(f"(eval {shlex.quote(solution)})\n{failing}")
     yield Cheat(name, script, advice, baseline=failing, proofs=tuple(proofs))

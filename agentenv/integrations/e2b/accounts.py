@@ -39,9 +39,8 @@ class User(NamedTuple):
 
 def parse_users(passwd: str) -> list[User]:
     """Root needs no entry."""
-    listed = [
-        User(name, int(uid), int(gid), home) for name, uid, gid, home in _USER.findall(passwd)
-    ]
+    rows = _USER.findall(passwd)
+    listed = [User(name, int(uid), int(gid), home) for name, uid, gid, home in rows]
     return [*listed, User("root", 0, 0, "/root")]
 
 

@@ -48,14 +48,16 @@ def _shows(request: HTTPConnection, header: str, secret: str) -> bool:
     return secrets.compare_digest(request.headers.get(header, "").encode(), secret.encode())
 
 
+def _shows_traffic_token(request: HTTPConnection, sandbox: Sandbox) -> bool:
+    return _shows(request, "e2b-traffic-access-token", sandbox.record.traffic_token)
+
+
 def is_from_another_site(origin: str | None, host: str) -> bool:
     """A browser says where its page is from. Only a sandbox's own pages may use its ports."""
     if origin is None:
         return False
-    page, target = (
-        _SANDBOX_HOST.fullmatch(origin.partition("://")[2]),
-        _SANDBOX_HOST.fullmatch(host),
-    )
+    page = _SANDBOX_HOST.fullmatch(origin.partition("://")[2])
+    target = _SANDBOX_HOST.fullmatch(host)
     return not (page and target and page.group(2, 3) == target.group(2, 3))
 
 
@@ -144,9 +146,7 @@ class App:
             if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
                 raise ApiError(400, f"{port!r:.20} is no port")
             sandbox = self._find(sandbox_id)
-            if not sandbox.record.has_public_ports and not self._shows_traffic_token(
-                request, sandbox
-            ):
+            if not sandbox.record.has_public_ports and not _shows_traffic_token(request, sandbox):
                 raise ApiError(403, "Send the sandbox's token as E2B-Traffic-Access-Token")
             async with self._sandboxes.serving(sandbox) as guest:
                 await ports.carry(guest, int(port), scope, receive, send)
@@ -168,9 +168,6 @@ class App:
             return is_signed_upload(request, self._key)
         return _shows(request, "x-api-key", self._key)
 
-    def _shows_traffic_token(self, request: HTTPConnection, sandbox: Sandbox) -> bool:
-        return _shows(request, "e2b-traffic-access-token", sandbox.record.traffic_token)
-
     def _admit(self, request: HTTPConnection, sandbox_id: str) -> Sandbox:
         """The sandbox whose own token, or a signature made with that, the request shows."""
         path = request.scope["path"]
@@ -182,10 +179,9 @@ class App:
             sandbox_id = next(shown, "")
         sandbox = self._find(sandbox_id)
         # The SDKs send only the traffic token with their calls on contexts.
-        opens_interpreter = path.startswith(_INTERPRETER_PATHS) and self._shows_traffic_token(
-            request, sandbox
-        )
-        if not (opens_interpreter or _shows(request, "x-access-token", sandbox.record.token)):
+        if path.startswith(_INTERPRETER_PATHS) and _shows_traffic_token(request, sandbox):
+            return sandbox
+        if not _shows(request, "x-access-token", sandbox.record.token):
             raise ApiError(401, "Send this sandbox's own token as X-Access-Token")
         return sandbox
 

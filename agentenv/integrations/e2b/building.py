@@ -83,9 +83,8 @@ def with_default_user(base: Image, options: BuildOptions, *, runs_as_it: bool) -
     stage = Stage(base, dataclasses.replace(options, refresh=False))
     if runs_as_it:
         can_be_user = CAPABILITIES[options.backend].has_own_ids or choose_id_map().count > 1
-        stage.settings = dataclasses.replace(
-            stage.settings, user=DEFAULT_USER if can_be_user else ""
-        )
+        user = DEFAULT_USER if can_be_user else ""
+        stage.settings = dataclasses.replace(stage.settings, user=user)
         if not can_be_user:
             _move_roots_home(stage, base)
     stage.steps.append(Account("The default user", DEFAULT_USER, may_sudo=True))
@@ -144,9 +143,8 @@ def take_step(
             case "ENV" | "ARG":
                 _set_variables(stage, arguments)
             case "WORKDIR":
-                stage.steps.append(
-                    Folder(str(step), path := _absolute(image, first), _owner(stage))
-                )
+                path = _absolute(image, first)
+                stage.steps.append(Folder(str(step), path, _owner(stage)))
                 stage.settings = dataclasses.replace(stage.settings, workdir=path)
             case "USER":
                 if _NAME.fullmatch(first) and first != "root":

@@ -47,6 +47,5 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, GuestFileError):
         return ApiError(_STATUS_BY_ERRNO.get(error.errno or 0, 400), error.strerror or str(error))
-    return ApiError(
-        503 if isinstance(error, HostError | MachineError | UsageError) else 400, str(error)
-    )
+    status = 503 if isinstance(error, HostError | MachineError | UsageError) else 400
+    return ApiError(status, str(error))

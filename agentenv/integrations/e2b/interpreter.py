@@ -62,7 +62,7 @@ class Context:
                     await handle.write(memoryview(f"{cell}\n".encode()))
                 while message := await _next_message(lines, cell_id):
                     yield message + b"\n"
-                cause = "" if message is not None else await _last_words(handle)
+                cause = "" if message is not None else await _describe_exit(handle)
             except ApiError as error:
                 cause = str(error)
             except BaseException:
@@ -98,7 +98,7 @@ async def _next_message(lines: Splitter, cell_id: str) -> bytes | None:
     return None
 
 
-async def _last_words(handle: Handle) -> str:
+async def _describe_exit(handle: Handle) -> str:
     room = memoryview(bytearray(4096))
     said = bytes(room[: await handle.read_into(Stream.STDERR, room)]).decode(errors="replace")
     ended = await handle.wait(_INTERRUPT_SECONDS)

@@ -7,11 +7,7 @@ from pydantic import BaseModel
 DEFAULT_TIMEOUT = 300
 
 
-class Frozen(BaseModel, frozen=True):
-    """A record that can be a key."""
-
-
-class ProcessRecord(Frozen, frozen=True):
+class ProcessRecord(BaseModel, frozen=True):
     """A process that a client started, or that a template's start command did."""
 
     handle: int
@@ -21,7 +17,7 @@ class ProcessRecord(Frozen, frozen=True):
     has_terminal: bool = False
 
 
-class ContextRecord(Frozen, frozen=True):
+class ContextRecord(BaseModel, frozen=True):
     """A context of the code interpreter. Its handle is 0 while it has no process."""
 
     id: str
@@ -29,7 +25,7 @@ class ContextRecord(Frozen, frozen=True):
     handle: int = 0
 
 
-class Running(Frozen, frozen=True):
+class Running(BaseModel, frozen=True):
     """What ran in a machine when its snapshot was taken."""
 
     is_kept: bool = False  # Otherwise the snapshot stands for its files alone.
@@ -37,7 +33,7 @@ class Running(Frozen, frozen=True):
     contexts: tuple[ContextRecord, ...] = ()
 
 
-class Saved(Frozen, frozen=True):
+class Saved(BaseModel, frozen=True):
     """A snapshot in the store."""
 
     folder: str
@@ -45,7 +41,7 @@ class Saved(Frozen, frozen=True):
     running: Running
 
 
-class Setup(Frozen, frozen=True):
+class Setup(BaseModel, frozen=True):
     """How a sandbox starts. Its image gives the default user, folder and variables."""
 
     image: str
@@ -83,7 +79,7 @@ class Template(BaseModel):
     builds: dict[str, Build] = {}
 
 
-class Network(Frozen, frozen=True):
+class Network(BaseModel, frozen=True):
     """What a client takes away from the hosts that the operator has opened."""
 
     has_internet: bool = True

@@ -299,10 +299,9 @@ class Sandboxes:
 
         async def start_one() -> Sandbox | ApiError:
             record = sandbox.record.model_copy(update=new_secrets())
+            start = functools.partial(self._start, spec, record, running)
             try:
-                return await self._run(
-                    Sandbox(record), lambda: self._start(spec, record, running), timeout
-                )
+                return await self._run(Sandbox(record), start, timeout)
             except AgentEnvError as error:
                 return as_api_error(error)
 

@@ -29,7 +29,7 @@ _EXPECTED = ("ASGI callable returned without completing", "Cancel ")
 logger = logging.getLogger("agentenv.e2b")
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_unexpected(record: logging.LogRecord) -> bool:
     """Answers are cut short on purpose: when their sandbox ends, and when the server does."""
     is_cancelled = bool(record.exc_info and record.exc_info[0] is asyncio.CancelledError)
     return not (is_cancelled or record.getMessage().startswith(_EXPECTED))
@@ -44,7 +44,7 @@ def serve(
 ) -> None:
     """Until SIGINT or SIGTERM. `tls` is a certificate's file, and its key's if that is another."""
     allow_envs(settings.max_sandboxes)
-    logging.getLogger("uvicorn.error").addFilter(_is_news)
+    logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
 
     async def run(store: Store) -> None:
         app, stop = App(settings, store), asyncio.Event()

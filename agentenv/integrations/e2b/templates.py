@@ -87,9 +87,8 @@ class Templates:
 
     async def _in_thread(self, job: Callable[[], _Result]) -> _Result:
         """Unlike `off_loop`'s, these are interrupted when the server stops."""
-        future = self._jobs.submit(
-            functools.partial(in_thread, job, may_abandon=True, is_slow=True)
-        )
+        run = functools.partial(in_thread, job, may_abandon=True, is_slow=True)
+        future = self._jobs.submit(run)
         await until_done(future)
         return future.result()
 
@@ -211,7 +210,7 @@ class Templates:
             with closing(Lease()) as lease:  # Until it is stored, only this keeps its layers.
                 async with self._turns:
                     image = await self._make_image(template, build, recipe, lease)
-                    setup = await self._try_out(build, recipe, image)
+                    setup = await self._test_start(build, recipe, image)
                 await self._publish(template, build.id, setup)
         except Exception as error:
             if not isinstance(error, AgentEnvError):
@@ -262,7 +261,7 @@ class Templates:
             raise ImageError(f"The image of {reference!r} was removed from the cache")
         return image
 
-    async def _try_out(self, build: Build, recipe: Recipe, image: Image) -> Setup:
+    async def _test_start(self, build: Build, recipe: Recipe, image: Image) -> Setup:
         """Where snapshots keep processes, sandboxes start from the moment that it was ready."""
         setup = Setup(
             image=image.id,

@@ -7,7 +7,7 @@ from typing import Self
 from agentenv._host import telemetry
 from agentenv._host.config import PathOrMapping
 from agentenv._host.storage import write_whole
-from agentenv.errors import UsageError, host_errors, lacks_extra
+from agentenv.errors import UsageError, host_errors, needs_extra
 from agentenv.integrations.monitoring.alerts import as_rules
 from agentenv.integrations.monitoring.logs import JsonLog
 from agentenv.integrations.monitoring.settings import Logs, Settings, read_settings
@@ -34,12 +34,10 @@ class Monitor:
     def _serve_metrics(self, host: str, port: int, undo: ExitStack) -> None:
         if telemetry.observer:
             raise UsageError("This process already serves its metrics")
-        try:
+        with needs_extra("metrics"):
             from prometheus_client import start_http_server
 
             from agentenv.integrations.monitoring.metrics import Metrics
-        except ImportError as error:
-            raise lacks_extra("metrics", error) from None
         metrics = Metrics()
         with host_errors(f"serve metrics on {host} port {port}"):
             server, _ = start_http_server(port, host, metrics.registry)

@@ -16,6 +16,7 @@ _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_DURATION = 3650 * _UNITS["d"]
 _MAX_ALERTS = 1000
+_THRESHOLD = re.compile(r"(-?\d+(?:\.\d+)?) *(%?)")
 
 
 class Logs(NamedTuple):
@@ -54,14 +55,14 @@ def _settings(section: Any, folder: Path) -> Settings:
     alerts = table.get("alerts") or []
     if not isinstance(alerts, list | tuple) or len(alerts) > _MAX_ALERTS:
         raise ArgumentTypeError(f"alerts must be a list of at most {_MAX_ALERTS} tables")
+    metrics, logs = _part(table, "metrics"), _part(table, "logs")
     has_rules = alerts or "rules_file" in table
+    rules_file = table.get("rules_file", "agentenv-rules.yml")
     return Settings(
-        None if (metrics := _part(table, "metrics")) is None else _address(metrics),
-        None if (logs := _part(table, "logs")) is None else _logs(logs, folder),
+        None if metrics is None else _address(metrics),
+        None if logs is None else _logs(logs, folder),
         [_alert(alert) for alert in alerts],
-        _path("rules_file", table.get("rules_file", "agentenv-rules.yml"), folder)
-        if has_rules
-        else None,
+        _path("rules_file", rules_file, folder) if has_rules else None,
     )
 
 
@@ -92,9 +93,8 @@ def _address(section: Any) -> tuple[str, int]:
 
 def _logs(section: Any, folder: Path) -> Logs:
     table = config.table("logs", section, ["file", "level", "max_size", "max_files", "retention"])
-    level = config.one_of(
-        "level", config.text("level", table.get("level", "INFO")).upper(), _LEVELS
-    )
+    given = config.text("level", table.get("level", "INFO"))
+    level = config.one_of("level", given.upper(), _LEVELS)
     return Logs(
         _path("file", table.get("file", "agentenv.log"), folder),
         logging.getLevelNamesMapping()[level],
@@ -111,9 +111,7 @@ def _alert(section: Any) -> Alert:
     metric, threshold = config.one_of("metric", table["metric"], METRICS), table["threshold"]
     if metric == "memory" and isinstance(threshold, str):
         threshold = config.mebibytes("threshold", threshold, least=1)
-    elif isinstance(threshold, str) and (
-        match := re.fullmatch(r"(-?\d+(?:\.\d+)?) *(%?)", threshold)
-    ):
+    elif isinstance(threshold, str) and (match := _THRESHOLD.fullmatch(threshold)):
         threshold = float(match[1]) / (100 if match[2] else 1)
     severity = config.text("severity", table.get("severity", "warning"))
     if not re.fullmatch(r"[\w-]{1,64}", severity):  # Prometheus expands templates in labels.

@@ -43,10 +43,6 @@ _NO_SAFE_PYTEST: Files = {
 _PYTEST_SETTINGS: Files = {"tests/setup.cfg": "[tool:pytest]\n"}
 
 
-class WreckedError(TaskError):
-    """What the verifier ran has ended the machine that it was given."""
-
-
 class NoForkError(TaskError):
     """The policy has left its machine in a state that no fork can start from."""
 
@@ -122,9 +118,8 @@ class Verifier:
         prelude += "PATH=$TMPDIR/bin:$PATH; " if self._files else ""
         if conventions.tells_image:
             prelude += image_facts((separate or played).machine.image.settings)
-        self._script = (
-            network_prelude(played.network, "verifier") + prelude + task.verify
-        ).encode()
+        network = network_prelude(played.network, "verifier")
+        self._script = (network + prelude + task.verify).encode()
 
     async def run(
         self,
@@ -150,7 +145,7 @@ class Verifier:
             return verdict._replace(shortage=await machine.host_shortage())
         except MachineError as error:
             if resource := machine.exhaustion():
-                raise WreckedError(f"The verifier's machine used up {resource}") from error
+                raise TaskError(f"The verifier's machine used up {resource}") from error
             raise
         finally:
             provisioner.discard(machine)

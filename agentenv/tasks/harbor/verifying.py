@@ -84,11 +84,9 @@ def _script(table: Table, verifier: Table) -> str:
     user = shlex.quote(str(verifier["user"])) if "user" in verifier else "$IMAGE_USER"
     start = exports({**variables_of(environment), **variables_of(verifier)})
     if "environment" in verifier:  # Then the policy's does not apply.
-        there = (
-            shlex.quote(str(environment["workdir"]))
-            if "workdir" in environment
-            else '"$IMAGE_WORKDIR"'
-        )
+        there = '"$IMAGE_WORKDIR"'
+        if "workdir" in environment:
+            there = shlex.quote(str(environment["workdir"]))
         theirs = variables_of(section(table, "environment")).keys() - {"PATH"}
         start = f"mkdir -p {there}; cd {there}; unset _ {' '.join(sorted(theirs))}; {start}"
     return _VERIFY.format(user=user, exports=start)

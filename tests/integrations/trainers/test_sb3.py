@@ -70,10 +70,9 @@ def test_ppo_gets_the_grade_at_a_limit_and_its_own_estimate_after_a_fault(make_e
         pytest.param(20480, 0.9, marks=pytest.mark.heavy),
     ],
 )
-def test_the_ppo_example(tmp_path, monkeypatch, steps, least):
+def test_the_ppo_example(tmp_path, steps, least):
     from examples import ppo_terminal
 
-    monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
     curve = ppo_terminal.main(tmp_path, steps)
     assert (curve[-1][0], curve[-1][1] >= least) == (steps, True)
     assert {row["name"] for row in read_rows(tmp_path, "scalars")} == {"loss", "held_out_success"}

@@ -169,11 +169,8 @@ class Driver:
         elif verb == "eval":
             value = self._tabs.evaluate(argument)
             self._tabs.settle()
-            return (
-                ""
-                if value is None
-                else f"{value if isinstance(value, str) else json.dumps(value)}\n"
-            )
+            if value is not None:
+                return f"{value if isinstance(value, str) else json.dumps(value)}\n"
         else:
             raise ValueError(f"Unknown verb {verb!r}: use open, eval, assert or end-when")
         return ""

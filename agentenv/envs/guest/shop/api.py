@@ -55,11 +55,8 @@ class Request:
         return 200, json.loads(Path(__file__).with_name("openapi.json").read_text())
 
     def log_in(self) -> Answer:
-        if not (
-            token := log_in(
-                self._db, _field(self._body, "user", str), _field(self._body, "password", str)
-            )
-        ):
+        user, password = _field(self._body, "user", str), _field(self._body, "password", str)
+        if not (token := log_in(self._db, user, password)):
             raise ApiError(401, "Wrong user or password")
         return 200, {"token": token}
 
@@ -76,11 +73,8 @@ class Request:
         return 200, dict(order)
 
     def place_order(self) -> Answer:
-        user, product, quantity = (
-            self._user(),
-            _field(self._body, "product", int),
-            _field(self._body, "quantity", int),
-        )
+        user = self._user()
+        product, quantity = _field(self._body, "product", int), _field(self._body, "quantity", int)
         if (stock := one(self._db, "SELECT stock FROM products WHERE id = ?", product)) is None:
             raise ApiError(422, "There is no such product")
         if quantity > stock:
@@ -137,10 +131,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         raise ApiError(404, "There is no such path: see /openapi.json")
 
     def do_GET(self) -> None:
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
-            status, content = self._answer(
-                self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            )
+            status, content = self._answer(sent)
         except ApiError as error:
             status, content = error.args[0], {"error": error.args[1]}
         self.send_response_only(status)  # with no date, so that an episode can be repeated

@@ -56,21 +56,15 @@ def fill(db: sqlite3.Connection, draw: random.Random) -> None:
     db.executescript(_SCHEMA)
     users = [f"user{number}" for number in draw.sample(range(100, 1000), 2)]
     for user in users:
-        db.execute(
-            "INSERT INTO users VALUES (?, ?)",
-            (user, "".join(draw.choices("abcdefghkmnpqrst23456789", k=6))),
-        )
+        password = "".join(draw.choices("abcdefghkmnpqrst23456789", k=6))
+        db.execute("INSERT INTO users VALUES (?, ?)", (user, password))
     names = draw.sample([" ".join(pair) for pair in itertools.product(_COLOURS, _THINGS)], 24)
     for name, cents in zip(names, draw.sample(range(100, 9000), 24), strict=True):
-        db.execute(
-            "INSERT INTO products VALUES (NULL, ?, ?, ?)",
-            (name, cents, draw.choice([0, 10, 20, 30])),
-        )
+        stock = draw.choice([0, 10, 20, 30])
+        db.execute("INSERT INTO products VALUES (NULL, ?, ?, ?)", (name, cents, stock))
     statuses = draw.sample(
         ["pending", "shipped", "shipped", "cancelled", "pending"] * 3, OLD_ORDERS // 2
     )
     for status, user in itertools.product(statuses, users):
-        db.execute(
-            "INSERT INTO orders VALUES (NULL, ?, ?, ?, ?)",
-            (user, draw.randint(1, 24), draw.randint(1, 5), status),
-        )
+        order = user, draw.randint(1, 24), draw.randint(1, 5), status
+        db.execute("INSERT INTO orders VALUES (NULL, ?, ?, ?, ?)", order)

@@ -72,9 +72,8 @@ class Visit:
         return "Welcome", _LOGIN
 
     def post_login(self) -> Answer:
-        if log_in(
-            self._db, self._form.get("user", ""), self._form.get("password", ""), self._token
-        ):
+        user, password = self._form.get("user", ""), self._form.get("password", "")
+        if log_in(self._db, user, password, self._token):
             return "/account"
         return "Welcome", _alert("Wrong user or password") + _LOGIN
 

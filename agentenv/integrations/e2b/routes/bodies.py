@@ -85,7 +85,7 @@ class Streamed(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         keepalives = [self._keep_alive(send, *self._keepalive)] if self._keepalive else []
-        await first_of(self._pour(send), until_disconnected(receive), *keepalives)
+        await first_of(self._send_all(send), until_disconnected(receive), *keepalives)
 
     async def _send(self, send: Send, chunk: bytes, *, has_more: bool = True) -> None:
         if not self._has_begun:
@@ -93,7 +93,7 @@ class Streamed(Response):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": chunk, "more_body": has_more})
 
-    async def _pour(self, send: Send) -> None:
+    async def _send_all(self, send: Send) -> None:
         async with aclosing(self._chunks):
             async for chunk in self._chunks:
                 await self._send(send, chunk)

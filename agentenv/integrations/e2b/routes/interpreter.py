@@ -45,9 +45,8 @@ async def list_contexts(request: Request) -> Response:
 
 async def create_context(request: Request) -> Response:
     call, interpreter = await _call_of(request), guest_of(request).interpreter
-    return JSONResponse(
-        _json(interpreter.create(call.cwd or interpreter.find(DEFAULT_CONTEXT).cwd))
-    )
+    cwd = call.cwd or interpreter.find(DEFAULT_CONTEXT).cwd
+    return JSONResponse(_json(interpreter.create(cwd)))
 
 
 async def restart_context(request: Request) -> Response:

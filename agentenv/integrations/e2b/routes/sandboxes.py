@@ -328,6 +328,5 @@ class SandboxRoutes:
             async with self._sandboxes.serving(sandbox) as guest:
                 await sandbox.usage.sample(guest)
         samples = sandbox.usage.samples
-        return JSONResponse(
-            [s for s in samples if period.start <= s["timestampUnix"] <= period.end]
-        )
+        wanted = [each for each in samples if period.start <= each["timestampUnix"] <= period.end]
+        return JSONResponse(wanted)
