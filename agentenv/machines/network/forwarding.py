@@ -3,15 +3,18 @@
 import asyncio
 import socket
 import urllib.parse
+from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Self
 
 import h11
 
+Header = tuple[bytes, bytes]
+
 _CHUNK = 1 << 16
 _MAX_HEAD_BYTES = 1 << 16
-_FOR_ONE_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te"}
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te"}
 
 
 class Refusal(Exception):  # noqa: N818 (it is an answer, and no fault of ours)
@@ -94,13 +97,12 @@ class Peer:
         self.close()
 
 
-def _end_to_end(message: h11.Request | h11.Response, *dropped: bytes) -> list[tuple[bytes, bytes]]:
-    unwanted = _FOR_ONE_HOP.union(dropped)
-    if b"transfer-encoding" in dict(
-        message.headers
-    ):  # Two lengths would let a request be smuggled.
-        unwanted.add(b"content-length")
-    return [header for header in message.headers.raw_items() if header[0].lower() not in unwanted]
+def end_to_end(headers: Sequence[Header], *dropped: bytes) -> list[Header]:
+    """Without those that are meant for one hop, or whose lower-case names are `dropped`."""
+    unwanted = _HOP_BY_HOP.union(dropped)
+    if any(name.lower() == b"transfer-encoding" for name, _ in headers):
+        unwanted.add(b"content-length")  # Two lengths would let a request be smuggled.
+    return [header for header in headers if header[0].lower() not in unwanted]
 
 
 async def _copy_body(source: Peer, target: Peer) -> None:
@@ -113,8 +115,8 @@ async def forward(client: Peer, server: Peer, request: h11.Request, path: str) -
     """Carry one request and its answer. Returns whether the client may send another."""
     # The URL's host was checked, so the Host header must not name another site at its address.
     host = urllib.parse.urlsplit(request.target).netloc.rpartition(b"@")[2]
-    headers = [(b"Host", host), *_end_to_end(request, b"host", b"expect", b"upgrade")]
-    headers.append((b"Connection", b"close"))
+    headers = end_to_end(request.headers.raw_items(), b"host", b"expect", b"upgrade")
+    headers = [(b"Host", host), *headers, (b"Connection", b"close")]
     await server.send(h11.Request(method=request.method, target=path, headers=headers))
     if client.http.they_are_waiting_for_100_continue:
         await client.send(h11.InformationalResponse(status_code=100, headers=[]))
@@ -122,8 +124,8 @@ async def forward(client: Peer, server: Peer, request: h11.Request, path: str) -
 
     while not isinstance(answer := await server.receive(), h11.Response):
         continue
-    status, reason = answer.status_code, answer.reason
-    await client.send(h11.Response(status_code=status, reason=reason, headers=_end_to_end(answer)))
+    status, headers = answer.status_code, end_to_end(answer.headers.raw_items())
+    await client.send(h11.Response(status_code=status, reason=answer.reason, headers=headers))
     await _copy_body(server, client)
     if reusable := client.http.our_state is client.http.their_state is h11.DONE:
         client.http.start_next_cycle()

@@ -16,13 +16,12 @@ from agentenv.aio.waiting import first_of
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.guest import Guest
 from agentenv.integrations.e2b.routes.bodies import until_disconnected
-from agentenv.machines.network.forwarding import Peer, Refusal
+from agentenv.machines.network.forwarding import Header, Peer, Refusal, end_to_end
 from agentenv.sandbox.forwarding import MAX_CONNECTIONS, connected
 
 MAX_MESSAGE_BYTES = 64 << 20
 
 _HANDSHAKE_SECONDS = 60
-_FOR_ONE_HOP = {b"connection", b"expect", b"keep-alive", b"te", b"transfer-encoding", b"upgrade"}
 _SECRETS = {b"x-api-key", b"x-access-token", b"e2b-traffic-access-token"}
 
 
@@ -49,11 +48,9 @@ def _target(scope: Scope) -> bytes:
     return bytes(scope["raw_path"]) + (b"?" + query if query else b"")
 
 
-def _passed_on(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-    """Two lengths would let a request be smuggled."""
-    is_chunked = b"transfer-encoding" in dict(headers)
-    dropped = _FOR_ONE_HOP | _SECRETS | ({b"content-length"} if is_chunked else set())
-    return [(name, value) for name, value in headers if name not in dropped]
+def _passed_on(headers: list[Header]) -> list[Header]:
+    """The ASGI server deals with the first three by itself."""
+    return end_to_end(headers, b"expect", b"transfer-encoding", b"upgrade", *_SECRETS)
 
 
 async def _relay_request(
