@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import selectors
 import threading
 import time
@@ -40,6 +41,13 @@ class Future(Generic[_Result]):
             if on_done := self.on_done:
                 on_done()
 
+    def capture(self, function: Callable[..., _Result], *arguments: object) -> None:
+        """Make a call, and finish with what it returns or raises."""
+        try:
+            self.finish(function(*arguments))
+        except BaseException as error:
+            self.finish(error=error)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Whether it is done."""
         if timeout is not None and not self.done:
@@ -55,17 +63,21 @@ class Future(Generic[_Result]):
         return cast(_Result, self._value)
 
 
+def start_daemon(name: str, function: Callable[[], object]) -> bool:
+    """Whether it started: Python starts no thread while it exits."""
+    try:
+        threading.Thread(target=function, name=name, daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
 def in_daemon_thread(function: Callable[..., _Result], *arguments: object) -> Future[_Result]:
     """With the caller's context variables. Unlike an executor's thread, it never delays an exit."""
     future: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            future.finish(function(*arguments))
-        except BaseException as error:
-            future.finish(error=error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    run = functools.partial(contextvars.copy_context().run, future.capture, function, *arguments)
+    if not start_daemon("agentenv-call", run):
+        run()
     return future
 
 

@@ -3,18 +3,19 @@
 import asyncio
 import contextvars
 import queue
-import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from agentenv._host.threads import Future
+from agentenv._host.threads import Future, start_daemon
 from agentenv.errors import UsageError
 
 _Result = TypeVar("_Result")
 
 # A blocking call that takes longer may be stuck, so it stops counting against the limit on threads.
 _SLOW_CALL_SECONDS = 0.1
+_SLICE_SECONDS = 0.1
 
 _call: contextvars.ContextVar["_Call[Any] | None"] = contextvars.ContextVar("call", default=None)
 
@@ -30,10 +31,7 @@ class _Call(Generic[_Result]):
 
     def run(self) -> None:
         _call.set(self)
-        try:
-            self.result.finish(self.function())
-        except BaseException as error:
-            self.result.finish(error=error)
+        self.result.capture(self.function)
 
     def cancel(self) -> bool:
         self.is_cancelled = True
@@ -79,20 +77,14 @@ class Workers:
 
         if self._idle:
             self._idle -= 1
-        elif not self._add_thread():
+        elif start_daemon("agentenv-worker", self._serve):
+            self._count += 1
+        else:
             context.run(call.run)
             return call.result.result()
         self._calls.put(work)
         await outlast_cancellation(done, call.cancel)
         return call.result.result()
-
-    def _add_thread(self) -> bool:
-        try:
-            threading.Thread(target=self._serve, name="agentenv-worker", daemon=True).start()
-        except RuntimeError:  # Python starts none while it exits.
-            return False
-        self._count += 1
-        return True
 
     def _serve(self) -> None:
         while work := self._calls.get():
@@ -131,6 +123,19 @@ def is_cancelled() -> bool:
 def stop_if_cancelled() -> None:
     if is_cancelled():
         raise UsageError("The env that wanted this is closed")
+
+
+def slices(seconds: float = float("inf")) -> Iterator[float]:
+    """Time-outs for a wait that is repeated until `seconds` have passed, or a cancellation."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        stop_if_cancelled()
+        yield min(left, _SLICE_SECONDS)
+
+
+def pause(seconds: float) -> None:
+    for each in slices(seconds):
+        time.sleep(each)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from agentenv._host.threads import Future
+from agentenv._host.workers import outlast_cancellation
 from agentenv.machines.guest.waiting import on_event_loop
 
 _Result = TypeVar("_Result")
@@ -26,22 +27,9 @@ def _threads(pid: int) -> ThreadPoolExecutor:
 
 async def off_loop(job: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
     """A thread cannot be stopped, so a cancellation takes effect when the job has ended."""
-    future, cancellation = Future[_Result](), None
-
-    def work() -> None:
-        try:
-            future.finish(job(*arguments, **options))
-        except BaseException as error:
-            future.finish(error=error)
-
-    _threads(os.getpid()).submit(work)
-    while not future.done:
-        try:
-            await until_done(future)
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation:
-        raise cancellation
+    future, call = Future[_Result](), functools.partial(job, *arguments, **options)
+    done = asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), future.capture, call)
+    await outlast_cancellation(done, lambda: True)
     return future.result()
 
 

@@ -14,7 +14,6 @@ from agentenv._host.filetree import FileTree, Node
 from agentenv.builder import words
 from agentenv.builder.context import find
 from agentenv.builder.dockerfile import Instruction
-from agentenv.builder.download import download
 from agentenv.builder.modes import read_chmod
 from agentenv.builder.mounts import read_mounts
 from agentenv.builder.options import BuildOptions
@@ -210,13 +209,10 @@ class Interpreter:
         if re.match(r"git@|(git|ssh)://|https?://[^#]*\.git(#|$)", source):
             raise ImageError("ADD of a git repository is not supported: use RUN git clone")
         if re.match(r"https?://", source):
-            name = posixpath.basename(urllib.parse.urlsplit(source).path) or "download"
-            return [
-                (
-                    name,
-                    download(source, flags.get("checksum", ""), build.options.network, build.place),
-                )
-            ]
+            from agentenv.builder.download import download  # urllib3 is slow to import.
+
+            node = download(source, flags.get("checksum", ""), build.options.network, build.place)
+            return [(posixpath.basename(urllib.parse.urlsplit(source).path) or "download", node)]
         if "checksum" in flags:
             raise ImageError("--checksum is only for a URL")
         return [

@@ -12,7 +12,7 @@ from agentenv._host.network_rules import Rules
 from agentenv._host.storage import cache_directory
 from agentenv.cli.flags import allowed_domains, listening, machine_options
 from agentenv.errors import ArgumentError, host_errors, needs_extra
-from agentenv.images.registry.client import Reference
+from agentenv.images.reference import Reference
 from agentenv.integrations.admission import is_loopback
 from agentenv.integrations.e2b.settings import Settings
 from agentenv.sandbox.resolution.machines import choose_backend

@@ -7,7 +7,7 @@ from agentenv._host.storage import write_whole
 from agentenv._host.text_files import read_table, read_text
 from agentenv.errors import ArgumentError
 from agentenv.images.cache.catalog import aliases_file, keep_tags
-from agentenv.images.registry.client import Reference
+from agentenv.images.reference import Reference
 
 _MAX_HOPS = 16
 

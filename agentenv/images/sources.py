@@ -1,6 +1,7 @@
 """Images that need no build: `minimal`, a registry's, a folder or an archive."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 from agentenv._host import config
@@ -13,7 +14,7 @@ from agentenv.images.cache.staging import Staging
 from agentenv.images.formats.archives import plain_tar, read_host_path, read_tar, reading
 from agentenv.images.image import Image, Settings
 from agentenv.images.recipe import image_recipes
-from agentenv.images.registry.client import Reference, Session
+from agentenv.images.reference import Reference
 
 
 def as_docker_means_it(name: str) -> str:
@@ -32,8 +33,9 @@ def minimal_image() -> Image:
 
 def pull(reference: Reference, *, refresh: bool) -> Image:
     def make() -> Image:
-        with oci.well_formed("The registry's answer"):
-            session = Session(reference)
+        from agentenv.images.registry.client import Session  # urllib3 is slow to import.
+
+        with oci.well_formed("The registry's answer"), closing(Session(reference)) as session:
             return oci.from_manifest(session.manifest(), session.chunks)
 
     return store.cached(tuple(reference), make, label=str(reference), refresh=refresh)

@@ -8,12 +8,16 @@ import textwrap
 import pytest
 
 import agentenv
+from agentenv._host.network_rules import Allowlist
 from agentenv.builder.context import Ignored
+from agentenv.builder.download import download
 from agentenv.builder.words import expand
 from agentenv.cli import main
+from tests.images import fronts
 from tests.images.layers import tar_of
-from tests.support import write_files
+from tests.support import free_port, write_files
 
+front, waits = fronts.front, fronts.waits
 BASE = "FROM agentenv/minimal\n"
 
 
@@ -177,6 +181,25 @@ def test_add_of_a_url_obeys_the_builds_allowlist(look, site):
     write_files(site.folder, {"file": "swapped\n"})
     with pytest.raises(agentenv.ImageError, match="checksum"):
         look(dockerfile, "", allowed_domains={"build": ["127.0.0.1"]})
+
+
+def test_add_of_a_url_outlasts_faults_but_not_a_refusal(front, waits, tmp_path):
+    def add(url):
+        return download(url, "", Allowlist.parse([server.host, closed]), tmp_path).read()
+
+    server = front(fronts.says(503), fronts.serves(cut=10))
+    unlisted, closed = front(), f"127.0.0.1:{free_port()}"
+    assert add(server.url) == fronts.BLOB
+    server.script.append(fronts.says(302, Location=unlisted.url))
+    for url, complaint in {
+        server.url: "403.*allowed_domains",
+        f"https://{unlisted.host}": "403.*allowed_domains",
+        f"http://{closed}": "502",
+        f"https://{closed}": "502",
+    }.items():
+        with pytest.raises(agentenv.ImageError, match=complaint):
+            add(url)
+    assert (len(waits), unlisted.seen) == (2, [])
 
 
 def test_a_checkout_made_on_windows_builds_the_same(own_cache, tmp_path):

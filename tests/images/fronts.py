@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from agentenv.images.registry import transfers
-from agentenv.images.registry.client import Reference, Session
+from agentenv.images.http import transfers
+from agentenv.images.reference import Reference
+from agentenv.images.registry.client import Session
 from tests.support import Site
 
 BLOB = random.Random(0).randbytes(100_000)

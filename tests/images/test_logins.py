@@ -12,7 +12,6 @@ import pytest
 
 from agentenv import ImageError, UsageError
 from agentenv._host import workers
-from agentenv.images import waiting
 from agentenv.images.registry.challenges import parse_challenges
 from agentenv.images.registry.credentials import Login, find_login
 from tests.images import fronts
@@ -93,7 +92,7 @@ def test_files_as_people_and_programs_save_them():
 
 
 def test_a_helper_may_outlast_many_slices_of_time(helper, monkeypatch):
-    monkeypatch.setattr(waiting, "_SLICE_SECONDS", 0.001)
+    monkeypatch.setattr(workers, "_SLICE_SECONDS", 0.001)
     helper("slow", "r.example", "u", first="sleep 0.01")
     save_logins(credsStore="slow")
     assert find_login("r.example").basic == basic("u:s")

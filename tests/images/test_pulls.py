@@ -14,9 +14,10 @@ import pytest
 
 from agentenv import ImageError, UsageError
 from agentenv._host import workers
-from agentenv.images import oci, waiting
-from agentenv.images.registry import connections, transfers
-from agentenv.images.registry.client import Reference, Session
+from agentenv.images import oci
+from agentenv.images.http import connections, transfers
+from agentenv.images.reference import Reference
+from agentenv.images.registry.client import Session
 from agentenv.images.registry.endpoints import Endpoint, mirrors_of, own_authority
 from tests.images import fronts
 from tests.images.fronts import (
@@ -149,14 +150,15 @@ def test_silence_is_a_time_out_that_is_tried_again(front, monkeypatch):
         registry(request, cut=1000)
         request.rfile.read()
 
-    chunks = front(fall_silent).session().chunks(describe(BLOB))
-    first = b""
-    while len(first) < 1000:
-        first += next(chunks)
-    with monkeypatch.context() as patch:
-        patch.setattr(transfers, "pause", lambda _: patch.undo())
-        patch.setattr(connections, "_TIMEOUT", 0.001)
-        assert first + b"".join(chunks) == BLOB
+    def be_more_patient(_):
+        monkeypatch.setattr(connections, "_TIMEOUT", 4 * connections._TIMEOUT)
+
+    (session := (server := front()).session()).manifest()
+    server.script.append(fall_silent)
+    monkeypatch.setattr(transfers, "pause", be_more_patient)
+    monkeypatch.setattr(connections, "_TIMEOUT", 0.05)
+    assert read(session) == BLOB
+    assert connections._TIMEOUT > 0.05
 
 
 def chunked_and_cut(request):
@@ -216,6 +218,19 @@ def test_a_token_and_a_signed_redirect_that_expire_are_renewed(front):
     assert storage.sent("Authorization") == [None] * 4
 
 
+def test_one_connection_serves_a_session_through_refusals_and_redirects(front):
+    def keep_alive(request):
+        request.protocol_version, request.close_connection = "HTTP/1.1", False
+        clients.add(request.client_address)
+        script.pop(0)(request)
+
+    script = [says(401, b"Log in"), registry, says(307, b"Moved", Location="/blob"), registry]
+    clients, session = set(), front(usual=keep_alive).session()
+    assert (session.manifest(), read(session)) == (MANIFEST, BLOB)
+    session.close()  # Or the server would never end.
+    assert (len(clients), script) == (1, [])
+
+
 def test_threads_share_one_token(front):
     together = threading.Barrier(4, timeout=AMPLE)
 
@@ -232,7 +247,7 @@ def test_threads_share_one_token(front):
 
 @pytest.mark.parametrize("stage", ["handshake", "headers", "body", "back-off"])
 def test_a_cancellation_ends_the_wait(front, monkeypatch, stage):
-    monkeypatch.setattr(transfers, "pause", lambda _: (call.cancel(), waiting.pause(1e6)))
+    monkeypatch.setattr(transfers, "pause", lambda _: (call.cancel(), workers.pause(1e6)))
     monkeypatch.setattr(connections, "_TIMEOUT", 1e6)
 
     def stall(request):
@@ -251,7 +266,7 @@ def test_a_cancellation_ends_the_wait(front, monkeypatch, stage):
             select.select([mute], [], [], AMPLE)
             call.cancel()
         running.result(AMPLE)
-    eventually(lambda: all(each.name != "agentenv-connect" for each in threading.enumerate()))
+    eventually(lambda: all(each.name != "agentenv-call" for each in threading.enumerate()))
     with pytest.raises(UsageError, match="closed"):
         call.result.result()
 
@@ -276,13 +291,15 @@ def test_tls_uses_the_systems_certificates_and_the_proxy(front, waits, tmp_path,
 
     proxy = front(usual=tunnel)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    monkeypatch.setenv("https_proxy", proxy.url)
+    monkeypatch.setenv("https_proxy", f"me:p%40ss@{proxy.host}")
     assert server.session().manifest() == MANIFEST
     assert not proxy.seen
     monkeypatch.setenv("no_proxy", "")
     server.script.append(CUT)
     assert read(server.session()) == BLOB
     assert [request.path for request in proxy.seen] == [server.host] * 2
+    assert proxy.sent("Proxy-Authorization") == ["Basic bWU6cEBzcw=="] * 2
+    assert set(server.sent("Proxy-Authorization")) == {None}
 
 
 def test_mirrors_come_first_and_in_order_with_their_own_logins(front, waits, monkeypatch):

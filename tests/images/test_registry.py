@@ -13,7 +13,8 @@ import pytest
 
 import agentenv
 from agentenv.images import oci
-from agentenv.images.registry.client import Reference, may_use_plain_http
+from agentenv.images.reference import Reference
+from agentenv.images.registry.endpoints import may_use_plain_http
 from tests.images.layers import assert_is_sound, assert_is_the_layouts_image
 from tests.images.registries import LOGIN
 from tests.support import Site, program

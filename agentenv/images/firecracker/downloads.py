@@ -3,15 +3,11 @@
 import hashlib
 import re
 import tarfile
-import urllib.request
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
-from http.client import HTTPResponse
 from pathlib import Path, PurePosixPath
-
-from tqdm import tqdm
 
 from agentenv._host.storage import (
     OwnedDirectory,
@@ -23,9 +19,9 @@ from agentenv._host.storage import (
 from agentenv.errors import HostError, host_errors
 from agentenv.images.firecracker.kernel import FEATURES_FILE, release_of
 from agentenv.images.firecracker.kernel_sources import convert, default_sources
+from agentenv.images.formats.archives import file_chunks
+from agentenv.images.progress import byte_bar
 from agentenv.images.recipe import read_recipe
-from agentenv.images.registry import transfers
-from agentenv.images.registry.connections import Client
 
 _MAX_ARCHIVE_BYTES = 256 << 20
 _ANY_RELEASE = ["firecracker-v*-x86_64", "jailer-v*-x86_64"]
@@ -53,10 +49,11 @@ def installed_kernel() -> Path:
 def install_firecracker(archive: Path | None = None) -> Path:
     """Install the pinned release, from `archive` if it was downloaded elsewhere."""
     release, pinned = read_recipe("firecracker"), _pinned_firecracker()
-    url = archive.absolute().as_uri() if archive else release["url"]
+    source = archive or release["url"]
     if archive or _release_of(installed_firecracker()) <= _release_of(pinned):
         build_once(
-            pinned.parent, lambda to: fetch_members(url, release["sha256"], release["members"], to)
+            pinned.parent,
+            lambda to: fetch_members(source, release["sha256"], release["members"], to),
         )
     return installed_firecracker()
 
@@ -65,19 +62,19 @@ def install_other_firecracker(archive: Path, sha256: str, check: Callable[[Path]
     """Install any release beside the others, unless `check` raises for its program."""
     with host_errors("install Firecracker"), OwnedDirectory(cache_directory("bin")) as work:
         draft = work.path / "release"
-        fetch_members(archive.absolute().as_uri(), sha256.lower(), _ANY_RELEASE, draft)
+        fetch_members(archive, sha256.lower(), _ANY_RELEASE, draft)
         check(program := next(draft.glob(_ANY_RELEASE[0])))
         sync_to_disk(draft)
         publish(draft, cache_directory("bin") / program.name)
     return installed_firecracker()
 
 
-def fetch_members(url: str, sha256: str, members: list[str], target: Path) -> None:
+def fetch_members(source: str | Path, sha256: str, members: list[str], target: Path) -> None:
     """Download a tar archive, check it, and keep the programs that match `members` in a folder."""
     archive_path = target.with_name("download.tgz")
-    if (actual := _download(url, archive_path)) != sha256:
+    if (actual := _download(source, archive_path)) != sha256:
         raise HostError(
-            f"{url} has SHA-256 {actual}, not the pinned {sha256}; nothing is installed. For "
+            f"{source} has SHA-256 {actual}, not the pinned {sha256}; nothing is installed. For "
             "another release, give its published hash to `agentenv setup --firecracker-sha256`."
         )
     target.mkdir()
@@ -90,45 +87,42 @@ def fetch_members(url: str, sha256: str, members: list[str], target: Path) -> No
                 (target / name).write_bytes(file.read())
                 (target / name).chmod(0o755)
     if missing := [each for each in members if not any(target.glob(each))]:
-        raise HostError(f"{url} holds no {min(missing)}")
+        raise HostError(f"{source} holds no {min(missing)}")
 
 
-def _download(url: str, target: Path) -> str:
-    digest, client = hashlib.sha256(), Client()
+def _download(source: str | Path, target: Path) -> str:
+    from agentenv.images.http import connections, transfers  # urllib3 is slow to import.
 
-    def request(headers: Mapping[str, str]) -> HTTPResponse:
-        response = client.open(url, headers, {})
+    digest, client = hashlib.sha256(), connections.Client()
+
+    def request(headers: Mapping[str, str]) -> connections.Response:
+        response = client.open(str(source), headers)
         if response.status == HTTPStatus.OK:
             bar.total = response.length
         return response
 
+    if isinstance(source, Path):
+        chunks = file_chunks(source)
+    else:
+        chunks = transfers.stream([request], _MAX_ARCHIVE_BYTES)
     try:
         with (
-            closing(
-                _read_file(url)
-                if url.startswith("file:")
-                else transfers.stream([request], _MAX_ARCHIVE_BYTES)
-            ) as chunks,
+            closing(client),
+            closing(chunks),
             target.open("wb") as file,
-            tqdm(desc="Firecracker", unit="B", unit_scale=True, disable=None) as bar,
+            byte_bar("Firecracker") as bar,
         ):
             for chunk in chunks:
                 digest.update(chunk)
                 bar.update(file.write(chunk))
+                if file.tell() >= _MAX_ARCHIVE_BYTES:
+                    break
     except (OSError, transfers.GaveUpError) as error:
         raise HostError(
-            f"Could not download {url}: {error}. Fetch it elsewhere and pass it to `agentenv setup "
-            "--firecracker-archive`, or point AGENTENV_FIRECRACKER at a binary."
+            f"Could not download {source}: {error}. Fetch it elsewhere and pass it to `agentenv "
+            "setup --firecracker-archive`, or point AGENTENV_FIRECRACKER at a binary."
         ) from error
     return digest.hexdigest()
-
-
-def _read_file(url: str) -> Generator[bytes, None, None]:
-    with urllib.request.urlopen(url) as file:
-        for _ in range(_MAX_ARCHIVE_BYTES >> 20):
-            if not (chunk := file.read(1 << 20)):
-                return
-            yield chunk
 
 
 def install_kernel(sources: Sequence[Path] = ()) -> Path:

@@ -3,16 +3,9 @@
 import re
 from collections.abc import Iterable
 from http import HTTPStatus
-from http.client import HTTPResponse
 from urllib.parse import urlencode
 
-from agentenv.images.registry.connections import (
-    Client,
-    Origin,
-    TransferError,
-    read_json,
-    status_error,
-)
+from agentenv.images.http.connections import Client, Origin, Response, TransferError
 from agentenv.images.registry.credentials import Login, find_login
 from agentenv.images.registry.endpoints import is_safe_for_logins
 
@@ -33,11 +26,11 @@ def parse_challenges(headers: Iterable[str]) -> dict[str, dict[str, str]]:
     return challenges
 
 
-def answer(client: Client, refusal: HTTPResponse, repository: str) -> str:
+def answer(client: Client, refusal: Response, repository: str) -> str:
     """An Authorization header for the host that refused, from that host's own login, or nothing."""
-    origin = Origin.of(refusal.url)
+    origin = refusal.origin
     login = find_login(origin.authority) if is_safe_for_logins(origin) else Login()
-    challenge = parse_challenges(refusal.headers.get_all("WWW-Authenticate", [])).get("bearer")
+    challenge = parse_challenges(refusal.headers.getlist("WWW-Authenticate")).get("bearer")
     if challenge is None:
         return login.basic
     token = login.registry_token or _get_token(client, origin, challenge, login, repository)
@@ -71,15 +64,15 @@ def _get_token(
         response = client.open(realm, {}, {}, urlencode(form).encode())
         if not (login.basic and response.status in _NO_OAUTH):
             return _read_token(response)
-        response.close()
+        response.discard()
     query = urlencode(service | {"scope": list(scopes)}, doseq=True)
     url = realm + ("&" if "?" in realm else "?") + query
     return _read_token(client.open(url, {}, {issuer: login.basic}))
 
 
-def _read_token(response: HTTPResponse) -> object:
+def _read_token(response: Response) -> object:
     with response:
         if response.status != HTTPStatus.OK:
-            raise status_error(response)
-        grant = read_json(response, _MAX_GRANT_BYTES)[0]
+            raise response.status_error()
+        grant = response.json(_MAX_GRANT_BYTES)[0]
     return isinstance(grant, dict) and (grant.get("token") or grant.get("access_token"))

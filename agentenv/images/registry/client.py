@@ -1,44 +1,37 @@
 """Pulls from a registry that follows the OCI distribution specification."""
 
 import hashlib
-import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
-from http.client import HTTPResponse
-from typing import Any, NamedTuple, Self
+from typing import Any
 from urllib.parse import urlencode
 
+from agentenv._host.workers import slices
 from agentenv.errors import ImageError
 from agentenv.images import oci
-from agentenv.images.registry import challenges, transfers
-from agentenv.images.registry.connections import (
+from agentenv.images.http import transfers
+from agentenv.images.http.connections import (
     CertificateError,
     Client,
     NetworkError,
     Origin,
+    Response,
     TransferError,
     UnreachableError,
-    read_json,
 )
-from agentenv.images.registry.credentials import DOCKER_HUB
+from agentenv.images.reference import Reference
+from agentenv.images.registry import challenges
 from agentenv.images.registry.endpoints import (
     Endpoint,
     may_use_plain_http,
     mirrors_of,
     own_authority,
 )
-from agentenv.images.waiting import slices
 
 _MAX_CHALLENGES = 5
-_REFERENCE = re.compile(
-    r"(?:(?P<registry>localhost|[\w.-]+\.[\w-]+|(?:[\w.-]+|\[[0-9a-f:]+\]):\d+)/)?"
-    r"(?P<repository>[a-z0-9][a-z0-9._/-]{0,254})(?::(?P<tag>\w[\w.-]{0,127}))?"
-    r"(?:@(?P<digest>\w+:[0-9a-f]+))?",
-    re.ASCII,
-)
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -47,59 +40,37 @@ _MANIFEST_TYPES = (
 )
 
 
-class Reference(NamedTuple):
-    """An image's name in a registry."""
-
-    registry: str
-    repository: str
-    version: str  # a tag or a digest
-
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        if len(text) > 1024 or ".." in text or not (match := _REFERENCE.fullmatch(text)):
-            return None
-        registry, repository = match["registry"] or DOCKER_HUB, match["repository"]
-        registry = DOCKER_HUB if registry == f"index.{DOCKER_HUB}" else registry
-        if registry == DOCKER_HUB and "/" not in repository:
-            repository = f"library/{repository}"
-        return cls(registry, repository, match["digest"] or match["tag"] or "latest")
-
-    def __str__(self) -> str:
-        name = f"{self.registry}/{self.repository}".removeprefix(f"{DOCKER_HUB}/")
-        return name.removeprefix("library/") + ("@" if ":" in self.version else ":") + self.version
-
-
 class _Repository:
     """A repository at one endpoint, with the tokens that open it. Threads may share one."""
 
-    def __init__(self, endpoint: Endpoint, name: str, mirrored: str = "") -> None:
+    def __init__(self, client: Client, endpoint: Endpoint, name: str, mirrored: str = "") -> None:
         self._endpoint, self._name = endpoint, endpoint.namespace + name
         # As containerd does, for a mirror of several registries.
         self._query = f"?{urlencode({'ns': mirrored})}" if mirrored else ""
         self._scheme = endpoint.scheme
-        self._client = Client()
+        self._client = client
         self._authorizations: dict[Origin, str] = {}  # replaced whole, never changed
         self._renewal = threading.Lock()
         self._absence = ""  # why a mirror is out of reach
 
-    def open(self, path: str, headers: Mapping[str, str]) -> HTTPResponse:
+    def open(self, path: str, headers: Mapping[str, str]) -> Response:
         """Always starts at the endpoint, which signs a redirect anew."""
         response = self._open_with_login(path, headers)
-        is_elsewhere = Origin.of(response.url).authority != self._endpoint.authority
+        is_elsewhere = response.origin.authority != self._endpoint.authority
         if is_elsewhere and response.status in (400, 403):  # Perhaps the signature ran out.
-            response.close()
+            response.discard()
             return self._open_with_login(path, headers)
         return response
 
-    def _open_with_login(self, path: str, headers: Mapping[str, str]) -> HTTPResponse:
+    def _open_with_login(self, path: str, headers: Mapping[str, str]) -> Response:
         answered: set[Origin] = set()
         for _ in range(_MAX_CHALLENGES):
             sent = self._authorizations
             response = self._send(path, headers, sent)
-            origin = Origin.of(response.url)
+            origin = response.origin
             if response.status != HTTPStatus.UNAUTHORIZED or origin in answered:
                 return response
-            response.close()
+            response.discard()
             any(self._renewal.acquire(timeout=seconds) for seconds in slices())
             try:
                 # When a token expires in the middle of a pull, one thread renews it for all.
@@ -113,8 +84,8 @@ class _Repository:
 
     def _send(
         self, path: str, headers: Mapping[str, str], authorizations: Mapping[Origin, str]
-    ) -> HTTPResponse:
-        def send(scheme: str) -> HTTPResponse:
+    ) -> Response:
+        def send(scheme: str) -> Response:
             base = f"{scheme}://{self._endpoint.authority}{self._endpoint.root}"
             accept = {"Accept": ", ".join(_MANIFEST_TYPES)}
             url = f"{base}/{self._name}/{path}{self._query}"
@@ -133,7 +104,7 @@ class _Repository:
         self._scheme = self._scheme or "https"
         return response
 
-    def _fall_back(self, send: Callable[[], HTTPResponse], failure: NetworkError) -> HTTPResponse:
+    def _fall_back(self, send: Callable[[], Response], failure: NetworkError) -> Response:
         try:
             response = send()
         except NetworkError as error:
@@ -141,7 +112,7 @@ class _Repository:
                 raise failure from None
             raise
         if response.status == HTTPStatus.BAD_REQUEST:  # It does speak TLS, and says so.
-            response.close()
+            response.discard()
             raise failure
         self._scheme = "http"
         return response
@@ -162,8 +133,10 @@ class Session:
         except ValueError as error:
             raise ImageError(f"{reference} names no registry: {error}") from error
         own = Endpoint("" if may_use_plain_http(authority) else "https", authority)
-        self._repositories = [_Repository(each, name, registry) for each in mirrors_of(registry)]
-        self._repositories.append(_Repository(own, name))
+        mirrors, client = mirrors_of(registry), Client()
+        self._repositories = [_Repository(client, each, name, registry) for each in mirrors]
+        self._repositories.append(_Repository(client, own, name))
+        self.close = client.close
 
     def manifest(self) -> Any:
         """The manifest or index that the reference names, checked against its digest."""
@@ -171,9 +144,9 @@ class Session:
         if is_pinned := ":" in version:
             oci.split_digest(version)
 
-        def read(response: HTTPResponse) -> Any:
-            manifest, data = read_json(response, oci.MAX_JSON_BYTES)
-            if digest := version if is_pinned else response.headers["Docker-Content-Digest"]:
+        def read(response: Response) -> Any:
+            manifest, data = response.json(oci.MAX_JSON_BYTES)
+            if digest := version if is_pinned else response.headers.get("Docker-Content-Digest"):
                 algorithm, expected = oci.split_digest(digest)
                 if (actual := hashlib.new(algorithm, data).hexdigest()) != expected:
                     raise TransferError(

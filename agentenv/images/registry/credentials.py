@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentenv._host.workers import slices
 from agentenv.errors import ImageError
-from agentenv.images.waiting import slices
-
-DOCKER_HUB = "docker.io"
+from agentenv.images.reference import DOCKER_HUB
 
 _HUB_KEY = f"https://index.{DOCKER_HUB}/v1/"  # where Docker files its login
 _TOKEN_USER = "<token>"  # a helper's way to say that the secret is an identity token

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 from agentenv._host.network_rules import parse_address
 from agentenv.errors import ImageError
-from agentenv.images.registry.connections import Origin
-from agentenv.images.registry.credentials import DOCKER_HUB, canonical_registry
+from agentenv.images.http.connections import Origin
+from agentenv.images.reference import DOCKER_HUB
+from agentenv.images.registry.credentials import canonical_registry
 
 _MIRRORS = "AGENTENV_REGISTRY_MIRRORS"
 _INSECURE = "AGENTENV_INSECURE_REGISTRIES"

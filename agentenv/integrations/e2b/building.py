@@ -25,7 +25,7 @@ from agentenv.images.cache.staging import Staging
 from agentenv.images.formats.archives import plain_tar, read_tar, reading
 from agentenv.images.image import Image
 from agentenv.images.recipe import image_recipes
-from agentenv.images.registry.client import Reference
+from agentenv.images.reference import Reference
 from agentenv.images.sources import pull
 from agentenv.integrations.e2b.accounts import parse_users
 from agentenv.integrations.e2b.errors import ApiError

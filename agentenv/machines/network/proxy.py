@@ -47,13 +47,17 @@ _COMPLAINTS = re.compile(
 _PASSWORDS = {phase: secrets.token_hex(16) for phase in PHASES if phase != "agent"}
 
 
+def proxy_url(phase: str, port: int) -> str:
+    login = f"{phase}:{_PASSWORDS[phase]}@" if phase in _PASSWORDS else ""
+    return f"http://{login}127.0.0.1:{port}"
+
+
 def proxy_variables(rules: Rules, phase: str) -> dict[str, str]:
     """What sends a phase's pip, apt, curl and git to the proxy."""
     allowlist: Allowlist | None = getattr(rules, phase)
     if allowlist is None:
         return {}
-    login = f"{phase}:{_PASSWORDS[phase]}@" if phase in _PASSWORDS else ""
-    url = f"http://{login}127.0.0.1:{PROXY_PORT}"
+    url = proxy_url(phase, PROXY_PORT)
     # Loopback is the guest's own, unless the rules name it.
     local = ",".join(host for host in _LOOPBACK if not allowlist.lists(host))
     variables = {"http_proxy": url, "https_proxy": url, "no_proxy": local}

@@ -16,7 +16,7 @@ from agentenv.images.cache import inventory, store
 from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
 from agentenv.images.recipe import image_recipes
-from agentenv.images.registry.client import Reference
+from agentenv.images.reference import Reference
 from agentenv.images.sources import import_path, minimal_image, pull
 
 DOCKERFILE_NAMES = ("Dockerfile", "Containerfile")

@@ -5,23 +5,16 @@ import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from http import HTTPStatus
-from http.client import HTTPResponse
 from typing import TypeVar
 
-from agentenv.images.registry.connections import (
-    TransferError,
-    body,
-    cut_error,
-    has_framing,
-    status_error,
-)
-from agentenv.images.waiting import pause
+from agentenv._host.workers import pause
+from agentenv.images.http.connections import Response, TransferError
 
 ATTEMPTS = 8  # in a row that bring no new byte
 MAX_BACK_OFF_SECONDS = 30
 MAX_RETRY_AFTER_SECONDS = 60
 
-Source = Callable[[Mapping[str, str]], HTTPResponse]  # makes a new request, with these headers
+Source = Callable[[Mapping[str, str]], Response]  # makes a new request, with these headers
 
 _Item = TypeVar("_Item")
 
@@ -34,13 +27,13 @@ class GaveUpError(Exception):
         self.failures = failures
 
 
-def fetch(sources: Sequence[Source], read: Callable[[HTTPResponse], _Item]) -> _Item:
-    """For a small document. Each attempt starts afresh, since it may have changed meanwhile."""
+def fetch(sources: Sequence[Source], read: Callable[[Response], _Item]) -> _Item:
+    """Each attempt starts afresh, since the document may have changed meanwhile."""
 
     def attempt(source: Source) -> Generator[_Item, None, None]:
         with source({}) as response:
-            if response.status != HTTPStatus.OK:
-                raise status_error(response)
+            if not HTTPStatus.OK <= response.status < HTTPStatus.PARTIAL_CONTENT:
+                raise response.status_error()
             yield read(response)
 
     [item] = _persist(sources, attempt)
@@ -103,7 +96,7 @@ class _Download:
                 start, total = _content_range(response)
                 is_refused = response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
                 if response.status not in (200, 206) and not (is_refused and is_ranged):
-                    raise status_error(response)
+                    raise response.status_error()
                 if is_refused and total is not None and total <= self._position:
                     return
                 if start is not None and start <= self._position:
@@ -111,15 +104,15 @@ class _Download:
                 elif is_ranged:
                     self._bad_at_ranges.add(source)
                 else:
-                    raise status_error(response)
+                    raise response.status_error()
 
     def _read(
-        self, response: HTTPResponse, offset: int, total: int | None
+        self, response: Response, offset: int, total: int | None
     ) -> Generator[bytes, None, bool]:
         """Returns whether the file has ended."""
         before = self._position
         try:
-            for chunk in body(response, self._limit - offset):
+            for chunk in response.body(self._limit - offset):
                 # A server may start earlier than it was asked to.
                 new = chunk[self._position - offset :]
                 offset += len(chunk)
@@ -136,14 +129,14 @@ class _Download:
                 return True
             if self._position > before:  # Some servers cap the length of a range.
                 return False
-            raise cut_error(response, "the range held nothing new")
-        if has_framing(response) or self._size is None or offset == self._doubtful_end:
+            raise response.cut_error("the range held nothing new")
+        if response.has_framing or self._size is None or offset == self._doubtful_end:
             return True
         self._doubtful_end = offset  # To end there twice is no accident.
-        raise cut_error(response)
+        raise response.cut_error()
 
 
-def _content_range(response: HTTPResponse) -> tuple[int | None, int | None]:
+def _content_range(response: Response) -> tuple[int | None, int | None]:
     """Where the body starts in the file, and the file's size, as far as the server says."""
     header = response.headers.get("Content-Range", "").strip()
     if match := re.fullmatch(r"bytes[ =](?:(\d{1,20})-\d+|\*)/(?:(\d{1,20})|\*)", header):
