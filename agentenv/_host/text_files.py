@@ -1,14 +1,13 @@
 """Reads text, TOML and YAML files as people save them."""
 
 import collections
+import json
 import os
 import re
 import stat
 import tomllib
 from pathlib import Path
 from typing import Any
-
-import webencodings
 
 from agentenv.errors import ArgumentError
 
@@ -44,7 +43,7 @@ def read_text(path: Path) -> str:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ValueError("the file is larger than 1 MiB")
-        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         message = f"line {line} is not {error.encoding.upper()}; save the file as UTF-8"

@@ -1,7 +1,6 @@
 """`DataAnalysis-v0`: an action is a cell of Python. docs/data.md is the guide."""
 
 import functools
-import importlib.util
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,6 @@ from agentenv.engine.vector.env import MachineVectorEnv
 from agentenv.engine.vector.single import MachineEnv
 from agentenv.envs.common import (
     GUEST,
-    GUEST_HOME,
     Parts,
     equip,
     guest_command,
@@ -27,8 +25,8 @@ from agentenv.envs.common import (
     reply_texts,
     size_option,
 )
-from agentenv.errors import ArgumentError, ArgumentTypeError, HostError
-from agentenv.tasks.task import Files, Task
+from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv.tasks.task import Task
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".sqlite", ".db")
 _MAX_CELL = 1 << 17
@@ -84,24 +82,6 @@ def _sales_tasks() -> tuple[Task, ...]:
     )
 
 
-@functools.cache
-def _decoder_files() -> Files:
-    """The library that decodes tables, and the one it imports. Both are pure Python.
-
-    A set-up can write tables, so they are decoded in the guest, whose image may lack the library.
-    """
-    files = {}
-    for name in ("bs4", "typing_extensions"):
-        if not (spec := importlib.util.find_spec(name)) or not spec.origin:
-            raise HostError("DataAnalysis-v0 needs beautifulsoup4: pip install beautifulsoup4")
-        origin = Path(spec.origin)
-        is_package = origin.name == "__init__.py"
-        root = origin.parents[1] if is_package else origin.parent
-        for path in sorted(origin.parent.rglob("*.py")) if is_package else [origin]:
-            files[f"{GUEST_HOME}/{path.relative_to(root)}"] = path.read_bytes()
-    return files
-
-
 class DataAnalysis(HookedFamily):
     """The family in which an action is a cell of Python."""
 
@@ -143,7 +123,7 @@ class DataAnalysis(HookedFamily):
     def adapt(self, task: Task) -> Task:
         tool = guest_tool("answer-is", "analysis.answer_is")
         driver = guest_files("driving.py", "analysis/*.py")
-        return equip(task, {**driver, **_decoder_files(), **tool, **self._tables})
+        return equip(task, {**driver, **tool, **self._tables})
 
     def encode(self, action: Any, instruction: str) -> str:
         if len(super().encode(action, instruction)) > _MAX_CELL:

@@ -35,9 +35,9 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("text", ["a", "é", "½", "5€", "°C", "Müller;Žižek", "“ß”\r", "a\x1a"])
 def test_even_a_short_table_is_decoded_as_it_was_saved(text):
-    encodings = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+    encodings = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
     savings = [*map(text.encode, encodings), f"\ufeff{text}".encode("utf-16-be")]
-    assert [decode(data) for data in savings] == [text] * 5
+    assert [decode(data) for data in savings] == [text] * 6
 
 
 def test_a_byte_that_windows_1252_lacks_spoils_no_other():

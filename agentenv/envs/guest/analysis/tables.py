@@ -1,10 +1,10 @@
 """Reads the tables of an episode into DataFrames."""
 
 import io
+import json
 import keyword
 import re
 import sqlite3
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -14,21 +14,17 @@ import pandas as pd
 
 from .delimited import read_delimited, separator_of
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # It misses soupsieve, which only CSS selectors need.
-    from bs4 import UnicodeDammit
-
 FOLDER = Path("/app/data")
 
 _OUR_NAMES = ("np", "pd", "db", "sql", "submit")
 
-# For a file with no byte order mark. The last is close to Windows-1252 and defines every byte, so
-# a stray byte spoils no accent and nothing is left to a statistical guess.
-_ENCODINGS = ["utf-8", "windows-1252", "palmos"]
-
 
 def decode(data: bytes) -> str:
-    return UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    """Unicode, or else Windows-1252. The libraries that guess misread short or rare text."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
 
 
 def _as_variable(name: str) -> str:
