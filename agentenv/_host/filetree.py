@@ -217,7 +217,7 @@ def stays_inside(target: str, depth: int) -> bool:
     return bool(is_valid) and len(names) - len(descent) <= depth and ".." not in descent
 
 
-def mend_script(path: str, node: Node) -> bool:
+def normalize_script(path: str, node: Node) -> bool:
     """If the node is a script, undo what a Windows editor did to it. Returns whether it is one."""
     if not node.is_file or node.size > _CHUNK:
         return False

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from agentenv.builder.context import read_context
 from agentenv.builder.dockerfile import Instruction
 from agentenv.builder.instructions import Interpreter, declare
 from agentenv.builder.options import BuildOptions
-from agentenv.builder.platforms import PLATFORM, PLATFORM_ARGUMENTS, is_native
 from agentenv.builder.recipes import Recipe, read_recipe
 from agentenv.builder.stage import Stage, blaming
 from agentenv.errors import ArgumentError, ImageError
@@ -22,6 +22,7 @@ from agentenv.images.cache import catalog, store
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.staging import Staging
 from agentenv.images.image import Image
+from agentenv.images.oci import ARCHITECTURE
 from agentenv.images.recipe import image_recipes
 from agentenv.images.sources import as_docker_means_it
 
@@ -29,6 +30,24 @@ FindImage = Callable[[str, BuildOptions], Image]  # for the images that a build 
 
 MAX_STAGES = 32
 MAX_NESTED_BUILDS = 4
+
+# The one platform that a build can have: the host's.
+_PLATFORM = f"linux/{ARCHITECTURE}"
+_PLATFORM_ARGUMENTS = {
+    f"{side}{what}": value
+    for side in ("BUILD", "TARGET")
+    for what, value in {"PLATFORM": _PLATFORM, "OS": "linux", "ARCH": ARCHITECTURE}.items()
+}
+_SYNONYMS = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
+_SPECIFIER = re.compile(r"linux|linux/([\w-]+)(?:/(?:v?[\d.]+)?)?|([\w-]+)")
+
+
+def _is_native(specifier: str) -> bool:
+    """As in containerd, case does not matter, and a half that is left out is the host's."""
+    if not (match := _SPECIFIER.fullmatch(specifier.lower())):
+        return False
+    architecture = match[1] or match[2] or ARCHITECTURE
+    return _SYNONYMS.get(architecture, architecture) == ARCHITECTURE
 
 
 class _Part(NamedTuple):
@@ -50,7 +69,7 @@ class _Build:
     ) -> None:
         self.options = options
         self.place = place
-        self.global_arguments = dict(PLATFORM_ARGUMENTS)
+        self.global_arguments = dict(_PLATFORM_ARGUMENTS)
         self._path = path
         self._recipe = recipe
         self._find_image = find_image
@@ -67,8 +86,8 @@ class _Build:
         expand = functools.partial(words.expand, variables=self.global_arguments)
         if instruction.name == "FROM":
             for flag, value in instruction.flags:
-                if flag != "platform" or not is_native(expand(value)):
-                    raise ImageError(f"--{flag}={value:.40} cannot be had on {PLATFORM}")
+                if flag != "platform" or not _is_native(expand(value)):
+                    raise ImageError(f"--{flag}={value:.40} cannot be had on {_PLATFORM}")
             match [expand(word) for word in words.split(instruction.text)]:
                 case [base]:
                     self._parts.append(_Part(instruction, base, "", [], {}))

@@ -5,7 +5,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from agentenv._host.filetree import FileTree, Node, mend_script
+from agentenv._host.filetree import FileTree, Node, normalize_script
 from agentenv._host.text_files import read_text
 from agentenv.errors import ImageError
 from agentenv.images.formats.archives import read_host_path
@@ -50,10 +50,8 @@ def _fits(name: str, part: str) -> bool:
 def read_context(folder: Path, dockerfile: Path) -> FileTree:
     candidates = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), folder / ".dockerignore")
     ignored = Ignored(next((read_text(path) for path in candidates if path.is_file()), ""))
-    tree = FileTree()
-    tree.root = read_host_path(
-        folder, wanted=lambda p: ignored.has_exceptions or not ignored.hides(p)
-    )
+    root = read_host_path(folder, wanted=lambda p: ignored.has_exceptions or not ignored.hides(p))
+    tree = FileTree(root)
     entries = list(tree.root.walk())[1:]
     for path, node in reversed(entries) if ignored.has_exceptions else ():
         if not node.children and ignored.hides(path):
@@ -61,7 +59,7 @@ def read_context(folder: Path, dockerfile: Path) -> FileTree:
     # A Dockerfile with Windows line ends tells of a checkout that gave them to every script.
     if b"\r\n" in dockerfile.read_bytes():
         for path, node in entries:
-            if mend_script(path, node):
+            if normalize_script(path, node):
                 node.mode |= 0o111
     return tree
 

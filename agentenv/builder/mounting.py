@@ -87,8 +87,7 @@ class Mounting:
 
 def _resolved(files: Sequence[Files], tree: FileTree) -> Iterator[Files]:
     """Outer mounts first, with no symlink in a target: neither the image's nor another mount's."""
-    view = FileTree()
-    view.root = tree.root
+    view = FileTree(tree.root)
     for each in sorted(files, key=lambda each: each.target):
         target = view.resolve(each.target, follow=True)[0]
         if target == "/dev/shm" and not each.node.children and each.node.is_directory:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from agentenv._host.filetree import FileTree
-from agentenv.builder import gatherings
+from agentenv.builder import migration
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.running import run
 from agentenv.builder.steps import Folder, Run, Step
@@ -49,14 +49,12 @@ class Stage:
         self._options = options
 
     def build(self) -> Image:
-        image = self._base
-        for gathering in gatherings.gather(self.steps):
-            image = gatherings.recall_or_make(
-                gatherings.key_of(image, gathering),
-                functools.partial(self._take_all, image, gathering),
-                refresh=self._options.refresh,
-            )
-        return dataclasses.replace(image or self._empty(), settings=self.settings)
+        if migration.applies_to(self._base):
+            refresh = self._options.refresh
+            image = migration.build(self._base, self.steps, self._take_all, refresh=refresh)
+        else:
+            image = self._take_all(self._base, self.steps)
+        return dataclasses.replace(image, settings=self.settings)
 
     def _take_all(self, image: Image | None, steps: Sequence[Step]) -> Image:
         with tqdm(steps, disable=None, leave=False, unit="step") as bar:

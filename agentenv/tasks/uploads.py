@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentenv._host.filetree import Node, mend_script
+from agentenv._host.filetree import Node, normalize_script
 from agentenv._host.storage import fingerprint
 from agentenv.images.formats.archives import read_host_path
 from agentenv.machines.guest.client import GuestApi
@@ -22,7 +22,7 @@ def entries_of(files: Files, folder: str) -> Iterator[tuple[str, Node]]:
         else:
             top = Node.file(source.encode() if isinstance(source, str) else source)
         for path, node in top.walk(posixpath.normpath(posixpath.join(folder, name))):
-            if not isinstance(source, bytes) and mend_script(path, node):
+            if not isinstance(source, bytes) and normalize_script(path, node):
                 node.mode |= 0o755
             yield path, node
 

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 import agentenv
-from agentenv.builder import platforms
+from agentenv.builder import build
 from agentenv.builder.dockerfile import parse
 from agentenv.builder.modes import changed_mode, read_chmod
 from agentenv.builder.options import MAX_SECRET_BYTES, BuildOptions, parse_secret
@@ -37,8 +37,8 @@ def test_the_spellings_of_a_platform(monkeypatch):
     never = ["", "windows", "windows/amd64", "linux/amd64p32", "linux/i386", "linux/arm/v7"]
     everything = ["linux", *spellings["amd64"], *spellings["arm64"], *never]
     for architecture, native in spellings.items():
-        monkeypatch.setattr(platforms, "ARCHITECTURE", architecture)
-        assert list(filter(platforms.is_native, everything)) == ["linux", *native]
+        monkeypatch.setattr(build, "ARCHITECTURE", architecture)
+        assert list(filter(build._is_native, everything)) == ["linux", *native]
 
 
 def test_symbolic_modes():

@@ -60,7 +60,7 @@ def test_equal_files_of_two_layers_are_stored_once_and_the_others_stay_apart(
     assert_is_sound(own_cache)
 
 
-def test_not_even_a_set_up_reaches_the_rest_of_a_donor(own_cache, push):
+def test_not_even_a_set_up_reaches_the_rest_of_a_delta_base(own_cache, push):
     play(push(BULK | {"repo/fix": "", "fix/fix": ""}))
     starts = "/ /proc/[0-9]*/{root,cwd,fd/*}"
     search = f"ls -d /fix /repo/fix; find -H {starts} -name proc -prune -o -name fix -print"

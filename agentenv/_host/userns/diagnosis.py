@@ -1,6 +1,6 @@
-"""Why this host may refuse the namespace backend something, and the exact mend.
+"""Why this host may refuse the namespace backend something, and the exact remedy.
 
-A mend that the project has not tried for real says so.
+A remedy that the project has not tried for real says so.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ _SYSCTLS = ("user.max_user_namespaces", "kernel.unprivileged_userns_clone", _APP
 # The kernel keeps these folders empty, so a mount on one hides nothing.
 _MOUNT_POINTS = (Path("/proc/sys/fs/binfmt_misc"), Path("/proc/fs/nfsd"))
 
-_CONTAINER_MENDS = {
+_CONTAINER_REMEDIES = {
     "docker": (
         "Start the container with `--security-opt seccomp=unconfined "
         "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`.\n"
@@ -45,7 +45,7 @@ _CONTAINER_MENDS = {
     ),
 }
 
-_CGROUP_MENDS = {
+_CGROUP_REMEDIES = {
     "host": (
         "Run under `systemd-run --user --scope`, with Delegate=cpu memory pids for user@.service "
         "(not tried)."
@@ -57,7 +57,7 @@ _CGROUP_MENDS = {
 }
 
 # With cgroup v2, a container's processes sit in its top cgroup, which then cannot be divided.
-_CONTAINER_CGROUP_MEND = (
+_CONTAINER_CGROUP_REMEDY = (
     "Make the container privileged, and run as root. With cgroup v2, run this in it first:\n"
     "  cd /sys/fs/cgroup && mkdir main && xargs -n1 <cgroup.procs >main/cgroup.procs; "
     "echo +cpu +memory +pids >cgroup.subtree_control"
@@ -66,7 +66,7 @@ _CONTAINER_CGROUP_MEND = (
 
 @dataclasses.dataclass(frozen=True)
 class Host:
-    """The facts that decide a mend."""
+    """The facts that decide a remedy."""
 
     release: str
     place: Place = "host"
@@ -92,15 +92,15 @@ class Host:
                 "kernel, or use the firecracker backend."
             )
         ask = "Ask the cluster's admins to run" if self.place == "slurm" else "Run"
-        where = " on the host" if self.place in _CONTAINER_MENDS else ""
+        where = " on the host" if self.place in _CONTAINER_REMEDIES else ""
         if self.sysctls.get("user.max_user_namespaces") == "0":
             return f"{ask} `sudo sysctl user.max_user_namespaces=65536`{where}."
         if self.sysctls.get("kernel.unprivileged_userns_clone") == "0":
             return f"{ask} `sudo sysctl kernel.unprivileged_userns_clone=1`{where}."
         is_restricted = self.sysctls.get(_APPARMOR) == "1"
-        if mend := _CONTAINER_MENDS.get(self.place):
+        if advice := _CONTAINER_REMEDIES.get(self.place):
             on_ubuntu = f"\nOn this Ubuntu host, also run `sudo sysctl {_APPARMOR}=0` (not tried)."
-            return mend + on_ubuntu if is_restricted else mend
+            return advice + on_ubuntu if is_restricted else advice
         if is_restricted:
             return (
                 f"AppArmor restricts user namespaces. {ask} this once (not tried on Ubuntu):\n"
@@ -111,7 +111,7 @@ class Host:
         return "The backend needs a kernel with user namespaces, overlayfs and seccomp."
 
     def cgroup_remedy(self) -> str:
-        return _CGROUP_MENDS.get(self.place, _CONTAINER_CGROUP_MEND)
+        return _CGROUP_REMEDIES.get(self.place, _CONTAINER_CGROUP_REMEDY)
 
 
 def _find_place() -> Place:

@@ -30,8 +30,8 @@ DEFAULT_SHARE, LARGEST_SHARE = 0.8, 0.95
 # An eviction goes on down to this share of the limit, so that the next is not due at once.
 _LOW_WATERMARK = 0.9
 
-# In a folder that guests' ids own parts of, this file has its size, and this link its donor.
-SIZE_FILE, DONOR_LINK = "size", "donor"
+# In a folder that guests' ids own parts of, this file has its size, and this link its delta base.
+SIZE_FILE, DELTA_BASE_LINK = "size", "donor"
 
 logger = logging.getLogger("agentenv.images")
 
@@ -62,7 +62,7 @@ class Entry(NamedTuple):
                 continue
             sizes[part.inode()] = _stated_size(part.path)
             with suppress(FileNotFoundError):
-                needs.add(Path(part.path, DONOR_LINK).readlink().parent.name)
+                needs.add(Path(part.path, DELTA_BASE_LINK).readlink().parent.name)
         return cls(status.st_mtime_ns, path, sum(sizes.values()), needs)
 
 

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from agentenv._host.filetree import MAX_DEPTH, Extent, LazyChildren, Node
 from agentenv._host.storage import path_of
 from agentenv.errors import ImageError
-from agentenv.images.cache.eviction import DONOR_LINK
+from agentenv.images.cache.eviction import DELTA_BASE_LINK
 from agentenv.images.cache.folders import layer_folder
 from agentenv.images.cache.staging import Staging, make_once
 from agentenv.images.formats import erofs
@@ -45,7 +45,7 @@ class Layer:
             self._reader = erofs.Reader(self._file)
             tree = os.fsdecode(self._file.read(_TREE_NAME_BYTES).rstrip(b"\0"))
             self._tree = folder / tree if tree else None
-            self._has_donor = bool(tree) and (folder / tree / DONOR_LINK).exists()
+            self._is_delta = bool(tree) and (folder / tree / DELTA_BASE_LINK).exists()
             self.size = self._reader.size
             self.links: dict[Node, int] = {}
             self._files: dict[int, Node] = {}  # by their numbers
@@ -86,8 +86,8 @@ class Layer:
         if not (self._tree and path_in_tree):
             return Extent(0, file.size, self._path, file.offset)
         source = f"{self._tree}/{TREE_FILES}{path_in_tree}"
-        if self._has_donor and not os.path.lexists(source):
-            source = f"{self._tree}/{DONOR_LINK}/{TREE_FILES}{path_in_tree}"
+        if self._is_delta and not os.path.lexists(source):
+            source = f"{self._tree}/{DELTA_BASE_LINK}/{TREE_FILES}{path_in_tree}"
         return Extent(0, file.size, source, 0)
 
     @functools.cached_property

@@ -59,14 +59,12 @@ def reading(what: object) -> Iterator[None]:
         raise ImageError(f"{what} is damaged, or no tar archive: {error}") from error
 
 
-def spill(
-    chunks: Iterator[bytes], staging: Path, label: str, total: int | None = None
-) -> tuple[Path, str]:
+def spill(chunks: Iterator[bytes], staging: Path, label: str) -> tuple[Path, str]:
     """Write a new file in the staging directory. Returns its path and its SHA-256."""
     digest = hashlib.sha256()
     with (
         tempfile.NamedTemporaryFile(dir=staging, delete=False) as file,
-        byte_bar(label, total) as bar,
+        byte_bar(label) as bar,
     ):
         for chunk in chunks:
             digest.update(chunk)

@@ -5,7 +5,7 @@ A layer's tree lies in its entry of the cache, as tree-KEY/ with:
 files/     its entries, which belong to guests' ids
 removed    the paths of its whiteouts. A container's own file system cannot hold any, so the
            launcher makes them in memory.
-donor      a link to the tree of a similar layer, if this one holds only its differences from that
+donor      a link to its delta base: a similar layer's tree, from which it holds only differences
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from agentenv._host.userns.diagnosis import host_refusals
 from agentenv._host.userns.files import remove_guest_files
 from agentenv._host.userns.ids import IdMap
 from agentenv.images.cache import eviction
-from agentenv.images.cache.eviction import DONOR_LINK, SIZE_FILE
+from agentenv.images.cache.eviction import DELTA_BASE_LINK, SIZE_FILE
 from agentenv.images.cache.folders import current_lease, exclusive, layer_folder
 from agentenv.images.cache.layer import FILE, TREE_FILES, Layer, open_layers
 from agentenv.images.cache.staging import Staging, make_once
@@ -31,7 +31,7 @@ from agentenv.images.formats import overlay
 from agentenv.images.formats.erofs import BLOCK, whole_blocks
 from agentenv.images.progress import byte_bar
 from agentenv.machines.guest import records
-from agentenv.machines.namespace import donors
+from agentenv.machines.namespace import deltas
 
 # Each costs a mount in every episode, and a step in every lookup.
 MAX_LAYERS = 32
@@ -49,9 +49,9 @@ def trees_of(layers: Sequence[str], ids: IdMap) -> list[Path]:
     trees: list[Path] = []
     for number, digest in enumerate(layers):
         tree = _tree_of(digest, layers[:number], ids)
-        if (link := tree / DONOR_LINK).is_symlink():
-            trees.append(donor := Path(os.path.normpath(tree / link.readlink())))
-            current_lease().hold(donor.parent)
+        if (link := tree / DELTA_BASE_LINK).is_symlink():
+            trees.append(base := Path(os.path.normpath(tree / link.readlink())))
+            current_lease().hold(base.parent)
         trees.append(tree)
     return trees
 
@@ -66,17 +66,17 @@ def _tree_of(digest: str, below: Sequence[str], ids: IdMap) -> Path:
         if whole.exists():
             return whole
         (layer,) = open_layers([digest], stack)
-        borrowing = None if partial.exists() else donors.find(layer, below, whole.name, stack)
+        delta = None if partial.exists() else deltas.find(layer, below, whole.name, stack)
 
         def make(draft: Path, staging: Staging) -> None:
-            _unpack(borrowing.difference if borrowing else layer.root, draft, ids, staging)
-            if borrowing:
-                (draft / DONOR_LINK).symlink_to(f"../../{borrowing.donor}/{whole.name}")
+            _unpack(delta.difference if delta else layer.root, draft, ids, staging)
+            if delta:
+                (draft / DELTA_BASE_LINK).symlink_to(f"../../{delta.base}/{whole.name}")
             sync_file_system(draft)
 
-        tree = make_once(partial if borrowing or partial.exists() else whole, make)
+        tree = make_once(partial if delta or partial.exists() else whole, make)
         if tree == whole:
-            donors.offer(layer, digest, whole.name)
+            deltas.offer(layer, digest, whole.name)
         if not (layer.is_thin or eviction.may_be_shared()):
             _make_thin(layer, tree)
     return tree

@@ -2,7 +2,7 @@
 
 #include "base/system.h"
 
-/* A layer can take four: its files and its whiteouts, and those of its donor. */
+/* A layer can take four: its files and its whiteouts, and those of its delta base. */
 enum { MAX_IMAGE_FOLDERS = 128 };
 
 /* What the boot code found or made. A descriptor is -1 where there is none. */

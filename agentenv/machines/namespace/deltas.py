@@ -1,8 +1,8 @@
 """Stores the files that two layers have in common once.
 
-The later layer's tree lies over that of the earlier, its donor, and holds only what differs, with
-whiteouts for the rest. Hard links would be simpler, but guests could tell: gzip refuses a file that
-has another link, and `cp` one that is linked to its target.
+The later layer's tree is a delta: it lies over that of the earlier, its base, and holds only what
+differs, with whiteouts for the rest. Hard links would be simpler, but guests could tell: gzip
+refuses a file that has another link, and `cp` one that is linked to its target.
 """
 
 import collections
@@ -22,14 +22,14 @@ from agentenv.images.formats import overlay
 # A layer is known by this many of its largest files.
 _SAMPLES = 16
 
-# A donor stays for as long as its borrowers, so it must give this much, and this share of itself.
+# A base stays for as long as its deltas, so it must give this much, and this share of itself.
 _LEAST_BYTES, _LEAST_SHARE = 1 << 18, 0.25
 
 
-class Borrowing(NamedTuple):
-    """A donor's digest, and what must lie over it."""
+class Delta(NamedTuple):
+    """A base's digest, and what must lie over it."""
 
-    donor: str
+    base: str
     difference: Node
 
 
@@ -56,8 +56,8 @@ def offer(layer: Layer, digest: str, tree_name: str) -> None:
             (folder("similar") / key).symlink_to(digest)
 
 
-def find(layer: Layer, below: Sequence[str], tree_name: str, until: ExitStack) -> Borrowing | None:
-    """The current lease then holds the donor. The difference can be read `until` that closes."""
+def find(layer: Layer, below: Sequence[str], tree_name: str, until: ExitStack) -> Delta | None:
+    """The current lease then holds the base. The difference can be read `until` that closes."""
     votes: collections.Counter[str] = collections.Counter()
     for key, size in _samples(layer, tree_name).items():
         with suppress(FileNotFoundError):
@@ -65,32 +65,32 @@ def find(layer: Layer, below: Sequence[str], tree_name: str, until: ExitStack) -
     for digest, _ in votes.most_common(2):
         with inspecting(entry := layer_folder(digest)) as is_there:
             if is_there and digest not in below and (entry / tree_name).exists():
-                *lower, donor = open_layers([*below, digest], until)
-                if difference := _difference(layer, donor, lower):
+                *lower, base = open_layers([*below, digest], until)
+                if difference := _difference(layer, base, lower):
                     current_lease().hold(entry)
-                    return Borrowing(digest, difference)
+                    return Delta(digest, difference)
     return None
 
 
-def _difference(layer: Layer, donor: Layer, lower: list[Layer]) -> Node | None:
+def _difference(layer: Layer, base: Layer, lower: list[Layer]) -> Node | None:
     """Nothing, if it is not worth it."""
     saved: set[Node] = set()
 
     def is_same(ours: Node, theirs: Node) -> bool:
-        if ours not in layer.names or theirs not in donor.names:
+        if ours not in layer.names or theirs not in base.names:
             return ours is theirs
         if ours not in saved and (
-            theirs not in donor.unreadable
-            and _facts(layer, ours) == _facts(donor, theirs)
+            theirs not in base.unreadable
+            and _facts(layer, ours) == _facts(base, theirs)
             and all(a == b for a, b in itertools.zip_longest(ours.chunks(), theirs.chunks()))
         ):
             saved.add(ours)
         return ours in saved
 
-    wanted, shown = (overlay.stack([*lower, top]).root for top in (layer, donor))
+    wanted, shown = (overlay.stack([*lower, top]).root for top in (layer, base))
     difference = overlay.difference(wanted, shown, is_same) or Node.directory()
-    if sum(file.size for file in saved) < max(_LEAST_BYTES, donor.size * _LEAST_SHARE):
+    if sum(file.size for file in saved) < max(_LEAST_BYTES, base.size * _LEAST_SHARE):
         return None
-    # A lower file that the donor hides comes back as a copy, which would part it from its links.
+    # A lower file that the base hides comes back as a copy, which would part it from its links.
     is_linked = (each.links.get(node, 1) > 1 for _, node in difference.walk() for each in lower)
     return None if any(is_linked) else difference
