@@ -83,7 +83,7 @@ enum wire_op {
                           machine waiting since the process started. */
 
     /* These come on the channel again. */
-    WIRE_RECORD = 48, /* The system is now as the episode starts with it: see guest/pristine.c. */
+    WIRE_RECORD = 48, /* The system is now as the episode starts with it: see pristine.c. */
     WIRE_REVIEW = 49, /* NUL-ended paths that the verifier may take from the policy after all.
                          Replies with those that it will not, and then has a status of 1. With an
  arg, the verifier is expected to run `untrusted`. */

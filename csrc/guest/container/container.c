@@ -129,7 +129,7 @@ static int hold_namespace(pid_t init, const char *kind, int number)
 }
 
 /* For `untrusted`, which opens our descriptors again by /proc, as it cannot do with a pidfd. */
-void container_bequeath(void)
+void container_share_namespaces(void)
 {
     if (!hold_namespace(policy.init, "pid", policy.pids))
         hold_namespace(policy.init, "mnt", policy.mounts);

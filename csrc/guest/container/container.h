@@ -12,7 +12,7 @@ void container_note_script(void);
 bool container_is_init_or_shell(pid_t pid);
 bool container_is_idle(void); /* Nothing runs but the agent, the inits and the shell. */
 void container_align_pids(void);
-void container_bequeath(void);
+void container_share_namespaces(void);
 int container_aim_children(enum place place);
 int container_limit(pid_t pid); /* 0 for this process */
 pid_t container_fork(void);     /* It counts against the policy's limit on processes. */

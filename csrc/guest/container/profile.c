@@ -160,7 +160,7 @@ int profile_enter(const char *directory)
 }
 
 /* Leaves the machine's settings and the profile open for `untrusted`, which is another process. */
-int profile_bequeath(void)
+int profile_share(void)
 {
     char *environment[MAX_ENVIRONMENT];
     const char *user = profile_user();

@@ -12,7 +12,7 @@ const char *profile_user(void); /* empty for root */
 const char *profile_shell(void);
 void profile_environment(char *environment[MAX_ENVIRONMENT]);
 int profile_enter(const char *directory); /* or else the root */
-int profile_bequeath(void);
+int profile_share(void);
 int profile_inherit(void);
 const char *environment_get(char **environment, const char *name); /* empty if it is unset */
 void environment_put(char **environment, const char *variable);

@@ -143,8 +143,8 @@ int script_run(struct call *call)
 
 int script_verify(struct call *call)
 {
-    container_bequeath();
-    if (verifier_open() || profile_bequeath())
+    container_share_namespaces();
+    if (verifier_open() || profile_share())
         return -1;
     /* Where the policy has changed no tool and has nothing running, the live system will do. */
     bool is_guarded = pristine_open();
