@@ -2,7 +2,6 @@
 #include <grp.h>
 #include <pwd.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "base/account.h"
 #include "base/machine.h"
@@ -65,11 +64,10 @@ int account_find(const char *name, struct account *account)
     snprintf(user, sizeof user, "%.*s", (int)(colon - name), name);
     *account = (struct account){.home = "/"};
     bool found = find_user(user, account) && find_groups(colon + !!*colon, account);
-    errno = 0;
     if (!found)
-        return fail("become user %.80s: the image has no such account", name);
+        return fail_with(0, "become user %.80s: the image has no such account", name);
     if (machine.single_id && account->uid)
-        return fail("become user %.80s: " ONLY_ROOT, name);
+        return fail_with(0, "become user %.80s: " ONLY_ROOT, name);
     return 0;
 }
 
@@ -78,9 +76,8 @@ int account_become(const char *name, struct account *account)
     if (setgroups(account->group_count, account->groups) || setgid(account->gid) ||
         setuid(account->uid))
         return fail("become user %.80s", name);
-    errno = 0;
     if (getuid() != account->uid)
-        return fail("become user %.80s: " ONLY_ROOT, name);
+        return fail_with(0, "become user %.80s: " ONLY_ROOT, name);
 
     const char *home = getenv("HOME");
     if (account->uid && (!home || !strcmp(home, "/root")))
@@ -94,9 +91,8 @@ int account_become(const char *name, struct account *account)
 int as_user_main(char **words)
 {
     struct account account;
-    errno = 0;
     if (!words[0] || !words[1])
-        return fail("usage: as-user USER[:GROUP] COMMAND [ARGUMENT...]");
+        return fail_with(0, "usage: as-user USER[:GROUP] COMMAND [ARGUMENT...]");
     if (account_find(words[0], &account) || account_become(words[0], &account))
         return -1;
     execvp(words[1], words + 1);

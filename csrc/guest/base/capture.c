@@ -1,7 +1,6 @@
 /* Keeps the head and the tail of a stream of any length in fixed memory. */
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "base/capture.h"
 

@@ -1,8 +1,6 @@
 /* Reads requests from the host and writes replies. */
 #include <poll.h>
-#include <string.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 
 #include "../../mailbox.h"
 #include "base/connection.h"

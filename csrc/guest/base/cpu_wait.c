@@ -41,14 +41,13 @@ static struct load look(void)
     struct timeval used;
     timeradd(&reaped.ru_utime, &reaped.ru_stime, &used);
     struct load load = {.cpu_ms = used.tv_sec * 1000 + used.tv_usec / 1000};
-    struct process_list all = processes_list();
+    scoped_processes struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++) {
         if (all.items[i].pid == getpid())
             continue;
         load.cpu_ms += (int64_t)all.items[i].cpu_ms;
         load.runnable += processes_runnable_threads(&all.items[i]);
     }
-    free(all.items);
     read_cgroups_cpu_ms(&load.cpu_ms);
     return load;
 }

@@ -1,7 +1,7 @@
 /* The agent's one place to sleep. Whatever it waits for, output is drained and children reaped. */
 #include <assert.h>
-#include <signal.h>
 #include <sys/epoll.h>
+#include <sys/stat.h>
 
 #include "base/clock.h"
 #include "base/events.h"
@@ -33,6 +33,14 @@ int events_watch(int fd, enum event event)
 {
     struct epoll_event interest = {.events = EPOLLIN, .data.u32 = event};
     return epoll_ctl(poller, EPOLL_CTL_ADD, fd, &interest) ? fail("watch a descriptor") : 0;
+}
+
+int events_open_output(int ends[2], enum event event)
+{
+    if (pipe2(ends, O_CLOEXEC) || fcntl(ends[0], F_SETFL, O_NONBLOCK))
+        return fail("pipe");
+    fchmod(ends[1], 0622); /* so that any user can open /dev/stdout */
+    return events_watch(ends[0], event);
 }
 
 void events_ignore(int fd)

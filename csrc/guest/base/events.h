@@ -22,6 +22,7 @@ int events_open(void);
 /* Callbacks run in the order of their subscription. */
 void events_subscribe(unsigned events, void (*on_event)(void));
 int events_watch(int fd, enum event event);
+int events_open_output(int ends[2], enum event event); /* a watched pipe, for a child to write to */
 void events_ignore(int fd);
 void events_forget(int *fd); /* and close it */
 unsigned events_wait(int64_t deadline);

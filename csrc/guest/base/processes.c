@@ -1,11 +1,8 @@
 /* Finds, measures, stops and kills groups of processes, through /proc. */
-#include <dirent.h>
-#include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/resource.h>
 
+#include "base/folders.h"
 #include "base/processes.h"
 
 enum { MAX_PASSES = 50 };
@@ -66,15 +63,12 @@ bool process_list_has(const struct process_list *list, pid_t pid)
 static struct process_list list_folder(const char *path)
 {
     struct process_list list = {0};
-    DIR *proc = opendir(path);
-    if (!proc)
-        return list;
-    for (struct dirent *entry; (entry = readdir(proc));) {
+    scoped_listing DIR *proc = opendir(path);
+    for (struct dirent *entry; (entry = next_entry(proc));) {
         struct process process;
         if (atoi(entry->d_name) && read_process(dirfd(proc), entry->d_name, &process))
             process_list_add(&list, process);
     }
-    closedir(proc);
     return list;
 }
 
@@ -86,12 +80,11 @@ struct process_list processes_list(void)
 size_t processes_count(void)
 {
     size_t count = 0;
-    DIR *proc = opendir("/proc");
+    scoped_listing DIR *proc = opendir("/proc");
     if (!proc)
         return SIZE_MAX;
-    for (struct dirent *entry; (entry = readdir(proc));)
+    for (struct dirent *entry; (entry = next_entry(proc));)
         count += atoi(entry->d_name) > 1;
-    closedir(proc);
     return count;
 }
 
@@ -101,21 +94,20 @@ unsigned processes_runnable_threads(const struct process *process)
         return process->state == 'R';
     char path[32];
     snprintf(path, sizeof path, "/proc/%d/task", process->pid);
-    struct process_list threads = list_folder(path);
+    scoped_processes struct process_list threads = list_folder(path);
     unsigned count = 0;
     for (size_t i = 0; i < threads.count; i++)
         count += threads.items[i].state == 'R';
-    free(threads.items);
     return count;
 }
 
 struct process_list processes_children(pid_t parent)
 {
-    struct process_list all = processes_list(), children = {0};
+    struct process_list children = {0};
+    scoped_processes struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++)
         if (all.items[i].parent == parent)
             process_list_add(&children, all.items[i]);
-    free(all.items);
     return children;
 }
 
@@ -123,7 +115,7 @@ struct process_list processes_children(pid_t parent)
 struct activity processes_activity(pid_t root)
 {
     struct activity activity = {0};
-    struct process_list all = processes_list(), tree = {0};
+    scoped_processes struct process_list all = processes_list(), tree = {0};
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];
         if (process.pid != root && !process_list_has(&tree, process.parent))
@@ -132,8 +124,6 @@ struct activity processes_activity(pid_t root)
         activity.wants_cpu |= process.state == 'R' || process.state == 'D';
         activity.cpu_ms += (int64_t)process.cpu_ms;
     }
-    free(all.items);
-    free(tree.items);
     return activity;
 }
 
@@ -147,10 +137,10 @@ bool process_has_mark(pid_t pid, uint64_t mark)
  * are stopped first: otherwise a subshell would see its child die and go on to its next command. */
 void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *spared)
 {
-    struct process_list doomed = {0};
+    scoped_processes struct process_list doomed = {0};
     for (int pass = 0; pass < MAX_PASSES; pass++) {
         size_t known = doomed.count;
-        struct process_list all = processes_list();
+        scoped_processes struct process_list all = processes_list();
         for (size_t i = 0; i < all.count; i++) {
             struct process process = all.items[i];
             bool below = root && process.parent == root ? !process_list_has(spared, process.pid)
@@ -161,13 +151,11 @@ void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *
                 process_list_add(&doomed, process);
             }
         }
-        free(all.items);
         if (doomed.count == known)
             break;
     }
     for (size_t i = 0; i < doomed.count; i++)
         kill(doomed.items[i].pid, SIGKILL);
-    free(doomed.items);
 }
 
 /* Undoes, in a child about to exec, what events_open and children_open did. */

@@ -15,6 +15,8 @@ struct process_list {
     size_t count;
 };
 
+#define scoped_processes __attribute__((cleanup(free_pointer))) /* The items come first. */
+
 struct activity { /* of a process and its descendants */
     bool wants_cpu;
     int64_t cpu_ms;
@@ -23,7 +25,7 @@ struct activity { /* of a process and its descendants */
 void process_list_add(struct process_list *list, struct process process);
 bool process_list_has(const struct process_list *list, pid_t pid);
 bool process_has_mark(pid_t pid, uint64_t mark);
-struct process_list processes_list(void); /* all live ones but the agent; free the items */
+struct process_list processes_list(void); /* all live ones but the agent */
 size_t processes_count(void);             /* likewise, and zombies */
 unsigned processes_runnable_threads(const struct process *process);
 struct activity processes_activity(pid_t root);

@@ -1,9 +1,7 @@
-/* Failure messages, and system calls that need a loop. */
-#include <dirent.h>
-#include <fcntl.h>
+/* Failure messages, and helpers for files and descriptors. */
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 
@@ -73,11 +71,17 @@ int file_open_regular(const char *path, int flags, uint64_t resolve)
     struct stat status, proc;
     if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
         return fail("%s", path);
-    if (!S_ISREG(status.st_mode) || (resolve != ANY_LINKS && status.st_dev == proc.st_dev)) {
-        errno = S_ISDIR(status.st_mode) ? EISDIR : EINVAL;
-        return fail("%s is not a regular file", path);
-    }
+    if (!S_ISREG(status.st_mode) || (resolve != ANY_LINKS && status.st_dev == proc.st_dev))
+        return fail_with(S_ISDIR(status.st_mode) ? EISDIR : EINVAL, "%s is not a regular file",
+                         path);
     return steal_fd(&fd);
+}
+
+/* A driver that could shrink it could make our next read fail. */
+int open_memory(const char *name, size_t size)
+{
+    scoped_fd int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    return ftruncate(fd, (off_t)size) || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) ? -1 : steal_fd(&fd);
 }
 
 int copy_file(int from, int to)
@@ -86,6 +90,19 @@ int copy_file(int from, int to)
     while ((sent = sendfile(to, from, NULL, WIRE_CHUNK)) > 0)
         continue;
     return sent ? fail("copy") : 0;
+}
+
+size_t copy_stream(int from, int to, size_t limit)
+{
+    static char bytes[65536];
+    size_t total = 0;
+    for (ssize_t got;
+         total < limit && (got = read(from, bytes, MIN(sizeof bytes, limit - total))) > 0;) {
+        total += (size_t)got;
+        if (write_all(to, bytes, (size_t)got))
+            break;
+    }
+    return total;
 }
 
 /* Moves a descriptor, which may be a failed call's -1, to a fixed number. */
@@ -108,7 +125,8 @@ int send_descriptors(int socket, const void *data, size_t size, const int *fds, 
 {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(WIRE_MAX_PASSED * sizeof(int))];
     struct msghdr message = {.msg_iov = &(struct iovec){(void *)data, size}, .msg_iovlen = 1};
-    attach_descriptors(&message, control, fds, count);
+    if (count)
+        attach_descriptors(&message, control, fds, count);
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? fail("send") : 0;
 }
 
@@ -122,59 +140,4 @@ void close_all_but(const int *kept, size_t count)
         if (next > first)
             syscall(NR_CLOSE_RANGE, first, next - 1, 0);
     }
-}
-
-int make_parents(char *path)
-{
-    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        bool has_failed = mkdir(path, 0755) && errno != EEXIST;
-        *slash = '/';
-        if (has_failed)
-            return -1;
-    }
-    return 0;
-}
-
-/* Deletes entries until one is a directory with something in it, which it opens. */
-static int clear_or_descend(int directory)
-{
-    DIR *listing = fdopendir(openat(directory, ".", O_RDONLY | O_CLOEXEC));
-    if (!listing)
-        return -1;
-    int child = -1, error = 0;
-    for (struct dirent *entry; child < 0 && !error && (entry = readdir(listing));) {
-        const char *name = entry->d_name;
-        if (!strcmp(name, ".") || !strcmp(name, "..") || !unlinkat(directory, name, 0) ||
-            (errno == EISDIR && !unlinkat(directory, name, AT_REMOVEDIR)))
-            continue;
-        if (errno == ENOTEMPTY)
-            child = openat(directory, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-        error = child < 0 ? errno : 0;
-    }
-    closedir(listing);
-    errno = error;
-    return child;
-}
-
-/* Holds one descriptor and no path, since the policy can nest directories without end. */
-int remove_tree(const char *path)
-{
-    if (!remove(path) || errno == ENOENT)
-        return 0;
-    scoped_fd int here = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    for (size_t depth = 1; here >= 0;) {
-        int next = clear_or_descend(here);
-        if (next >= 0)
-            depth++;
-        else if (errno)
-            return -1;
-        else if (--depth)
-            next = openat(here, "..", O_RDONLY | O_CLOEXEC);
-        else
-            return rmdir(path);
-        close(here);
-        here = next;
-    }
-    return -1;
 }

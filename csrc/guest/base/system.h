@@ -28,16 +28,17 @@ enum {
 };
 
 __attribute__((format(printf, 1, 2))) int fail(const char *format, ...);
+#define fail_with(error, ...) (errno = (error), fail(__VA_ARGS__))
 const char *failure(void);
 int failure_errno(void);
 int write_all(int fd, const void *data, size_t length);
 int write_file(const char *path, const char *text);
 char *read_text(const char *path, char *text, size_t size);           /* empty after a failure */
 int file_open_regular(const char *path, int flags, uint64_t resolve); /* returns a descriptor */
+int open_memory(const char *name, size_t size);                       /* likewise */
 int copy_file(int from, int to);
+size_t copy_stream(int from, int to, size_t limit); /* returns how much it has read */
 int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
 int move_to_spare_fd(int fd); /* It may be a failed call's -1. Returns the new number. */
 void close_all_but(const int *kept, size_t count); /* and the standard three */
-int make_parents(char *path);
-int remove_tree(const char *path);

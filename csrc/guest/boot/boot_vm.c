@@ -1,14 +1,11 @@
 /* PID 1 of a Firecracker VM: from the initramfs to listening on vsock. */
-#include <fcntl.h>
 #include <glob.h>
 #include <poll.h>
 #include <sched.h>
 #include <stdio.h>
-#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <sys/wait.h>
 
@@ -67,14 +64,13 @@ static int load_modules(void)
 static int check_kernel(void)
 {
     for (size_t i = 0; i < COUNT(needs); i++) {
-        char text[8192] = "";
-        scoped_fd int fd = open(needs[i][0], O_RDONLY | O_CLOEXEC);
-        if (read(fd, text, sizeof text - 1) < 0 || !strstr(text, needs[i][1])) {
-            errno = 0;
-            return fail("the guest kernel lacks %s. Put its modules in a folder `modules` beside "
-                        "it, or get another with `agentenv setup`",
-                        needs[i][2]);
-        }
+        char text[8192];
+        if (!strstr(read_text(needs[i][0], text, sizeof text), needs[i][1]))
+            return fail_with(
+                0,
+                "the guest kernel lacks %s. Put its modules in a folder `modules` beside "
+                "it, or get another with `agentenv setup`",
+                needs[i][2]);
     }
     return 0;
 }
@@ -126,17 +122,11 @@ static int open_framebuffer(void)
 {
     if (!machine.framebuffer_bytes)
         return 0;
-    machine.framebuffer = machine.framebuffer_offset
-                              ? open("/dev/mem", O_RDWR | O_CLOEXEC)
-                              : memfd_create("framebuffer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (machine.framebuffer < 0 ||
-        (!machine.framebuffer_offset &&
-         ftruncate(machine.framebuffer, (off_t)machine.framebuffer_bytes)))
-        return fail("open the framebuffer");
-    if (!machine
-             .framebuffer_offset) /* A driver that could shrink it could make our next read fail. */
-        fcntl(machine.framebuffer, F_ADD_SEALS, F_SEAL_SHRINK);
-    return 0;
+    if (machine.framebuffer_offset)
+        machine.framebuffer = open("/dev/mem", O_RDWR | O_CLOEXEC);
+    else
+        machine.framebuffer = open_memory("framebuffer", machine.framebuffer_bytes);
+    return machine.framebuffer < 0 ? fail("open the framebuffer") : 0;
 }
 
 /* The kernel's threads and the relay's processes take pids at any time, which pids.c cannot have.

@@ -4,15 +4,12 @@
  * Forking here and not in the trainer copies neither its page tables nor the host's mounts, and
  * the ids are mapped once. The host starts it in the folder of all layers, whose parents a user
  * namespace may be unable to enter. */
-#include <fcntl.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include "base/call.h"
 #include "base/connection.h"

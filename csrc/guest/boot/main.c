@@ -1,6 +1,5 @@
 /* One static binary with several roles, chosen by its name or its first argument. */
 #include <stdio.h>
-#include <string.h>
 #include <termios.h>
 
 #include "base/account.h"
@@ -34,8 +33,7 @@ static int run_role(int argc, char **argv)
         if (!strcmp(argv[1], "unpack"))
             return unpack_main();
     }
-    errno = 0;
-    return fail("this program is started by agentenv, not by hand");
+    return fail_with(0, "this program is started by agentenv, not by hand");
 }
 
 int main(int argc, char **argv)

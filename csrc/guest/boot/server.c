@@ -70,10 +70,8 @@ static void on_disk_check(void)
 static int answer(struct call *call)
 {
     uint32_t op = call->request.op;
-    if (op >= COUNT(handlers) || !handlers[op]) {
-        errno = ENOSYS;
-        return fail("request %u", op);
-    }
+    if (op >= COUNT(handlers) || !handlers[op])
+        return fail_with(ENOSYS, "request %u", op);
     memory_limit_on_request();
     disk_limit_on_request();
     return handlers[op](call);

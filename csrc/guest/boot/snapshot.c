@@ -1,9 +1,7 @@
 /* Stops a machine for a snapshot, and lets it go on. A clone is made its own machine before any of
  * the user's code runs in it. */
-#include <fcntl.h>
 #include <linux/random.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/ioctl.h>
 
 #include "base/machine.h"
@@ -31,7 +29,7 @@ int snapshot_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];
     size_t length = 0;
-    struct process_list all = processes_list(), services = {0};
+    scoped_processes struct process_list all = processes_list(), services = {0};
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];
         if (process.state == 'T' && !is_frozen)
@@ -44,8 +42,6 @@ int snapshot_freeze(struct call *call)
         else if (length + sizeof process.name + 1 <= sizeof names)
             length += (size_t)sprintf(names + length, "%s\n", process.name);
     }
-    free(all.items);
-    free(services.items);
 
     kill(-1, SIGSTOP);
     streams_hang_up();
@@ -60,11 +56,10 @@ int snapshot_freeze(struct call *call)
 int snapshot_thaw(struct call *call)
 {
     (void)call;
-    struct process_list all = processes_list();
+    scoped_processes struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++)
         if (!process_list_has(&stopped_before_freeze, all.items[i].pid))
             kill(all.items[i].pid, SIGCONT);
-    free(all.items);
     stopped_before_freeze.count = 0;
     is_frozen = false;
     handles_resume_timeouts();

@@ -3,16 +3,15 @@
  *
  * It only deletes what an episode wrote, and no episode can name it. Scripts keep every
  * capability, but in the episode's own user namespace, and so have power over nothing of ours. */
-#include <fcntl.h>
 #include <grp.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "base/call.h"
 #include "base/connection.h"
+#include "base/folders.h"
 #include "base/machine.h"
 #include "boot/server.h"
 #include "boot/supervisor.h"

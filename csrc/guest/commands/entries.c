@@ -2,11 +2,11 @@
  *
  * Each is a record: its fields are a letter, text and a NUL, and one more NUL ends it. */
 #include <argz.h>
-#include <dirent.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
+#include "base/folders.h"
 #include "commands/entries.h"
 
 #define METADATA "user.e2b."
@@ -51,24 +51,20 @@ int entry_print_fields(const char *path)
 int entry_for_each_child(const char *folder, int (*visit)(char *path, bool is_folder, int depth),
                          int depth)
 {
-    struct dirent **entries;
-    int count = scandir(folder, &entries, NULL, alphasort), result = 0;
-    if (count < 0)
+    scoped_entries struct entries entries = read_entries(AT_FDCWD, folder, true);
+    if (entries.count < 0)
         return fail("%s", folder);
-    for (int i = 0; i < count; i++) {
-        const char *name = entries[i]->d_name;
+    for (int i = 0; i < entries.count; i++) {
+        const char *name = entries.items[i]->d_name;
         scoped_memory char *path = NULL;
         struct stat status;
-        if (!result && strcmp(name, ".") && strcmp(name, "..")) {
-            if (asprintf(&path, "%s/%s", strcmp(folder, "/") ? folder : "", name) < 0)
-                result = fail("list %s", folder);
-            else if (!lstat(path, &status) && visit(path, S_ISDIR(status.st_mode), depth))
-                result = failure_errno() == ENOENT ? 0 : -1; /* It has gone meanwhile. */
-        }
-        free(entries[i]);
+        if (asprintf(&path, "%s/%s", strcmp(folder, "/") ? folder : "", name) < 0)
+            return fail("list %s", folder);
+        if (!lstat(path, &status) && visit(path, S_ISDIR(status.st_mode), depth) &&
+            failure_errno() != ENOENT) /* It may have gone meanwhile. */
+            return -1;
     }
-    free(entries);
-    return result;
+    return 0;
 }
 
 int entry_print_tree(char *path, bool is_folder, int depth)

@@ -5,13 +5,12 @@
  * hold earlier releases of it, so what it does under each name cannot change.
  *
  * Data passes through stdin and stdout. After a failure it exits with the errno. */
-#include <dirent.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include "base/call.h"
+#include "base/folders.h"
 #include "commands/entries.h"
 #include "commands/file_calls.h"
 #include "commands/watch.h"
@@ -112,26 +111,21 @@ static int list(char **words)
 {
     if (words[1])
         return entry_for_each_child(words[0], entry_print_tree, atoi(words[1]));
-    DIR *folder = opendir(words[0]);
+    scoped_listing DIR *folder = opendir(words[0]);
     if (!folder)
         return fail("%s", words[0]);
-    int result = 0;
-    for (struct dirent *entry; !result && (entry = readdir(folder));)
-        if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..") &&
-            describe(dirfd(folder), entry->d_name, AT_SYMLINK_NOFOLLOW) && errno != ENOENT)
-            result = -1;
-    closedir(folder);
-    return result;
+    for (struct dirent *entry; (entry = next_entry(folder));)
+        if (describe(dirfd(folder), entry->d_name, AT_SYMLINK_NOFOLLOW) && errno != ENOENT)
+            return -1;
+    return 0;
 }
 
 /* PATH [OWNER] */
 static int make_folder(char **words)
 {
     struct stat status;
-    if (is_envd && !stat(words[0], &status) && !S_ISDIR(status.st_mode)) {
-        errno = ENOTDIR;
-        return fail("%s", words[0]);
-    }
+    if (is_envd && !stat(words[0], &status) && !S_ISDIR(status.st_mode))
+        return fail_with(ENOTDIR, "%s", words[0]);
     if (!make_parents_for(words) && !make_folder_for(words[1], words[0]))
         return is_envd ? stat_target(words) : 0;
     /* Only to E2B's clients is it an error that the folder is there. */
@@ -191,9 +185,8 @@ static int unpack(char **words)
     static char payload[WIRE_MAX_PAYLOAD];
     struct call call = {.payload = payload};
     while (fread(&call.request.length, sizeof call.request.length, 1, stdin)) {
-        errno = EBADMSG;
         if (call.request.length > sizeof payload || !fread(payload, call.request.length, 1, stdin))
-            return fail("unpack");
+            return fail_with(EBADMSG, "unpack");
         if (archive_unpack_as_user(&call))
             return -1;
     }
@@ -234,6 +227,5 @@ int files_main(char **words, bool as_envd)
         fputs(failure(), stderr);
         return failure_errno() ? failure_errno() : EIO;
     }
-    errno = 0;
-    return fail("this program is started by agentenv, not by hand");
+    return fail_with(0, "this program is started by agentenv, not by hand");
 }

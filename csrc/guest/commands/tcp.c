@@ -2,7 +2,6 @@
  * With no input it only connects. So any image can be asked over HTTP, with no client of its own.
  */
 #include <arpa/inet.h>
-#include <signal.h>
 
 #include "base/system.h"
 #include "commands/tcp.h"
@@ -17,30 +16,16 @@ static int connect_to(uint16_t port)
     return steal_fd(&fd);
 }
 
-static size_t copy(int from, int to, size_t limit)
-{
-    static char bytes[65536];
-    size_t total = 0;
-    for (ssize_t got;
-         total < limit && (got = read(from, bytes, MIN(sizeof bytes, limit - total))) > 0;) {
-        total += (size_t)got;
-        if (write_all(to, bytes, (size_t)got))
-            break;
-    }
-    return total;
-}
-
 int tcp_main(char **words)
 {
-    errno = 0;
     if (!words[0] || atoi(words[0]) < 1 || atoi(words[0]) > UINT16_MAX)
-        return fail("usage: tcp PORT [MAX_BYTES]");
+        return fail_with(0, "usage: tcp PORT [MAX_BYTES]");
     scoped_fd int server = connect_to((uint16_t)atoi(words[0]));
     if (server < 0)
         return -1;
     signal(SIGPIPE, SIG_IGN); /* A server may answer before it has read everything. */
     /* Our side stays open, since some servers take its end for the client's going away. */
-    if (copy(STDIN_FILENO, server, SIZE_MAX))
-        copy(server, STDOUT_FILENO, words[1] ? strtoull(words[1], NULL, 10) : SIZE_MAX);
+    if (copy_stream(STDIN_FILENO, server, SIZE_MAX))
+        copy_stream(server, STDOUT_FILENO, words[1] ? strtoull(words[1], NULL, 10) : SIZE_MAX);
     return 0;
 }

@@ -1,9 +1,7 @@
 /* The command `untrusted [--timeout SECONDS] COMMAND...`, with which a verifier runs the policy's
  * code inside the policy's container, away from the seed and the reward file. */
-#include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -111,13 +109,10 @@ int untrusted_main(char **command)
         seconds = command[1] ? strtod(command[1], &end) : 0;
         is_valid = !*end && seconds > 0 && seconds <= MAX_SECONDS && *(command += 2);
     }
-    errno = 0;
     if (!is_valid)
-        return fail("usage: untrusted [--timeout SECONDS] COMMAND [ARGUMENT...]");
-    if (inherit()) {
-        errno = 0;
-        return fail("only a task's verifier can use this command, as root");
-    }
+        return fail_with(0, "usage: untrusted [--timeout SECONDS] COMMAND [ARGUMENT...]");
+    if (inherit())
+        return fail_with(0, "only a task's verifier can use this command, as root");
     /* The command may change the verifier's tools, and the verifier is to see all else it does. */
     bool is_guarded = pristine_open();
     if (is_guarded && (pristine_separate() || pristine_hand_over()))

@@ -80,9 +80,8 @@ static void drop_folder(const char *path)
 
 static int handle(const struct inotify_event *event)
 {
-    errno = EOVERFLOW;
     if (event->mask & IN_Q_OVERFLOW)
-        return fail("keep more changes, since nobody has read the others");
+        return fail_with(EOVERFLOW, "keep more changes, since nobody has read the others");
     char **folder = &folders[event->wd];
     if (event->mask & IN_IGNORED) {
         free(*folder);

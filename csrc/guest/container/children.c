@@ -3,7 +3,6 @@
  *
  * A child's mark is its RLIMIT_LOCKS. The kernel ignores that limit, and even a daemon passes it
  * on, so it tells whose a process is once its parents are gone. */
-#include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>

@@ -3,13 +3,9 @@
  *
  * The policy can often make a service run its code, so the services share another such container.
  */
-#include <fcntl.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "../../capabilities.h"
@@ -97,9 +93,9 @@ static int build(struct container *container, const char *read_only, size_t leng
 
     struct init_failure report;
     if (read(container->socket, &report, sizeof report) == sizeof report) {
-        container->init = errno = 0;
+        container->init = 0;
         *has_bad_path = report.has_bad_path;
-        return fail("%s", report.text);
+        return fail_with(0, "%s", report.text);
     }
     /* Its pidfd stands for both namespaces, and costs less than their files. */
     return place_fd(open_pidfd(container->init), container->pids) ||
@@ -163,12 +159,11 @@ void container_note_script(void)
 
 static bool has_outsiders(void)
 {
-    struct process_list children = processes_children(1);
-    bool found = false;
+    scoped_processes struct process_list children = processes_children(1);
     for (size_t i = 0; i < children.count; i++)
-        found |= !container_is_init_or_shell(children.items[i].pid);
-    free(children.items);
-    return found || services.init > 0;
+        if (!container_is_init_or_shell(children.items[i].pid))
+            return true;
+    return services.init > 0;
 }
 
 void container_align_pids(void)

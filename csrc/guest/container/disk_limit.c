@@ -6,7 +6,6 @@
 #include <fts.h>
 #include <glob.h>
 #include <linux/magic.h>
-#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/timerfd.h>
@@ -99,14 +98,13 @@ void disk_limit_apply(pid_t pid)
 /* Scripts have no limit, and stay so. */
 static void apply_to_all(void)
 {
-    struct process_list all = processes_list();
+    scoped_processes struct process_list all = processes_list();
     for (size_t i = 0; i < all.count; i++) {
         struct rlimit file;
         if (!prlimit(all.items[i].pid, RLIMIT_FSIZE, NULL, &file) &&
             file.rlim_max == (rlim_t)limit())
             disk_limit_apply(all.items[i].pid);
     }
-    free(all.items);
 }
 
 /* Returns how long that took. */

@@ -1,6 +1,5 @@
 /* Holds a machine to its memory where the host gives it no cgroup, by polling. Like the kernel's
  * OOM killer, it kills the policy's largest process, and another only when the policy has none. */
-#include <signal.h>
 #include <sys/timerfd.h>
 
 #include "base/events.h"
@@ -62,7 +61,7 @@ static void kill_if_over(const struct process_list *all, uint64_t limit_kib)
 
 void memory_limit_check(bool request_is_running)
 {
-    struct process_list all = processes_list();
+    scoped_processes struct process_list all = processes_list();
     uint64_t resident_kib = 0, limit_kib = (uint64_t)machine.memory_mib << 10;
     bool has_work = request_is_running;
     for (size_t i = 0; i < all.count; i++) {
@@ -71,7 +70,6 @@ void memory_limit_check(bool request_is_running)
     }
     if (resident_kib > limit_kib) /* That sum is too high, but far cheaper to get. */
         kill_if_over(&all, limit_kib);
-    free(all.items);
 
     int later_ms = MIN(2 * interval_ms, LONGEST_INTERVAL_MS);
     check_in(!has_work ? 0 : resident_kib > last_resident_kib ? SHORTEST_INTERVAL_MS : later_ms);

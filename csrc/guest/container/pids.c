@@ -4,7 +4,6 @@
  * A fork inside takes the next number of both PID namespaces, and a fork outside only the outer's.
  * So after forks outside, the container's init moves the inner counter up to the outer. Where the
  * kernel has no ns_last_pid, the pids differ. */
-#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 

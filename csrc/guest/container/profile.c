@@ -1,16 +1,15 @@
 /* The shell, directory, user and variables that programs start with, as the image has them and the
  * host last described them. */
 #include <assert.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/fsuid.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
 #include "base/account.h"
+#include "base/folders.h"
 #include "base/machine.h"
 #include "container/profile.h"
 #include "rootfs/network.h"
@@ -119,10 +118,8 @@ bool profile_is_like(const char *profile, size_t its_length)
 
 int profile_set(struct call *call)
 {
-    if (call->request.length > WIRE_MAX_PROFILE) {
-        errno = E2BIG;
-        return fail("set the variables");
-    }
+    if (call->request.length > WIRE_MAX_PROFILE)
+        return fail_with(E2BIG, "set the variables");
     profile_load(call->payload, call->request.length);
     make_parents(text);
     mkdir(text, 0755);

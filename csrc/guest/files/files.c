@@ -1,8 +1,7 @@
 /* Moves files, and frames that have no shared framebuffer, a piece at a time. */
-#include <fcntl.h>
-#include <string.h>
 #include <sys/mman.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "files/files.h"
 

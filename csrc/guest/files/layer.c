@@ -3,7 +3,6 @@
  * The kernel copies only a mount that is in the caller's own mount namespace. So each layer has a
  * small process that holds it there, and hands out read-only copies. */
 #include <sched.h>
-#include <signal.h>
 #include <sys/prctl.h>
 
 #include "base/connection.h"

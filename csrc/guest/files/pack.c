@@ -1,16 +1,13 @@
 /* Turns a path into records, or all of a machine's changes: its overlay's upper layer, /dev/shm,
  * and what pristine.c has recorded. */
 #include <argz.h>
-#include <dirent.h>
-#include <fcntl.h>
 #include <search.h>
-#include <stddef.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/xattr.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "container/disk_limit.h"
 #include "files/pack.h"
@@ -141,20 +138,17 @@ static int plan_file(const char *source, const struct stat *status)
 
 static int plan_children(const char *source, int (*plan_child)(const char *))
 {
-    struct dirent **entries;
-    int count = scandirat(machine.scratch, source, &entries, NULL, NULL);
-    if (count < 0)
+    scoped_entries struct entries entries = read_entries(machine.scratch, source, false);
+    if (entries.count < 0)
         return fail("list %s", source);
-    int result = 0;
-    for (int i = count; i--;) {
-        const char *name = entries[i]->d_name;
+    for (int i = entries.count; i--;) {
         scoped_memory char *child = NULL;
-        if (!result && strcmp(name, ".") && strcmp(name, ".."))
-            result = asprintf(&child, "%s/%s", source, name) < 0 ? fail("list") : plan_child(child);
-        free(entries[i]);
+        if (asprintf(&child, "%s/%s", source, entries.items[i]->d_name) < 0)
+            return fail("list");
+        if (plan_child(child))
+            return -1;
     }
-    free(entries);
-    return result;
+    return 0;
 }
 
 bool overlay_hides_lower(int parent, const char *path)
@@ -381,10 +375,8 @@ int archive_split(struct call *call)
     /* Shared files leave more room, which a task about a full disk would notice. */
     bool is_all = call->request.arg == WIRE_SPLIT_ALL, is_full = 2 * used > room;
     if (!machine.may_seal || machine.has_plain_sys ||
-        (is_all ? !can_remove_lower_folders() : is_full)) {
-        errno = ENOTSUP;
-        return fail("share the changes");
-    }
+        (is_all ? !can_remove_lower_folders() : is_full))
+        return fail_with(ENOTSUP, "share the changes");
     if (plan_other_changes())
         return -1;
     if (is_all)

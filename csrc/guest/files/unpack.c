@@ -1,11 +1,10 @@
 /* Applies records to the file tree under our root. */
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "files/unpack.h"
 
@@ -108,10 +107,8 @@ int archive_unpack(struct call *call)
         size_t left = (size_t)(end - next);
         memcpy(&record, next, MIN(left, sizeof record));
         size_t size = sizeof record + record.path_length + record.data_length;
-        if (size > left || record.path_length >= sizeof path) {
-            errno = EBADMSG;
-            return fail("unpack");
-        }
+        if (size > left || record.path_length >= sizeof path)
+            return fail_with(EBADMSG, "unpack");
         *(char *)mempcpy(path, next + sizeof record, record.path_length) = '\0';
         if (apply(&record, path, next + sizeof record + record.path_length))
             return fail("unpack %.200s", path);

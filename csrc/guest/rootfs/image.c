@@ -1,11 +1,10 @@
 /* Attaches an image's layers as image/0, image/1 and so on in the staging directory, lowest first.
  * root.c stacks them. */
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "rootfs/image.h"
 #include "rootfs/mounts.h"
@@ -73,8 +72,8 @@ static int add_device(const char *device)
     for (size_t i = 0; folder && i < COUNT(types); i++)
         if (!mount(device, folder, types[i], MS_RDONLY | MS_SILENT, NULL))
             return 0;
-    errno = 0;
-    return fail("mount the root image, which is no squashfs, ext4 or erofs that this kernel has");
+    return fail_with(
+        0, "mount the root image, which is no squashfs, ext4 or erofs that this kernel has");
 }
 
 /* Each path is NUL-ended. */

@@ -2,13 +2,13 @@
  *
  * A VM's are its own. A namespace machine's would describe the host, so there /sys is a small copy,
  * and the files that programs size themselves by give the machine's quotas. */
-#include <fcntl.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "rootfs/kernel_files.h"
 #include "rootfs/mounts.h"

@@ -1,7 +1,6 @@
 /* The kernel's descriptor-based mount calls, which glibc wraps only from 2.36. */
 #pragma once
 
-#include <fcntl.h>
 #include <sys/mount.h>
 #include <sys/statvfs.h>
 
@@ -13,6 +12,7 @@ enum {
     MOVE_FROM_FD = 4,
     CONFIG_CREATE = 6,
     NEW_MOUNT_CLOEXEC = 1,
+    WHOLE_TREE = TREE_CLONE | O_CLOEXEC | WITH_SUBMOUNTS | AT_SYMLINK_NOFOLLOW,
     IS_MOUNT_ROOT = 0x2000, /* STATX_ATTR_MOUNT_ROOT, from Linux 5.8 */
 };
 
@@ -25,16 +25,14 @@ static inline int attach_mount(int tree, const char *path)
 /* Returns an unattached bind mount of `path` itself, with the mounts below it. */
 static inline int clone_mount(const char *path)
 {
-    int flags = TREE_CLONE | O_CLOEXEC | WITH_SUBMOUNTS | AT_SYMLINK_NOFOLLOW;
-    return (int)syscall(NR_OPEN_TREE, AT_FDCWD, path, flags);
+    return (int)syscall(NR_OPEN_TREE, AT_FDCWD, path, WHOLE_TREE);
 }
 
 /* Binds one entry over another, with the mounts below it. It follows neither, if it is a symlink.
  */
 static inline int bind_entry(int from, const char *source, int to, const char *target)
 {
-    int flags = TREE_CLONE | O_CLOEXEC | WITH_SUBMOUNTS | AT_SYMLINK_NOFOLLOW;
-    scoped_fd int tree = (int)syscall(NR_OPEN_TREE, from, source, flags);
+    scoped_fd int tree = (int)syscall(NR_OPEN_TREE, from, source, WHOLE_TREE);
     return tree < 0 ? -1 : (int)syscall(NR_MOVE_MOUNT, tree, "", to, target, MOVE_FROM_FD);
 }
 

@@ -1,9 +1,7 @@
 /* The machine's network, as Docker sets up a container's: loopback, and a name that resolves. */
 #include <arpa/inet.h>
-#include <fcntl.h>
 #include <net/if.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/ioctl.h>
 
 #include "base/machine.h"

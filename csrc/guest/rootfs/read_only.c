@@ -1,7 +1,6 @@
 /* Makes a path keep its meaning. A read-only mount is not enough: the policy could rename a parent
  * or replace a symlink on the way. A mount point can be neither, so each step becomes one. */
 #include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
@@ -26,8 +25,7 @@ static int pin(const char *path, bool *is_symlink)
             return -1;
         pinned[pinned_count++] = strdup(path);
     }
-    scoped_fd int tree = clone_mount(path);
-    return tree < 0 ? -1 : attach_mount(tree, path);
+    return bind_entry(AT_FDCWD, path, AT_FDCWD, path);
 }
 
 static int pin_each_step(const char *path, int symlinks_left)

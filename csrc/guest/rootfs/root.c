@@ -6,12 +6,10 @@
  *   layers/   on the namespace backend, earlier machines' changes that lie over the image
  *   scratch/  a tmpfs or a private disk, for every change
  *   root/     the overlay of them all, which becomes /. See pristine.c for a second one. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include "../../preload/protocol.h"
 #include "base/machine.h"

@@ -2,8 +2,6 @@
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
 
 #include "base/machine.h"
 #include "rootfs/seccomp.h"

@@ -1,6 +1,5 @@
 /* The requests that the lasting shell answers. */
 #include <stdio.h>
-#include <string.h>
 
 #include "../../preload/protocol.h"
 #include "base/capture.h"
@@ -71,8 +70,7 @@ static int run_quietly(const char *lines, int64_t timeout_ms)
     enum shell_outcome outcome = execute(action, (size_t)length, timeout_ms, false);
     if (outcome == SHELL_FAILED)
         return -1;
-    errno = 0;
-    return outcome == SHELL_FINISHED && shell_pid() ? 0 : fail("ask the shell");
+    return outcome == SHELL_FINISHED && shell_pid() ? 0 : fail_with(0, "ask the shell");
 }
 
 /* A DEBUG trap can let the shell read an action, and then skip each of its commands. */

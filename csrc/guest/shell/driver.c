@@ -4,10 +4,7 @@
  * It prints a line when it is ready, and then answers each line on its stdin with one on its
  * stdout. At a time-out it gets SIGINT and a moment to answer. One that is lost starts again when
  * needed. */
-#include <fcntl.h>
-#include <signal.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include "base/channel.h"
@@ -54,8 +51,7 @@ static int open_canvas(void)
     if (!machine.framebuffer_offset || canvas >= 0)
         return 0;
     size_t size = machine.framebuffer_bytes;
-    canvas = memfd_create("canvas", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (ftruncate(canvas, (off_t)size) || fcntl(canvas, F_ADD_SEALS, F_SEAL_SHRINK))
+    if ((canvas = open_memory("canvas", size)) < 0)
         return fail("create the driver's canvas");
     canvas_pixels = mmap(NULL, size, PROT_READ, MAP_SHARED, canvas, 0);
     framebuffer_pixels = mmap(NULL, size, PROT_WRITE, MAP_SHARED, machine.framebuffer,
@@ -231,9 +227,8 @@ static enum outcome ask(struct call *call, int64_t deadline)
 
 int driver_drive(struct call *call)
 {
-    errno = 0;
     if (!driver.command)
-        return fail("act: it has no driver");
+        return fail_with(0, "act: it has no driver");
     if (begin_line(call->request.reply_limit) || (driver.socket < 0 && spawn()))
         return -1;
     int64_t start = clock_now(), deadline = start + call->request.timeout_ms;

@@ -7,10 +7,7 @@
  *
  * Starting and aborting take as long as the host makes them. A request that cannot wait that long
  * is answered, and the next one waits on. */
-#include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -26,7 +23,6 @@
 #include "container/profile.h"
 #include "rootfs/paths.h"
 #include "shell/delivery.h"
-#include "shell/prompt.h"
 #include "shell/shell.h"
 #include "shell/shell_start.h"
 #include "shell/zygote.h"
@@ -119,10 +115,7 @@ int shell_open(struct capture *capture)
     events_subscribe(EVENT_SHELL_EXIT, on_exit_report);
     shell.child.on_exit = on_shell_exit;
     /* The output pipe outlives each shell, because background jobs keep writing to it. */
-    if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
-        return fail("create the shell's pipe");
-    fchmod(output[1], 0622); /* so that any user can open /dev/stdout */
-    return events_watch(output[0], EVENT_SHELL_OUTPUT);
+    return events_open_output(output, EVENT_SHELL_OUTPUT);
 }
 
 void shell_kill(void)
@@ -250,8 +243,7 @@ static int continue_start(void)
         return 0;
     if (shell.reads_startup_files)
         return shell_start(false);
-    errno = 0;
-    return fail("get a prompt from the shell %s", profile_shell());
+    return fail_with(0, "get a prompt from the shell %s", profile_shell());
 }
 
 /* Each signal may earn a prompt of its own, late. A numbered mark finds the last of them. */

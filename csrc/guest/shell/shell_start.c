@@ -1,6 +1,5 @@
 /* How the policy's shell is started: its command, and what it must run first. */
 #include <stdio.h>
-#include <string.h>
 
 #include "../../preload/protocol.h"
 #include "container/children.h"

@@ -1,6 +1,4 @@
 /* Receives the answer that the `submit` command sends. The first one stands. */
-#include <string.h>
-#include <sys/socket.h>
 #include <sys/un.h>
 
 #include "shell/submission.h"
@@ -58,11 +56,9 @@ int submit_main(char **words)
     for (char **word = words; *word; word++) {
         if (word != words)
             answer[length++] = ' ';
-        if (length + strlen(*word) > WIRE_MAX_ANSWER) {
-            errno = 0;
-            return fail("the answer is longer than %d bytes, and was not submitted",
-                        WIRE_MAX_ANSWER);
-        }
+        if (length + strlen(*word) > WIRE_MAX_ANSWER)
+            return fail_with(0, "the answer is longer than %d bytes, and was not submitted",
+                             WIRE_MAX_ANSWER);
         length = (size_t)(stpcpy(answer + length, *word) - answer);
     }
     scoped_fd int fd = open_submit_socket(connect);

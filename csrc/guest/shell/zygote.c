@@ -2,17 +2,15 @@
  *
  * The supervisor makes the first calls here, and the guest agent that it forks makes the last.
  * Without a zygote, shells just start more slowly, so nothing here fails. */
-#include <dirent.h>
-#include <fcntl.h>
 #include <linux/sockios.h>
 #include <poll.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 
 #include "../../preload/protocol.h"
 #include "base/call.h"
+#include "base/folders.h"
 #include "base/machine.h"
 #include "container/container.h"
 #include "container/profile.h"
@@ -104,16 +102,13 @@ void zygote_announce(int its_end, pid_t agent, int namespaces)
 
 static bool holds_only(int parent, const char *path, const char *const *names)
 {
-    DIR *folder = fdopendir(openat(parent, path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+    scoped_listing DIR *folder = open_listing(parent, path, O_NOFOLLOW);
     if (!folder)
-        return faccessat(parent, path, F_OK, AT_SYMLINK_NOFOLLOW) && errno == ENOENT;
+        return errno == ENOENT;
     const char *const *name = names;
-    for (struct dirent *entry; *name && (entry = readdir(folder));) {
-        bool is_dots = !strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..");
-        for (name = names; !is_dots && *name && strcmp(*name, entry->d_name);)
+    for (struct dirent *entry; *name && (entry = next_entry(folder));)
+        for (name = names; *name && strcmp(*name, entry->d_name);)
             name++;
-    }
-    closedir(folder);
     return *name;
 }
 

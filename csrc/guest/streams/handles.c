@@ -50,16 +50,14 @@ static struct handle *find(const struct call *call)
     for (size_t i = 0; i < count; i++)
         if (handles[i]->id == call->request.arg)
             return handles[i];
-    errno = ESRCH;
-    fail("it is closed");
+    fail_with(ESRCH, "it is closed");
     return NULL;
 }
 
 static int read_header(const struct call *call, void *header, size_t size)
 {
-    errno = EBADMSG;
     if (call->request.length < size)
-        return fail("read request %u", call->request.op);
+        return fail_with(EBADMSG, "read request %u", call->request.op);
     memcpy(header, call->payload, size);
     return 0;
 }
@@ -117,11 +115,11 @@ static void on_process_exit(struct child *child)
 
 static struct handle *create(const struct call *call)
 {
-    errno = EAGAIN;
     struct handle *handle = count < COUNT(handles) ? malloc(sizeof *handle) : NULL;
     if (!handle) {
-        fail("a machine has at most %d handles for processes and forwarded connections",
-             WIRE_MAX_HANDLES);
+        fail_with(EAGAIN,
+                  "a machine has at most %d handles for processes and forwarded connections",
+                  WIRE_MAX_HANDLES);
         return NULL;
     }
     *handle = (struct handle){.child.on_exit = on_process_exit,
@@ -229,8 +227,8 @@ static int start_child(struct handle *handle, const struct call *call, uint32_t 
     disk_limit_on_request();
     if (!child_spawn(&handle->child, &program))
         return 0;
-    if ((errno = failure_errno()) == EAGAIN)
-        fail("the machine has reached its max_processes of %u", machine.max_processes);
+    if (failure_errno() == EAGAIN)
+        fail_with(EAGAIN, "the machine has reached its max_processes of %u", machine.max_processes);
     return -1;
 }
 
@@ -541,9 +539,8 @@ static int (*const handlers[])(struct call *) = {
 int handles_answer(struct call *call)
 {
     uint32_t op = call->request.op;
-    errno = ENOSYS;
     bool is_known = op < COUNT(handlers) && handlers[op] && call->request.arg >> 63;
-    return is_known ? handlers[op](call) : fail("request %u", op);
+    return is_known ? handlers[op](call) : fail_with(ENOSYS, "request %u", op);
 }
 
 /* While the host's channel is in the middle of a message, whose bytes other events would change. */

@@ -5,7 +5,6 @@
  * connection over vsock. */
 #include <arpa/inet.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
 
@@ -53,11 +52,7 @@ static void on_socket_request(void)
         return;
     }
     scoped_fd int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    struct msghdr message = {.msg_iov = &(struct iovec){&family, 1}, .msg_iovlen = 1};
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)];
-    if (fd >= 0)
-        attach_descriptors(&message, control, &fd, 1);
-    sendmsg(socket_requests, &message, 0);
+    send_descriptors(socket_requests, &family, 1, &fd, fd >= 0);
 }
 
 void relay_open(void)
@@ -65,23 +60,15 @@ void relay_open(void)
     events_subscribe(EVENT_SOCKET_REQUEST, on_socket_request);
 }
 
-static void copy_stream(int from, int to)
-{
-    static char bytes[65536];
-    for (ssize_t got; (got = read(from, bytes, sizeof bytes)) > 0;)
-        if (write_all(to, bytes, (size_t)got))
-            break;
-}
-
 /* A process for each direction, so that a full one cannot hold up the other. */
 static void carry(int guest, int host)
 {
     pid_t upward = fork();
     if (upward == 0) {
-        copy_stream(guest, host);
+        copy_stream(guest, host, SIZE_MAX);
         shutdown(host, SHUT_RDWR);
     } else if (upward > 0) {
-        copy_stream(host, guest);
+        copy_stream(host, guest, SIZE_MAX);
         kill(upward, SIGKILL);
     }
 }

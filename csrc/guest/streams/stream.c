@@ -2,7 +2,6 @@
  *
  * Both ends count the bytes, so a request can be repeated after its connection was cut. Nothing is
  * read or written until the host asks, so a stream that it leaves alone only blocks its writer. */
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <termios.h>

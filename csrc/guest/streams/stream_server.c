@@ -3,7 +3,6 @@
  *   RECEIVING -> PENDING -> SENDING -> RECEIVING
  *
  * Nothing here blocks. A pending call is made again whenever its handle has news. */
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
@@ -134,9 +133,8 @@ static void make_call(struct peer *peer)
         set_timer_by(peer->deadline);
         return;
     }
-    errno = ETIMEDOUT;
     if (result == CALL_PENDING && call.request.op != WIRE_EXCHANGE)
-        result = fail("it did not start");
+        result = fail_with(ETIMEDOUT, "it did not start");
     connection_complete_reply(&call, result);
     send_reply(peer, &call);
 }

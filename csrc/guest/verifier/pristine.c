@@ -7,13 +7,13 @@
  *
  * Most episodes change no tool and leave nothing running. Their verifier stays on the live root,
  * until it runs `untrusted`. */
-#include <dirent.h>
 #include <sched.h>
 #include <search.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "container/container.h"
 #include "container/profile.h"
@@ -87,8 +87,8 @@ static void describe_library_folder(const char *given)
 /* A program on PATH may be a link to one that was unpacked elsewhere, as in /opt. */
 static void describe_links(const char *folder)
 {
-    DIR *listing = opendir(folder);
-    for (struct dirent *entry; listing && (entry = readdir(listing));) {
+    scoped_listing DIR *listing = opendir(folder);
+    for (struct dirent *entry; (entry = next_entry(listing));) {
         char link[PATH_MAX] = "", path[2 * PATH_MAX];
         if (entry->d_type != DT_LNK ||
             readlinkat(dirfd(listing), entry->d_name, link, sizeof link - 1) < 0 ||
@@ -100,8 +100,6 @@ static void describe_links(const char *folder)
             describe_library_folder(link);
         }
     }
-    if (listing)
-        closedir(listing);
 }
 
 static void describe_search_folder(const char *given)
@@ -152,19 +150,17 @@ static void describe_system(void)
 /* Whether a layer of changes has a tool below this folder of the skeleton. */
 static bool has_tool(int changes, const char *folder)
 {
-    DIR *listing = fdopendir(openat(changes, *folder ? folder + 1 : ".",
-                                    O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+    scoped_listing DIR *listing = open_listing(changes, *folder ? folder + 1 : ".", O_NOFOLLOW);
     if (!listing)
         return true;
     bool found = false;
-    for (struct dirent *entry; !found && (entry = readdir(listing));) {
+    for (struct dirent *entry; !found && (entry = next_entry(listing));) {
         char path[64 + NAME_MAX];
         snprintf(path, sizeof path, "%.60s/%s", folder, entry->d_name);
         enum role role = strcmp(path, "/logs") ? role_in_skeleton(path) : POLICYS;
         found = role == SKELETON ? overlay_hides_lower(changes, path + 1) || has_tool(changes, path)
                                  : role == TOOLS || role == LIBRARIES;
     }
-    closedir(listing);
     return found;
 }
 
@@ -229,13 +225,11 @@ static int merge_own_folder(struct merge *merge, enum role role, const char *pat
 
 static void review_demoted(struct merge *merge, const char *folder)
 {
-    DIR *listing = *folder == '/' && !is_released(merge, folder) ? opendir(folder) : NULL;
-    if (!listing)
-        return;
+    scoped_listing DIR *listing =
+        *folder == '/' && !is_released(merge, folder) ? opendir(folder) : NULL;
     bool shadows = false;
-    for (struct dirent *entry; !shadows && (entry = readdir(listing));)
+    for (struct dirent *entry; !shadows && (entry = next_entry(listing));)
         shadows = *entry->d_name != '.' && shadows_a_program(merge, NULL, entry->d_name);
-    closedir(listing);
     if (shadows)
         merge_withhold(merge, folder);
 }

@@ -1,11 +1,11 @@
 /* Shows the policy's code what a verifier on the pristine root has written outside the policy's
  * folders, as in / or /etc. */
-#include <dirent.h>
 #include <sched.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "base/folders.h"
 #include "rootfs/mounts.h"
 #include "rootfs/paths.h"
 #include "rootfs/read_only.h"
@@ -79,19 +79,16 @@ void hand_over_folder(const struct merge *merge, const char *folder)
 {
     scoped_fd int pristine = open_folder("", folder), live = open_folder(LIVE_DIR, folder);
     for (int side = 0; side < 2 && live >= 0; side++) {
-        struct dirent **entries = NULL;
-        int count = scandirat(side ? live : pristine, ".", &entries, NULL, NULL);
-        for (int i = 0; i < count; i++) {
+        scoped_entries struct entries entries = read_entries(side ? live : pristine, ".", false);
+        for (int i = 0; i < entries.count; i++) {
             char path[PATH_MAX];
-            const char *name = entries[i]->d_name;
+            const char *name = entries.items[i]->d_name;
             snprintf(path, sizeof path, "%s/%s", folder, name);
             enum role role = role_in_skeleton(path);
             if (role == SKELETON && !side)
                 hand_over_folder(merge, path);
-            else if (role == POLICYS && strcmp(name, ".") && strcmp(name, ".."))
+            else if (role == POLICYS)
                 hand_over_entry(merge, pristine, live, name, path);
-            free(entries[i]);
         }
-        free(entries);
     }
 }

@@ -2,11 +2,11 @@
  *
  * The policy's processes may be changing the live one, so no path in it is followed. A small file
  * is copied, which lets the verifier replace it. All else is bound, and stays the policy's. */
-#include <dirent.h>
 #include <fnmatch.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "base/folders.h"
 #include "base/machine.h"
 #include "rootfs/mounts.h"
 #include "verifier/loader_cache.h"
@@ -206,19 +206,16 @@ static int merge_entry(struct merge *merge, enum role parent, struct pair *pair)
 /* The entries of `listed`, but for those that `done` has too. */
 static int merge_listed(struct merge *merge, enum role role, struct pair pair, int listed, int done)
 {
-    struct dirent **entries = NULL;
+    scoped_entries struct entries entries = read_entries(listed, ".", false);
     struct stat status;
-    int count = listed < 0 ? 0 : scandirat(listed, ".", &entries, NULL, NULL), result = 0;
-    for (int i = 0; i < count; i++) {
-        pair.name = entries[i]->d_name;
+    for (int i = 0; i < entries.count; i++) {
+        pair.name = entries.items[i]->d_name;
         snprintf(pair.path, sizeof pair.path, "%s/%s", pair.folder, pair.name);
-        if (!result && strcmp(pair.name, ".") && strcmp(pair.name, "..") &&
-            (done < 0 || fstatat(done, pair.name, &status, AT_SYMLINK_NOFOLLOW)))
-            result = merge_entry(merge, role, &pair);
-        free(entries[i]);
+        if ((done < 0 || fstatat(done, pair.name, &status, AT_SYMLINK_NOFOLLOW)) &&
+            merge_entry(merge, role, &pair))
+            return -1;
     }
-    free(entries);
-    return result;
+    return 0;
 }
 
 int merge_folder(struct merge *merge, enum role role, int live, int pristine, const char *path)

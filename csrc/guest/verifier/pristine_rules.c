@@ -1,10 +1,10 @@
 /* Which paths are the verifier's tools, and which new ones would stand in for a tool. */
-#include <dirent.h>
 #include <fnmatch.h>
 #include <search.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "base/folders.h"
 #include "verifier/pristine_rules.h"
 
 #ifdef __x86_64__
@@ -146,15 +146,12 @@ bool shadows_a_library(const struct merge *merge, const char *name)
 
 static bool has_module(const struct merge *merge, const char *folder, const char *module)
 {
-    DIR *listing = fdopendir(openat(PRISTINE_FD, folder + 1, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    if (!listing)
-        return false;
+    scoped_listing DIR *listing = open_listing(PRISTINE_FD, folder + 1, 0);
     size_t length = strcspn(module, ".");
     bool found = false;
-    for (struct dirent *entry; !found && (entry = readdir(listing));)
+    for (struct dirent *entry; !found && (entry = next_entry(listing));)
         found = strcspn(entry->d_name, ".") == length && !strncmp(entry->d_name, module, length) &&
                 was_at_start(merge, folder, entry->d_name);
-    closedir(listing);
     return found;
 }
 

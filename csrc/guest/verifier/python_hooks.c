@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "base/folders.h"
 #include "rootfs/mounts.h"
 #include "rootfs/paths.h"
 #include "verifier/pristine_merge.h"

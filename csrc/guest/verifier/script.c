@@ -1,10 +1,7 @@
 /* Runs a task's set-up, services and verifier outside the policy's container, each in a shell of
  * its own. */
-#include <fcntl.h>
 #include <inttypes.h>
-#include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "../../preload/protocol.h"
 #include "base/capture.h"
@@ -33,14 +30,6 @@ static void on_output(void)
 void script_open(void)
 {
     events_subscribe(EVENT_SCRIPT_OUTPUT, on_output);
-}
-
-static int open_output(void)
-{
-    if (pipe2(output, O_CLOEXEC) || fcntl(output[0], F_SETFL, O_NONBLOCK))
-        return fail("pipe");
-    fchmod(output[1], 0622); /* so that any user can open /dev/stdout */
-    return events_watch(output[0], EVENT_SCRIPT_OUTPUT);
 }
 
 /* The servers that a script starts must not get SIGPIPE later. */
@@ -123,12 +112,12 @@ static int run_to_end(struct call *call, bool is_isolated)
 
 static int run(struct call *call, size_t output_limit, bool is_isolated)
 {
-    int result = capture_resize(&captured, output_limit) || open_output()
-                     ? -1
-                     : run_to_end(call, is_isolated);
+    bool has_failed = capture_resize(&captured, output_limit) ||
+                      events_open_output(output, EVENT_SCRIPT_OUTPUT) ||
+                      run_to_end(call, is_isolated);
     retire_output();
     container_note_script();
-    return result;
+    return has_failed ? -1 : 0;
 }
 
 int script_run(struct call *call)
