@@ -34,7 +34,7 @@ _LONG_TOML_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{_MAX_KEY_PARTS}}}")
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, or in UTF-16 with a byte order mark. Lines end in LF."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32. Lines end in LF."""
     try:
         # Reading a FIFO or a terminal would wait for ever.
         if not stat.S_ISREG(mode := path.stat().st_mode) and not path.samefile(os.devnull):

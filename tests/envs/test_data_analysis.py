@@ -40,8 +40,9 @@ def test_even_a_short_table_is_decoded_as_it_was_saved(text):
     assert [decode(data) for data in savings] == [text] * 6
 
 
-def test_a_byte_that_windows_1252_lacks_spoils_no_other():
-    text = decode("café, 5€, “Köln”".encode("cp1252") + b"\x9d")
+@pytest.mark.parametrize("mark", [b"", "\ufeff".encode()])
+def test_a_byte_that_windows_1252_lacks_spoils_no_other(mark):
+    text = decode(mark + "café, 5€, “Köln”".encode("cp1252") + b"\x9d")
     assert text[:-1] == "café, 5€, “Köln”"
 
 

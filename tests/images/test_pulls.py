@@ -117,6 +117,14 @@ def test_what_will_not_pass_fails_at_once(front, waits, step, complaint):
     assert not waits
 
 
+def test_a_header_that_a_proxy_has_repeated_counts_once(front):
+    digest = describe(b"{}")["digest"]
+    moved = says(307, Location="/moved", location="/moved")
+    found = says(200, b"{}", Docker_Content_Digest=digest, docker_content_digest=digest)
+    server = front(moved, found)
+    assert (server.session().manifest(), server.seen[-1].path) == ({}, "/moved")
+
+
 def test_a_pinned_manifest_is_held_to_the_references_digest(front):
     server = front()
     assert server.session("@" + describe(json.dumps(MANIFEST).encode())["digest"]).manifest()

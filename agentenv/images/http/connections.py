@@ -118,6 +118,10 @@ class Response:
         # Without it, the end of a body looks just like a cut.
         self.has_framing = raw.chunked or self.length is not None
 
+    def header(self, name: str) -> str:
+        """The first of that name, or nothing. A proxy may repeat one, and urllib3 joins them."""
+        return next(iter(self.headers.getlist(name)), "")
+
     def body(self, limit: int) -> Iterator[bytes]:
         """Up to `limit` bytes, as they arrive, so that a cut loses none."""
         while limit > 0:
@@ -152,7 +156,7 @@ class Response:
         with suppress(TransferError, LookupError, TypeError):
             said = self.json(1 << 20)[0]["errors"][0]["message"]
         message = f"{self.origin.authority} answered {status}: {said!r:.200}"
-        if wait := _retry_after(self.headers):
+        if wait := _retry_after(self):
             message += f", and asked for a wait of {wait:.0f} s"
         is_transient = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or (
             status >= HTTPStatus.INTERNAL_SERVER_ERROR
@@ -199,7 +203,7 @@ class Client:
             # Blobs are often redirected to another company's storage, which must see no login.
             own = authorizations.get(origin) or authorizations.get(origin._replace(scheme="http"))
             response = self._send(url, {**headers, "Authorization": own} if own else headers, form)
-            location = response.headers.get("Location")
+            location = response.header("Location")
             if response.status not in (301, 302, 303, 307, 308) or not location:
                 return response
             response.discard()
@@ -294,14 +298,14 @@ def _network_error(origin: Origin, cause: BaseException) -> NetworkError:
     return NetworkError(f"{origin.authority}: {said:.200}", is_transient=is_transient)
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
+def _retry_after(response: Response) -> float:
     def date(header: str) -> float | None:
         with suppress(ValueError, OverflowError):
-            if parsed := email.utils.parsedate_tz(headers.get(header, "")):
+            if parsed := email.utils.parsedate_tz(response.header(header)):
                 return email.utils.mktime_tz(parsed)
         return None
 
-    if (value := headers.get("Retry-After", "").strip()).isdecimal():
+    if (value := response.header("Retry-After").strip()).isdecimal():
         return float(value)
     # By the server's own clock, since ours may differ. urllib3 would go by ours.
     return max((date("Retry-After") or 0) - (date("Date") or time.time()), 0)

@@ -138,7 +138,7 @@ class _Download:
 
 def _content_range(response: Response) -> tuple[int | None, int | None]:
     """Where the body starts in the file, and the file's size, as far as the server says."""
-    header = response.headers.get("Content-Range", "").strip()
+    header = response.header("Content-Range").strip()
     if match := re.fullmatch(r"bytes[ =](?:(\d{1,20})-\d+|\*)/(?:(\d{1,20})|\*)", header):
         start, total = (int(each) if each else None for each in match.groups())
         return start, total

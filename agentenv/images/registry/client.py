@@ -146,7 +146,7 @@ class Session:
 
         def read(response: Response) -> Any:
             manifest, data = response.json(oci.MAX_JSON_BYTES)
-            if digest := version if is_pinned else response.headers.get("Docker-Content-Digest"):
+            if digest := version if is_pinned else response.header("Docker-Content-Digest"):
                 algorithm, expected = oci.split_digest(digest)
                 if (actual := hashlib.new(algorithm, data).hexdigest()) != expected:
                     raise TransferError(

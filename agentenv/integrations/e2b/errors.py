@@ -9,7 +9,6 @@ _STATUS_BY_ERRNO = {
     errno.EAGAIN: 429,
     errno.EDQUOT: 507,
     errno.EEXIST: 409,
-    errno.EFBIG: 413,
     errno.ENOENT: 404,
     errno.ENOSPC: 507,
     errno.EPERM: 403,

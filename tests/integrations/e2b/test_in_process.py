@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import errno
 import gc
 import threading
 from contextlib import closing
@@ -10,7 +11,8 @@ import pytest
 
 from agentenv._host.config import VmConfig
 from agentenv._host.network_rules import Rules
-from agentenv.integrations.e2b.errors import ApiError
+from agentenv.errors import GuestFileError
+from agentenv.integrations.e2b.errors import ApiError, as_api_error
 from agentenv.integrations.e2b.pools import Pools
 from agentenv.integrations.e2b.records import SandboxRecord
 from agentenv.integrations.e2b.sandboxes import Sandboxes, Status, new_secrets
@@ -113,3 +115,7 @@ def test_only_a_client_hears_of_a_start_that_fails(tmp_path, monkeypatch, caplog
         asyncio.run(main(store))
     gc.collect()  # when asyncio logs a failure that nobody has read
     assert caplog.text == ""
+
+
+def test_a_write_past_the_disks_limit_has_a_status_that_the_sdks_know():
+    assert as_api_error(GuestFileError(errno.EFBIG, "File too large")).status == 400

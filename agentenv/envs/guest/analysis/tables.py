@@ -1,5 +1,6 @@
 """Reads the tables of an episode into DataFrames."""
 
+import codecs
 import io
 import json
 import keyword
@@ -24,7 +25,7 @@ def decode(data: bytes) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
 
 
 def _as_variable(name: str) -> str:
