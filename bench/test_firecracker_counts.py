@@ -1,5 +1,6 @@
 """What Firecracker machines cost, in counts that do not depend on the hardware."""
 
+import functools
 import hashlib
 import os
 import re
@@ -62,6 +63,7 @@ class RoundTrips:
         self.count = 0
         real_path = VmmDirectory.socket_path
 
+        @functools.cache
         def relayed_path(directory, name):
             path = real_path(directory, f"relayed-{name}")
             listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 _REQUEST, _REPLY = struct.Struct("=4I2Q"), struct.Struct("=3IiQ")
 _HELLO, _RUN = 1, 3
+_POSTPONED = 16384  # a notice, which comes before the reply
 _PORT = 52
 
 
@@ -68,7 +69,11 @@ class PlainMachine:
 
     def _call(self, op: int, payload: bytes) -> bytes:
         self._channel.sendall(_REQUEST.pack(1, len(payload), op, 60_000, 16384, 0) + payload)
-        length = _REPLY.unpack(self._channel.recv(_REPLY.size, socket.MSG_WAITALL))[1]
+        flags = _POSTPONED
+        while flags & _POSTPONED:
+            _, length, flags, *_ = _REPLY.unpack(
+                self._channel.recv(_REPLY.size, socket.MSG_WAITALL)
+            )
         return self._channel.recv(length, socket.MSG_WAITALL) if length else b""
 
     def run(self, command: str) -> str:
