@@ -4,18 +4,17 @@ import collections
 import functools
 import subprocess
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 import agentenv
 from agentenv._host.config import VmConfig
-from agentenv._host.userns.ids import choose_id_map
 from agentenv.images.cache import store
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.folders import leasing
-from agentenv.machines.namespace.tree import trees_of
+from agentenv.images.formats.archives import tar_chunks
 from agentenv.sandbox.resolution.machines import resolve
 from bench import inputs
 from bench.baselines.repository import RepositoryEnv
@@ -69,19 +68,20 @@ def our_envs(repository):
     )
 
 
-@contextmanager
-def bubblewrap_envs(repository):
+@pytest.fixture(scope="module")
+def unpacked_image(tmp_path_factory):
+    """In one folder. The cache's own trees may each hold only a difference."""
+    folder = tmp_path_factory.mktemp("image")
     image = resolve(VmConfig(image="python", backend="namespace")).image
     with leasing() as lease:
-        flat = store.add(files_of(store.hold(image, lease)), image.settings)
-        (tree,) = trees_of(flat.layers, choose_id_map())
-        makers = [
-            functools.partial(RepositoryEnv, tree / "files", repository, GRADING)
-        ] * GROUP_SIZE
-        with closing(
-            AsyncVectorEnv(makers, shared_memory=False, autoreset_mode="Disabled")
-        ) as envs:
-            yield envs
+        archive = b"".join(tar_chunks(files_of(store.hold(image, lease))))
+    subprocess.run(["tar", "-xo", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def bubblewrap_envs(repository, image):
+    makers = [functools.partial(RepositoryEnv, image, repository, GRADING)] * GROUP_SIZE
+    return closing(AsyncVectorEnv(makers, shared_memory=False, autoreset_mode="Disabled"))
 
 
 def step(envs, command, expected="", reward=0):
@@ -94,7 +94,7 @@ def step(envs, command, expected="", reward=0):
 
 
 @pytest.mark.parametrize("system", ["agentenv", "bubblewrap-async"])
-def test_workload(benchmark, system, repository, round_number):
+def test_workload(benchmark, system, repository, unpacked_image, round_number):
     seconds = collections.Counter()
 
     def play():
@@ -106,7 +106,8 @@ def test_workload(benchmark, system, repository, round_number):
                 step(envs, command, expected, reward=int(phase == "grading"))
             seconds[phase] += time.perf_counter() - start
 
-    with (our_envs if system == "agentenv" else bubblewrap_envs)(repository) as envs:
+    is_ours = system == "agentenv"
+    with our_envs(repository) if is_ours else bubblewrap_envs(repository, unpacked_image) as envs:
         envs.reset(seed=0)
         if round_number == 1:  # The control: doing nothing earns nothing.
             step(envs, "submit", reward=0)
