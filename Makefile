@@ -43,15 +43,14 @@ demo-emulated: .venv/dev
 dist:
 	PYTHON=$(PYTHON) tools/build-dist dist
 
-quick: .venv/dev
-	$(PYTEST) tests $(IN_PARALLEL)
+quick: test-namespace
 
 test: .venv/dev
 	@echo "Testing both backends side by side. Each reports when it ends, in some minutes."
 	@$(AT_ONCE) 2 $(call timed,test-namespace test-firecracker)
 
 test-namespace: .venv/dev
-	$(PYTEST) tests -m "not firecracker and $(QUICK)"
+	$(PYTEST) tests $(IN_PARALLEL)
 
 test-firecracker: .venv/dev
 	tools/with-firecracker --split env $(call marked,firecracker and $(QUICK))
@@ -96,7 +95,7 @@ test-sanitized: .venv/dev
 	tools/sanitize
 
 test-slow-firecracker: .venv/dev
-	tools/with-firecracker env $(call marked,firecracker and slow and not heavy)
+	tools/with-firecracker --split env $(call marked,firecracker and slow and not heavy)
 
 # The emulated host has an older kernel than most, and cgroup v2.
 test-old-kernel: .venv/dev

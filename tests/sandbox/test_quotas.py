@@ -10,12 +10,17 @@ from tests.support import AMPLE, machine_of
 
 
 @pytest.mark.slow
-def test_a_private_disk_has_its_size_and_is_part_of_a_snapshot(backend, closing, tmp_path):
+def test_a_private_disk_has_its_size(backend, closing):
+    box = closing(agentenv.Sandbox(backend=backend, disk_mib="64M"))
+    assert "No space left" in box.run("head -c 80M /dev/zero >fill", AMPLE).output
+    assert box.run("rm fill; echo room >note; cat note", AMPLE).output == "room\n"
+
+
+@pytest.mark.slow
+@pytest.mark.heavy_when_emulated
+def test_a_private_disk_and_the_quotas_are_part_of_a_snapshot(backend, closing, tmp_path):
     box = closing(agentenv.Sandbox(backend=backend, disk_mib="64M", max_processes=20))
-    assert (
-        "No space left"
-        in box.run("head -c 80M /dev/zero >fill; rm fill; echo parent >note", AMPLE).output
-    )
+    box.run("echo parent >note")
     box.snapshot().save(tmp_path / "saved")
     child = closing(agentenv.Sandbox(snapshot=agentenv.Snapshot.load(tmp_path / "saved")))
     box.run("echo changed >note; sync")

@@ -79,6 +79,7 @@ WORK = """
 
 
 @pytest.mark.parametrize("is_new", [True, False], ids=["new", "edited"])
+@pytest.mark.heavy_when_emulated
 def test_the_harness_of_every_language_is_withheld_until_it_is_released(machines, is_new):
     inside = [f"{folder}/a" for folder in HARNESS_FOLDERS]
     harness = [path for path in HARNESS if is_new or path != "pytest.py"]
@@ -95,6 +96,7 @@ def test_the_harness_of_every_language_is_withheld_until_it_is_released(machines
     assert machines.arrived() == sorted(WORK + harness + inside)
 
 
+@pytest.mark.heavy_when_emulated
 def test_gits_settings_are_named_and_its_churn_is_not(machines):
     changed = [".git/config", ".git/index", ".git/hooks/pre-commit", ".git/objects/ab/c"]
     machines.start(write(*changed, "sub/.git/config"), files=old(*changed[:2], ".git/hooks/sample"))
@@ -102,6 +104,7 @@ def test_gits_settings_are_named_and_its_churn_is_not(machines):
     assert machines.arrived() == []
 
 
+@pytest.mark.heavy_when_emulated
 def test_source_that_is_named_like_a_test_is_copied(machines):
     source = [
         *("pkg/units.py", "units.py", "pkg/test_utils.py", "pkg/tests.py", "pkg/setup.py"),
@@ -279,6 +282,7 @@ def make_task(**fields):
     return Task("", **usual | {"verify_timeout": AMPLE} | fields)
 
 
+@pytest.mark.heavy_when_emulated
 def test_what_was_built_from_a_removed_source_is_built_again(play):
     task = make_task(setup=f"{FIX}; make")
     assert [play(task, f"{action}; submit")[1] for action in ("true", "rm src/b.in")] == [1, 0]
@@ -294,6 +298,7 @@ def test_output_from_the_future_is_built_again(play, artifact):
     ("verify", "withheld", "after_release"),
     [("make check", True, "none\n"), ("sh build.sh", True, ""), ("./tool", False, "")],
 )
+@pytest.mark.heavy_when_emulated
 def test_a_compiled_file_is_work_unless_the_verifier_builds(
     machines, verify, withheld, after_release
 ):
