@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -16,7 +17,7 @@ from agentenv.machines.provisioning.launch_spec import LaunchSpec
 _Result = TypeVar("_Result")
 
 # Work that no one waits for wakes the scheduler no sooner: a first command takes half of it.
-_DELAY_SECONDS = 0.002
+_LEAST_DELAY_SECONDS = 0.002
 
 
 class Provisioned(NamedTuple):
@@ -31,10 +32,13 @@ class MachineSource(Protocol):
 
     jobs: JobGroup
 
+    @property
+    def delay_seconds(self) -> float: ...
     async def provision(
         self, spec: LaunchSpec, spare: "MachineFuture | None" = None
     ) -> Provisioned: ...
     def discard(self, machine: Machine, *, may_recycle: bool = True) -> None: ...
+    async def postpone(self, since: float) -> None: ...
 
 
 class MachineFuture(Future[Provisioned]):
@@ -58,7 +62,8 @@ class MachineFuture(Future[Provisioned]):
         self._scheduler = provisioner.jobs.scheduler
         self._priority = Priority(is_urgent=False)
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}  # by the future of each
-        self.is_released = False
+        self.is_released, self._made_at = False, time.monotonic()
+        self._delay = max(provisioner.delay_seconds, _LEAST_DELAY_SECONDS)
 
     def acquire(self) -> None:
         """Someone waits for it, so it goes before all that is done ahead."""
@@ -67,7 +72,7 @@ class MachineFuture(Future[Provisioned]):
             self._post(self._provision, self)
 
     def prefetch(self) -> None:
-        self._post(self._provision, self, _DELAY_SECONDS)
+        self._post(self._provision, self, self._delay)
 
     def is_usable(self) -> bool:
         """It is ready or on its way, and has neither failed nor died."""
@@ -85,7 +90,7 @@ class MachineFuture(Future[Provisioned]):
 
     def release(self) -> None:
         self.is_released = True
-        self._scheduler.runner.post_within(0 if self._tasks else _DELAY_SECONDS, self._release)
+        self._scheduler.runner.post_within(0 if self._tasks else self._delay, self._release)
 
     async def take(self) -> Provisioned | None:
         """For the job that this is the spare of. Nothing, if it turns out unusable."""
@@ -115,6 +120,8 @@ class MachineFuture(Future[Provisioned]):
     async def _provision(self) -> Provisioned:
         PRIORITY.set(self._priority)
         try:
+            if not self._priority.is_urgent:
+                await self._provisioner.postpone(self._made_at)
             if self._resolve:
                 self.spec = await self._resolve()
             assert self.spec

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
@@ -24,7 +25,8 @@ from agentenv.machines.usage import machine_metrics
 # So many launchers stay while they have no machine, in case their image comes round again.
 _KEPT_LAUNCHERS = 16
 
-_SLOWEST_LAUNCH = 0.5  # A teardown waits in proportion to a launch's seconds, up to these.
+# Work done ahead waits for this share of a launch's time, which counts as no more than the slowest.
+_DELAY_SHARE, _SLOWEST_LAUNCH = 0.2, 0.5
 
 
 class Provisioner:
@@ -155,6 +157,15 @@ class Provisioner:
         finally:
             self.discard(machine)
 
+    @property
+    def delay_seconds(self) -> float:
+        """Where cores are few, an episode's first command should not share one with our work."""
+        return self._launch_seconds * _DELAY_SHARE
+
+    async def postpone(self, since: float) -> None:
+        if (left := since + self.delay_seconds - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
     @contextmanager
     def _discarding_on_error(self, machine: Machine) -> Iterator[None]:
         try:
@@ -191,8 +202,8 @@ class Provisioner:
     async def _tear_down(self, machine: Machine) -> None:
         PRIORITY.set(Priority(is_urgent=False))
         try:
-            if not self._is_closed:  # A start that someone waits for may follow, and goes first.
-                await asyncio.sleep(self._launch_seconds / 5)
+            if not self._is_closed:
+                await self.postpone(time.monotonic())
                 if self._urgent_starts:
                     await asyncio.sleep(2 * self._launch_seconds)
             machine_metrics.remove(machine)
