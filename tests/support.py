@@ -23,6 +23,9 @@ BRIEFLY = 3 if EMULATED else 0.5
 # A limit that no working command reaches.
 AMPLE = 120
 
+# Leaves a process in `$!` that has much memory to free, and so outlives its killing by a moment.
+SLOW_TO_EXIT = "exec 5< <(exec dd if=/dev/zero bs=100M); head -c1 <&5 >/dev/null"
+
 
 def program(name):
     """Its path on this host. Without it, the test is skipped."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import agentenv
-from tests.support import BRIEFLY, descendants, eventually, machine_of
+from tests.support import BRIEFLY, SLOW_TO_EXIT, descendants, eventually, machine_of
 
 CAPABILITIES = {"SYS_MODULE": 16, "SYS_RAWIO": 17, "SYS_PTRACE": 19, "SYS_ADMIN": 21, "MKNOD": 27}
 
@@ -52,6 +52,15 @@ def test_the_policy_cannot_reach_what_runs_outside_its_container(box):
     assert box.run("rm /dev/agentenv/submit || untrusted true").exit_code
     box.run("kill -9 -1 1")
     assert box.run("kill -0 $(cat /app/pid)", trusted=True).exit_code == 0
+
+
+def test_what_ran_in_a_container_is_gone_before_the_next_ones_shell_starts(box):
+    """A build's next step, or a restarted server, must not meet it."""
+    has_reader = "dd if=/dev/null of=held oflag=nonblock 2>/dev/null && echo yes || echo no"
+    assert box.run(f"mkfifo held; exec 6<>held; {SLOW_TO_EXIT}; exec 6<&-").exit_code == 0
+    assert box.run(has_reader).output == "yes\n"
+    box._machine.client.start_shell(startup_files=False)
+    assert box.run(has_reader).output == "no\n"
 
 
 def test_root_in_a_namespace_guest_is_not_the_hosts_root():

@@ -133,6 +133,20 @@ bool process_has_mark(pid_t pid, uint64_t mark)
     return mark && !prlimit(pid, RLIMIT_LOCKS, NULL, &locks) && locks.rlim_cur == mark;
 }
 
+/* A fatal signal stays pending until its process is gone. A stopped process takes none. */
+bool processes_are_signalled(void)
+{
+    scoped_processes struct process_list all = processes_list();
+    for (size_t i = 0; i < all.count; i++) {
+        struct process process = all.items[i];
+        uint64_t pending = processes_field(process.pid, "status", "\nShdPnd:", 16);
+        if (pending && !strchr("Tt", process.state) &&
+            pending & ~processes_field(process.pid, "status", "\nSigBlk:", 16))
+            return true;
+    }
+    return false;
+}
+
 /* Kills all that have the mark, and root's descendants but for the spared children and theirs. All
  * are stopped first: otherwise a subshell would see its child die and go on to its next command. */
 void processes_kill_below(pid_t root, uint64_t mark, const struct process_list *spared)

@@ -25,6 +25,7 @@ struct activity { /* of a process and its descendants */
 void process_list_add(struct process_list *list, struct process process);
 bool process_list_has(const struct process_list *list, pid_t pid);
 bool process_has_mark(pid_t pid, uint64_t mark);
+bool processes_are_signalled(void); /* Whether any has a signal to take, or is dying of one. */
 struct process_list processes_list(void); /* all live ones but the agent */
 size_t processes_count(void);             /* likewise, and zombies */
 unsigned processes_runnable_threads(const struct process *process);

@@ -29,6 +29,7 @@ int snapshot_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];
     size_t length = 0;
+    children_await_killed();
     scoped_processes struct process_list all = processes_list(), services = {0};
     for (size_t i = 0; i < all.count; i++) {
         struct process process = all.items[i];

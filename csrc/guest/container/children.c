@@ -8,10 +8,14 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
+#include "base/call.h"
+#include "base/clock.h"
 #include "base/events.h"
 #include "container/children.h"
 #include "container/enter.h"
 #include "container/profile.h"
+
+enum { EXIT_TIMEOUT_MS = REPLY_SLACK_MS / 4, EXIT_CHECK_MS = 1 };
 
 static struct child *table;
 static int signals = -1;
@@ -92,6 +96,14 @@ void child_kill(struct child *child, const struct process_list *spared)
         kill(-child->pid, SIGKILL);
     if (child->pid)
         kill(child->pid, SIGKILL);
+}
+
+/* A killed process needs a CPU to exit. Until then it is listed, and holds its files and ports. */
+void children_await_killed(void)
+{
+    int64_t deadline = clock_now() + EXIT_TIMEOUT_MS;
+    while (!container_is_idle() && processes_are_signalled() && clock_now() < deadline)
+        events_wait(clock_now() + EXIT_CHECK_MS);
 }
 
 void child_forget(struct child *child)

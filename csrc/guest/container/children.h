@@ -34,4 +34,5 @@ void child_forget(struct child *child); /* It is reaped unnoticed. */
 void child_describe_exit(const struct child *child, struct wire_reply *reply);
 bool child_is_service(pid_t pid);
 void child_poll(struct child *child);
+void children_await_killed(void); /* and their descendants, whoever killed them */
 int children_open(void); /* Call it last, so that output is read before its writer is reaped. */

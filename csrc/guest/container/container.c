@@ -147,6 +147,11 @@ bool container_is_init_or_shell(pid_t pid)
     return container_is_init(pid) || pid == shell;
 }
 
+bool container_exists(void)
+{
+    return policy.init > 0;
+}
+
 bool container_is_idle(void)
 {
     return processes_count() <= (size_t)(policy.init > 0) + (services.init > 0) + (shell > 0);

@@ -10,6 +10,7 @@ bool container_is_init(pid_t pid);
 void container_note_shell(pid_t pid); /* 0 once it is gone */
 void container_note_script(void);
 bool container_is_init_or_shell(pid_t pid);
+bool container_exists(void);  /* the policy's */
 bool container_is_idle(void); /* Nothing runs but the agent, the inits and the shell. */
 void container_align_pids(void);
 void container_share_namespaces(void);

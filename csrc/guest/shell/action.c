@@ -4,6 +4,7 @@
 #include "../../preload/protocol.h"
 #include "base/capture.h"
 #include "base/clock.h"
+#include "container/children.h"
 #include "container/container.h"
 #include "rootfs/network.h"
 #include "shell/action.h"
@@ -27,15 +28,20 @@ int action_restart(struct call *call)
 {
     bool reads_startup_files = !(call->request.arg & WIRE_START_NO_STARTUP_FILES);
     int64_t deadline = clock_now() + call->request.timeout_ms;
+    /* A reset replaces only an unused shell, and need not wait for its end. */
+    bool was_in_use = container_exists() && !container_is_idle();
     shell_kill();
     shell_take_loss();
     host_name_publish(); /* A task's files may have replaced /etc/hosts. */
     bool has_bad_path = false;
-    if (container_build(call->payload, call->request.length, &has_bad_path) ||
-        shell_start(reads_startup_files) || shell_await_idle(deadline)) {
+    if (container_build(call->payload, call->request.length, &has_bad_path)) {
         call->reply.flags = has_bad_path ? WIRE_BAD_PATH : 0;
         return -1;
     }
+    if (was_in_use)
+        children_await_killed();
+    if (shell_start(reads_startup_files) || shell_await_idle(deadline))
+        return -1;
     if (reads_startup_files && !shell_has_read_startup_files())
         call->reply.flags = WIRE_SHELL_LOST;
     return 0;

@@ -3,7 +3,7 @@
 import pytest
 
 import agentenv
-from tests.support import kill_machine
+from tests.support import AMPLE, SLOW_TO_EXIT, kill_machine
 
 # Its start is not a function of the seed, so only a fork can repeat it.
 UNREPEATABLE = agentenv.Task(
@@ -40,6 +40,15 @@ def test_a_group_starts_from_one_identical_state(make_envs):
     assert info["seed"].tolist() == [0, 0, 2, 2]
     a, b, c, d = envs.step(["cat number"] * 4)[0]
     assert a == b != c == d
+
+
+@pytest.mark.parametrize("signal", ["KILL", "TERM"])
+def test_a_process_that_is_still_exiting_is_not_in_a_forks_way(signal):
+    with agentenv.make_vec("Terminal-v0", 2, backend="namespace", step_timeout=AMPLE) as envs:
+        envs.reset()
+        envs.step([f"row=0; {SLOW_TO_EXIT}; kill -{signal} $!", "row=1"])
+        envs.fork(0, [1])
+        assert envs.step(["echo $row"] * 2)[0][1] == "0\n"
 
 
 def test_a_fork_that_cannot_be_done_changes_nothing():
