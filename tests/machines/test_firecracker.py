@@ -177,6 +177,12 @@ def test_a_boot_that_fails_shows_the_guests_own_words(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_vm_that_is_too_small_for_its_kernel_says_so():
+    with pytest.raises(agentenv.MachineError, match="mem_size_mib=32 did not boot"):
+        agentenv.Sandbox(backend="firecracker", mem_size_mib=32)
+
+
+@pytest.mark.slow
 def test_a_guest_kernel_that_lacks_a_module_says_which(tmp_path):
     shutil.copytree(installed_kernel().parent, tmp_path / "kernel")
     (tmp_path / "kernel/modules/overlay.ko").unlink()

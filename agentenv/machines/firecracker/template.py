@@ -12,7 +12,7 @@ from pathlib import Path
 from agentenv._core import GUEST_AGENT, lib
 from agentenv._core.channel import Channel
 from agentenv._host.storage import copy_sparse, file_stamp, fingerprint, path_of, sha256_of
-from agentenv.errors import HostError
+from agentenv.errors import HostError, MachineError
 from agentenv.images.firecracker.kernel import (
     features_of,
     modules_for,
@@ -28,6 +28,7 @@ from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import GuestClient, GuestState
 from agentenv.machines.guest.profile import Profile
 
+_DEBIAN_KERNEL_MIB = 96  # A kernel of the user's own may need less.
 _BOOT_TIMEOUT = 120
 
 # Where Firecracker puts its first pmem device.
@@ -132,8 +133,16 @@ def boot(
         vmm.directory.provide(FRAMEBUFFER, path_of(framebuffer.file))
     options = {"shared_framebuffer": bool(framebuffer), "has_balloon": has_balloon}
     vmm.send(*boot_requests(spec, list(disks), **options))
-    vmm.send(("PUT", "/actions", {"action_type": "InstanceStart"}))
-    return vmm.connect_guest(renew=True, timeout=_BOOT_TIMEOUT)
+    try:
+        vmm.send(("PUT", "/actions", {"action_type": "InstanceStart"}))
+        return vmm.connect_guest(renew=True, timeout=_BOOT_TIMEOUT)
+    except MachineError as error:
+        if spec.mem_size_mib >= _DEBIAN_KERNEL_MIB:
+            raise
+        raise MachineError(
+            f"A VM with mem_size_mib={spec.mem_size_mib} did not boot. Debian's kernel needs "
+            f"about {_DEBIAN_KERNEL_MIB} MiB.\n{error}"
+        ) from None
 
 
 def enter_image(
