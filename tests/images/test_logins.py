@@ -5,6 +5,7 @@ import codecs
 import contextvars
 import json
 import os
+import subprocess
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -98,7 +99,9 @@ def test_a_helper_may_outlast_many_slices_of_time(helper, monkeypatch):
     assert find_login("r.example").basic == basic("u:s")
 
 
-def test_a_cancellation_ends_a_helper(helper):
+def test_a_cancellation_ends_a_helper(helper, monkeypatch):
+    kill = subprocess.Popen.kill  # On a busy host, it can be gone before the next line runs.
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda process: (kill(process), process.wait()))
     helper("stuck", "r.example", "u", first="exec sleep 1000")
     save_logins(credsStore="stuck")
     (call := workers._Call(lambda: find_login("r.example"), may_abandon=False)).cancel()

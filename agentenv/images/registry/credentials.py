@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentenv._host.storage import memory_file
 from agentenv._host.workers import slices
 from agentenv.errors import ImageError
 from agentenv.images.reference import DOCKER_HUB
@@ -58,10 +59,11 @@ def _basic(pair: bytes) -> str:
 
 def _ask_helper(program: str, server: str) -> Login:
     pipe = subprocess.PIPE
-    with subprocess.Popen([program, "get"], stdin=pipe, stdout=pipe, stderr=pipe) as helper:
+    with memory_file("server") as question:  # `communicate` sends no input after a time-out.
+        os.pwrite(question.fileno(), server.encode(), 0)
+        helper = subprocess.Popen([program, "get"], stdin=question, stdout=pipe, stderr=pipe)
+    with helper:
         try:
-            assert helper.stdin
-            helper.stdin.write(server.encode())  # `communicate` sends none after a time-out.
             for seconds in slices():  # It may be asking the user for a passphrase.
                 with suppress(subprocess.TimeoutExpired):
                     said = helper.communicate(timeout=seconds)[0]
