@@ -4,7 +4,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
-from tests.support import BRIEFLY, descendants, eventually, write_files
+from tests.support import descendants, eventually, with_longer_limits, write_files
 
 COUNTER = {
     "command": "echo started; sleep 0.2; while :; do echo $$ >/tmp/up; sleep 0.05; done",
@@ -73,19 +73,25 @@ def test_services_are_beyond_the_policy_and_carry_on_in_a_fork(make_envs):
 
 @pytest.mark.slow
 def test_a_start_that_fails_shows_why(play, tmp_path):
-    sick = {"command": "echo coughing; sleep 999", "health": "false", "timeout": BRIEFLY}
     for fields, complaint in [
         ({"prepare": "echo oh no; exit 3"}, "preparation exited with status 3:\noh no"),
         (
             {"services": {"db": {"command": "echo oh no; exit 3", "health": "false"}}},
             "'db' exited with status 3.*\noh no",
         ),
-        ({"services": {"db": sick}}, "'db' timed out.*\ncoughing"),
         ({"user": "stranger"}, "stranger: the image has no such account"),
         ({"files": {"a": tmp_path / "missing"}}, "No such file.*missing"),
     ]:
         with pytest.raises(agentenv.TaskError, match=complaint):
             play(Task("", **fields))
+
+    def shows_its_output(seconds):
+        sick = {"command": "echo coughing; sleep 999", "health": "false", "timeout": seconds}
+        with pytest.raises(agentenv.TaskError, match="'db' timed out") as caught:
+            play(Task("", services={"db": sick}))
+        return "\ncoughing" in str(caught.value)
+
+    assert with_longer_limits(shows_its_output)
 
 
 def test_a_service_can_be_the_images_own(own_cache, tmp_path):

@@ -86,8 +86,9 @@ def test_penalties_lower_the_reward_but_not_the_success(play):
     _, reward, _, _, info = play(Task("", verify="true", step_penalty=0.25), "", "submit")
     assert (reward, info["success"]) == (0.5, True)
     start = time.monotonic()
-    _, reward, _, _, info = play(Task("", verify="true", time_penalty=2), "sleep 0.25", "submit")
-    assert 0.25 <= (1 - reward) / 2 <= time.monotonic() - start
+    _, reward, _, _, info = play(Task("", verify="true", time_penalty=0.25), "sleep 2", "submit")
+    # The wait for a busy host's CPUs is sampled, so a little of the sleep can be taken for it.
+    assert 1.5 <= (1 - reward) / 0.25 <= time.monotonic() - start
     assert (info["success"], info["error"]) == (True, "")
 
 
