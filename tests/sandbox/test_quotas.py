@@ -54,12 +54,15 @@ def test_a_disk_above_half_the_memory_is_bounded_too(backend):
 
 @pytest.mark.slow
 def test_lifting_the_limit_on_files_ends_the_episode():
-    task = agentenv.Task("", verify="false", limits={"mem_size_mib": 160, "disk_mib": 100})
-    greedy = "for i in {1..40}; do (ulimit -f hard; head -c 20M /dev/zero >$i); done; du -sm ."
+    task = agentenv.Task("", verify="sleep 1; false", limits={"mem_size_mib": 160, "disk_mib": 100})
+    greedy = "for i in {1..200}; do (ulimit -f hard; head -c 20M /dev/zero >$i); done"
     with agentenv.make("Terminal-v0", backend="namespace", tasks=[task], step_timeout=AMPLE) as env:
         env.reset()
         assert "The shell ended" in env.step(greedy)[0]
-        assert (env.step("ls")[2], machine_of(env).process.has_exited()) == (True, False)
+        _, _, terminated, _, info = env.step("ls")
+        assert (terminated, machine_of(env).process.has_exited()) == (True, False)
+        assert "kept writing past disk_mib" in info["reward_reason"]
+        assert "The verifier exited with status 1" in info["reward_reason"]
 
 
 @pytest.mark.slow

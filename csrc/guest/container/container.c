@@ -183,12 +183,16 @@ void container_align_pids(void)
 /* Chooses where the next children are born. */
 int container_aim_children(enum place place)
 {
+    if (place != OUTSIDE && disk_limit_admit())
+        return -1;
     int pids = place == OUTSIDE ? own_pidfd : place == WITH_POLICY ? policy.pids : services.pids;
     return setns(pids, CLONE_NEWPID) ? fail("change PID namespace") : 0;
 }
 
 int container_limit(pid_t pid)
 {
+    if (disk_limit_admit())
+        return -1;
     struct rlimit processes = {machine.max_processes, machine.max_processes};
     /* This fails only where the host's own limit is already lower. */
     if (machine.max_processes)

@@ -28,7 +28,7 @@ enum {
 };
 
 static int timer = -1;
-static bool is_polling, has_host_been_full;
+static bool is_polling, has_host_been_full, was_overrun;
 static int64_t used, used_when_full; /* 0 while there is room */
 static int64_t host_free = -1, host_lost, remeasure_at;
 
@@ -95,6 +95,12 @@ void disk_limit_apply(pid_t pid)
         prlimit(pid, RLIMIT_FSIZE, &file, NULL);
 }
 
+/* A killed container admits new processes until its init gets a CPU. */
+int disk_limit_admit(void)
+{
+    return was_overrun ? fail_with(0, "go on, since a process kept writing past disk_mib") : 0;
+}
+
 /* Scripts have no limit, and stay so. */
 static void apply_to_all(void)
 {
@@ -116,8 +122,11 @@ static int64_t measure(void)
     if (was_full || used_when_full)
         apply_to_all();
     /* A process can raise that limit again. This ends the containers, and so the episode. */
-    if (was_full && used > was_full + MAX_OVERRUN)
+    if (was_full && used > was_full + MAX_OVERRUN) {
         kill(-1, SIGKILL);
+        was_overrun = true;
+        used_when_full = used; /* Or the next measurement would kill the verifier. */
+    }
     int64_t took = now_ms() - start;
     host_lost = 0;
     remeasure_at = now_ms() + MAX(REMEASURE_MS, 50 * took);
