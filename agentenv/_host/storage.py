@@ -35,6 +35,10 @@ def cache_directory(*parts: str) -> Path:
     return home
 
 
+def is_cache_disk_full() -> bool:
+    return shutil.disk_usage(cache_directory()).free < 64 << 20
+
+
 def fingerprint(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 

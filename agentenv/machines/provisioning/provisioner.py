@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from agentenv._core.jobs import Priority
 from agentenv._host.lru import LruCache
 from agentenv._host.scheduler import PRIORITY, JobGroup, close_unattended, in_thread
+from agentenv._host.storage import is_cache_disk_full
 from agentenv._host.workers import interrupted_by, is_cancelled
 from agentenv.errors import HostError, MachineError, UsageError, host_errors
 from agentenv.machines.base import Launcher, Machine, MachineSpec, State
@@ -27,6 +28,18 @@ _KEPT_LAUNCHERS = 16
 
 # Work done ahead waits for this share of a launch's time, which counts as no more than the slowest.
 _DELAY_SHARE, _SLOWEST_LAUNCH = 0.2, 0.5
+
+
+@contextmanager
+def _full_disk_named() -> Iterator[None]:
+    """On tmpfs, even reading a hole in a snapshot's memory takes room. With none, a VM hangs."""
+    try:
+        yield
+    except MachineError as error:
+        if is_cache_disk_full():
+            advice = "No space left on the cache's disk: free some, or change AGENTENV_HOME"
+            raise HostError(f"{error}. {advice}") from error
+        raise
 
 
 class Provisioner:
@@ -129,7 +142,7 @@ class Provisioner:
         return machine
 
     async def _set_up(self, machine: Machine, spec: LaunchSpec) -> Provisioned:
-        with self._discarding_on_error(machine), host_errors("start a machine"):
+        with self._discarding_on_error(machine), host_errors("start a machine"), _full_disk_named():
             pipeline = machine.pipeline()
             if spec.snapshot and machine.spec.keeps_processes:  # Its agent's clock is kept too.
                 pipeline.clear_clock()
@@ -253,4 +266,5 @@ def temporary_machine(spec: LaunchSpec) -> Iterator[Machine]:
         if is_cancelled():
             future.release()
         future.acquire()
-        yield future.result().machine
+        with _full_disk_named():
+            yield future.result().machine

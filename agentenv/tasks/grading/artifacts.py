@@ -4,14 +4,13 @@ import dataclasses
 import errno
 import os
 import posixpath
-import shutil
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from agentenv._core.results import StepFailedError
 from agentenv._host.filetree import stays_inside
-from agentenv._host.storage import cache_directory
+from agentenv._host.storage import is_cache_disk_full
 from agentenv.errors import GuestFileError, HostError, MachineError, TaskError
 from agentenv.machines.guest.client import GuestClient
 from agentenv.machines.guest.copying import (
@@ -33,7 +32,6 @@ MAX_NEW_FILES = 250_000  # in each artifact
 _MAX_PACKAGE_FILES = 256
 _BYTECODE = "__pycache__"
 _MILLISECOND = 10**6  # Java's tools compare no finer.
-_FULL_DISK_BYTES = 64 << 20
 
 
 class ArtifactError(TaskError):
@@ -72,8 +70,7 @@ def _blaming_the_policy() -> Iterator[None]:
     except GuestFileError as error:
         if error.errno == errno.EIO:
             raise MachineError(f"could not {error.strerror}") from None
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        if is_full and shutil.disk_usage(cache_directory()).free < _FULL_DISK_BYTES:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and is_cache_disk_full():
             raise HostError("The host's disk is too full to copy the artifacts") from None
         raise ArtifactError(f"The artifacts cannot be copied: could not {error.strerror}") from None
 

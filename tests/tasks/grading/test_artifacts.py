@@ -383,6 +383,6 @@ def test_a_full_disk_is_the_policys_failure_unless_it_is_the_hosts(make_envs, mo
     machines.start(f"{fill}big").ask(f"{fill}/tmp/ballast")
     with pytest.raises(ArtifactError, match="No space left"):
         machines.copy()
-    monkeypatch.setattr(artifacts, "_FULL_DISK_BYTES", 1 << 62)
+    monkeypatch.setattr(artifacts, "is_cache_disk_full", lambda: True)
     with pytest.raises(HostError, match="host's disk"):
         machines.copy()
