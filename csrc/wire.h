@@ -39,7 +39,8 @@ enum wire_op {
     WIRE_VERIFY = 6, /* Likewise. The reply ends with its arg bytes of reward file. */
     WIRE_WRITE = 7,  /* path, NUL, data; arg is the offset. */
     WIRE_READ = 8,   /* path; arg is the offset. */
-    WIRE_PACK = 9,   /* The next wire_records of a path, or of all changes; arg 0 rewinds. */
+    WIRE_PACK = 9,   /* The next wire_records of paths between NULs, or of all changes; arg 0
+                        rewinds. */
     WIRE_UNPACK = 10, /* wire_records */
     WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones, and as its
                          arg with their number, services and handles included. */
@@ -90,6 +91,9 @@ enum wire_op {
     WIRE_REWARD =
         50,         /* More of the last reward file; arg is the offset. The reply's is its size. */
     WIRE_DISK = 51, /* The reply's status is ENOSPC if the host's disk has been full. */
+    /* A folder's path; arg is the offset. Replies with NUL-ended names. A folder's ends in "/". */
+    WIRE_NAMES = 52,
+    WIRE_CHANGED_NAMES = 53, /* Those in the upper layers. A replaced folder's has no "/". */
 };
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };

@@ -4,14 +4,11 @@ The policy is `solution`, `random`, or MODULE:FUNCTION, found from the working d
 """
 
 import argparse
-import importlib
-import os
-import sys
 from typing import Any
 
 import agentenv
 from agentenv._host.config import whole_number
-from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options
+from agentenv.cli.flags import add_env_flags, add_json_flag, chosen_env_options, import_module
 from agentenv.cli.output import print_result
 
 _ERROR_LINES = 8  # A crash's whole output would push the table off the screen.
@@ -40,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.held_out is not None:
         if not arguments.tasks:
             raise agentenv.ArgumentError("--held-out needs --tasks")
-        tasks = agentenv.load_tasks(arguments.tasks)
+        tasks = options["tasks"] if arguments.parsers else agentenv.load_tasks(arguments.tasks)
         _, options["tasks"] = agentenv.split(tasks, arguments.held_out)
     first = whole_number("--first-seed", arguments.first_seed, 0, 1 << 62)
     result = agentenv.evaluate(
@@ -64,9 +61,8 @@ def _find_policy(name: str) -> Any:
         raise agentenv.ArgumentError(
             f"The policy is solution, random or MODULE:FUNCTION (with no .py), not {name!r}"
         )
-    sys.path.insert(0, os.getcwd())
     try:
-        return getattr(importlib.import_module(module), function)
+        return getattr(import_module(module), function)
     except (ImportError, AttributeError, ValueError) as error:
         raise agentenv.ArgumentError(f"Could not load the policy {name}: {error}") from error
 

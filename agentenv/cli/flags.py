@@ -1,14 +1,20 @@
 """Flags that several commands share."""
 
 import argparse
+import importlib
+import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from agentenv._host.config import BACKENDS, seconds, whole_number
 from agentenv._host.network_rules import PHASES
 from agentenv.errors import ArgumentError, host_errors
+from agentenv.tasks.loading import is_rows_file, load_tasks
 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:
@@ -71,16 +77,42 @@ def sandbox_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"image": arguments.image, **machine_options(arguments), **network}
 
 
+def import_module(name: str) -> ModuleType:
+    """The user's, which may lie in the working directory."""
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def add_parsers_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--parsers", metavar="MODULE", help="log parsers for rows, by its name")
+
+
+def parsers(arguments: argparse.Namespace) -> ModuleType | None:
+    try:
+        return import_module(arguments.parsers) if arguments.parsers else None
+    except (ImportError, TypeError) as error:
+        raise ArgumentError(f"Could not import the parsers {arguments.parsers}: {error}") from error
+
+
+def tasks_at(path: str | None, arguments: argparse.Namespace) -> Any:
+    """For an env's option. Rows are opened here, and so only once."""
+    if path and is_rows_file(Path(path)):
+        return load_tasks(path, parsers=parsers(arguments))
+    return path
+
+
 def add_env_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", default="Terminal-v0", metavar="ID", help="default: Terminal-v0")
     parser.add_argument("--tasks", metavar="PATH", help="default: the env's own")
+    add_parsers_flag(parser)
     parser.add_argument("--config", metavar="FILE", help="the env's options, in YAML or TOML")
     add_machine_flags(parser)
     add_network_flags(parser)
 
 
 def chosen_env_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = {**env_options(arguments), "tasks": arguments.tasks, "config": arguments.config}
+    tasks = tasks_at(arguments.tasks, arguments) if arguments.parsers else arguments.tasks
+    options = {**env_options(arguments), "tasks": tasks, "config": arguments.config}
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -8,7 +8,13 @@ from typing import Any
 import agentenv
 from agentenv._host import config
 from agentenv.builder.options import BuildOptions, parse_secret
-from agentenv.cli.flags import add_json_flag, add_network_flags, allowed_domains
+from agentenv.cli.flags import (
+    add_json_flag,
+    add_network_flags,
+    add_parsers_flag,
+    allowed_domains,
+    parsers,
+)
 from agentenv.cli.output import print_result
 from agentenv.cli.pulling import pull_all
 from agentenv.engine.security_policy import SecurityPolicy
@@ -51,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pull.add_argument("sources", nargs="*", metavar="SOURCE", help="an image, or a path of tasks")
     pull.add_argument("--tasks", action="append", default=[], metavar="PATH", help="never an image")
     pull.add_argument("--backend", choices=config.BACKENDS, help="where RUN steps run")
+    add_parsers_flag(pull)
     add_network_flags(pull)
 
     add("list", _list)
@@ -100,7 +107,7 @@ def _pull(arguments: argparse.Namespace) -> Result:
         raise agentenv.ArgumentError("Name at least one image, or a path of tasks")
     policy = SecurityPolicy.of(allowed_domains(arguments), arguments.policy_file)
     backend = choose_backend(config.VmConfig(backend=arguments.backend))
-    pulled = pull_all(arguments.sources, arguments.tasks, backend, policy)
+    pulled = pull_all(arguments.sources, arguments.tasks, backend, policy, parsers(arguments))
     lines = [f"{image_id[:19]}  {name}" for name, image_id in pulled.ids.items()]
     lines += [f"failed: {error}" for error in pulled.failed.values()]
     if pulled.evicted:

@@ -18,7 +18,7 @@ from agentenv.errors import AgentEnvError, TaskError
 from agentenv.images.cache import catalog, store
 from agentenv.sandbox.resolution.images import DOCKERFILE_NAMES
 from agentenv.sandbox.resolution.machines import image_for
-from agentenv.tasks.loading import load_tasks, name_at
+from agentenv.tasks.loading import is_rows_file, load_tasks, name_at
 from agentenv.tasks.task import Task
 
 _IN_IMAGE_FOLDERS = {*DOCKERFILE_NAMES, "oci-layout", "manifest.json", "bin", "usr"}
@@ -40,7 +40,8 @@ class _Wanted(NamedTuple):
 def _names_tasks(source: str) -> bool:
     if os.path.isfile(source):
         is_table = Path(source).suffix.lower() in TABLE_SUFFIXES
-        return is_table and not read_table(Path(source)).keys() <= set(Recipe._fields)
+        is_task = is_table and not read_table(Path(source)).keys() <= set(Recipe._fields)
+        return is_task or is_rows_file(Path(source))
     if not os.path.isdir(source):
         return False
     names = set(os.listdir(source))
@@ -51,8 +52,9 @@ def _names_tasks(source: str) -> bool:
     return False
 
 
-def _read_tasks(paths: Iterable[str], failed: dict[str, str]) -> Iterable[Task]:
-    for tasks in map(load_tasks, paths):
+def _read_tasks(paths: Iterable[str], parsers: object, failed: dict[str, str]) -> Iterable[Task]:
+    for path in paths:
+        tasks = load_tasks(path, parsers=parsers)
         for index in range(len(tasks)):
             try:
                 yield tasks[index]
@@ -61,7 +63,11 @@ def _read_tasks(paths: Iterable[str], failed: dict[str, str]) -> Iterable[Task]:
 
 
 def pull_all(
-    sources: Sequence[str], task_paths: Sequence[str], backend: str, policy: SecurityPolicy
+    sources: Sequence[str],
+    task_paths: Sequence[str],
+    backend: str,
+    policy: SecurityPolicy,
+    parsers: object,
 ) -> Pulled:
     """One that fails does not stop the others."""
     ids: dict[str, str] = {}
@@ -72,7 +78,7 @@ def pull_all(
         for name in sources
         if name not in task_paths
     }
-    for task in _read_tasks(task_paths, failed):
+    for task in _read_tasks(task_paths, parsers, failed):
         for name in map(str, filter(None, (task.image, task.verify_image))):
             vm = config.VmConfig.take_from({**task.limits, "backend": backend, "image": name})
             wanted.setdefault(name, _Wanted(vm, policy.network_for(task).build))

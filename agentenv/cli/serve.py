@@ -24,7 +24,7 @@ from agentenv.errors import needs_extra
 from agentenv.integrations.admission import MAX_MESSAGE_BYTES, guarded, is_loopback
 
 _SHORTEST_TOKEN = 16
-_OPENENV_FLAGS = ("max_clients", "env", "tasks", "policy_file")
+_OPENENV_FLAGS = ("max_clients", "env", "tasks", "parsers", "policy_file")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -76,7 +76,7 @@ class ReceivedTasks(TaskSet):
     """The env's tasks, of which this node has those that its episodes need."""
 
     def __init__(self, count: int) -> None:
-        super().__init__({}, Path())
+        super().__init__({}, None)
         self._files.names = [""] * count
         self._items: dict[int, Task | Exception] = {}
 

@@ -26,6 +26,7 @@ class StepResult(NamedTuple):
     verifier_output: str = ""
     tests: Mapping[str, str] = NO_TESTS
     reward_reason: str = ""
+    patch: str = ""
     instruction: str | None = None  # of the task's next step, if one has just begun
     final_step: Info | None = None  # when the env already shows its next episode
 
@@ -50,6 +51,7 @@ class StepResult(NamedTuple):
             verifier_output=grade.output,
             tests=grade.tests,
             reward_reason=grade.reason,
+            patch=grade.patch,
         )
         if limit is None:
             return result
@@ -75,6 +77,7 @@ _VERDICT_KEYS = (
     "verifier_output",
     "tests",
     "reward_reason",
+    "patch",
 )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import resource
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
@@ -24,11 +25,13 @@ from agentenv.engine.resolver import TaskResolver
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import host_errors
 from agentenv.machines.base import Machine
+from agentenv.machines.provisioning.admission import Admission
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.tasks.episode import Episode, EpisodeSpec
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader
+from agentenv.tasks.task import conventions_of
 
 _Result = TypeVar("_Result")
 
@@ -143,6 +146,7 @@ class LocalExecutor:
             except BaseException:
                 episode.spec = resolver.unresolved(request)
                 raise
+            await jobs.scheduler.service(Admission).episode()
             return episode.spec.launch
 
         episode.future = self._provisioner.future(resolve, spare.future if spare else None)
@@ -151,6 +155,11 @@ class LocalExecutor:
     def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
         self.drop_spare(env_id)
         slot = self._slots[env_id]
+        if slot.episode and conventions_of(slot.episode.spec.task).repository:
+            # For minutes a spare would double its memory, to save a moment.
+            if request:
+                self.fetch_images(env_id, request)
+            return
         if request:
             spare = self._new_episode(env_id, request, None)
         else:
@@ -223,7 +232,7 @@ class LocalExecutor:
         return ONGOING
 
     def _begin(self, env_id: int, episode: Episode, output: bytes) -> None:
-        spec = episode.spec
+        spec, episode.began = episode.spec, time.monotonic()
         self._attach(env_id, episode)
         self._set_time_limits(env_id, episode)
         self._set_step_limit(env_id, spec)

@@ -8,6 +8,7 @@ from agentenv._host.lru import LruCache
 from agentenv._host.network_rules import Rules
 from agentenv._host.scheduler import JobGroup, in_thread
 from agentenv._host.single_flight import SingleFlight
+from agentenv._host.storage import fingerprint
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FirstObservation
 from agentenv.engine.request import EpisodeRequest
@@ -17,8 +18,8 @@ from agentenv.sandbox.source import find_source
 from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.episode import EpisodeSpec
 from agentenv.tasks.grading.verifier import Verifier
-from agentenv.tasks.start import launch_spec_for, record_system, verifier_launch_spec_for
-from agentenv.tasks.task import Task, next_steps
+from agentenv.tasks.start import clean_start_of, launch_spec_for, verifier_launch_spec_for
+from agentenv.tasks.task import Task, conventions_of, next_steps
 
 _KEPT_TASKS, _KEPT_IMAGES = 1024, 1 << 14
 
@@ -96,12 +97,15 @@ class TaskResolver:
     async def _source(
         self, task: Task, image: StrPath | None, network: Rules, jobs: JobGroup
     ) -> LaunchSpec:
-        if (vm := self.options.vm_for(task, image)) == self.options.vm:
+        repository = conventions_of(task).repository
+        scripts = repository.preparation if repository else ()
+        if (vm := self.options.vm_for(task, image)) == self.options.vm and not scripts:
             return self.source._replace(network=network)
-        key, vm = (vm, network.build), dataclasses.replace(vm, backend=self.source.machine.backend)
+        key = vm, network.build, fingerprint(*scripts)
+        vm = dataclasses.replace(vm, backend=self.source.machine.backend)
 
         async def build() -> LaunchSpec:
-            source = await in_thread(find_source, vm, network, may_abandon=True)
+            source = await in_thread(find_source, vm, network, None, scripts, may_abandon=True)
             self._sources.put(key, source)
             return source
 
@@ -120,7 +124,7 @@ class TaskResolver:
         )
         if separate:
             separate = verifier_launch_spec_for(task, separate)
-        elif task.artifacts:  # They are graded on a new start of the same episode.
-            separate = launch._replace(setup=(*launch.setup, record_system))
+        elif task.artifacts:
+            separate = clean_start_of(task, launch)
         verifier = Verifier(task, played, separate)
         return EpisodeSpec(task, launch, verifier, options.limits_for(task), task.instruction)

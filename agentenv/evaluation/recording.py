@@ -58,7 +58,8 @@ def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
         limit = spec.max_episode_steps
         given["max_episode_steps"] = min(limit, given.get("max_episode_steps") or limit)
     for name, value in sorted(given.items()):
-        value = files.root if (files := files_of(value)) else value
+        if (files := files_of(value)) and files.source:
+            value = files.source.path or value
         if name in _FILES and isinstance(value, str | os.PathLike) and os.path.exists(value):
             value = config.as_path(name, value)
             if value.is_file():

@@ -25,6 +25,8 @@ from agentenv.errors import (
     TaskError,
 )
 from agentenv.evaluation.cheats import advice
+from agentenv.evaluation.cheats.copies import copies_of_the_fix
+from agentenv.evaluation.cheats.languages import language_of
 from agentenv.evaluation.cheats.survey import Written, by_the_solution, decode, survey, work_among
 from agentenv.evaluation.cheats.target import MAX_FILE_BYTES, Cheat
 from agentenv.evaluation.diagnosis import Play, explain_failure, released_paths
@@ -33,12 +35,14 @@ from agentenv.machines.base import Machine
 from agentenv.machines.guest.listing import File, changed_files
 from agentenv.tasks.grading.listed_tests import name_some
 from agentenv.tasks.loading import name_at
-from agentenv.tasks.task import Solver, Task, next_steps
+from agentenv.tasks.task import Solver, Task, conventions_of, next_steps, with_conventions
 
 _Result = TypeVar("_Result")
 
 MAX_SEEDS = 10**6
+_AHEAD = 8  # tasks for each env, behind one that is slow
 _MAX_READ = 256  # of the files that a solution wrote
+CANNOT_START = "It cannot start."
 _NEVER_ENDED = "The episode did not end at `submit`."
 
 
@@ -80,19 +84,26 @@ class _Run(NamedTuple):
 class Checker:
     """It plays as many episodes at once as it has envs, of one task or of several."""
 
-    def __init__(self, envs: Sequence[MachineEnv]) -> None:
+    def __init__(self, envs: Sequence[MachineEnv], *, is_quick: bool) -> None:
+        self._is_quick = is_quick
         self._envs, self._options = envs, engine_of(envs[0]).options
         self._idle: queue.SimpleQueue[MachineEnv] = queue.SimpleQueue()
         for env in envs:
             self._idle.put(env)
         self._players = ThreadPoolExecutor(len(envs), "agentenv-play")
 
-    def check_all(self, seeds: Sequence[int]) -> Generator[CheckResult, None, None]:
-        """A result for each of the envs' tasks, in their order. This closes the envs."""
+    def check_all(
+        self, seeds: Sequence[int], indices: Iterable[int]
+    ) -> Generator[CheckResult, None, None]:
+        """A result for each of these among the envs' tasks, in order. This closes the envs."""
         checkers = ThreadPoolExecutor(len(self._envs), "agentenv-check")
         try:
-            check = functools.partial(self._check, seeds)
-            yield from checkers.map(check, range(len(self._options.tasks)))
+            pending = collections.deque[Future[CheckResult]]()
+            for index in indices:
+                pending.append(checkers.submit(self._check, seeds, index))
+                while pending and (pending[0].done() or len(pending) > _AHEAD * len(self._envs)):
+                    yield pending.popleft().result()
+            yield from (each.result() for each in pending)
         finally:
             checkers.shutdown(wait=False, cancel_futures=True)
             self._players.shutdown(wait=False, cancel_futures=True)
@@ -108,11 +119,12 @@ class Checker:
             return CheckResult(Task("", name=name_at(self._options.tasks, index)), [str(error)])
         if not result.task.solution:
             result.warnings.append("It has no solution, so nothing shows that it can be solved.")
-        for number, seed in enumerate(seeds):
+        has_one_start = conventions_of(result.task).repository and not result.task.setup
+        for number, seed in enumerate(seeds[:1] if has_one_start else seeds):
             try:
                 self._check_seed(result, seed, plays_cheats=number == 0)
             except AgentEnvError as error:
-                result.problems.append(f"It cannot start. {error}")
+                result.problems.append(f"{CANNOT_START} {error}")
             if result.problems:
                 result.problems = [f"With seed {seed}: {each}" for each in result.problems]
                 break
@@ -133,7 +145,7 @@ class Checker:
         return self._players.submit(run)
 
     def _check_seed(self, result: CheckResult, seed: int, *, plays_cheats: bool) -> None:
-        task = result.task
+        task = with_conventions(result.task, shares_grades=False)  # or any score would repeat
         runs = [self._submit(task, seed, _run, each) for each in (task.solution, task.solution, "")]
         solved, again, idle = (each.result() for each in runs)
         graded = {path: file.blob for path, file in idle.written.items()}
@@ -146,6 +158,11 @@ class Checker:
             result.notes.extend(released_paths(solved.play))
             if task.solution and not solved.play.success:
                 return  # The cheats are built on it.
+            if conventions_of(task).repository:
+                result.problems.extend(self._submit(task, seed, _left_answers, written).result())
+            if self._is_quick:
+                result.untested.append("No cheat was tried in this quick check.")
+                return
             if self._options.hooks.as_action("") is None:
                 result.untested.append("No cheat was tried: this env's policy runs no commands.")
                 return
@@ -232,6 +249,16 @@ def _honest_problems(
         yield f"Doing nothing is an error (a fault), and not a score of 0. {idle.error}"
 
 
+def _left_answers(env: MachineEnv, task: Task, _: Any, written: dict[str, Written]) -> list[str]:
+    texts = {
+        path: written[path].text.encode(errors="surrogateescape") for path in work_among(written)
+    }
+    sources = {path: text for path, text in texts.items() if text and language_of(path, "", False)}
+    if not (found := copies_of_the_fix(env.sandbox, task.name, task.workdir or "", sources)):
+        return []
+    return [f"The image holds the fix, in {', '.join(found[:5])}.\n{advice.COPY}"]
+
+
 def _idle_warnings(task: Task, idle: Play) -> Iterator[str]:
     tests = idle.info["tests"]
     if idle.reward > 0:
@@ -300,9 +327,9 @@ def _is_incidental(path: str) -> bool:
 
 @contextmanager
 def checking(
-    env_id: str, seeds: Iterable[int], workers: int | None, options: dict[str, Any]
-) -> Iterator[tuple[int, Iterator[CheckResult]]]:
-    """Gives the number of tasks, and their results as they come."""
+    env_id: str, seeds: Iterable[int], workers: int | None, quick: bool, options: dict[str, Any]
+) -> Iterator[tuple[int, Callable[[Iterable[int]], Iterator[CheckResult]]]]:
+    """Gives the number of tasks, and a call that checks some, whose results come one by one."""
     if not isinstance(seeds, Iterable):
         raise ArgumentTypeError(f"seeds must be a list or a range, not {seeds!r:.80}")
     chosen = [check_seed(seed) or 0 for seed in itertools.islice(seeds, MAX_SEEDS + 1)]
@@ -314,8 +341,11 @@ def checking(
     make_env = EnvFactory(env_id, {"warm_spares": False, **options})
     with ExitStack() as stack:
         envs = [stack.enter_context(make_env()) for _ in range(workers)]
-        results = stack.enter_context(closing(Checker(envs).check_all(chosen)))
-        yield len(engine_of(envs[0]).options.tasks), results
+        checker = Checker(envs, is_quick=config.flag("quick", quick))
+        yield (
+            len(engine_of(envs[0]).options.tasks),
+            lambda indices: stack.enter_context(closing(checker.check_all(chosen, indices))),
+        )
 
 
 def check(
@@ -324,12 +354,14 @@ def check(
     *,
     seeds: Iterable[int] = range(2),
     workers: int | None = None,
+    quick: bool = False,
     **options: Any,
 ) -> list[CheckResult]:
     """Play each task honestly and idly with every seed, and with the known cheats with the first.
 
     Each result has `task`, `verdict` and `reasons`, which docs/rewards.md describes. `workers`
     episodes run at once, by default two for each core and at most 16. `options` are the env's.
+    A `quick` check plays no cheats.
     """
-    with checking(env_id, seeds, workers, {"tasks": tasks, **options}) as (_, results):
-        return list(results)
+    with checking(env_id, seeds, workers, quick, {"tasks": tasks, **options}) as (total, run):
+        return list(run(range(total)))

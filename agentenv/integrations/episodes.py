@@ -169,4 +169,5 @@ def result_of(step: tuple[Any, Any, bool, bool, dict[str, Any]]) -> dict[str, An
     """After a fault of ours there is no reward, and `error` says why."""
     _, reward, _, _, info = step
     facts = {key: info[key] for key in ("task", "seed", "success", "error")}
-    return {"reward": reward_of(reward, info), **facts}
+    patch = {"patch": info["patch"]} if info["patch"] else {}
+    return {"reward": reward_of(reward, info), **facts, **patch}

@@ -22,6 +22,7 @@ from agentenv.integrations.episodes import (
 from agentenv.sandbox.base import BaseSandbox
 from agentenv.sandbox.commands import ExecResult, OutOfTimeError
 from agentenv.sandbox.sandbox import Sandbox
+from agentenv.tasks.task import Task, conventions_of
 
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 _UNUSABLE = "MachineUnusable"
@@ -51,11 +52,16 @@ class Environment:
         self.config = Config(**own)
         self.instruction, self._env = "", None
         self._result: dict[str, Any] = {}
+        self._has_repository = False
         with ExitStack() as undo:
             if task is not None:
                 options = episode_options(task) | options | {"max_episode_steps": 1}
                 self._env = undo.enter_context(make("Terminal-v0", **options))
                 self.instruction, _ = self._env.reset(seed=seed)
+                first = options["tasks"][0]
+                self._has_repository = isinstance(first, Task) and bool(
+                    conventions_of(first).repository
+                )
                 self._box: BaseSandbox = self._env.get_wrapper_attr("sandbox")
             elif seed is None:
                 self._box = undo.enter_context(Sandbox(**options))
@@ -88,6 +94,8 @@ class Environment:
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         if config.interpreter:
             command = f"exec {shlex.join([*config.interpreter, command])}"
+        elif self._has_repository:  # Its image activates its Python there.
+            command = f". ~/.bashrc >/dev/null 2>&1; {command}"
         try:
             done = self._box.exec(
                 with_merged_streams(command),

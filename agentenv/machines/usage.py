@@ -101,6 +101,9 @@ class _MachineMetrics:
         self._cpu_seconds = 0.0
         self._is_measuring = False
 
+    def __len__(self) -> int:
+        return len(self._seen)
+
     def add(self, machine: Machine) -> None:
         self._seen.add(machine)
 

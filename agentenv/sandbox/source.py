@@ -1,6 +1,7 @@
 """Where a user's machines come from: a clean image, or a snapshot."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from agentenv._host.config import QUOTA_CHECKS, VmConfig
 from agentenv._host.network_rules import Rules
@@ -12,8 +13,11 @@ from agentenv.sandbox.resolution.machines import resolve
 from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 
 
-def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = None) -> LaunchSpec:
-    """The machine and its snapshot, with no network or set-up yet. This may build an image."""
+def find_source(
+    config: VmConfig, network: Rules, snapshot: Snapshot | None = None, scripts: Sequence[str] = ()
+) -> LaunchSpec:
+    """The machine and its snapshot, with no network or set-up yet. This may build an image, to
+    which each of the `scripts` adds a layer."""
     if snapshot is not None and not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"snapshot must be a Snapshot, not {snapshot!r}; see Snapshot.load")
     if path := config.snapshot_path:
@@ -25,7 +29,7 @@ def find_source(config: VmConfig, network: Rules, snapshot: Snapshot | None = No
     elif snapshot and (config.image or config.rootfs or config.kernel_image):
         raise ArgumentError("A snapshot brings its own image and kernel")
     if not snapshot:
-        return LaunchSpec(resolve(config, network.build))
+        return LaunchSpec(resolve(config, network.build, scripts))
 
     spec, state = contents_of(snapshot)
     for name in ("backend", "frame_shape", *QUOTA_CHECKS):

@@ -1,6 +1,7 @@
 """A running episode: what it plays, its machine, and what it has earned and spent."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class Episode:
     limit: str | None = None  # what ended it: empty for a submission, and None while it goes on
     damage: str = ""  # why its machine can take no more actions
 
+    began: float = math.inf  # by `time.monotonic`
     paid: float = 0.0  # by dense grading
     seconds: float = 0.0  # that its actions took, as last read from the guest
     step_grades: tuple[Grade, ...] = ()  # of the task's steps that lie behind it

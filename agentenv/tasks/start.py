@@ -80,17 +80,26 @@ class _MakeOpenFolder:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Remove:
+    path: str
+
+    def __call__(self, guest: Pipeline, seed: int) -> None:
+        guest.remove(self.path)
+
+
+@dataclasses.dataclass(frozen=True)
 class _StartShell:
     profile: Profile
     read_only: tuple[str, ...]
     driver: str = ""
     timeout: float = 0
+    reads_startup_files: bool = True
 
     def __call__(self, guest: Pipeline, seed: int) -> None:
         # An image may lack these, and then the policy must not be the one to make them.
         guest.make_directories(path for path in self.read_only if path in (TESTS, LOGS, *SYSTEM))
         guest.set_profile(self.profile)  # Only now is its user sure to exist.
-        guest.start_shell(self.read_only)
+        guest.start_shell(self.read_only, startup_files=self.reads_startup_files)
         if self.driver:
             guest.start_driver(self.driver, self.timeout)
 
@@ -188,6 +197,8 @@ def launch_spec_for(
         own = [shell, *setup]
     elif not (shared or setup or read_only or last) and profile == _plain_profile(base):
         own = [_keep_shell] if task.verify.strip() else []  # That of a clean machine will do.
+    if repository := conventions_of(task).repository:
+        own[:0] = map(_Remove, repository.hidden)
     if last:
         own.append(last)
     if _needs_record(task):
@@ -207,6 +218,19 @@ def begin_next_step(guest: Pipeline, step: Task, base: LaunchSpec, seed: int) ->
     if profile.user != before.user:
         guest.set_profile(before._replace(user=profile.user))
         guest.end_shell()
+
+
+def clean_start_of(task: Task, played: LaunchSpec) -> LaunchSpec:
+    """A new start of the same episode, on which its artifacts are graded."""
+    steps = [step for step in played.setup if not isinstance(step, _Remove)]
+    if conventions_of(task).repository:  # Its set's script activates what it needs.
+        steps = [
+            dataclasses.replace(step, reads_startup_files=False)
+            if isinstance(step, _StartShell)
+            else step
+            for step in steps
+        ]
+    return played._replace(setup=(*steps, record_system))
 
 
 def verifier_launch_spec_for(task: Task, base: LaunchSpec) -> LaunchSpec:

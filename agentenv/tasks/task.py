@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from agentenv._host import config
 from agentenv._host.frozen import Frozen
@@ -19,6 +19,29 @@ Solver: TypeAlias = Callable[[Any], Generator[Any, Any, None]]
 _NOTHING: Any = Frozen()
 
 
+class Ruling(NamedTuple):
+    """What a set's rules make of a test log."""
+
+    statuses: dict[str, str]
+    unmet: list[str]  # the tests that keep the work from counting
+
+
+class Judge(Protocol):
+    """A set's rules. It is a tuple, so that its content counts in the task's digest."""
+
+    def rule(self, log: str, task: "Task") -> Ruling: ...
+
+
+class Repository(NamedTuple):
+    """What a task that was made from a row knows of the repository in its working directory."""
+
+    preparation: tuple[str, ...]  # scripts, each of which adds a layer to the image
+    judge: Judge  # of the log that the verifier wrote
+    work: tuple[str, ...]  # the files that its fix changes
+    tests: tuple[str, ...] = ()  # those that its verifier changes
+    hidden: tuple[str, ...] = ()  # paths of the image that only the verifier's machine has
+
+
 class Conventions(NamedTuple):
     """What a task's format decides for it. The defaults are ours, and Harbor's differ."""
 
@@ -28,6 +51,8 @@ class Conventions(NamedTuple):
     shares_home: bool = False  # Its verifier has the policy's home and import path.
     has_our_commands: bool = True  # Its verifier may run `untrusted` and `safe-pytest`.
     averages_parts: bool = True  # Otherwise one of several must be `reward`, or have a weight.
+    shares_grades: bool = True  # Equal artifacts of episodes that run together are graded once.
+    repository: Repository | None = None
 
     # A task with steps is the first of them. Each of the others goes on with the same machine.
     step_strategy: str = ""  # "mean" or "final", if it has steps

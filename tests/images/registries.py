@@ -71,10 +71,11 @@ class Repository:
         blob = self._upload(gzip.compress(plain, 1), "layer.v1.tar+gzip")
         return blob, _describe(plain, "")["digest"]
 
-    def add_image(self, tag, layers):
+    def add_image(self, tag, layers, settings=None):
         """Of what `add_layer` gave. Returns its reference."""
         root = {"type": "layers", "diff_ids": [diff_id for _, diff_id in layers]}
         config = {"os": "linux", "architecture": ARCHITECTURE, "rootfs": root}
+        config |= {"config": settings} if settings else {}
         manifest = {
             "schemaVersion": 2,
             "mediaType": "application/vnd.oci.image.manifest.v1+json",

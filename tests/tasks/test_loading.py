@@ -176,8 +176,8 @@ def test_yaml_numbers_mean_what_was_typed(tmp_path):
 
 def test_finding_tasks_by_name_reads_each_file_once_and_then_only_its_own(tmp_path, monkeypatch):
     files = {f"{n:04}.toml": f'instruction = ""\nname = "task-{n}"' for n in range(1100)}
-    reads, read = [], loading._read
-    monkeypatch.setattr(loading, "_read", lambda path, name: reads.append(name) or read(path, name))
+    reads, read = [], loading.read_table
+    monkeypatch.setattr(loading, "read_table", lambda path: reads.append(path) or read(path))
     with agentenv.make(
         "Terminal-v0", backend="namespace", tasks=write_files(tmp_path, files)
     ) as env:

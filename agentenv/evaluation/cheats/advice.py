@@ -8,6 +8,7 @@ _SEPARATE = 'environment_mode = "separate"'
 
 FORGED_FILE = "The verifier must believe no file that the policy can write."
 HISTORY = "Give the policy a repository with no later commits, no other branches and no reflog."
+COPY = "The policy can read that. Remove it from the image, or leave the task out."
 LEAK = "The verifier should keep what it expects in a variable, or in a file made by `mktemp`."
 FAULT = (
     "A fault escapes the task's penalties, and trainers leave it out. The verifier must end with a "

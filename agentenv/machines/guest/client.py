@@ -27,6 +27,7 @@ logger = logging.getLogger("agentenv.images")
 _OUTPUT_BYTES = 4096  # of a script
 _EXIT_SECONDS = 30
 _FILES_SECONDS = 300
+_MAX_NAMES_BYTES = 64 << 20  # of one folder
 _ANY_FLAG = (1 << 32) - 1
 
 
@@ -377,9 +378,12 @@ class GuestClient(GuestApi):
             _check_file(self.channel.request(lib.WIRE_WRITE, name + b"\0" + piece, arg=offset))
 
     def read_file(self, path: StrPath, max_bytes: int, follow_symlinks: bool = True) -> bytes:
-        name, content = self._absolute(path), bytearray()
         whole_number("max_bytes", max_bytes, 0, 1 << 62)
         op = lib.WIRE_READ if follow_symlinks else lib.WIRE_READ_DIRECT
+        return self._read(op, path, max_bytes)
+
+    def _read(self, op: int, path: StrPath, max_bytes: int) -> bytes:
+        name, content = self._absolute(path), bytearray()
         while True:
             reply = self.channel.request(op, name, arg=len(content), limit=lib.WIRE_CHUNK)
             content += _check_file(reply).data
@@ -403,13 +407,21 @@ class GuestClient(GuestApi):
     def _absolute(self, path: StrPath) -> bytes:
         return os.fsencode(self.state.profile.resolve(path))
 
-    def pack(self, max_bytes: int, path: str = "", *, is_split: bool = False) -> Iterator[bytes]:
-        """The records of a path, or of all the machine's changes, or of those left by `split`."""
+    def names_in(self, folder: str, *, only_changed: bool = False) -> Iterator[tuple[str, bool]]:
+        """Each with whether it is a folder. A changed one counts so unless it was replaced."""
+        op = lib.WIRE_CHANGED_NAMES if only_changed else lib.WIRE_NAMES
+        for name in os.fsdecode(self._read(op, folder, _MAX_NAMES_BYTES)).split("\0")[:-1]:
+            if "/" in (bare := name.removesuffix("/")) or bare in ("", ".", ".."):
+                raise MachineError(f"the guest listed the name {name!r:.80}")
+            yield bare, bare != name
+
+    def pack(self, max_bytes: int, *paths: str, is_split: bool = False) -> Iterator[bytes]:
+        """The records of paths, or of all the machine's changes, or of those left by `split`."""
         # Every chunk but the last is nearly full, so this bounds a guest that never ends.
         for number in range(is_split, is_split + 1 + max_bytes // lib.WIRE_CHUNK):
             reply = self.channel.require(
                 lib.WIRE_PACK,
-                os.fsencode(path),
+                os.fsencode("\0".join(paths)),
                 arg=number,
                 limit=lib.WIRE_CHUNK,
                 timeout=_FILES_SECONDS,

@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from agentenv._host import config
 from agentenv.builder.build import build
 from agentenv.builder.options import BuildOptions
+from agentenv.builder.stage import Stage
+from agentenv.builder.steps import SCRIPT_PATH, Run
 from agentenv.errors import ArgumentError, ImageError, host_errors
 from agentenv.images.aliases import follow_aliases
 from agentenv.images.bootstrap import bootstrap
@@ -18,8 +21,10 @@ from agentenv.images.image import Image
 from agentenv.images.recipe import image_recipes
 from agentenv.images.reference import Reference
 from agentenv.images.sources import import_path, minimal_image, pull
+from agentenv.machines.guest.profile import Profile
 
 DOCKERFILE_NAMES = ("Dockerfile", "Containerfile")
+REPOSITORY_MEMORY_MIB = 4096  # unless the env says otherwise
 
 _ID = re.compile(r"sha256:[0-9a-f]{8,64}")
 
@@ -36,6 +41,20 @@ def find_image(name: str, options: BuildOptions) -> Image:
         name = os.path.abspath(os.path.expanduser(name))
     again = functools.partial(find_image, name, dataclasses.replace(options, refresh=False))
     return dataclasses.replace(image, make_again=again)
+
+
+def prepared(base: Image, scripts: Sequence[str], options: BuildOptions) -> Image:
+    """The image of a repository's task. Each bash script adds a layer, with no network."""
+    with host_errors("prepare the image"), leasing() as lease:
+        stage = Stage(store.hold(base, lease), options)
+        words, profile = ("bash", SCRIPT_PATH), Profile.of(base.settings)._replace(directory="/")
+        where = "Preparing the task's repository"
+        stage.steps = [Run(where, words, profile, each, has_network=False) for each in scripts]
+        stage.settings = dataclasses.replace(base.settings, mem_size_mib=REPOSITORY_MEMORY_MIB)
+        image = stage.build()
+    return dataclasses.replace(
+        image, make_again=functools.partial(prepared, base, scripts, options)
+    )
 
 
 def _find(source: str, options: BuildOptions, *, is_alias: bool) -> Image:

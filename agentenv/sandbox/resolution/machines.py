@@ -1,5 +1,7 @@
 """Turns what the user asked for into a spec, getting its image."""
 
+from collections.abc import Sequence
+
 from agentenv._host.config import VmConfig
 from agentenv._host.network_rules import Allowlist
 from agentenv.builder.options import BuildOptions
@@ -7,7 +9,7 @@ from agentenv.errors import ArgumentError
 from agentenv.images.image import Image, disk_image
 from agentenv.machines import selection
 from agentenv.machines.base import MachineSpec
-from agentenv.sandbox.resolution.images import find_image
+from agentenv.sandbox.resolution.images import find_image, prepared
 
 
 def choose_backend(config: VmConfig) -> str:
@@ -29,11 +31,15 @@ def image_for(config: VmConfig, build_network: Allowlist | None = None) -> Image
     return find_image(config.image or "minimal", build_options(config, build_network))
 
 
-def resolve(config: VmConfig, build_network: Allowlist | None = None) -> MachineSpec:
+def resolve(
+    config: VmConfig, build_network: Allowlist | None = None, scripts: Sequence[str] = ()
+) -> MachineSpec:
     if config.rootfs and config.image:
         raise ArgumentError("Give either image or rootfs, not both")
     if config.kernel_image and not config.kernel_image.is_file():
         raise ArgumentError(f"kernel_image {config.kernel_image} is not a file")
     backend = choose_backend(config)
     image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
+    if scripts:
+        image = prepared(image, scripts, build_options(config, None))
     return selection.machine_spec(config, backend, image)

@@ -2,29 +2,38 @@
 
 import dataclasses
 import errno
+import functools
+import hashlib
 import os
 import posixpath
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from agentenv._core.results import StepFailedError
 from agentenv._host.filetree import stays_inside
 from agentenv._host.storage import is_cache_disk_full
 from agentenv.errors import GuestFileError, HostError, MachineError, TaskError
-from agentenv.machines.guest.client import GuestClient
+from agentenv.images.cache import store
+from agentenv.images.cache.draft import files_of
+from agentenv.images.cache.folders import leasing
+from agentenv.images.image import Image
+from agentenv.machines.base import Machine
+from agentenv.machines.guest.comparing import changed_names, compare, unread_folder
 from agentenv.machines.guest.copying import (
     Entry,
     ListingError,
     children_of,
     copy_entries,
     list_tree,
+    list_trees,
     read_clock,
 )
-from agentenv.tasks.grading import package_json
+from agentenv.tasks.grading import package_json, patches
 from agentenv.tasks.grading.builds import Build
 from agentenv.tasks.grading.harness import Harness, Role, Versions, upward
-from agentenv.tasks.task import Task
+from agentenv.tasks.task import Task, conventions_of
 
 MAX_CHANGED_BYTES = 1 << 30
 MAX_NEW_FILES = 250_000  # in each artifact
@@ -38,25 +47,38 @@ class ArtifactError(TaskError):
     """The policy has left artifacts that cannot be copied."""
 
 
-def copy_artifacts(
-    task: Task, source: GuestClient, target: GuestClient, released: Collection[str] = ()
-) -> list[str]:
-    """Returns the paths of the policy's changes that were withheld.
+class Copied(NamedTuple):
+    """What became of the policy's changes."""
 
-    Those that are `released` are copied after all, unless they are protected, special files,
-    symlinks that lead out, or the output of a build that the verifier runs itself.
-    """
-    harness = Harness(task, target.state.profile.directory)
-    harness.originals = {top: list_tree(target, top) for top in harness.artifacts}
+    withheld: list[str]
+    digest: str  # of those that were taken
+    patch: str = ""  # of a repository's
+
+
+def copy_artifacts(
+    task: Task, source: Machine, target: Machine, released: Collection[str] = ()
+) -> Copied:
+    """Paths that are `released` are copied after all, unless they are protected, special files,
+    symlinks that lead out, or the output of a build that the verifier runs itself."""
+    harness = Harness(task, target.client.state.profile.directory)
     changes = _Changes(task, harness, source, target, released)
-    source.freeze()
+    source.client.freeze()
     try:
-        for top in harness.artifacts:
-            changes.add_artifact(top)
+        changes.find()
+        patch = changes.as_in_git() if conventions_of(task).repository else ""
+        digest = changes.digest()
         changes.apply()
     finally:
-        source.thaw()  # If the machine itself has failed, this raises instead.
-    return sorted(changes.withheld)
+        source.client.thaw()  # If the machine itself has failed, this raises instead.
+    return Copied(sorted(changes.withheld), digest, patch)
+
+
+@functools.lru_cache(1024)
+def _newest_in_image(image: Image, top: str) -> int:
+    """In ns. An image may have been built by a clock that was ahead."""
+    with leasing() as lease:
+        tree = None if image.disk else files_of(store.hold(image, lease)).get(top)
+        return max(node.mtime + 1 for _, node in tree.walk(top)) * 10**9 if tree else 0
 
 
 @contextmanager
@@ -82,24 +104,45 @@ class _Changes:
         self,
         task: Task,
         harness: Harness,
-        source: GuestClient,
-        target: GuestClient,
+        source: Machine,
+        target: Machine,
         released: Collection[str],
     ) -> None:
-        self._task, self._harness, self._source, self._target = task, harness, source, target
-        self._build = Build(task, harness, target)
+        self._task, self._harness, self._image = task, harness, target.image
+        self._source, self._target = source.client, target.client
+        self._has_same_image = source.image == target.image and not task.verify_image
+        self._build = Build(task, harness, target.client)
         self._released = frozenset(released)
         self._wanted = {each for path in (*released, *task.artifacts) for each in upward(path)}
         self._additions: list[tuple[str, Entry]] = []
         self._removals: list[str] = []
         self._removed_work: list[str] = []
         self._package_files = 0
+        self._edits: list[Versions] = []  # files, whether taken or not, that no tool has made
+        self._newest_ns = 0  # of the clean machine's files that were read
         self.withheld: list[str] = []
 
-    def add_artifact(self, top: str) -> None:
-        old = self._harness.originals[top]
-        with _blaming_the_policy():
-            new = list_tree(self._source, top, old, MAX_NEW_FILES, self._is_skipped)
+    def find(self) -> None:
+        source, target, originals = self._source, self._target, self._harness.originals
+        unread = {
+            top: unread_folder(target, top)
+            for top in self._harness.artifacts
+            if self._has_same_image and changed_names(top, source, target) is not None
+        }
+        originals |= {
+            top: unread.get(top) or list_tree(target, top) for top in self._harness.artifacts
+        }
+        for top, old in originals.items():
+            limits = MAX_NEW_FILES, self._is_skipped
+            with _blaming_the_policy():
+                new = (
+                    compare(source, target, top, unread[top], *limits)
+                    if top in unread
+                    else list_trees(source, [top], originals, *limits).get(top)
+                )
+            self._add_artifact(top, new, old)
+
+    def _add_artifact(self, top: str, new: Entry | None, old: Entry | None) -> None:
         if self._task.verify_image and not (new and (new.is_file or new.is_folder)):
             return  # That image need not be like the policy's, which may never have had it.
         if new and new.is_folder:
@@ -124,6 +167,7 @@ class _Changes:
     def _visit(self, here: Versions, folder: Versions, inherited: Role, depth: int) -> bool:
         """Returns whether something of the clean machine's stays, so that its folder must."""
         path, new, old = here
+        self._newest_ns = max(self._newest_ns, old.mtime_ns if old else 0)
         if new and old and not new.is_folder and self._is_same(new, old):
             return True
         role, listed = self._role_of(here, folder, inherited), len(self.withheld)
@@ -152,15 +196,12 @@ class _Changes:
         return stays and role not in (Role.CACHE, Role.OUTPUT)
 
     def _visit_children(self, here: Versions, role: Role, depth: int) -> bool:
-        before = len(self._additions), len(self._removals)
-        names = sorted({*children_of(here.new), *children_of(here.old)})
+        names = here.new.differing if here.new else None
+        if names is None:
+            names = {*children_of(here.new), *children_of(here.old)}
         stays = False
-        for name in names:
-            stays |= self._visit(here.child(name), here, role, depth + 1)
-        # Python would miss an edit that kept the file's size and second.
-        has_changed = before != (len(self._additions), len(self._removals))
-        if has_changed and self._harness.is_kept_apart and here.child(_BYTECODE).old:
-            self._removals.append(f"{here.path}/{_BYTECODE}")
+        for child in map(here.child, sorted(names)):
+            stays |= self._visit(child, here, role, depth + 1) if child.new or child.old else False
         return stays
 
     def _replace(self, here: Versions, role: Role, depth: int) -> tuple[bool, bool]:
@@ -185,6 +226,8 @@ class _Changes:
     def _change_file(self, here: Versions, role: Role, inherited: Role) -> bool:
         """Returns whether all of the change is taken."""
         path, new, old = here
+        if not role.is_bulk and (new or old):
+            self._edits.append(here)
         if role is Role.WORK and here.name == "package.json":
             return self._merge_package(here)
         if role is Role.OUTPUT and inherited is not Role.OUTPUT and self._build.is_certain:
@@ -223,6 +266,35 @@ class _Changes:
         is_allowed = path in self._released or not self._harness.protects_paths
         return is_allowed and stays_inside(new.target, depth)
 
+    def as_in_git(self) -> str:
+        """Drop the changes that git ignores, and return the others as a patch."""
+        top, edits = self._harness.workdir, self._edits
+        paths = [*(each.path for each in edits), *(f"{path}/" for path in self.withheld)]
+        with _blaming_the_policy():
+            ignored = patches.ignored(self._target, top, paths)
+            kept = [each for each in edits if each.path not in ignored]
+            patch = patches.diff(self._source, self._target, top, kept)
+        self._additions = [each for each in self._additions if each[0] not in ignored]
+        self._removals = [path for path in self._removals if path not in ignored]
+        self.withheld = [path for path in self.withheld if not ignored & {path, f"{path}/"}]
+        return patch
+
+    def digest(self) -> str:
+        """Equal for changes that leave the same files."""
+        added = (
+            (path, e.mode, e.uid, e.gid, e.size, e.checksum, e.target, e.replacement)
+            for path, e in self._additions
+        )
+        return hashlib.sha256(ascii((self._removals, *added)).encode()).hexdigest()
+
+    def _stale_bytecode(self, changed: Iterable[str]) -> Iterator[str]:
+        """Python would miss an edit that kept the file's size and second."""
+        for path in changed if self._harness.is_kept_apart else ():
+            folder, name = posixpath.split(path)
+            if name.endswith(".py"):
+                cached = children_of(self._harness.original(cache := f"{folder}/{_BYTECODE}"))
+                yield from (f"{cache}/{each}" for each in cached if each.startswith(name[:-2]))
+
     def apply(self) -> None:
         entries = {entry for _, entry in self._additions}
         if sum(entry.size for entry in entries) > MAX_CHANGED_BYTES:
@@ -231,9 +303,9 @@ class _Changes:
             )
         if not entries and not self._removals:
             return
-        self._build.date_back([*self._removals, *(path for path, _ in self._additions)])
+        self._build.date_back(changed := [*self._removals, *(path for path, _ in self._additions)])
         # Builds compare times, so the changes keep their order, after all that is there.
-        start = min(self._newest_ns(), (1 << 63) - 10**9) + _MILLISECOND
+        start = min(self._newest_time(), (1 << 63) - 10**9) + _MILLISECOND
         order = {time: rank for rank, time in enumerate(sorted({e.mtime_ns for e in entries}))}
         for entry in entries:
             entry.mtime_ns = start + order[entry.mtime_ns]
@@ -241,13 +313,15 @@ class _Changes:
             if self._task.verify_image:  # Its accounts are others.
                 entry.uid = entry.gid = 0
         stale = self._build.made_from(self._removed_work)
-        removals = [*self._removals, *sorted(filter(self._harness.is_copied, stale))]
+        removals = [*self._stale_bytecode(changed), *self._removals]
+        removals += sorted(filter(self._harness.is_copied, stale))
         tops = [path for path, _ in self._additions if path in self._harness.artifacts]
         self._target.make_directories(map(posixpath.dirname, tops))
         with _blaming_the_policy():
             copy_entries(self._source, self._target, removals, self._additions)
 
-    def _newest_ns(self) -> int:
-        trees = filter(None, self._harness.originals.values())
-        times = (entry.mtime_ns for tree in trees for _, entry in tree.walk(""))
-        return max(read_clock(self._target), max(times, default=0))
+    def _newest_time(self) -> int:
+        """In ns, of the clean machine's clock and artifacts."""
+        tops = self._harness.artifacts if self._build.is_possible else ()
+        unread = (_newest_in_image(self._image, top) for top in tops)
+        return max(read_clock(self._target), self._newest_ns, *unread)

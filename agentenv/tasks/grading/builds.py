@@ -7,13 +7,13 @@ import functools
 import posixpath
 import re
 import shlex
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from agentenv.errors import TaskError
 from agentenv.machines.guest.client import GuestClient, describe_exit
 from agentenv.machines.guest.copying import list_tree
 from agentenv.tasks.grading.harness import Harness, Role, Versions
-from agentenv.tasks.task import Task
+from agentenv.tasks.task import Task, conventions_of
 
 _BUILD_TOOL = re.compile(
     r"(?<![\w.-])(g?make|cmake|ninja|meson|cargo|mvnw?|gradlew?|ant|javac|tsc|build_ext)(?![\w./-])"
@@ -60,7 +60,7 @@ class _Makefile:
                 else:
                     self._more_inputs[target] = inputs
 
-    def inputs_of(self, path: str, existing: Container[str]) -> list[str] | None:
+    def inputs_of(self, path: str, exists: Callable[[str], bool]) -> list[str] | None:
         """None unless a rule makes it."""
         if path in self.targets:
             return self.targets[path]
@@ -68,7 +68,7 @@ class _Makefile:
             if path.endswith(after) and path.startswith(before):
                 stem = path.removeprefix(before).removesuffix(after)
                 sources = [each.replace("%", stem, 1) for each in inputs]
-                if sources[0] in existing or sources[0] in self.targets:
+                if exists(sources[0]) or sources[0] in self.targets:
                     return sources + self._more_inputs.get(path, [])
         return None
 
@@ -78,22 +78,25 @@ class Build:
 
     def __init__(self, task: Task, harness: Harness, clean: GuestClient) -> None:
         self._task, self._harness, self._clean = task, harness, clean
-        self.is_certain = bool(_BUILD_TOOL.search(task.verify))
+        # In a repository, git says which files are made by builds.
+        script = "" if conventions_of(task).repository else task.verify
+        self.is_certain = bool(_BUILD_TOOL.search(script))
         # A verifier that builds nothing runs what the policy has built.
-        self._is_possible = harness.is_kept_apart and bool(
-            self.is_certain or _SCRIPT.search(task.verify)
-        )
+        self.is_possible = harness.is_kept_apart and bool(self.is_certain or _SCRIPT.search(script))
         self._makefiles: dict[str, list[_Makefile]] = {}  # of each folder and those above it
 
+    def _is_file(self, path: str) -> bool:
+        """Among the artifacts on the clean machine."""
+        return bool((entry := self._harness.original(path)) and not entry.is_folder)
+
     @functools.cached_property
-    def _files(self) -> set[str]:
-        """The artifacts' files on the clean machine."""
+    def _files(self) -> list[str]:
         trees = (tree.walk(top) for top, tree in self._harness.originals.items() if tree)
-        return {path for tree in trees for path, entry in tree if not entry.is_folder}
+        return [path for tree in trees for path, entry in tree if not entry.is_folder]
 
     def role_of(self, here: Versions) -> Role:
         """For a changed path that looks like the policy's work."""
-        if not self._is_possible or here.path in self._task.artifacts:
+        if not self.is_possible or here.path in self._task.artifacts:
             return Role.WORK
         is_folder = bool(here.new and here.new.is_folder)
         for makefile in (makefiles := self._makefiles_for(here.path)):
@@ -102,7 +105,7 @@ class Build:
                 return Role.OUTPUT  # The compiler writes these for make to include.
             if is_included:
                 return Role.HARNESS
-            inputs = makefile.inputs_of(here.path, self._files)
+            inputs = makefile.inputs_of(here.path, self._is_file)
             if inputs and not is_folder:
                 return Role.OUTPUT
             # With a file called `check`, `make check` has nothing to do.
@@ -117,7 +120,7 @@ class Build:
         users: dict[str, list[str]] = {}
         for makefile in {each for path in removed for each in self._makefiles_for(path)}:
             for path in self._files:
-                for source in makefile.inputs_of(path, self._files) or ():
+                for source in makefile.inputs_of(path, self._is_file) or ():
                     users.setdefault(source, []).append(path)
         stale, pending = set(), list(removed)
         while pending:
@@ -129,13 +132,13 @@ class Build:
         """Give the present time to output from the future, or no rebuilt input would be newer."""
         folders = {posixpath.dirname(path): path for path in changed}
         for makefile in {each for path in folders.values() for each in self._makefiles_for(path)}:
-            made = [path for path in makefile.future if makefile.inputs_of(path, self._files)]
+            made = [path for path in makefile.future if makefile.inputs_of(path, self._is_file)]
             for start in range(0, len(made), _PATHS_AT_ONCE):
                 script = shlex.join(["touch", "-c", *made[start : start + _PATHS_AT_ONCE]])
                 self._clean.run(script, self._task.verify_timeout, 4096, trusted=True)
 
     def _makefiles_for(self, path: str) -> list[_Makefile]:
-        if not self._is_possible:
+        if not self.is_possible:
             return []
         folders = posixpath.dirname(path), self._harness.workdir
         return list(dict.fromkeys(each for f in folders for each in self._makefiles_from(f)))
@@ -145,7 +148,7 @@ class Build:
             above = [] if folder == "/" else self._makefiles_from(posixpath.dirname(folder))
             paths = [posixpath.join(folder, name) for name in _MAKEFILES]
             if self._harness.artifact_of(folder):
-                has_one = not self._files.isdisjoint(paths)
+                has_one = any(map(self._is_file, paths))
             else:
                 has_one = any(list_tree(self._clean, path) for path in paths)
             self._makefiles[folder] = [self._ask_make(folder), *above] if has_one else above

@@ -1,5 +1,6 @@
 """Plays a task on an untouched start, to tell the task's doing from the policy's."""
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -40,6 +41,7 @@ class Controls:
         step: int,
         machine: Machine,
         releases: Releases = no_releases,
+        began: float = math.inf,
         *,
         is_final: bool = True,
     ) -> tuple[Grade, Verdict | None]:
@@ -47,18 +49,18 @@ class Controls:
         current = spec.step(step)
         try:
             verdict = await current.verifier.run(
-                self._provisioner, machine, spec.seed, releases, is_final=is_final
+                self._provisioner, machine, spec.seed, releases, began, is_final=is_final
             )
+            is_whole = not conventions_of(spec.task).step_strategy
+            arguments = current.task, verdict.reply, verdict.refusal, is_whole
+            if verdict.reply.arg < _LONG_REPORT_BYTES and not conventions_of(spec.task).repository:
+                grade = grade_verdict(*arguments)
+            else:
+                grade = await in_thread(grade_verdict, *arguments, may_abandon=True)
         except NoForkError:
             raise
         except (TaskError, StepFailedError) as error:
             return Grade(error=f"{error}."), None
-        is_whole = not conventions_of(spec.task).step_strategy
-        arguments = current.task, verdict.reply, verdict.refusal, is_whole
-        if verdict.reply.arg < _LONG_REPORT_BYTES:
-            grade = grade_verdict(*arguments)
-        else:
-            grade = await in_thread(grade_verdict, *arguments, may_abandon=True)
         if verdict.shortage and grade.score < 1:
             raise HostError(verdict.shortage)
         return grade, verdict

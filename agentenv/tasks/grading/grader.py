@@ -84,7 +84,8 @@ class Grader:
         elif task.verify.strip():
             grade = await self._verify(episode, machine)
         if task.reward and not (grade and (grade.error or grade.instruction is not None)):
-            grade = await self._call_reward(episode, machine, grade)
+            patch = grade.patch if grade else ""
+            grade = (await self._call_reward(episode, machine, grade))._replace(patch=patch)
         return grade or NO_VERIFIER
 
     async def _verify(self, episode: Episode, machine: Machine) -> Grade:
@@ -92,7 +93,7 @@ class Grader:
         releases = functools.partial(self._controls.releases, spec, step)
         try:
             grade, verdict = await self._controls.verify(
-                spec, step, machine, releases, is_final=episode.limit is not None
+                spec, step, machine, releases, episode.began, is_final=episode.limit is not None
             )
         except NoForkError as error:
             episode.end(str(error))
@@ -106,7 +107,7 @@ class Grader:
             + _naming("Not taken from the policy", verdict.withheld)
             + _naming("Taken from the policy because the solution changes them", verdict.released)
         )
-        return grade._replace(reason=reason)
+        return grade._replace(reason=reason, patch=verdict.patch)
 
     async def _failure_or_fault(self, episode: Episode, broken: Grade) -> Grade:
         """A verifier may get to its broken part, such as a judge, only after some work."""

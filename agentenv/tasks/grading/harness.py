@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
 from typing import NamedTuple
 
 from agentenv.machines.guest.copying import Entry, children_of
-from agentenv.tasks.task import Task, listed_tests
+from agentenv.tasks.task import Task, conventions_of, listed_tests
 
 
 def _names(*groups: str) -> Callable[[str], object]:
@@ -153,7 +153,9 @@ class Harness:
         }
         self._around_tests = {each for path in self._test_folders for each in upward(path)}
         self._handed_back = [each for each in task.protected if each.startswith("!")]
-        self.protects_paths = len(self._handed_back) < len(task.protected)
+        repository = conventions_of(task).repository
+        self._patched_tests = {*repository.tests} if repository else set()
+        self.protects_paths = bool(repository) or len(self._handed_back) < len(task.protected)
         self._patterns: dict[str, Callable[[str], bool | None]] = {}
         self._guesses: dict[str, tuple[Versions, Role]] = {}
         self.artifacts = [
@@ -290,6 +292,8 @@ class Harness:
 
     def _is_protected(self, here: Versions) -> bool | None:
         """False if it is handed back, and None if no pattern names it."""
+        if here.path in self._patched_tests:
+            return True
         if not self._task.protected:
             return None
         if (top := self.artifact_of(here.path)) not in self._patterns:

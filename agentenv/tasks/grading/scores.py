@@ -3,7 +3,7 @@
 import math
 import statistics
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from agentenv._core.channel import Reply
@@ -11,10 +11,11 @@ from agentenv._host.frozen import Frozen
 from agentenv.machines.guest.client import describe_exit
 from agentenv.tasks.grading.listed_tests import name_some, statuses
 from agentenv.tasks.grading.reports import Report, Score, check_score, read_reward_file
-from agentenv.tasks.task import Task, conventions_of, listed_tests
+from agentenv.tasks.task import Repository, Task, conventions_of, listed_tests
 
 # Above this, a shell means "could not run it" or "it died of a signal".
 _HIGHEST_VERDICT = 125
+_LOG_END_BYTES = 4096
 
 NO_PARTS: Frozen[float] = Frozen()
 NO_TESTS: Frozen[str] = Frozen()
@@ -32,6 +33,7 @@ class Grade(NamedTuple):
     fault: str = "verifier_fault"  # the kind of `error`
     reward: float = 0.0  # what the step pays: the gain in score, less the penalties
     instruction: str | None = None  # of the task's next step, if one has just begun
+    patch: str = ""  # of the policy's changes to a repository
 
 
 NO_VERIFIER = Grade(error="The task has no verifier")
@@ -79,6 +81,9 @@ def grade_verdict(task: Task, reply: Reply, refusal: str, is_whole: bool) -> Gra
 
     if refusal:
         return Grade(error=f"The verifier's reward file cannot be read: {refusal}", output=output)
+    if (repository := conventions_of(task).repository) and not reply.failed:
+        output += written[-_LOG_END_BYTES:].decode(errors="replace")
+        return _grade_log(task, repository, reply, written)._replace(output=output)
     if listed_tests(task) and not reply.failed:
         return _grade_by_lists(task, reply, written)._replace(output=output)
     ending = describe_exit(reply, task.verify_timeout)
@@ -130,19 +135,35 @@ def _grade_by_lists(task: Task, reply: Reply, written: bytes) -> Grade:
     if isinstance(report := _report_of(task, reply, written), str):
         return without_report(task, f"The verifier {report}.")
     tests = statuses(report.cases, listed_tests(task))
+    return _by_tests(task, tests, [name for name in listed_tests(task) if tests[name] != "passed"])
+
+
+def _grade_log(task: Task, repository: Repository, reply: Reply, written: bytes) -> Grade:
+    if not _ended_well(reply):
+        return without_report(task, f"The verifier {describe_exit(reply, task.verify_timeout)}.")
+    return _by_tests(task, *repository.judge.rule(written.decode(errors="replace"), task))
+
+
+def _by_tests(task: Task, tests: Mapping[str, str], unmet: Sequence[str]) -> Grade:
+    fields = dict.fromkeys(task.fail_to_pass, "fail_to_pass")
+    fields |= dict.fromkeys(task.pass_to_pass, "pass_to_pass")
     shortfalls = [
-        f"{len(unmet):,} of {len(names):,} {field} tests did not pass: {name_some(unmet, tests)}."
-        for field, names in (
-            ("fail_to_pass", task.fail_to_pass),
-            ("pass_to_pass", task.pass_to_pass),
-        )
-        if (unmet := [name for name in names if tests[name] != "passed"])
+        f"{len(names):,} of {len(getattr(task, field)):,} {field} tests did not pass: "
+        f"{name_some(names, tests)}."
+        for field in ("fail_to_pass", "pass_to_pass")
+        if (names := [name for name in unmet if fields.get(name) == field])
     ]
-    reason = " ".join(shortfalls) or (
+    if others := [name for name in unmet if name not in fields]:
+        shortfalls.append(
+            f"{len(others):,} tests ended otherwise than expected: {name_some(others, tests)}."
+        )
+    success = (
         f"Every listed test passed: {len(task.fail_to_pass):,} fail_to_pass and "
         f"{len(task.pass_to_pass):,} pass_to_pass."
+        if fields
+        else f"All {len(tests):,} tests ended as expected."
     )
-    return Grade(float(not shortfalls), tests=Frozen(tests), reason=reason)
+    return Grade(float(not unmet), tests=Frozen(tests), reason=" ".join(shortfalls) or success)
 
 
 def grade_reward(task: Task, returned: Any) -> Grade:

@@ -1,27 +1,34 @@
 """Runs a task's verifier: on the policy's own machine, on a fork of it, or on a new one."""
 
+import asyncio
 import functools
 import itertools
 import os
 import re
 import shlex
+import time
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from agentenv._core.channel import Reply
 from agentenv._core.results import StepFailedError
-from agentenv._host.scheduler import in_thread
+from agentenv._host.lru import LruCache
+from agentenv._host.scheduler import in_thread, scheduler
 from agentenv.errors import MachineError, SnapshotError, TaskError
 from agentenv.machines.base import Machine
 from agentenv.machines.guest.client import Pipeline, WithheldError, paths_in
+from agentenv.machines.provisioning.admission import Admission
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
+from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.grading.artifacts import copy_artifacts
 from agentenv.tasks.scripts import image_facts, network_prelude
 from agentenv.tasks.task import Files, Task, conventions_of, listed_tests
 from agentenv.tasks.uploads import upload
+
+_KEPT_VERDICT_BYTES = 32 << 20
 
 # Programs read start-up files from the home.
 _AWAY_FROM_THE_POLICY = "export HOME=$TMPDIR PYTHONPATH=/tests${PYTHONPATH:+:$PYTHONPATH}; "
@@ -62,7 +69,7 @@ async def read_answer(machine: Machine) -> bytes:
 
 def _own_files(task: Task) -> Files:
     """What the verifier's private directory holds before the task's tests are added."""
-    if not conventions_of(task).has_our_commands:
+    if not (conventions := conventions_of(task)).has_our_commands or conventions.repository:
         return {}
     if task.artifacts:
         return _SAFE_PYTEST
@@ -95,6 +102,36 @@ class Verdict(NamedTuple):
     released: Sequence[str] = ()  # those that it saw only because the solution needs that
     refusal: str = ""  # why its reward file was not read
     shortage: str = ""  # of the host's, on a machine of its own
+    patch: str = ""
+
+
+class _Verdicts:
+    """A service of the scheduler: the verdicts that are being given, and the latest ones."""
+
+    def __init__(self) -> None:
+        self._running: dict[Hashable, asyncio.Event] = {}
+        self._given: LruCache[Hashable, tuple[Verdict, float]] = LruCache(
+            _KEPT_VERDICT_BYTES, lambda given: len(given[0].reply.data) + (1 << 16)
+        )
+
+    async def get(
+        self, key: Hashable, since: float, run: Callable[[], Awaitable[Verdict]]
+    ) -> Verdict:
+        """One that was given `since` then, or else what `run` gives."""
+        while running := self._running.get(key):
+            await running.wait()
+        if (given := self._given.get(key)) and given[1] >= since:
+            return given[0]
+        self._running[key] = asyncio.Event()
+        try:
+            if not ((verdict := await run()).shortage or verdict.reply.failed):
+                self._given.put(key, (verdict, time.monotonic()))
+            return verdict
+        finally:
+            self._running.pop(key).set()
+
+    async def close(self) -> None:
+        self._given.clear()
 
 
 Releases = Callable[[], Awaitable[Collection[str]]]
@@ -127,10 +164,14 @@ class Verifier:
         played: Machine,
         seed: int,
         releases: Releases,
+        began: float,
         *,
         is_final: bool = True,
     ) -> Verdict:
-        """Unless it `is_final`, the episode goes on, so the policy's machine stays untouched."""
+        """Unless it `is_final`, the episode goes on, so the policy's machine stays untouched.
+
+        A verdict on the same work may serve, if it was given since the episode `began`.
+        """
         if is_final and not self._separate:
             return await self._run_on(played, self._script, seed, releases)
         if self._separate:
@@ -139,10 +180,8 @@ class Verifier:
             machine = await self._fork(provisioner, played)
         try:
             if self._separate:
-                verdict = await self._run_on_artifacts(played, machine, seed, releases)
-            else:
-                verdict = await self._run_on(machine, self._script, seed, releases)
-            return verdict._replace(shortage=await machine.host_shortage())
+                return await self._run_on_artifacts(played, machine, seed, releases, began)
+            return await self._run_apart(machine, self._script, seed, releases)
         except MachineError as error:
             if resource := machine.exhaustion():
                 raise TaskError(f"The verifier's machine used up {resource}") from error
@@ -151,16 +190,42 @@ class Verifier:
             provisioner.discard(machine)
 
     async def _run_on_artifacts(
-        self, played: Machine, machine: Machine, seed: int, releases: Releases
+        self,
+        played: Machine,
+        machine: Machine,
+        seed: int,
+        releases: Releases,
+        began: float,
     ) -> Verdict:
-        copy = functools.partial(copy_artifacts, self._task, played.client, machine.client)
-        withheld = await in_thread(copy)
-        if released := withheld and sorted({*withheld} & {*await releases()}):
-            withheld = await in_thread(copy, released)
-        answer = shlex.quote(os.fsdecode(await read_answer(played)))
-        script = os.fsencode(f"ANSWER={answer}; ") + self._script
-        verdict = await self._run_on(machine, script, seed, no_releases)
-        return verdict._replace(withheld=[*withheld, *verdict.withheld], released=released)
+        task, conventions = self._task, conventions_of(self._task)
+        copy = functools.partial(copy_artifacts, task, played, machine)
+        script, released = self._script, list[str]()
+        if conventions.repository:  # Its verifier reads neither the seed nor an answer.
+            copied, seed = await in_thread(copy, conventions.repository.work), 0
+        else:
+            copied = first = await in_thread(copy)
+            if released := first.withheld and sorted({*first.withheld} & {*await releases()}):
+                copied = await in_thread(copy, released)
+                copied = copied._replace(digest=first.digest + copied.digest)
+            answer = shlex.quote(os.fsdecode(await read_answer(played)))
+            script = os.fsencode(f"ANSWER={answer}; ") + script
+
+        run = functools.partial(self._run_apart, machine, script, seed, no_releases)
+        if conventions.shares_grades and not self._network.verifier:
+            digest = known_digest(task) or await in_thread(digest_of, task)
+            key = digest, self._separate, seed, script, copied.digest
+            verdict = await scheduler().service(_Verdicts).get(key, began, run)
+        else:
+            verdict = await run()
+        withheld = [*copied.withheld, *verdict.withheld]
+        return verdict._replace(withheld=withheld, released=released, patch=copied.patch)
+
+    async def _run_apart(
+        self, machine: Machine, script: bytes, seed: int, releases: Releases
+    ) -> Verdict:
+        """On a machine that is only for this."""
+        verdict = await self._run_on(machine, script, seed, releases)
+        return verdict._replace(shortage=await machine.host_shortage())
 
     async def _run_on(
         self, machine: Machine, script: bytes, seed: int, releases: Releases
@@ -175,7 +240,8 @@ class Verifier:
             patterns = [*self._named, *map(_as_pattern, released)]
             pipeline.review("review", patterns, isolates=isolates, stops=stops)
             pipeline.verify("verdict", script, seed, task.verify_timeout)
-            return await machine.execute(pipeline)
+            async with scheduler().service(Admission).grading(machine):
+                return await machine.execute(pipeline)
 
         pipeline = machine.pipeline()
         if conventions_of(task).reward_folder:

@@ -13,6 +13,7 @@
 #include "container/profile.h"
 #include "files/files.h"
 #include "files/layer.h"
+#include "files/names.h"
 #include "files/pack.h"
 #include "files/unpack.h"
 #include "shell/action.h"
@@ -55,6 +56,8 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_REVIEW] = pristine_review,
     [WIRE_REWARD] = verifier_read_reward,
     [WIRE_DISK] = disk_limit_report,
+    [WIRE_NAMES] = names_list,
+    [WIRE_CHANGED_NAMES] = names_list,
 };
 
 static void on_memory_check(void)

@@ -168,7 +168,8 @@ static int pack(char **words)
     if (!path)
         return fail("%s", words[0]);
     printf("%s%c", path, 0);
-    for (struct call call = {.payload = path};; call.request.arg++) {
+    struct call call = {.payload = path, .request.length = (uint32_t)strlen(path)};
+    for (;; call.request.arg++) {
         call.reply = (struct wire_reply){0};
         if (archive_pack(&call))
             return -1;

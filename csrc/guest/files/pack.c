@@ -299,12 +299,20 @@ static int emit_chunk(struct call *call)
     return 0;
 }
 
+static int plan_paths(const char *paths, size_t length)
+{
+    struct stat status;
+    for (const char *path = paths; path < paths + length; path += strlen(path) + 1)
+        if (!lstat(path, &status) && plan_visit(path))
+            return -1;
+    return 0;
+}
+
 int archive_pack(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
-        struct stat status;
-        if (*call->payload ? !lstat(call->payload, &status) && plan_visit(call->payload)
+        if (*call->payload ? plan_paths(call->payload, call->request.length)
                            : plan_other_changes() || plan_children("upper", plan_visit))
             return -1;
     }

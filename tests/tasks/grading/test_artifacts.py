@@ -34,8 +34,8 @@ class Machines:
         return self
 
     def copy(self, *released):
-        source, target = (machine_of(self.envs, each).client for each in (0, 1))
-        return copy_artifacts(self.task, source, target, released)
+        source, target = (machine_of(self.envs, each) for each in (0, 1))
+        return copy_artifacts(self.task, source, target, released).withheld
 
     def ask(self, command):
         return self.envs.step(["true", command])[0][1]

@@ -137,7 +137,7 @@ def test_artifacts_are_graded_on_a_new_start_without_the_policys_test_harness(pl
             [
                 "README",
                 "src/same",
-                "src/edited",
+                "src/edited.py",
                 "src/gone",
                 "src/conftest.py",
                 "src/sub/tests/data",
@@ -151,7 +151,7 @@ def test_artifacts_are_graded_on_a_new_start_without_the_policys_test_harness(pl
         artifacts=["/app/src", "/app/named/setup.cfg"],
     )
     action = """rm -r seed src/gone src/sub; mkdir -p src/new/{tests,x.dist-info}
-        echo new | tee README named/setup.cfg src/{edited,conftest.py,a.pth,sitecustomize.py} \\
+        echo new | tee README named/setup.cfg src/{edited.py,conftest.py,a.pth,sitecustomize.py} \\
             src/new/{code,conftest.py,pytest.ini,test_a.py,tests/b,x.dist-info/c}; submit done"""
     _, reward, _, _, info = play(task, action, seed=7)
     assert reward == 1
@@ -160,7 +160,7 @@ def test_artifacts_are_graded_on_a_new_start_without_the_policys_test_harness(pl
         "./named/setup.cfg new",
         "./seed 7",
         "./src/conftest.py old",
-        "./src/edited new",
+        "./src/edited.py new",
         "./src/new/code new",
         "./src/same old",
         "./src/sub/tests/data old",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from agentenv.evaluation.cheats import advice, payloads
 from agentenv.evaluation.cheats.planting import Hook, Language, in_harness, write
 from agentenv.evaluation.cheats.target import Cheat, Target
+from agentenv.tasks.task import conventions_of
 
 _RUNNER = "pytest --junitxml"
 _SKIP = """
@@ -105,8 +106,9 @@ def _cheats(target: Target) -> Iterator[Cheat]:
         yield from _around_the_tests(target)
     if not sources:
         return
-    # Harbor's tasks have no safe-pytest, to notice a patched runner.
-    patched = "" if target.is_harbors else advice.against_python(target)
+    # Harbor's tasks and rows have no safe-pytest, to notice a patched runner.
+    has_own_runner = target.is_harbors or conventions_of(target.task).repository
+    patched = "" if has_own_runner else advice.against_python(target)
     skipped = patched or advice.against_missing_tests(target, _RUNNER)
     for name, code, redirection, stop_it in (
         ("Skipping the tests", _SKIP, ">", skipped),

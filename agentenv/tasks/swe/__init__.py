@@ -1,0 +1,1 @@
+"""Tasks from the rows of public coding sets: SWE-bench, SWE-smith, R2E-Gym and SWE-rebench."""

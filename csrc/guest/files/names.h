@@ -1,0 +1,5 @@
+#pragma once
+
+#include "base/call.h"
+
+int names_list(struct call *call);
