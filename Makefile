@@ -112,7 +112,7 @@ release-check: .venv/trainers .venv/e2b-clients
 	tools/as-ordinary-user $(PYTEST) $(AS_USER)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/machines tests/builder \
 		tests/integrations/e2b tests/images tests/sandbox tests/tasks
-	$(BIN)/python -m bench.inputs
+	$(BIN)/python -m bench.inputs --releases
 	$(PYTEST) tests -m "not firecracker and heavy"
 	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and heavy"
 
@@ -139,7 +139,7 @@ bench-docs: .venv/dev
 	$(BIN)/python -m bench.report .benchmarks --write
 
 measure-namespace: image-browser image-e2b image-python
-	$(BIN)/pip install --quiet 'agentenv-microvm[ray]'
+	$(BIN)/pip install --quiet 'agentenv-microvm[mini-swe-agent,ray]'
 	$(BIN)/python -m bench.inputs
 	@mkdir -p .benchmarks && rm -f .benchmarks/namespace.json
 	tools/loopback-only $(PYTEST) bench -m "not firecracker" $(call saved_as,namespace)

@@ -1,9 +1,10 @@
 """Fetches and builds what some benchmarks need, before they lose the network.
 
-python -m bench.inputs
+python -m bench.inputs [--releases]
 """
 
 import hashlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,9 +15,14 @@ CACHE = ROOT / ".cache/bench"
 
 FIRST_RELEASE, SECOND_RELEASE = RELEASES = CACHE / "agentenv-2349243", CACHE / "agentenv-0f472ef"
 
-_PACKAGE, _VERSION = "sqlparse", "0.5.3"
-_SHA256 = "09f67787f56a0b16ecdbde1bfc7f5d9c3371ca683cfeaa8e6ff60b4807ec9272"
-SDIST = CACHE / f"{_PACKAGE}-{_VERSION}.tar.gz"
+CODING, DOCKER = CACHE / "coding", CACHE / "docker"
+
+_SYMPY = "sympy==1.11.1"
+_SYMPY_SHA256 = "e32380dce63cb7c0108ed525570092fd45168bdae2faa17e528221ef72e88658"
+_CONDA_PREFIXES = {
+    "conda": ("/opt/miniconda3", "conda python=3.11"),
+    "environment": ("/opt/miniconda3/envs/testbed", "python=3.9 pip<25 setuptools<76 mpmath numpy"),
+}
 
 
 def commit_of(release: Path) -> str:
@@ -38,19 +44,46 @@ def build_release(release: Path, draft: Path) -> None:
     tree.rename(release)
 
 
-def download_sdist(draft: Path) -> None:
+def gather_coding_context(draft: Path) -> None:
+    """For bench/coding/Dockerfile."""
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", str(draft)]
-    subprocess.run([*pip, "--no-binary", _PACKAGE, f"{_PACKAGE}=={_VERSION}"], check=True)
-    if hashlib.sha256((draft / SDIST.name).read_bytes()).hexdigest() != _SHA256:
-        raise SystemExit(f"{SDIST.name} does not have the expected SHA-256.")
-    (draft / SDIST.name).rename(SDIST)
+    subprocess.run([*pip, "--no-binary", "sympy", _SYMPY], check=True)
+    if (
+        hashlib.sha256((sdist := next(draft.glob("sympy-*"))).read_bytes()).hexdigest()
+        != _SYMPY_SHA256
+    ):
+        raise SystemExit(f"{sdist.name} does not have the expected SHA-256.")
+    (sources := draft / "context/sympy").mkdir(parents=True)
+    subprocess.run(["tar", "-xof", sdist, "--strip-components=1", "-C", sources], check=True)
+    for name, (prefix, packages) in _CONDA_PREFIXES.items():
+        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
+        places = ["--prefix", str(sources.with_name(name)), "--relocate-prefix", prefix]
+        subprocess.run([*create, *places, *packages.split()], check=True)
+    shutil.copy(ROOT / "bench/coding/Dockerfile", sources.parent)
+    sources.parent.rename(CODING)
+
+
+def unpack_docker(draft: Path) -> None:
+    """Installing the packages would start their daemons. Debian 13 has the client apart."""
+    subprocess.run(
+        ["apt-get", "download", "docker.io", "containerd", "runc"], cwd=draft, check=True
+    )
+    subprocess.run(
+        ["apt-get", "download", "docker-cli"], cwd=draft, capture_output=True, check=False
+    )
+    for package in draft.glob("*.deb"):
+        subprocess.run(["dpkg", "-x", package, draft / "docker"], check=True)
+    (draft / "docker").rename(DOCKER)
 
 
 def main() -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as draft:
-        if not SDIST.exists():
-            download_sdist(Path(draft))
+        if "--releases" not in sys.argv:
+            if not CODING.exists() and shutil.which("micromamba"):
+                gather_coding_context(Path(draft))
+            if not DOCKER.exists() and shutil.which("dpkg"):
+                unpack_docker(Path(draft))
         for release in RELEASES:
             if not release.exists() and git_has(release):
                 build_release(release, Path(draft))

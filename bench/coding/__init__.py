@@ -1,0 +1,1 @@
+"""Coding episodes on sympy, in agentenv and in a real Docker engine."""
