@@ -14,7 +14,7 @@ COPY --chmod=755 <<'END' bin/test
 import sys, sympy
 sys.exit(not sympy.test(*sys.argv[1:], verbose=True, colors=False, subprocess=False))
 END
-RUN sed -i 's/Mul(\*\[v + 1 for k, v in factorint(n)/Mul(*[v + 2 for k, v in factorint(n)/' sympy/ntheory/factor_.py && \
+RUN sed -i 's/p, q = a\*p_1 + p_2/p, q = a*p_1 - p_2/' sympy/ntheory/continued_fraction.py && \
     printf '*.pyc\n*.egg-info\n' >.gitignore && git init -q && git add -A && \
     git -c user.name=bench -c user.email= commit -qm Base && git tag base && git gc -q && \
     bash -lc 'python -m pip install -q -e .'

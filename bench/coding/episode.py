@@ -6,26 +6,30 @@ and 1 of git.
 
 import json
 
-FILE, TESTS = "sympy/ntheory/factor_.py", "sympy/ntheory/tests/test_factor_.py"
-_LINE = "    n = Mul(*[v + {} for k, v in factorint(n).items() if k > 1])"
+FILE = "sympy/ntheory/continued_fraction.py"
+TESTS = "sympy/ntheory/tests/test_continued_fraction.py"
+_LINE = "        p, q = a*p_1 {} p_2, a*q_1 + q_2"
 _ACTIVATE = "source /opt/miniconda3/bin/activate\nconda activate testbed"
 
 _PATCH = f"""\
 --- a/{FILE}
 +++ b/{FILE}
-@@ -1667,3 +1667,3 @@
-         return 0
--{_LINE.format(2)}
-+{_LINE.format(1)}
-     if n and proper:
+@@ -347,3 +347,3 @@
+     for a in cf:
+-{_LINE.format("-")}
++{_LINE.format("+")}
+         p_2, q_2 = p_1, q_1
 """
 _TEST_PATCH = f"""\
 --- a/{TESTS}
 +++ b/{TESTS}
-@@ -466,2 +466,3 @@
- def test_divisor_count():
-+    assert divisor_count(36) == 9
-     assert divisor_count(0) == 0
+@@ -14,2 +14,6 @@
++def test_convergents():
++    assert list(cf_c([3, 7])) == [3, Rational(22, 7)]
++
++
+ def test_continued_fraction():
+     assert cf_p(1, 1, 10, 0) == cf_p(1, 1, 0, 1)
 """
 _EVAL_SCRIPT = f"""\
 #!/bin/bash
@@ -49,15 +53,15 @@ git checkout base {TESTS}
 
 def row(image):
     return {
-        "instance_id": "sympy__sympy-divisors",
+        "instance_id": "sympy__sympy-convergents",
         "repo": "sympy/sympy",
         "version": "1.11",
         "base_commit": "base",
-        "problem_statement": "divisor_count(6) gives 9, and not 4.",
+        "problem_statement": "The convergents of [3, 7] end in 20/7, and not in 22/7.",
         "patch": _PATCH,
         "test_patch": _TEST_PATCH,
-        "FAIL_TO_PASS": json.dumps(["test_divisor_count", "test_divisors_and_divisor_count"]),
-        "PASS_TO_PASS": json.dumps(["test_factorint", "test_totient", "test_divisors"]),
+        "FAIL_TO_PASS": json.dumps(["test_convergents"]),
+        "PASS_TO_PASS": "[]",
         "image": image,
         "eval_script": _EVAL_SCRIPT,
         "log_parser": "parse_log_sympy",
@@ -69,26 +73,29 @@ def _python(expression):
     return f"python -c 'from sympy import *; print({expression})'"
 
 
+_NAME = "continued_fraction_convergents"
+_SCRIPT = f"from sympy import *\\nprint(list({_NAME}([3, 7])))\\n"
+
 # Each with what its output must hold
 BEFORE_THE_EDIT = [
     ("ls -F", "sympy/"),
-    ("grep -rn divisor_count --include='*.py' sympy | head -n 30", FILE),
+    (f"grep -rn {_NAME} --include='*.py' sympy | head -n 30", _NAME),
     ("ls sympy/ntheory", "factor_.py"),
-    (f"grep -n '^def ' {FILE}", "divisor_count"),
-    (f"sed -n 1630,1675p {FILE}", "v + 2"),
-    ("printf 'from sympy import *\\nprint(divisor_count(6))\\n' >reproduce.py", ""),
-    ("python reproduce.py", "9"),
-    (f"grep -n -A12 'def test_divisor_count' {TESTS}", "assert"),
+    (f"grep -n '^def ' {FILE}", _NAME),
+    (f"sed -n 300,352p {FILE}", "p_1 - p_2"),
+    (f"printf '{_SCRIPT}' >reproduce.py", ""),
+    ("python reproduce.py", "20/7"),
+    (f"grep -n -A12 'def test_' {TESTS}", "assert"),
     (f"sed -n 1,60p {FILE}", "import"),
-    ("find sympy -name '*factor*.py'", FILE),
-    (_python("factorint(6)"), "{2: 1, 3: 1}"),
-    (f"nl -ba {FILE} | sed -n 1560,1630p", "divisors"),
-    ("cat sympy/ntheory/__init__.py", "divisor_count"),
-    (_python("divisors(6)"), "[1, 2, 3, 6]"),
+    ("find sympy -name '*fraction*.py'", FILE),
+    (_python("continued_fraction(S(22)/7)"), "[3, 7]"),
+    (f"nl -ba {FILE} | sed -n 180,260p", "reduce"),
+    ("cat sympy/ntheory/__init__.py", _NAME),
+    (_python("continued_fraction_periodic(3, 2, 7)"), "[2, [1, 4, 1, 1]]"),
     ("ls bin", "test"),
-    (f"bin/test {TESTS}", "failed"),
-    (f"sed -n 296,335p {TESTS}", "divisor_count"),
-    (f"grep -n 'v + ' {FILE}", "v + 2"),
+    (f"bin/test {TESTS}", "[FAIL]"),
+    (f"sed -n 55,70p {TESTS}", "cf_c"),
+    (f"grep -n 'p_2' {FILE}", "p_1 - p_2"),
 ]
 
 
@@ -97,22 +104,22 @@ def commands(variant):
     return [
         *BEFORE_THE_EDIT,
         (f"cp {FILE} /tmp/before.py", ""),
-        (rf"sed -i 's/\[v + 2 for k, v\(.*\)/[v + 1 for k, v\1  # {variant}/' {FILE}", ""),
-        (f"sed -n 1660,1672p {FILE}", "v + 1"),
-        ("python reproduce.py", "4"),
-        (f"diff /tmp/before.py {FILE}", "v + 1"),
-        ("echo 'print(divisor_count(36), divisor_count(6, proper=True))' >>reproduce.py", ""),
-        ("python reproduce.py", "9 3"),
+        (rf"sed -i 's/p_1 - p_2\(.*\)/p_1 + p_2\1  # {variant}/' {FILE}", ""),
+        (f"sed -n 340,352p {FILE}", "p_1 + p_2"),
+        ("python reproduce.py", "22/7"),
+        (f"diff /tmp/before.py {FILE}", "p_1 + p_2"),
+        ("echo 'print(continued_fraction_reduce([3, 7, 15]))' >>reproduce.py", ""),
+        ("python reproduce.py", "333/106"),
         (f"bin/test {TESTS}", "[OK]"),
-        ("grep -rln divisor_count --include='*.py' --include='*.rst' .", TESTS),
-        (f"grep -n -B2 -A25 'def proper_divisor_count' {FILE}", "proper"),
-        (_python("proper_divisor_count(28)"), "5"),
-        (f"grep -n -A30 'def udivisor_count' {FILE}", "unitary"),
-        (_python("divisor_sigma(6, 0)"), "4"),
+        (f"grep -rln {_NAME} --include='*.py' --include='*.rst' .", TESTS),
+        (f"grep -n -B2 -A25 'def continued_fraction_reduce' {FILE}", "rational"),
+        (_python("continued_fraction_reduce([1, 2, 3, 4, 5])"), "225/157"),
+        (f"grep -n -A30 'def continued_fraction_iterator' {FILE}", "iterator"),
+        (_python(f"list({_NAME}([0, 2, 1, 2]))"), "3/8"),
         ("ls sympy/ntheory/tests", "test_multinomial.py"),
-        ("bin/test sympy/ntheory/tests/test_multinomial.py", "[OK]"),
-        ("cat reproduce.py", "proper"),
+        ("bin/test sympy/ntheory/tests/test_egyptian_fraction.py", "[OK]"),
+        ("cat reproduce.py", "reduce"),
         ("rm reproduce.py /tmp/before.py", ""),
-        (f"tail -n 20 {FILE}", "return"),
+        (f"tail -n 20 {FILE}", "yield"),
         ("git diff", f"# {variant}"),
     ]

@@ -200,6 +200,11 @@ class Harness:
     def role_of(self, here: Versions, folder: Versions, inherited: Role) -> Role:
         """`inherited` is the role of its `folder`."""
         is_protected = self._is_protected(here)
+        is_in_a_cache = inherited is Role.CACHE or (
+            inherited is Role.PROTECTED and _is_cache(here.name)
+        )
+        if is_protected and is_in_a_cache:
+            return Role.CACHE
         if is_protected or self._shadows_a_protected_file(here, folder):
             return Role.PROTECTED
         if not self.is_kept_apart:
