@@ -21,7 +21,10 @@ _SYMPY = "sympy==1.11.1"
 _SYMPY_SHA256 = "e32380dce63cb7c0108ed525570092fd45168bdae2faa17e528221ef72e88658"
 _CONDA_PREFIXES = {
     "conda": ("/opt/miniconda3", "conda python=3.11"),
-    "environment": ("/opt/miniconda3/envs/testbed", "python=3.9 pip<25 setuptools<76 mpmath numpy"),
+    "environment": (
+        "/opt/miniconda3/envs/testbed",
+        "python=3.9 pip<25 setuptools<76 mpmath numpy scipy pandas",
+    ),
 }
 
 

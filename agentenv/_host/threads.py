@@ -6,7 +6,7 @@ import functools
 import selectors
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from typing import Generic, TypeVar, cast
 
 _Result = TypeVar("_Result")
@@ -79,6 +79,31 @@ def in_daemon_thread(function: Callable[..., _Result], *arguments: object) -> Fu
     if not start_daemon("agentenv-call", run):
         run()
     return future
+
+
+def read_ahead(chunks: Iterator[bytes]) -> Generator[bytes, None, None]:
+    """The same chunks. Another thread makes the next while the caller uses one."""
+    coming = in_daemon_thread(next, chunks, None)
+    try:
+        while (chunk := coming.result()) is not None:
+            coming = in_daemon_thread(next, chunks, None)
+            yield chunk
+    finally:
+        coming.wait()
+
+
+def map_in_threads(function: Callable[[int], _Result], count: int, at_once: int) -> list[_Result]:
+    """Of each number below `count`. It returns, or raises, only when no call is running."""
+    calls: list[Future[_Result]] = []
+    try:
+        for number in range(count):
+            if number >= at_once:
+                calls[number - at_once].result()
+            calls.append(in_daemon_thread(function, number))
+        return [call.result() for call in calls]
+    finally:
+        for call in calls:
+            call.wait()
 
 
 class LoopThread:

@@ -39,6 +39,9 @@ DESCRIPTORS_PER_ENV = 16
 
 _NO_LIMIT = 1 << 62
 
+# A spare gives way to quick steps for at most this share of its env's last episode, and this long.
+_DEFERRED_SHARE, _LONGEST_DEFERRAL = 0.25, 1
+
 
 def allow_envs(count: int) -> None:
     """Raise the soft limit on descriptors, often 1,024, if that many more envs would reach it."""
@@ -166,6 +169,10 @@ class LocalExecutor:
             spec = slot.episode.spec if slot.episode else self._resolvers[env_id].blank
             spare = Episode(None, spec)
             spare.future = self._provisioner.future(spec.launch.clean)
+        if slot.episode:
+            before, slot.prefetched_at = slot.prefetched_at, time.monotonic()
+            seconds = (slot.prefetched_at - before) * _DEFERRED_SHARE
+            spare.future.defer(self.table.steps.sum, min(seconds, _LONGEST_DEFERRAL))
         slot.spares.add(spare)
 
     def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:

@@ -1,5 +1,7 @@
 """All that is known of one env, but for its state and its step count, which the core keeps."""
 
+import math
+
 from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
 from agentenv.machines.provisioning.launch_spec import Group
@@ -15,6 +17,7 @@ class EnvSlot:
         self.episode_count = 0
         self.request = EpisodeRequest(0)
         self.prefetches = True
+        self.prefetched_at = math.inf
         self._explicit_in_a_row = 0
         self._env_id, self._env_count, self._group_size = env_id, env_count, group_size
 

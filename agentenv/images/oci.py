@@ -8,12 +8,12 @@ import platform
 import re
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from agentenv._host.filetree import FileTree, Node
-from agentenv._host.threads import Future, in_daemon_thread
+from agentenv._host.threads import Future, in_daemon_thread, read_ahead
 from agentenv.errors import ImageError
 from agentenv.images.cache import store
 from agentenv.images.cache.draft import Draft
@@ -156,13 +156,18 @@ def _read_layer(
                 bar.update(len(chunk))
                 yield chunk
 
-    with closing(watched()) as stored, reading(f"Layer {number + 1}"):
-        plain = checked(decompressed(stored), {"digest": diff_id})
+    with (
+        closing(watched()) as stored,
+        reading(f"Layer {number + 1}"),
+        closing(read_ahead(checked(decompressed(stored), {"digest": diff_id}))) as plain,
+    ):
         try:
             members = draft.read_archive(plain)
             _drain(plain)
-        except DAMAGE:
-            _drain(stored)  # A wrong digest says more.
+        except DAMAGE:  # A wrong digest says more.
+            with suppress(*DAMAGE):
+                _drain(plain)
+            _drain(stored)
             raise
         _drain(stored)
     return members

@@ -1,7 +1,6 @@
 """Reads tar archives and folders into a tree, and writes a tree as a tar archive."""
 
 import bz2
-import gzip
 import hashlib
 import itertools
 import lzma
@@ -10,13 +9,13 @@ import posixpath
 import stat
 import tarfile
 import tempfile
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import zstandard
+from isal import igzip, isal_zlib
 
 from agentenv._host.filetree import MAX_DEPTH, MAX_ENTRIES, Extent, FileTree, Node, zeros
 from agentenv.errors import ImageError
@@ -34,7 +33,7 @@ _KINDS = {
 }
 _TYPES = {kind: tar_type for tar_type, kind in _KINDS.items()}
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
+    b"\x1f\x8b": igzip.open,
     b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(
         file, read_across_frames=True
     ),
@@ -43,10 +42,10 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 DAMAGE = (
     EOFError,
-    gzip.BadGzipFile,
+    igzip.BadGzipFile,
     lzma.LZMAError,
     tarfile.TarError,
-    zlib.error,
+    isal_zlib.error,
     zstandard.ZstdError,
 )
 
@@ -93,6 +92,11 @@ class _Stream:
         self._buffer = self._buffer[size:]
         self._position += len(self.last_read)
         return self.last_read
+
+    def readinto(self, buffer: memoryview) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def tell(self) -> int:
         return self._position

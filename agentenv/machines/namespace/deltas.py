@@ -56,16 +56,19 @@ def offer(layer: Layer, digest: str, tree_name: str) -> None:
             (folder("similar") / key).symlink_to(digest)
 
 
-def find(layer: Layer, below: Sequence[str], tree_name: str, until: ExitStack) -> Delta | None:
-    """The current lease then holds the base. The difference can be read `until` that closes."""
+def find(
+    layer: Layer, layers: Sequence[str], number: int, tree_name: str, until: ExitStack
+) -> Delta | None:
+    """For that one of an image's layers. The current lease then holds the base, and the difference
+    can be read `until` that closes."""
     votes: collections.Counter[str] = collections.Counter()
     for key, size in _samples(layer, tree_name).items():
         with suppress(FileNotFoundError):
             votes[os.readlink(folder("similar") / key)] += size
     for digest, _ in votes.most_common(2):
         with inspecting(entry := layer_folder(digest)) as is_there:
-            if is_there and digest not in below and (entry / tree_name).exists():
-                *lower, base = open_layers([*below, digest], until)
+            if is_there and digest not in layers and (entry / tree_name).exists():
+                *lower, base = open_layers([*layers[:number], digest], until)
                 if difference := _difference(layer, base, lower):
                     current_lease().hold(entry)
                     return Delta(digest, difference)

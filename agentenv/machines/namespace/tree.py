@@ -19,6 +19,7 @@ from pathlib import Path
 from agentenv._core.helper import Helper
 from agentenv._host.filetree import Node
 from agentenv._host.storage import OwnedDirectory, fingerprint, sync_file_system
+from agentenv._host.threads import map_in_threads, read_ahead
 from agentenv._host.userns.diagnosis import host_refusals
 from agentenv._host.userns.files import remove_guest_files
 from agentenv._host.userns.ids import IdMap
@@ -37,6 +38,7 @@ from agentenv.machines.namespace import deltas
 MAX_LAYERS = 32
 
 _REMOVED = "removed"
+_UNPACKED_AT_ONCE = 3
 
 
 def trees_of(layers: Sequence[str], ids: IdMap) -> list[Path]:
@@ -46,9 +48,16 @@ def trees_of(layers: Sequence[str], ids: IdMap) -> list[Path]:
     # A network file system takes no ids but our own, so there the trees are not kept.
     if ids.count > 1 and eviction.may_be_shared():
         return [_temporary_tree(digest, ids) for digest in layers]
+    places = [_places_of(digest, layers[:number], ids) for number, digest in enumerate(layers)]
+    missing = [n for n, paths in enumerate(places) if not any(map(Path.exists, paths))]
+    map_in_threads(
+        lambda at: _make_tree(layers, missing[at], *places[missing[at]], ids),
+        len(missing),
+        _UNPACKED_AT_ONCE,
+    )
     trees: list[Path] = []
-    for number, digest in enumerate(layers):
-        tree = _tree_of(digest, layers[:number], ids)
+    for whole, partial in places:
+        tree = whole if whole.exists() else partial
         if (link := tree / DELTA_BASE_LINK).is_symlink():
             trees.append(base := Path(os.path.normpath(tree / link.readlink())))
             current_lease().hold(base.parent)
@@ -56,17 +65,19 @@ def trees_of(layers: Sequence[str], ids: IdMap) -> list[Path]:
     return trees
 
 
-def _tree_of(digest: str, below: Sequence[str], ids: IdMap) -> Path:
+def _places_of(digest: str, below: Sequence[str], ids: IdMap) -> tuple[Path, Path]:
     """The owners on the host depend on the mapping, and the differences on the layers below."""
     whole = layer_folder(digest) / f"tree-{fingerprint(ids.users, ids.groups)}"
-    partial = whole.with_name(f"{whole.name}-{fingerprint(tuple(below))}")
-    if found := next(filter(Path.exists, (whole, partial)), None):
-        return found
+    return whole, whole.with_name(f"{whole.name}-{fingerprint(tuple(below))}")
+
+
+def _make_tree(layers: Sequence[str], number: int, whole: Path, partial: Path, ids: IdMap) -> None:
+    digest = layers[number]
     with exclusive(f"{digest}-{whole.name}"), ExitStack() as stack:
         if whole.exists():
-            return whole
+            return
         (layer,) = open_layers([digest], stack)
-        delta = None if partial.exists() else deltas.find(layer, below, whole.name, stack)
+        delta = None if partial.exists() else deltas.find(layer, layers, number, whole.name, stack)
 
         def make(draft: Path, staging: Staging) -> None:
             _unpack(delta.difference if delta else layer.root, draft, ids, staging)
@@ -79,7 +90,6 @@ def _tree_of(digest: str, below: Sequence[str], ids: IdMap) -> Path:
             deltas.offer(layer, digest, whole.name)
         if not (layer.is_thin or eviction.may_be_shared()):
             _make_thin(layer, tree)
-    return tree
 
 
 def _unpack(root: Node, tree: Path, ids: IdMap, staging: Staging | None = None) -> None:
@@ -101,11 +111,12 @@ def _unpack(root: Node, tree: Path, ids: IdMap, staging: Staging | None = None) 
     with (
         byte_bar("Unpacking a layer", sum(node.size for node in nodes)) as bar,
         closing(Helper(["unpack"], target)) as helper,  # No path or symlink leads it out of there.
+        closing(read_ahead(records.encode(entries))) as payloads,
     ):
         with host_refusals():
             helper.map_ids(ids.apply)
         # A whiteout's folder is among the entries, with its own owner, mode and time.
-        for payload in records.encode(entries):
+        for payload in payloads:
             helper.unpack(payload)
             bar.update(len(payload))
 

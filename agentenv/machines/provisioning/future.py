@@ -4,6 +4,7 @@ import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from agentenv._core.channel import Reply
@@ -18,6 +19,8 @@ _Result = TypeVar("_Result")
 
 # Work that no one waits for wakes the scheduler no sooner: a first command takes half of it.
 _LEAST_DELAY_SECONDS = 0.002
+
+_LULL_SECONDS = 0.025
 
 
 class Provisioned(NamedTuple):
@@ -64,6 +67,13 @@ class MachineFuture(Future[Provisioned]):
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}  # by the future of each
         self.is_released, self._made_at = False, time.monotonic()
         self._delay = max(provisioner.delay_seconds, _LEAST_DELAY_SECONDS)
+        self._deferral: tuple[Callable[[], object], float] | None = None
+        self._is_wanted: asyncio.Event | None = None
+
+    def defer(self, progress: Callable[[], object], seconds: float) -> None:
+        """Let `prefetch` wait up to that long for a lull, in which `progress` stays the same."""
+        if seconds > _LULL_SECONDS:
+            self._deferral = progress, self._made_at + seconds
 
     def acquire(self) -> None:
         """Someone waits for it, so it goes before all that is done ahead."""
@@ -95,6 +105,7 @@ class MachineFuture(Future[Provisioned]):
     async def take(self) -> Provisioned | None:
         """For the job that this is the spare of. Nothing, if it turns out unusable."""
         self._scheduler.runner.promote(self._priority)
+        self._stop_deferring()
         if task := self._tasks.get(self):
             await asyncio.wait([task])
         if not (self.machine and self.is_usable()):
@@ -109,6 +120,7 @@ class MachineFuture(Future[Provisioned]):
             future.finish(error=UsageError("The env is closed"))
 
     def _spawn(self, job: Callable[[], Awaitable[Any]], future: Future[Any]) -> None:
+        self._stop_deferring()
         if future.done or future in self._tasks:
             return
         if self.is_released:
@@ -117,11 +129,26 @@ class MachineFuture(Future[Provisioned]):
         self._tasks[future] = task = self._provisioner.jobs.spawn(job, future)
         task.add_done_callback(lambda _: self._tasks.pop(future))
 
+    def _stop_deferring(self) -> None:
+        if self._is_wanted and self._priority.is_urgent:
+            self._is_wanted.set()
+
+    async def _wait_for_a_lull(self, progress: Callable[[], object], deadline: float) -> None:
+        self._is_wanted, seen = asyncio.Event(), None
+        while not self._priority.is_urgent and time.monotonic() < deadline:
+            if seen == (seen := progress()):
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LULL_SECONDS):
+                    await self._is_wanted.wait()
+
     async def _provision(self) -> Provisioned:
         PRIORITY.set(self._priority)
         try:
             if not self._priority.is_urgent:
                 await self._provisioner.postpone(self._made_at)
+            if self._deferral:
+                await self._wait_for_a_lull(*self._deferral)
             if self._resolve:
                 self.spec = await self._resolve()
             assert self.spec
@@ -132,7 +159,7 @@ class MachineFuture(Future[Provisioned]):
         return provisioned
 
     def _drop_inputs(self) -> None:
-        spare, self._spare, self._resolve = self._spare, None, None
+        spare, self._spare, self._resolve, self._deferral = self._spare, None, None, None
         if spare:
             spare.release()
 

@@ -38,9 +38,7 @@ END
     touch $store/conda/{made,recording}
     local evaluating=". $1/bin/activate; conda activate testbed"
     bash -c "$evaluating; $evaluating" &
-    bash -ic : && bash -lc : && bash -c '. ~/.bashrc'
-    wait
-    rm $store/conda/recording
+    bash -ic : && bash -lc : &
 }
 
 compile_repository() {
@@ -49,7 +47,23 @@ compile_repository() {
         git ls-files -z '*.py' | "$python" -B -c "$1" $store/bytecode "$2"
 }
 
+# Go would compile the standard library and all dependencies each time. Nothing of the repository's
+# own goes into the cache.
+compile_go_dependencies() {
+    [[ -e go.mod ]] || return
+    export GOPROXY=off GOTOOLCHAIN=local PATH=$PATH:/usr/local/go/bin
+    local mode=$([[ -d vendor ]] || echo -mod=readonly)
+    local format='{{if not .Error}}{{.Dir}} {{.ImportPath}} {{join .Imports " "}}{{end}}'
+    go list $mode -e -deps -test -f "$format" ./... | awk -v top="$PWD/" '
+        index($1 "/", top) == 1 && index($1, top "vendor/") != 1 { own[$2]; next }
+        { for (i = 3; i <= NF; i++) if ($i in own) { own[$2]; next } }
+        NF && $3 !~ /^\[/ { print $2 }' | xargs -r timeout 300 go build $mode
+}
+
 {
     for root in /opt/{miniconda3,conda}; do remember_conda $root; done
     compile_repository "$@"
+    (compile_go_dependencies)
+    wait
+    rm -f $store/conda/recording
 } </dev/null >/dev/null 2>&1
