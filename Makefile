@@ -126,6 +126,8 @@ soak: .venv/dev
 	$(MAKE) image-python
 	$(BIN)/python -m bench.loaded_host namespace 1000
 	tools/loopback-only $(BIN)/python -m bench.many_images namespace 1000
+	$(BIN)/python -m bench.inputs
+	tools/loopback-only $(BIN)/python -m bench.coding.many_episodes agentenv 128
 
 bench:
 	$(MAKE) measure-namespace

@@ -15,6 +15,12 @@ from bench import inputs
 _PATH = "/opt/miniconda3/envs/testbed/bin:/opt/miniconda3/bin:/usr/local/bin:/usr/bin:/bin"
 
 
+def unreclaimable_memory():
+    kinds = ("AnonPages", "Shmem", "SUnreclaim", "PageTables", "KernelStack", "Percpu")
+    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * sum(int(line[1]) for line in lines if line[0][:-1] in kinds)
+
+
 @contextmanager
 def in_env(task, **options):
     with agentenv.make("Terminal-v0", tasks=[task], **{"backend": "namespace"} | options) as env:

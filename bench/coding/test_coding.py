@@ -5,7 +5,6 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -100,11 +99,9 @@ def test_wait_for_a_grade(benchmark, start, system):
         assert benchmark.pedantic(lambda box: box.grade(), setup=work, rounds=3) == 1
 
 
-def unreclaimable_memory():
+def settled_memory():
     time.sleep(3)  # The kernel frees some of it late.
-    kinds = ("AnonPages", "Shmem", "SUnreclaim", "PageTables", "KernelStack", "Percpu")
-    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
-    return 1024 * sum(int(line[1]) for line in lines if line[0][:-1] in kinds)
+    return systems.unreclaimable_memory()
 
 
 @pytest.mark.parametrize("system", ["agentenv", "docker"])
@@ -117,9 +114,9 @@ def test_memory_while_thinking(benchmark, start, system):
             list(players.map(play, boxes, [episode.BEFORE_THE_EDIT] * count))
 
         add_episodes(4)
-        before = unreclaimable_memory()
+        before = settled_memory()
         benchmark.pedantic(add_episodes, [IDLE_EPISODES])
-        benchmark.extra_info["memory"] = (unreclaimable_memory() - before) / IDLE_EPISODES
+        benchmark.extra_info["memory"] = (settled_memory() - before) / IDLE_EPISODES
 
 
 @pytest.mark.parametrize("system", ["agentenv", "docker"])

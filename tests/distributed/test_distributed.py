@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import itertools
+import json
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import agentenv
 from tests.support import AMPLE, eventually, guide_code, start_python, write_files
 from tests.tasks.steps_task import write_steps_task
+from tests.tasks.swe import rows
 
 pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("ignore")]
 
@@ -53,6 +55,17 @@ def test_with_the_same_seeds_it_equals_the_local_env(make_remote, closing, optio
         if options["autoreset_mode"] == "Disabled" and (over := terminated | truncated).any():
             both("reset", options={"reset_mask": over})
     assert rewards > 0
+
+
+@pytest.mark.timeout(1500)
+def test_rows_and_their_parsers_reach_the_nodes(make_remote, nodes):
+    path = nodes.private / "rows.jsonl"
+    path.write_text(json.dumps(rows.rebench(rows.image(nodes.private / "image"))))
+    envs = make_remote(2, tasks=agentenv.load_tasks(path, parsers=rows))
+    envs.reset()
+    _, rewards, _, _, info = envs.step([f"{rows.MEND}; submit", "submit"])
+    assert (rewards.tolist(), list(info["error"])) == ([1, 0], ["", ""])
+    assert ["float(len" in patch for patch in info["patch"]] == [True, False]
 
 
 def test_recv_does_not_wait_for_the_slow_and_a_reset_drops_them(make_remote):

@@ -40,12 +40,12 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     b"BZh": bz2.open,
 }
-DAMAGE = (
+DAMAGE: tuple[type[Exception], ...] = (
     EOFError,
     igzip.BadGzipFile,
     lzma.LZMAError,
     tarfile.TarError,
-    isal_zlib.error,
+    isal_zlib.error,  # type: ignore[assignment]
     zstandard.ZstdError,
 )
 

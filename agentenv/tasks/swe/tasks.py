@@ -12,8 +12,10 @@ VERIFY_SECONDS = 1800
 MAX_LOG_MIB = 60
 
 # The log goes through a pipe, as in Docker. A daemon that the tests leave would hold that open.
+# Many scripts install the project again, and with no network pip and npm would retry for long.
 _VERIFY = f"""\
-untrusted bash -c 'cat >/tmp/eval.sh && bash /tmp/eval.sh </dev/null; kill -KILL -1 2>&-' \\
+untrusted bash -c 'export PIP_RETRIES=0 npm_config_fetch_retries=0
+    cat >/tmp/eval.sh && bash /tmp/eval.sh </dev/null; kill -KILL -1 2>&-' \\
     </tests/eval.sh 2>&1 | head -c {MAX_LOG_MIB << 20} >"$REWARD_FILE"
 """
 

@@ -93,9 +93,9 @@ def bench_script(row: Row, parser: bytes) -> str:
 def bench_ruling(row: Row, parser: bytes, log: str) -> tuple[Statuses, list[str]]:
     """The statuses in the log, and the listed tests that fall short."""
     spec, grading = _bench_spec(row), _import("swebench.harness.grading")
-    if parser:
+    if spec.log_parser not in grading.PARSER_REGISTRY:  # SWE-rebench has others of the same names.
         spec.log_parser = "the user's"
-        grading.PARSER_REGISTRY[spec.log_parser] = _parser(parser)
+        grading.PARSER_REGISTRY[spec.log_parser] = lambda log, _: _parser(parser)(log)
     with _as_file(log) as path:
         statuses, is_valid = grading.get_logs_eval(spec, path)
     if not is_valid:

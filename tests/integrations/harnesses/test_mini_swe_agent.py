@@ -11,6 +11,7 @@ from minisweagent.models.test_models import DeterministicModel, make_output
 import agentenv
 from tests.integrations.harnesses.work import PATCH, WRITE_PATCH
 from tests.support import BRIEFLY, kill_machine
+from tests.tasks.swe import rows
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
@@ -103,3 +104,11 @@ def test_commands_behave_as_in_its_docker_environment(make_environment, monkeypa
         environment.grade()
     with pytest.raises(agentenv.ArgumentError, match="seed needs a task"):
         make_environment(seed=1)
+
+
+def test_a_rows_commands_run_as_its_image_activates_them(make_environment, tmp_path):
+    image = rows.image(tmp_path, f"{rows.R2E_IMAGE}RUN echo export ACTIVE=yes >>/root/.bashrc\n")
+    task = agentenv.load_tasks([rows.r2e(image)])[0]
+    environment = make_environment(task=task)
+    assert environment.execute({"command": "echo $ACTIVE; pwd"})["output"] == "yes\n/testbed\n"
+    assert agent_for(environment, rows.MEND, SUBMIT).run("")["reward"] == 1

@@ -386,3 +386,35 @@ def test_a_full_disk_is_the_policys_failure_unless_it_is_the_hosts(make_envs, mo
     monkeypatch.setattr(artifacts, "is_cache_disk_full", lambda: True)
     with pytest.raises(HostError, match="host's disk"):
         machines.copy()
+
+
+@pytest.mark.slow
+@on_namespace
+@pytest.mark.parametrize(
+    "action",
+    [
+        "echo new >d/e/f; rm d/g; chmod +x top",
+        "rm -r d; mkdir -p d/e; echo new >d/e/other",
+        "mv d moved; ln -s moved d",
+        "rm -r d/e top; echo new >d/e; mkdir top; echo new >top/f",
+        "cp -p top /tmp/a; echo new >top; touch -r /tmp/a top",
+        "cd /; mv app away; mkdir app; echo new >app/only",
+        "rm made; mkdir d/e/deep; echo new >d/set-up",
+    ],
+)
+def test_an_images_own_folder_arrives_as_the_policy_left_it(machines, tmp_path, action):
+    """Only the two machines' upper layers are read for that."""
+    made = write("top", "d/g", "d/e/f", "d/e/same", text="old")
+    (tmp_path / "Dockerfile").write_text(f"FROM agentenv/minimal\nWORKDIR /app\nRUN {made}\n")
+    machines.start(action, image=str(tmp_path), setup=write("made", "d/set-up", text="old"))
+    assert machines.copy() == []
+    listing = "cd /app; find . -mindepth 1 -printf '%p %M %l\\n' | sort; grep -r . . | sort"
+    policys, clean = machines.envs.step([listing] * 2)[0]
+    assert clean == policys
+
+
+@on_namespace
+def test_a_cache_in_a_protected_folder_is_not_worth_a_mention(machines):
+    action = write("runner/__pycache__/a.pyc", "runner/a.py")
+    machines.start(action, files=old("runner/a.py"), protected=["runner/"])
+    assert (machines.copy(), machines.arrived()) == (["/app/runner/a.py"], [])

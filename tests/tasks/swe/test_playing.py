@@ -1,13 +1,14 @@
 """Episodes of tasks from rows: their starts, their grades and their patches."""
 
 import dataclasses
+import json
 import subprocess
 
 import pytest
 
 from agentenv import load_tasks
 from agentenv.tasks.task import conventions_of
-from tests.support import program
+from tests.support import guide_code, program
 from tests.tasks.swe import rows
 from tests.tasks.swe.rows import MEND, SOURCE, TESTS
 
@@ -129,6 +130,28 @@ def test_a_parser_that_breaks_on_the_policys_log_fails_the_policy(play, task_of,
     assert "cannot be parsed: AssertionError" in info["reward_reason"]
 
 
+@on_namespace
+@pytest.mark.parametrize(("name", "reward"), [("parse_log_pytest", 1), ("parse_nothing", 0)])
+def test_the_users_parser_serves_only_where_swebench_has_none(play, tmp_path, name, reward):
+    row = rows.bench(rows.image(tmp_path), log_parser=name)
+    task = load_tasks([row], parsers={name: lambda log: {}})[0]
+    _, earned, _, _, info = play(task, task.solution)
+    assert (earned, "cannot be parsed" in info["reward_reason"]) == (reward, False)
+
+
+@on_namespace
+def test_the_tutorial_collects_a_group(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENTENV_BACKEND", backend)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sound.jsonl").write_text(json.dumps(rows.bench(rows.image(tmp_path / "image"))))
+    first, groups = iter([MEND, "submit"] * 4), []
+    names = {"policy": lambda messages: next(first, "submit"), "train": lambda *g: groups.append(g)}
+    exec(guide_code("tutorial.md", 0), names)
+    [(messages, rewards)] = groups
+    assert [rewards[member] for member in range(8)] == [1, 0] * 4
+    assert [len(each) for each in messages] == [5, 3] * 4
+
+
 def unprepared(task):
     return dataclasses.replace(task, _conventions=conventions_of(task)._replace(repository=None))
 
@@ -169,3 +192,16 @@ RUN mkdir -p /opt/miniconda3/envs/testbed/conda-meta && \\
     for script in (login, f"{hook}; {login}", "conda --version; env | grep CONDA | sort"):
         assert play(task, script)[0] == play(unprepared(task), script)[0]
     assert "CONDA_DEFAULT_ENV=testbed" in play(task, f"rm /opt/miniconda3/bin/python; {login}")[0]
+
+
+@on_namespace
+def test_gos_dependencies_are_compiled_once_and_nothing_of_the_repository(play, task_of, tmp_path):
+    create = [program("micromamba"), "create", "-qy", "-c", "conda-forge", "-p", tmp_path / "go"]
+    subprocess.run([*create, "--relocate-prefix", "/opt/go", "go-nocgo=1.22"], check=True)
+    task = task_of(
+        more="""COPY go /opt/go
+ENV PATH=/opt/go/bin:$PATH CGO_ENABLED=0
+RUN go mod init example.com/own && printf 'package own\\nimport _ "sort"\\n' >own.go
+"""
+    )
+    assert play(task, "go build -v ./...")[0] == "example.com/own\n"
