@@ -52,15 +52,18 @@ def compare(
     old: Entry,
     max_new: int,
     is_skipped: Callable[[str], bool],
+    is_ignored: Callable[[str], bool],
 ) -> Entry:
     """The source's folder. `old` is the target's, still unread, and `changed_names` must know it.
 
     What may differ is read in both, with checksums. The trees share all other entries. A new path
-    that `is_skipped` is not read, and counts as an empty folder.
+    that `is_skipped` is not read, and counts as an empty folder. One that `is_ignored` counts as
+    unchanged.
     """
     places: dict[str, tuple[Entry, Entry, str]] = {}  # each path's two folders, and its name
 
     def merge(path: str, old: Entry, names: dict[str, bool]) -> Entry:
+        names = {name: each for name, each in names.items() if not is_ignored(f"{path}/{name}")}
         new = Entry(old.mode, children=dict(old.entries), differing=names.keys())
         for name, is_merged in names.items():
             inner, known = f"{path}/{name}", old.entries.get(name)

@@ -136,7 +136,7 @@ class _Changes:
             limits = MAX_NEW_FILES, self._is_skipped
             with _blaming_the_policy():
                 new = (
-                    compare(source, target, top, unread[top], *limits)
+                    compare(source, target, top, unread[top], *limits, self._is_dropped)
                     if top in unread
                     else list_trees(source, [top], originals, *limits).get(top)
                 )
@@ -155,6 +155,10 @@ class _Changes:
         if path in self._wanted or not self._released.isdisjoint(upward(path)):
             return False
         return self._harness.is_bulk(path)
+
+    def _is_dropped(self, path: str) -> bool:
+        """Whether no change there is taken or mentioned, as in .git/objects."""
+        return self._is_skipped(path) and self._harness.is_cache(path)
 
     def _role_of(self, here: Versions, folder: Versions, inherited: Role) -> Role:
         role = self._harness.role_of(here, folder, inherited)

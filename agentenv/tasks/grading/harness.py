@@ -178,6 +178,9 @@ class Harness:
         """For a new folder, whatever is in it."""
         return self._guess(path, _A_FOLDER)[1].is_bulk
 
+    def is_cache(self, path: str) -> bool:
+        return self._guess(path, _A_FOLDER)[1] is Role.CACHE
+
     def _guess(self, path: str, new: Entry) -> tuple[Versions, Role]:
         above, name = posixpath.split(path)
         if path in self.artifacts:

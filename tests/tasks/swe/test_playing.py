@@ -152,6 +152,22 @@ def test_the_tutorial_collects_a_group(backend, tmp_path, monkeypatch):
     assert [len(each) for each in messages] == [5, 3] * 4
 
 
+@on_namespace
+def test_adding_files_that_git_has_leaves_a_long_history_alone(play, task_of):
+    long = """RUN head -c 40M /dev/urandom >big && git add big && git commit -qm Big && \\
+    git rm -q big && git commit -qm Small && git tag -f base && git gc -q
+"""
+    large = "find .git/objects/pack -size +30M -printf '%T@\\n'"
+    touch = "git ls-files | xargs touch; git add -A; git write-tree >/dev/null"
+    before, after = play(task_of(more=long), f"{large}; sleep 1; {touch}; {large}")[0].split()
+    assert before == after
+
+
+def install(package, folder, prefix):
+    create = [program("micromamba"), "create", "-qy", "-c", "conda-forge", "-p", folder]
+    subprocess.run([*create, "--relocate-prefix", prefix, package], check=True)
+
+
 def unprepared(task):
     return dataclasses.replace(task, _conventions=conventions_of(task)._replace(repository=None))
 
@@ -178,8 +194,7 @@ import stats.mean, stats.warns' 2>&-"""
 
 @on_namespace
 def test_conda_is_activated_once_until_its_files_change(play, task_of, tmp_path):
-    create = [program("micromamba"), "create", "-qy", "-c", "conda-forge", "-p", tmp_path / "conda"]
-    subprocess.run([*create, "--relocate-prefix", "/opt/miniconda3", "conda"], check=True)
+    install("conda", tmp_path / "conda", "/opt/miniconda3")
     task = task_of(
         more="""COPY conda /opt/miniconda3
 RUN mkdir -p /opt/miniconda3/envs/testbed/conda-meta && \\
@@ -196,8 +211,7 @@ RUN mkdir -p /opt/miniconda3/envs/testbed/conda-meta && \\
 
 @on_namespace
 def test_gos_dependencies_are_compiled_once_and_nothing_of_the_repository(play, task_of, tmp_path):
-    create = [program("micromamba"), "create", "-qy", "-c", "conda-forge", "-p", tmp_path / "go"]
-    subprocess.run([*create, "--relocate-prefix", "/opt/go", "go-nocgo=1.22"], check=True)
+    install("go-nocgo=1.22", tmp_path / "go", "/opt/go")
     task = task_of(
         more="""COPY go /opt/go
 ENV PATH=/opt/go/bin:$PATH CGO_ENABLED=0

@@ -25,8 +25,17 @@ drop_other_objects() {
     local name=$(git pack-objects -q --delta-base-offset --window=0 "$objects.new/pack/pack" </dev/shm/kept)
     [[ -e $objects.new/pack/pack-$name.idx ]]
     [[ ! $partial ]] || : >"$objects.new/pack/pack-$name.promisor"
+    touch -d @$(($(date +%s) - 2)) "$objects.new"/pack/*
     rm -rf "$objects"
     mv "$objects.new" "$objects"
+}
+
+# git touches the newest pack that has an object which it is about to write, as in `git add -A`,
+# and an overlay then copies all of that pack. This makes it a small one.
+pack_head_again() {
+    (($(git count-objects -v | sed -n 's/^size-pack: //p') > 32768)) || return 0
+    git rev-list --objects --no-walk HEAD |
+        git pack-objects -q --window=0 "$1/objects/pack/pack" >/dev/null
 }
 
 # HEAD's history stays, with its tags, since builds take their version from those.
@@ -37,6 +46,7 @@ forget_the_future() {
         git update-ref --no-deref --stdin
     rm -rf "$folder"/{logs,worktrees,lost-found,refs/{remotes,replace},{ORIG,FETCH,MERGE}_HEAD}
     drop_other_objects "$folder"
+    pack_head_again "$folder"
     git update-index -q --refresh || true # Otherwise each episode's git would read every file.
 }
 
