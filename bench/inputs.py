@@ -23,7 +23,7 @@ _CONDA_PREFIXES = {
     "conda": ("/opt/miniconda3", "conda python=3.11"),
     "environment": (
         "/opt/miniconda3/envs/testbed",
-        "python=3.9 pip<25 setuptools<76 mpmath numpy scipy pandas",
+        "python=3.9 pip<25 setuptools<76 mpmath numpy scipy",
     ),
 }
 

@@ -66,15 +66,15 @@ def available_memory() -> int:
     """In bytes: what the host has, or less if one of our cgroups is nearer to its limit."""
     headrooms = [_number(_read("/proc/meminfo"), "MemAvailable:") << 10]
     for folder in own_folders("memory"):
-        for limit, used, cache in (
-            ("memory.max", "memory.current", "inactive_file"),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        for limit, used, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
             if (most := _read(folder / limit).strip()).isdigit() and int(most) < 1 << 60:
-                taken = int(_read(folder / used) or 0) - _number(
-                    _read(folder / "memory.stat"), cache
-                )
-                headrooms.append(int(most) - taken)
+                # The kernel drops its cache of files as it needs to, however much that is used.
+                counts = _read(folder / "memory.stat")
+                cache = sum(_number(counts, f"{prefix}{x}_file") for x in ("active", "inactive"))
+                headrooms.append(int(most) - int(_read(folder / used) or 0) + cache)
     return min(headrooms)
 
 
@@ -103,6 +103,9 @@ class _MachineMetrics:
 
     def __len__(self) -> int:
         return len(self._seen)
+
+    def __iter__(self) -> Iterator[Machine]:
+        return iter(list(self._seen))
 
     def add(self, machine: Machine) -> None:
         self._seen.add(machine)

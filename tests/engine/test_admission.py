@@ -3,7 +3,9 @@
 import pytest
 
 import agentenv
-from agentenv.machines.provisioning import admission
+from agentenv.machines import usage
+from agentenv.machines.provisioning import admission, pressure
+from tests.support import eventually, machine_of, write_files
 
 pytestmark = pytest.mark.parametrize("backend", ["namespace"])
 
@@ -13,7 +15,7 @@ def memory(monkeypatch):
     """A test cannot use up the host's own."""
     state = {"available": 1 << 40}
     monkeypatch.setattr(admission, "available_memory", lambda: state["available"])
-    monkeypatch.setattr(admission, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(admission, "_POLL_SECONDS", 0.001)
     return state
 
 
@@ -54,3 +56,45 @@ def test_gradings_take_turns(make_envs, memory):
     _, rewards, _, _, info = envs.step(["submit"] * 4)
     times = [time for run in sorted(map(str.split, info["verifier_output"])) for time in run]
     assert (rewards.tolist(), times) == ([1] * 4, sorted(times))
+
+
+def test_the_cpus_go_to_the_busy_machine_that_holds_the_most(make_envs, memory, monkeypatch):
+    monkeypatch.setattr(pressure.os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr(pressure, "_FAVOURED_PER_CPU", 1)
+    monkeypatch.setattr(pressure, "_TURN_SECONDS", 3600)
+    envs = make_envs(3, warm_spares=False)
+    envs.reset()
+    cgroups = [machine_of(envs, each).cgroup for each in range(3)]
+
+    def idle():
+        return [each.owner.peek(each.name, "cpu.idle").strip() for each in cgroups]
+
+    if not all(idle()):
+        pytest.skip("needs cgroups, and Linux 5.15")
+    hold, spin = "printf -v held %{}s", "; (while :; do :; done) &"
+    envs.step([hold.format(10) + spin, hold.format(10**7) + spin, hold.format(3 * 10**7)])
+    memory["available"] = 0
+    eventually(lambda: idle() == [b"1", b"0", b"1"])
+    monkeypatch.setattr(pressure, "_TURN_SECONDS", 0)
+    eventually(lambda: idle() == [b"0", b"0", b"1"])
+    memory["available"] = 1 << 40
+    eventually(lambda: idle() == [b"0"] * 3)
+
+
+def test_a_small_host_plays_many_at_once(make_envs, memory):
+    memory["available"] = 200 << 20
+    (envs := make_envs(4)).reset()
+    assert envs.step(["submit yes"] * 4)[1].all()
+
+
+@pytest.mark.parametrize(
+    ("limit", "used", "prefix"),
+    [("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")],
+)
+def test_a_cgroups_cache_of_files_is_available(backend, monkeypatch, tmp_path, limit, used, prefix):
+    counts = f"{prefix}inactive_file 20\n{prefix}active_file 300\n"
+    write_files(
+        tmp_path, {f"memory.{limit}": "1000", f"memory.{used}": "999", "memory.stat": counts}
+    )
+    monkeypatch.setattr(usage, "own_folders", lambda controller: [tmp_path])
+    assert usage.available_memory() == 321

@@ -155,20 +155,26 @@ class Cgroups:
             if (error.errno, file.name) != (errno.EINVAL, "cpu.cfs_quota_us"):
                 raise
 
-    def _peek(self, name: str, file: str) -> bytes:
+    def peek(self, name: str, file: str) -> bytes:
         folder = self._folder_of.get(file.partition(".")[0])
         return peek(b"%b/%b/%b" % (folder, name.encode(), file.encode())) if folder else b""
 
+    def set_idle(self, name: str, is_idle: bool) -> None:
+        """It may be gone, and kernels before 5.15 lack the setting."""
+        if folder := self._folder_of.get("cpu"):
+            with suppress(OSError):
+                self._set(Path(os.fsdecode(folder), name, "cpu.idle"), int(is_idle))
+
     def memory_events(self, name: str) -> MemoryEvents:
         if self.unified:
-            events = self._peek(name, "memory.events")
+            events = self.peek(name, "memory.events")
             return MemoryEvents(_count(events, b"oom_kill "), _count(events, b"oom "))
-        hits = (self._peek(name, file) for file in ("memory.failcnt", "memory.memsw.failcnt"))
-        kills = _count(self._peek(name, "memory.oom_control"), b"oom_kill ")
+        hits = (self.peek(name, file) for file in ("memory.failcnt", "memory.memsw.failcnt"))
+        kills = _count(self.peek(name, "memory.oom_control"), b"oom_kill ")
         return MemoryEvents(kills, sum(map(_count, hits)))
 
     def process_count(self, name: str) -> int:
-        return _count(self._peek(name, "pids.current"))
+        return _count(self.peek(name, "pids.current"))
 
     def give_back(self, name: str) -> None:
         self._free.append(name)
@@ -179,3 +185,26 @@ class Cgroups:
 
     def folders_of(self, name: str) -> list[bytes]:
         return [os.fsencode(f"{folder}/{name}") for folder in self._folders]
+
+
+class Cgroup(NamedTuple):
+    """One machine's, or with no name their parent."""
+
+    owner: Cgroups
+    name: str
+
+    @property
+    def parent(self) -> "Cgroup":
+        return Cgroup(self.owner, "")
+
+    def cpu_time(self) -> int:
+        if self.owner.unified:
+            return _count(self.owner.peek(self.name, "cpu.stat"), b"usage_usec ")
+        return _count(self.owner.peek(self.name, "cpuacct.usage"))
+
+    def anonymous_memory(self) -> int:
+        return _count(self.owner.peek(self.name, "memory.stat"), b"(?:anon|rss) ")
+
+    def set_idle(self, is_idle: bool) -> None:
+        """An idle one runs only when no other wants the CPU."""
+        self.owner.set_idle(self.name, is_idle)

@@ -18,7 +18,7 @@ from agentenv.machines.base import HOST_DISK_FULL, Machine, MachineSpec, State
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import GuestState, Pipeline
 from agentenv.machines.guest.profile import Profile
-from agentenv.machines.namespace.cgroups import MemoryEvents
+from agentenv.machines.namespace.cgroups import Cgroup, MemoryEvents
 from agentenv.machines.namespace.layers import SharedLayer
 from agentenv.machines.namespace.ports import GuestPorts, PassingDialer
 from agentenv.machines.namespace.state import Captured, Sharing, capture, layers_of, restore
@@ -102,6 +102,10 @@ class NamespaceMachine(Machine):
     def _close_proxy(self) -> None:
         super()._close_proxy()
         self._for_proxy.close()
+
+    @property
+    def cgroup(self) -> Cgroup | None:
+        return self._supervisor.cgroup
 
     def _memory_events(self) -> MemoryEvents:
         now, before = self._supervisor.memory_events(), self._events_before

@@ -8,7 +8,7 @@ from agentenv._core.jobs import NamespaceLaunch
 from agentenv._core.process import Process
 from agentenv._host.storage import OwnedDirectory
 from agentenv.machines.guest.profile import Profile
-from agentenv.machines.namespace.cgroups import Cgroups, MemoryEvents
+from agentenv.machines.namespace.cgroups import Cgroup, Cgroups, MemoryEvents
 from agentenv.machines.namespace.disks import Disks
 
 # With one of these, bash may load files from anywhere, so no one can tell if a zygote is stale.
@@ -52,6 +52,10 @@ class Supervisor:
             folders = self._cgroups.folders_of(self._cgroup)
             launch.fork_from(self._launcher, self._disk, self._cgroups.unified, folders, self._cpus)
         return launch
+
+    @property
+    def cgroup(self) -> Cgroup | None:
+        return Cgroup(self._cgroups, self._cgroup) if self._cgroup else None
 
     def memory_events(self) -> MemoryEvents:
         return self._cgroups.memory_events(self._cgroup)
