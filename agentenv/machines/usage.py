@@ -64,7 +64,7 @@ def memory_bytes(machine: Machine) -> int:
 
 def available_memory() -> int:
     """In bytes: what the host has, or less if one of our cgroups is nearer to its limit."""
-    headrooms = [_number(_read("/proc/meminfo"), "MemAvailable:") << 10]
+    headrooms = [_number(Path("/proc/meminfo").read_text(), "MemAvailable:") << 10]
     for folder in own_folders("memory"):
         for limit, used, prefix in (
             ("memory.max", "memory.current", ""),

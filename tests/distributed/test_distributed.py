@@ -104,14 +104,18 @@ def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
         sent[client.node_id, method, arguments[0]] += 1
         return ask(client, method, *arguments)
 
+    def layers():
+        return {node: len(list(at.glob("images-2/layers/*"))) for node, at in nodes.caches.items()}
+
+    make_remote(4, tasks=[TASK]).reset()  # It brings the base.
+    before = layers()
     monkeypatch.setattr(NodeClient, "ask", counting)
     envs = make_remote(4, tasks=folder, autoreset_mode="SameStep")
     envs.reset()
     for _ in range(3):
         assert envs.step(["submit $(cat /mark data/*)"] * 4)[1].tolist() == [1] * 4
     assert {count for key, count in sent.items() if key[1] in ("unpack", "add_task")} == {1}
-    for node in set(envs.nodes):
-        assert len(list(nodes.caches[node].glob("images-2/layers/*"))) == 2
+    assert {layers()[node] - before[node] for node in envs.nodes} == {1}
 
     sent.clear()
     make_remote(4, tasks=folder).reset()

@@ -1,5 +1,7 @@
 """While the host is short of memory, new episodes and gradings wait."""
 
+import os
+
 import pytest
 
 import agentenv
@@ -98,3 +100,10 @@ def test_a_cgroups_cache_of_files_is_available(backend, monkeypatch, tmp_path, l
     )
     monkeypatch.setattr(usage, "own_folders", lambda controller: [tmp_path])
     assert usage.available_memory() == 321
+
+
+def test_the_last_reading_stands_while_none_can_be_taken(make_envs, memory, monkeypatch):
+    (envs := make_envs(2)).reset()
+    monkeypatch.setattr(admission, "available_memory", lambda: os.dup(-1))
+    envs.reset()
+    assert envs.step(["submit yes"] * 2)[1].all()

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from agentenv._host.lru import LruCache
 from agentenv._host.scheduler import in_thread
@@ -51,7 +51,8 @@ class Admission:
 
     def _room(self) -> int:
         if (now := time.monotonic()) - self._read_at >= _POLL_SECONDS:
-            self._available, self._read_at = available_memory(), now
+            with suppress(OSError):  # With no descriptor to spare, the last reading stands.
+                self._available, self._read_at = available_memory(), now
             self._most = max(self._most, self._available)
         return self._available - min(HEADROOM, self._most // 4)
 
