@@ -214,7 +214,8 @@ def test_closing_does_not_wait_for_a_set_up(make_envs):
 @pytest.mark.slow
 def test_running_out_of_descriptors_names_the_limit(defaults, monkeypatch):
     monkeypatch.setattr(local, "allow_envs", lambda count: None)  # as at the hard limit
-    agentenv.Sandbox(backend=defaults["backend"]).close()
+    with agentenv.make("Terminal-v0", **defaults) as env:  # Imports need descriptors too.
+        env.reset()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     outcomes = []
     for free in [*range(0, 16, 3 if EMULATED else 1), 40]:
