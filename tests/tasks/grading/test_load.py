@@ -27,22 +27,21 @@ def work(backend):
 
     def work(command=":", seconds=SECONDS):
         goes_on = f"{used}; ((t < t0 + {seconds * 100:g}))"
-        return f"({used}; t0=$t; while {goes_on}; do {command}; done)"
+        return f"{{ {used}; t0=$t; while {goes_on}; do {command}; done; }}"
 
     return work
 
 
 @pytest.fixture
 def crowd(closing):
-    """From its call on, busy processes share the machines' one CPU."""
-
-    def start():
-        for _ in range(RIVALS):
-            command = ["taskset", "-c", str(CPU), "sh", "-c", "while :; do :; done"]
-            rivals.append(closing(subprocess.Popen(command, start_new_session=True)))
-
-    rivals = []
-    yield start
+    """From its call on, busy processes share the machines' one CPU. They are started ahead, since
+    that would take the episode's time."""
+    command = ["taskset", "-c", str(CPU), "sh", "-c", "read _; while :; do :; done"]
+    rivals = [
+        closing(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+        for _ in range(RIVALS)
+    ]
+    yield lambda: [rival.stdin.close() for rival in rivals]
     for rival in rivals:
         rival.kill()
 
@@ -58,10 +57,11 @@ def start(make_env):
 
 
 def test_a_step_and_an_episode_do_not_count_their_wait(start, crowd, work):
-    env = start(Task("", verify="test -e done"), step_timeout=LIMIT, episode_timeout=1.5 * LIMIT)
+    env = start(Task(""), step_timeout=LIMIT, episode_timeout=1.5 * LIMIT)
     crowd()
-    _, reward, terminated, _, info = env.step(f"{work()}; touch done; submit")
-    assert (reward, terminated, info["timed_out"]) == (1, True, False)
+    # It starts no program, since the time for that depends on the host's speed.
+    output, _, terminated, truncated, info = env.step(f"{work()}; echo done")
+    assert (output, terminated, truncated, info["timed_out"]) == ("done\n", False, False, False)
 
 
 @pytest.mark.heavy_when_emulated
