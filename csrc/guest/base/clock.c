@@ -9,6 +9,7 @@ enum { SHORTEST_INTERVAL_MS = 20, LONGEST_INTERVAL_MS = 5000 };
 
 static int64_t waited_ms, actions_ms;
 static int64_t watched_since = NEVER, looked_at, next_look = NEVER; /* by the wall clock */
+static double waiting_share;                                        /* of the last interval */
 static int64_t alarm_time = NEVER;
 static void (*on_alarm)(void), (*on_wait)(void);
 
@@ -45,6 +46,7 @@ int clock_sleep_ms(int64_t deadline)
 {
     if ((deadline = MIN(deadline, alarm_time)) == NEVER) {
         watched_since = next_look = NEVER;
+        waiting_share = 0;
         return -1;
     }
     int64_t now = now_ms();
@@ -52,6 +54,15 @@ int clock_sleep_ms(int64_t deadline)
         watched_since = looked_at = now;
     next_look = MIN(looked_at + interval(deadline), deadline + waited_ms);
     return (int)MAX(next_look - now, 0);
+}
+
+static void end_interval(int64_t now, int64_t wait)
+{
+    looked_at = now;
+    next_look = NEVER;
+    waited_ms += wait;
+    if (wait && on_wait)
+        on_wait();
 }
 
 void clock_update(bool has_news)
@@ -62,17 +73,20 @@ void clock_update(bool has_news)
     int64_t wait = cpu_wait_ms(&(struct interval){.ms = now - looked_at,
                                                   .overdue_ms = has_news ? now - next_look : 0,
                                                   .is_first = looked_at == watched_since});
-    looked_at = now;
-    next_look = NEVER;
-    waited_ms += wait;
-    if (wait && on_wait)
-        on_wait();
+    waiting_share = (double)wait / (double)MAX(now - looked_at, 1);
+    end_interval(now, wait);
     if (alarm_time <= now - waited_ms)
         on_alarm();
 }
 
 void clock_charge(int64_t start)
 {
+    /* An action ends between two looks, when its threads are no longer there to sample. */
+    if (waiting_share > 0) {
+        int64_t now = now_ms();
+        end_interval(now, (int64_t)(waiting_share * (double)(now - looked_at)));
+        waiting_share = 0;
+    }
     actions_ms += MAX(clock_now() - start, 0);
 }
 

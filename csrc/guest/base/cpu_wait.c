@@ -52,21 +52,38 @@ static struct load look(void)
     return load;
 }
 
-/* Over all vCPUs. */
-static int64_t stolen_ms(int64_t interval_ms)
+/* Sums over all vCPUs. */
+struct vm_times {
+    int64_t used_ms, on_disk_ms, stolen_ms;
+};
+
+static struct vm_times vm_times_since_last_look(void)
 {
-    static int64_t last_used, last_stolen;
+    static int64_t last_used, last_on_disk, last_stolen;
     char text[256];
-    int64_t user, nice, system, stolen, tick_ms = 1000 / sysconf(_SC_CLK_TCK);
+    int64_t user, nice, system, on_disk, stolen, tick_ms = 1000 / sysconf(_SC_CLK_TCK);
     if (sscanf(read_text("/proc/stat", text, sizeof text),
-               "cpu %" SCNd64 " %" SCNd64 " %" SCNd64 " %*s %*s %*s %*s %" SCNd64, &user, &nice,
-               &system, &stolen) != 4)
-        return 0;
-    int64_t lacked = (stolen - last_stolen) * tick_ms;
-    int64_t wanted = lacked + (user + nice + system - last_used) * tick_ms;
+               "cpu %" SCNd64 " %" SCNd64 " %" SCNd64 " %*s %" SCNd64 " %*s %*s %" SCNd64, &user,
+               &nice, &system, &on_disk, &stolen) != 5)
+        return (struct vm_times){0};
+    struct vm_times times = {.used_ms = (user + nice + system - last_used) * tick_ms,
+                             .on_disk_ms = MAX(on_disk - last_on_disk, 0) * tick_ms,
+                             .stolen_ms = (stolen - last_stolen) * tick_ms};
     last_used = user + nice + system;
+    last_on_disk = on_disk;
     last_stolen = stolen;
-    return lacked > 0 && wanted > 0 ? MIN(wanted, interval_ms) * lacked / wanted : 0;
+    return times;
+}
+
+/* A thread of Firecracker's serves the disk, and is taken to wait for a CPU as the vCPUs do. */
+static int64_t vm_wait_ms(struct vm_times times, int64_t interval_ms)
+{
+    int64_t wanted = times.stolen_ms + times.used_ms;
+    if (times.stolen_ms <= 0 || wanted <= 0 || interval_ms <= 0)
+        return 0;
+    int64_t wait = MIN(wanted, interval_ms) * times.stolen_ms / wanted;
+    int64_t on_disk = MIN(times.on_disk_ms, interval_ms - wait);
+    return wait + on_disk * wait / interval_ms;
 }
 
 /* How many CPUs it would get on an idle host. */
@@ -93,14 +110,16 @@ int64_t cpu_wait_ms(const struct interval *interval)
 {
     static struct load last;
     static int64_t debt_ms; /* Samples err both ways, and only the sum is right. */
+    /* First, since steal time that passes during the look belongs to the next interval. */
+    struct vm_times times = machine.owns_kernel ? vm_times_since_last_look() : (struct vm_times){0};
     struct load load = look();
     bool was_runnable = interval->is_first || last.runnable;
     int64_t used_ms = MAX(load.cpu_ms - last.cpu_ms, 0);
     int64_t threads = MAX(MAX(load.runnable, last.runnable), 1);
     last = load;
     if (machine.owns_kernel) {
-        int64_t stolen = stolen_ms(interval->ms);
-        return load.runnable || was_runnable ? stolen : 0;
+        bool has_worked = load.runnable || was_runnable || times.on_disk_ms;
+        return has_worked ? vm_wait_ms(times, interval->ms) : 0;
     }
 
     int64_t wanted_ms = load.runnable ? interval->ms : was_runnable ? interval->overdue_ms : 0;

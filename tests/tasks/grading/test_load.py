@@ -13,7 +13,7 @@ from tests.support import EMULATED
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 CPU = min(os.sched_getaffinity(0))
-RIVALS = 7
+RIVALS, MANY_RIVALS, STEPS = 7, 23, 4
 SECONDS = 2 if EMULATED else 0.4
 LIMIT = 4 * SECONDS  # Beside the rivals, the work takes twice as long as that.
 
@@ -39,9 +39,9 @@ def crowd(closing):
     command = ["taskset", "-c", str(CPU), "sh", "-c", "read _; while :; do :; done"]
     rivals = [
         closing(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
-        for _ in range(RIVALS)
+        for _ in range(MANY_RIVALS)
     ]
-    yield lambda: [rival.stdin.close() for rival in rivals]
+    yield lambda count=RIVALS: [rival.stdin.close() for rival in rivals[:count]]
     for rival in rivals:
         rival.kill()
 
@@ -62,6 +62,14 @@ def test_a_step_and_an_episode_do_not_count_their_wait(start, crowd, work):
     # It starts no program, since the time for that depends on the host's speed.
     output, _, terminated, truncated, info = env.step(f"{work()}; echo done")
     assert (output, terminated, truncated, info["timed_out"]) == ("done\n", False, False, False)
+
+
+@pytest.mark.heavy_when_emulated
+def test_a_step_that_reads_its_programs_from_disk_is_graded(start, crowd, work):
+    env = start(Task("", verify="test -e done"), step_timeout=LIMIT, episode_timeout=1.5 * LIMIT)
+    crowd()
+    _, reward, terminated, _, info = env.step(f"({work()}); touch done; submit")
+    assert (reward, terminated, info["timed_out"]) == (1, True, False)
 
 
 @pytest.mark.heavy_when_emulated
@@ -86,8 +94,11 @@ def test_a_set_up_and_a_verifier_do_not_count_their_wait(start, crowd, work):
 @pytest.mark.heavy_when_emulated
 def test_a_time_penalty_does_not_count_the_wait(start, crowd, work):
     env = start(Task("", verify="true", time_penalty=1))
-    crowd()
-    assert SECONDS / 2 < 1 - env.step(f"{work()}; submit")[1] < LIMIT
+    crowd(MANY_RIVALS)
+    for _ in range(STEPS):  # Each ends between two of the clock's samples.
+        env.step(work(seconds=SECONDS / 2))
+    worked = STEPS * SECONDS / 2
+    assert worked / 2 < 1 - env.step("submit")[1] < 2 * worked
 
 
 @pytest.mark.heavy_when_emulated
