@@ -10,6 +10,7 @@ enum { SHORTEST_INTERVAL_MS = 20, LONGEST_INTERVAL_MS = 5000 };
 static int64_t waited_ms, actions_ms;
 static int64_t watched_since = NEVER, looked_at, next_look = NEVER; /* by the wall clock */
 static double waiting_share;                                        /* of the last interval */
+static int64_t missed_ms; /* of that interval, if it was an action's last */
 static int64_t alarm_time = NEVER;
 static void (*on_alarm)(void), (*on_wait)(void);
 
@@ -44,6 +45,7 @@ static int64_t interval(int64_t deadline)
 
 int clock_sleep_ms(int64_t deadline)
 {
+    missed_ms = 0;
     if ((deadline = MIN(deadline, alarm_time)) == NEVER) {
         watched_since = next_look = NEVER;
         waiting_share = 0;
@@ -73,6 +75,7 @@ void clock_update(bool has_news)
     int64_t wait = cpu_wait_ms(&(struct interval){.ms = now - looked_at,
                                                   .overdue_ms = has_news ? now - next_look : 0,
                                                   .is_first = looked_at == watched_since});
+    missed_ms = has_news ? MAX((int64_t)(waiting_share * (double)(now - looked_at)) - wait, 0) : 0;
     waiting_share = (double)wait / (double)MAX(now - looked_at, 1);
     end_interval(now, wait);
     if (alarm_time <= now - waited_ms)
@@ -81,11 +84,12 @@ void clock_update(bool has_news)
 
 void clock_charge(int64_t start)
 {
-    /* An action ends between two looks, when its threads are no longer there to sample. */
-    if (waiting_share > 0) {
+    /* Once an action has ended, its threads are no longer there to sample. */
+    if (waiting_share > 0 || missed_ms) {
         int64_t now = now_ms();
-        end_interval(now, (int64_t)(waiting_share * (double)(now - looked_at)));
+        end_interval(now, missed_ms + (int64_t)(waiting_share * (double)(now - looked_at)));
         waiting_share = 0;
+        missed_ms = 0;
     }
     actions_ms += MAX(clock_now() - start, 0);
 }

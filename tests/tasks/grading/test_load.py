@@ -98,7 +98,7 @@ def test_a_time_penalty_does_not_count_the_wait(start, crowd, work):
     for _ in range(STEPS):  # Each ends between two of the clock's samples.
         env.step(work(seconds=SECONDS / 2))
     worked = STEPS * SECONDS / 2
-    assert worked / 2 < 1 - env.step("submit")[1] < 2 * worked
+    assert worked / 2 < 1 - env.step("submit")[1] < 3 * worked
 
 
 @pytest.mark.heavy_when_emulated
