@@ -18,6 +18,7 @@ _ROOT = Path("/sys/fs/cgroup")
 _NEEDED = {"memory", "pids"}
 _WANTED = ("memory", "pids", "cpu")
 _PERIOD_US = 100_000
+_V1_PEAKS = ("memory.max_usage_in_bytes", "memory.memsw.max_usage_in_bytes")
 
 # Room for the guest agent and the verifier, beyond the policy's own RLIMIT_NPROC.
 _SPARE_PROCESSES = 64
@@ -28,6 +29,11 @@ class MemoryEvents(NamedTuple):
 
     kills: int = 0
     limit_hits: int = 0
+    has_peaked: bool = False  # at that limit, where the hits are not counted
+
+    def since(self, before: "MemoryEvents") -> "MemoryEvents":
+        hits = self.limit_hits - before.limit_hits + self.has_peaked
+        return MemoryEvents(self.kills - before.kills, hits)
 
 
 def _count(text: bytes, label: bytes = b"") -> int:
@@ -169,9 +175,20 @@ class Cgroups:
         if self.unified:
             events = self.peek(name, "memory.events")
             return MemoryEvents(_count(events, b"oom_kill "), _count(events, b"oom "))
-        hits = (self.peek(name, file) for file in ("memory.failcnt", "memory.memsw.failcnt"))
         kills = _count(self.peek(name, "memory.oom_control"), b"oom_kill ")
-        return MemoryEvents(kills, sum(map(_count, hits)))
+        return MemoryEvents(kills, has_peaked=self._has_peaked(name))
+
+    def _has_peaked(self, name: str) -> bool:
+        """Version 1's `failcnt` would tell, but stays 0 on recent kernels."""
+        peak = max(_count(self.peek(name, file)) for file in _V1_PEAKS)
+        return peak >= (self._spec.mem_size_mib - 1) << 20
+
+    def begin_memory_events(self, name: str) -> MemoryEvents:
+        """For a new episode, whose own are those `since` these."""
+        if (events := self.memory_events(name)).has_peaked:
+            for file in _V1_PEAKS:
+                self._set(Path(os.fsdecode(self._folder_of["memory"]), name, file), 0)
+        return events
 
     def process_count(self, name: str) -> int:
         return _count(self.peek(name, "pids.current"))

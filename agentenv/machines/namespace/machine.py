@@ -66,7 +66,7 @@ class NamespaceMachine(Machine):
         self._state, self._layers, mounts = state, layers_of(state), []
         if layers := self._layers:
             mounts = await in_thread(lambda: [layer.mount(self._for_launch) for layer in layers])
-        self._events_before = self._supervisor.memory_events()
+        self._events_before = self._supervisor.begin_memory_events()
         framebuffer = self.framebuffer.file.fileno() if self.framebuffer else -1
         flags = lib.WIRE_LAUNCH_MAY_SEAL if self._may_seal else 0
         self._launch = self._supervisor.launch(flags, framebuffer, mounts)
@@ -108,8 +108,7 @@ class NamespaceMachine(Machine):
         return self._supervisor.cgroup
 
     def _memory_events(self) -> MemoryEvents:
-        now, before = self._supervisor.memory_events(), self._events_before
-        return MemoryEvents(now.kills - before.kills, now.limit_hits - before.limit_hits)
+        return self._supervisor.memory_events().since(self._events_before)
 
     async def host_shortage(self) -> str:
         if (events := self._memory_events()).kills and not events.limit_hits:
@@ -120,7 +119,7 @@ class NamespaceMachine(Machine):
         return HOST_DISK_FULL if (await self.execute(pipeline))["disk"].status else ""
 
     def exhaustion(self) -> str:
-        if all(self._memory_events()):
+        if (events := self._memory_events()).kills and events.limit_hits:
             self._exhaustion = "its memory"
         elif not self.process.has_exited() and self._supervisor.process_count() > _MANY_PROCESSES:
             self._exhaustion = "its CPU time"

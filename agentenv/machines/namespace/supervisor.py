@@ -60,6 +60,9 @@ class Supervisor:
     def memory_events(self) -> MemoryEvents:
         return self._cgroups.memory_events(self._cgroup)
 
+    def begin_memory_events(self) -> MemoryEvents:
+        return self._cgroups.begin_memory_events(self._cgroup)
+
     def process_count(self) -> int:
         return self._cgroups.process_count(self._cgroup)
 
