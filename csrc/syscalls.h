@@ -24,7 +24,8 @@ enum {
     NR_OPENAT2 = 437,
 };
 
-enum { ANY_LINKS = 0, NO_MAGIC_LINKS = 2, NO_SYMLINKS = 4 }; /* openat2's RESOLVE_ flags */
+/* openat2's RESOLVE_ flags */
+enum { ANY_LINKS = 0, NO_MOUNTS = 1, NO_MAGIC_LINKS = 2, NO_SYMLINKS = 4, AS_ROOT = 16 };
 
 static inline int close_from(unsigned first)
 {
@@ -36,12 +37,13 @@ static inline int open_pidfd(pid_t pid)
     return (int)syscall(NR_PIDFD_OPEN, pid, 0);
 }
 
-static inline int open_resolving(const char *path, int flags, mode_t mode, uint64_t resolve)
+static inline int open_resolving(int parent, const char *path, int flags, mode_t mode,
+                                 uint64_t resolve)
 {
     struct {
         uint64_t flags, mode, resolve;
     } how = {(unsigned)flags, mode, resolve};
-    return (int)syscall(NR_OPENAT2, AT_FDCWD, path, &how, sizeof how);
+    return (int)syscall(NR_OPENAT2, parent, path, &how, sizeof how);
 }
 
 /* Like fork, with CLONE_ flags. The child starts in the cgroup whose directory is given. */

@@ -10,9 +10,13 @@
 enum {
     WIRE_VERSION = 1,
     WIRE_VSOCK_PORT = 52,
-    WIRE_PROXY_PORT = 61080, /* on the guest's loopback, above the ephemeral ports, and on vsock */
+    WIRE_PROXY_PORT = 61080, /* on the guest's loopback, above the ephemeral ports */
     WIRE_DIAL_PORT = 53,     /* on vsock: takes "ADDRESS PORT\n" of the guest's, and answers "\n" */
     WIRE_STREAM_PORT = 54,   /* on vsock: takes stream connections */
+    WIRE_EGRESS_PORT = 55,   /* the host's, on vsock: takes what WIRE_LISTEN's socket would */
+    WIRE_MAX_SIDECARS = 16,
+    WIRE_MAX_IMAGES = 32,  /* of one machine */
+    WIRE_MAX_VOLUMES = 64, /* of one sidecar */
     WIRE_MAX_ACTION = 2097152,
     WIRE_MAX_PAYLOAD = 2101248, /* above WIRE_MAX_ACTION, so the guest can refuse an action */
     WIRE_MAX_OUTPUT = 67108864,
@@ -31,16 +35,17 @@ enum {
 };
 
 enum wire_op {
-    WIRE_HELLO = 1,  /* wire_hello. Replies with WIRE_VERSION as its status. */
-    WIRE_START = 2,  /* NUL-ended read-only paths. Replaces the policy's container and its shell. */
-    WIRE_RUN = 3,    /* An action for the lasting shell. Replies with its output. See mailbox.h. */
-    WIRE_CANCEL = 4, /* Ends a running action early, or a supervisor's episode. It has no reply. */
-    WIRE_SCRIPT = 5, /* A script, run outside the policy's container; arg is the seed. */
-    WIRE_VERIFY = 6, /* Likewise. The reply ends with its arg bytes of reward file. */
-    WIRE_WRITE = 7,  /* path, NUL, data; arg is the offset. */
-    WIRE_READ = 8,   /* path; arg is the offset. */
-    WIRE_PACK = 9,   /* The next wire_records of paths between NULs, or of all changes; arg 0
-                        rewinds. */
+    WIRE_HELLO = 1, /* wire_hello. Replies with WIRE_VERSION as its status. */
+    WIRE_START = 2, /* NUL-ended read-only paths; one after a "=" only cannot be moved. Replaces the
+                       policy's container and its shell. */
+    WIRE_RUN = 3,   /* An action for the lasting shell. Replies with its output. See mailbox.h. */
+    WIRE_CANCEL = 4,  /* Ends a running action early, or a supervisor's episode. It has no reply. */
+    WIRE_SCRIPT = 5,  /* A script, run outside the policy's container; arg is the seed. */
+    WIRE_VERIFY = 6,  /* Likewise. The reply ends with its arg bytes of reward file. */
+    WIRE_WRITE = 7,   /* path, NUL, data; arg is the offset. */
+    WIRE_READ = 8,    /* path; arg is the offset. */
+    WIRE_PACK = 9,    /* The next wire_records of paths between NULs, or of all changes; arg 0
+                         rewinds. */
     WIRE_UNPACK = 10, /* wire_records */
     WIRE_FREEZE = 11, /* Stops every process. Replies with the names of the extra ones, and as its
                          arg with their number, services and handles included. */
@@ -53,7 +58,7 @@ enum wire_op {
     WIRE_SERVICE = 18, /* Like WIRE_SCRIPT, but WIRE_FREEZE does not name what it leaves running. */
     WIRE_STAGE = 19,   /* wire_records with relative paths, for the next verifier alone */
     WIRE_ANSWER = 20,  /* Replies with what the policy submitted. With an arg, forgets it. */
-    WIRE_LISTEN = 21,  /* The reply carries the socket that listens on WIRE_PROXY_PORT. */
+    WIRE_LISTEN = 21,  /* The reply carries a socket that passes on connections: see wire_origin. */
     WIRE_CLOCK = 22,   /* The reply's arg is the ms that actions took since the last such call. */
     WIRE_DRIVER =
         23,          /* A command that is to answer WIRE_DRIVE. With no time-out it starts later. */
@@ -67,7 +72,8 @@ enum wire_op {
     WIRE_KEEP =
         29, /* To the launcher, with a channel and that mount: starts the layer's process. */
     WIRE_MOUNT = 30,  /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
-    WIRE_ATTACH = 31, /* To a VM with no root yet: its layers' NUL-ended devices, lowest first. */
+    WIRE_ATTACH = 31, /* To a VM with no root yet: its layers' NUL-ended devices, lowest first. An
+                         empty one begins the next image. */
 
     /* The rest come on stream connections, which are served side by side. Their arg is a handle:
      * a number that the host chooses for a process or a TCP connection. A snapshot cuts every
@@ -94,7 +100,27 @@ enum wire_op {
     /* A folder's path; arg is the offset. Replies with NUL-ended names. A folder's ends in "/". */
     WIRE_NAMES = 52,
     WIRE_CHANGED_NAMES = 53, /* Those in the upper layers. A replaced folder's has no "/". */
+    /* NUL-ended ways out: each "ADDRESS/BITS" to route, or "ADDRESS PORT" of loopback. The reply
+     * has a status and a text if only the proxy's port could be opened. */
+    WIRE_EGRESS = 54,
+    WIRE_MOUNT_IMAGE = 55, /* A path; arg is the image's number. */
+
+    /* Sidecars are numbered from 1 as they are added, and the policy's container is 0. A network
+     * has the number of a container. Unless noted, arg is such a number. */
+    WIRE_ADD_SIDECAR = 56, /* Makes its root; arg is the image's number. */
+    WIRE_NETWORK = 57,     /* A byte, true if it has a way out, then NUL-ended "NAME ADDRESS"es. */
+    WIRE_LINK = 58,        /* Two wire_link_ends. */
+    WIRE_START_SIDECAR = 59, /* wire_sidecar */
+    WIRE_AWAIT_SIDECAR = 60, /* wire_await. If that fails, it replies as WIRE_SCRIPT does. */
+    WIRE_STOP = 61,          /* The time-out is the grace period. */
+    WIRE_RUNNING = 62,       /* The reply's arg has a bit for each sidecar that runs. */
+    WIRE_FOCUS = 63,         /* WIRE_PACK and WIRE_UNPACK are for that container from now on. */
 };
+
+/* A connection comes to the host with a line: one of these, and then " proxy" for a client of the
+ * proxy's port, " connect HOST PORT" for plain TCP, or " resolve NAME", to which the host says "y"
+ * if the name may be used. */
+enum wire_origin { WIRE_FROM_POLICY = 48, WIRE_FROM_SCRIPT, WIRE_FROM_VERIFIER }; /* digits */
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };
 
@@ -172,11 +198,12 @@ struct wire_size {
 };
 
 enum wire_spawn_flag {
-    WIRE_SPAWN_IN_SHELL = 1,     /* Its one word is a command for the shell. */
-    WIRE_SPAWN_NO_INPUT = 2,     /* Its stdin is /dev/null. */
-    WIRE_SPAWN_ENDS_AT_EXIT = 4, /* So does its output, even if a background job holds it open. */
-    WIRE_SPAWN_INHERITABLE = 8,  /* A clone keeps the handle. */
-    WIRE_SPAWN_SERVICE = 16,     /* WIRE_FREEZE names neither it nor what it starts. */
+    WIRE_SPAWN_IN_SHELL = 1,      /* Its one word is a command for the shell. */
+    WIRE_SPAWN_NO_INPUT = 2,      /* Its stdin is /dev/null. */
+    WIRE_SPAWN_ENDS_AT_EXIT = 4,  /* So does its output, even if a background job holds it open. */
+    WIRE_SPAWN_INHERITABLE = 8,   /* A clone keeps the handle. */
+    WIRE_SPAWN_SERVICE = 16,      /* WIRE_FREEZE names neither it nor what it starts. */
+    WIRE_SPAWN_SIDECAR_SHIFT = 8, /* The bits above hold its container's number. */
 };
 
 /* Followed by NUL-ended strings: the directory, the user, each NAME=VALUE, and each word. */
@@ -185,6 +212,35 @@ struct wire_spawn {
     uint32_t timeout_ms; /* or 0 */
     uint32_t variable_count;
     struct wire_size terminal; /* With no rows, it has pipes. */
+};
+
+struct wire_link_end {
+    uint32_t network;
+    uint8_t address[4];
+};
+
+enum wire_restart { WIRE_RESTART_NEVER, WIRE_RESTART_ON_FAILURE, WIRE_RESTART_ALWAYS };
+
+/* Followed by its settings, and then by its first process, as WIRE_SPAWN has one. Each setting is
+ * NUL-ended, and starts with a letter:
+ *
+ *   hNAME            the host name
+ *   sPATH=VALUE      a file of /proc/sys
+ *   tPATH            a tmpfs
+ *   vNUMBER PATH     a volume, which is that container's file or folder
+ *   wPATH, rPATH     where the last volume goes, writable or read-only */
+struct wire_sidecar {
+    uint64_t dropped_capabilities;
+    uint32_t network, restart, stop_signal, shm_mib;
+    uint8_t is_read_only, no_new_privileges, has_init, unused;
+    uint32_t settings_length;
+};
+
+/* Followed by a NUL-ended text, and then by any health check, as WIRE_SPAWN has a process. The
+ * sidecar is not ready while that text is in the command line of any of its processes. */
+struct wire_await {
+    uint32_t until_exit;
+    uint32_t probe_timeout_ms;
 };
 
 /* To a port of the guest's loopback. What the server sends is the handle's stdout. */

@@ -15,3 +15,11 @@ struct call {
     int descriptor; /* sent with the reply, and closed */
     bool was_postponed;
 };
+
+static inline int call_read_header(const struct call *call, void *header, size_t size)
+{
+    if (call->request.length < size)
+        return fail_with(EBADMSG, "read request %u", call->request.op);
+    memcpy(header, call->payload, size);
+    return 0;
+}

@@ -8,6 +8,8 @@
 
 enum { MAX_SUBSCRIBERS = 16 };
 
+#define IS_WATCH (1ULL << 63)
+
 static int poller = -1;
 
 static struct subscriber {
@@ -31,8 +33,26 @@ void events_subscribe(unsigned events, void (*on_event)(void))
 
 int events_watch(int fd, enum event event)
 {
-    struct epoll_event interest = {.events = EPOLLIN, .data.u32 = event};
+    struct epoll_event interest = {.events = EPOLLIN, .data.u64 = event};
     return epoll_ctl(poller, EPOLL_CTL_ADD, fd, &interest) ? fail("watch a descriptor") : 0;
+}
+
+int events_add(struct watch *watch, int fd, void (*on_ready)(struct watch *))
+{
+    scoped_fd int spare = move_to_spare_fd(fd);
+    struct epoll_event interest = {.events = EPOLLIN, .data.u64 = (uintptr_t)watch | IS_WATCH};
+    if (spare < 0 || epoll_ctl(poller, EPOLL_CTL_ADD, spare, &interest))
+        return fail("watch a descriptor");
+    events_remove(watch);
+    *watch = (struct watch){steal_fd(&spare), on_ready};
+    return 0;
+}
+
+void events_remove(struct watch *watch)
+{
+    if (watch->on_ready)
+        events_forget(&watch->fd);
+    watch->on_ready = NULL;
 }
 
 int events_open_output(int ends[2], enum event event)
@@ -62,8 +82,13 @@ unsigned events_wait(int64_t deadline)
     struct epoll_event ready[16];
     int count = epoll_wait(poller, ready, COUNT(ready), clock_sleep_ms(deadline));
     unsigned events = 0;
-    for (int i = 0; i < count; i++)
-        events |= ready[i].data.u32;
+    for (int i = 0; i < count; i++) {
+        struct watch *watch = (struct watch *)(uintptr_t)(ready[i].data.u64 & ~IS_WATCH);
+        if (!(ready[i].data.u64 & IS_WATCH))
+            events |= (unsigned)ready[i].data.u64;
+        else if (watch->on_ready)
+            watch->on_ready(watch);
+    }
 
     for (size_t i = 0; i < subscriber_count; i++)
         if (events & subscribers[i].events)

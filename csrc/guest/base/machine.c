@@ -1,4 +1,5 @@
 /* What kind of machine this is: the settings that the host starts us with. */
+#include <argz.h>
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -12,9 +13,8 @@ static bool read_setting(const char *setting)
     unsigned building;
     if (!strncmp(setting, "disks=", strlen("disks=")))
         machine.disks = setting + strlen("disks=");
-    else if (!strncmp(setting, "tree=", strlen("tree=")) &&
-             machine.tree_count < COUNT(machine.trees))
-        machine.trees[machine.tree_count++] = setting + strlen("tree=");
+    else if (!strncmp(setting, "tree=", strlen("tree=")))
+        return !argz_add(&machine.trees, &machine.trees_length, setting + strlen("tree="));
     else if (sscanf(setting, "building=%u", &building) == 1)
         machine.building = building;
     else

@@ -2,9 +2,6 @@
 
 #include "base/system.h"
 
-/* A layer can take four: its files and its whiteouts, and those of its delta base. */
-enum { MAX_IMAGE_FOLDERS = 128 };
-
 /* What the boot code found or made. A descriptor is -1 where there is none. */
 extern struct machine {
     bool owns_kernel;
@@ -12,13 +9,13 @@ extern struct machine {
     unsigned vcpus;
     unsigned max_processes;
     unsigned memory_mib;
-    unsigned disk_mib;                    /* 0 keeps the changes in memory */
-    const char *disks;                    /* the host's folder for namespace machines' changes */
-    bool building;                        /* the changes will become an image */
-    const char *trees[MAX_IMAGE_FOLDERS]; /* the host's folders with a namespace machine's image */
-    size_t tree_count;
-    unsigned image_folders; /* how many image.c has made */
-    unsigned pmem_layers;   /* how many of a VM's pmem devices hold layers */
+    unsigned disk_mib; /* 0 keeps the changes in memory */
+    const char *disks; /* the host's folder for namespace machines' changes */
+    bool building;     /* the changes will become an image */
+    char *trees;       /* NUL-ended: the host's folders with a namespace machine's images */
+    size_t trees_length;
+    bool has_sidecars;
+    unsigned pmem_layers; /* how many of a VM's pmem devices hold layers */
     bool lacks_cgroup;
     bool may_seal;
     bool has_plain_sys; /* /sys is an ordinary folder */

@@ -112,16 +112,24 @@ struct process_list processes_children(pid_t parent)
 }
 
 /* /proc lists by pid, so a parent comes before its children unless the pids have wrapped. */
+struct process_list processes_tree(pid_t root, uint64_t mark)
+{
+    scoped_processes struct process_list all = processes_list();
+    struct process_list tree = {0};
+    for (struct process *each = all.items; each < all.items + all.count; each++)
+        if (each->pid == root || process_list_has(&tree, each->parent) ||
+            process_has_mark(each->pid, mark))
+            process_list_add(&tree, *each);
+    return tree;
+}
+
 struct activity processes_activity(pid_t root)
 {
     struct activity activity = {0};
-    scoped_processes struct process_list all = processes_list(), tree = {0};
-    for (size_t i = 0; i < all.count; i++) {
-        struct process process = all.items[i];
-        if (process.pid != root && !process_list_has(&tree, process.parent))
-            continue;
-        process_list_add(&tree, process);
-        activity.wants_cpu |= process.state == 'R' || process.state == 'D';
+    scoped_processes struct process_list tree = processes_tree(root, 0);
+    for (size_t i = 0; i < tree.count; i++) {
+        struct process process = tree.items[i];
+        activity.wants_cpu |= process.state == 'D' || processes_runnable_threads(&process);
         activity.cpu_ms += (int64_t)process.cpu_ms;
     }
     return activity;

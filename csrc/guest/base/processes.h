@@ -29,6 +29,7 @@ bool processes_are_signalled(void); /* Whether any has a signal to take, or is d
 struct process_list processes_list(void); /* all live ones but the agent */
 size_t processes_count(void);             /* likewise, and zombies */
 unsigned processes_runnable_threads(const struct process *process);
+struct process_list processes_tree(pid_t root, uint64_t mark); /* and all with the mark, if any */
 struct activity processes_activity(pid_t root);
 uint64_t processes_field(pid_t pid, const char *file, const char *name, int base); /* or 0 */
 struct process_list processes_children(pid_t parent);

@@ -66,7 +66,7 @@ char *read_text(const char *path, char *text, size_t size)
  * ANY_LINKS, and may then open the files of /proc too. */
 int file_open_regular(const char *path, int flags, uint64_t resolve)
 {
-    scoped_fd int fd = open_resolving(path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
+    scoped_fd int fd = open_resolving(AT_FDCWD, path, flags | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
                                       flags & O_CREAT ? 0644 : 0, resolve);
     struct stat status, proc;
     if (fd < 0 || fstat(fd, &status) || stat("/proc", &proc))
@@ -82,6 +82,13 @@ int open_memory(const char *name, size_t size)
 {
     scoped_fd int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     return ftruncate(fd, (off_t)size) || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) ? -1 : steal_fd(&fd);
+}
+
+int open_namespace(const char *kind)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/ns/%s", kind);
+    return open(path, O_RDONLY | O_CLOEXEC);
 }
 
 int copy_file(int from, int to)
@@ -128,6 +135,19 @@ int send_descriptors(int socket, const void *data, size_t size, const int *fds, 
     if (count)
         attach_descriptors(&message, control, fds, count);
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? fail("send") : 0;
+}
+
+int receive_descriptor(int socket, void *data, size_t size, ssize_t *got)
+{
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    struct msghdr message = {.msg_iov = &(struct iovec){data, size},
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    int fd = -1;
+    if ((*got = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC)) > 0)
+        take_descriptors(&message, &fd);
+    return fd;
 }
 
 void close_all_but(const int *kept, size_t count)

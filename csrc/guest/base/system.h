@@ -9,6 +9,10 @@
 #include "../../syscalls.h"
 #include "../../wire.h"
 
+/* Over NUL-ended strings. */
+#define for_each_string(name, strings, length)                                                     \
+    for (const char *name = (strings); name < (strings) + (length); name += strlen(name) + 1)
+
 #define TEXT(token) #token
 #define QUOTE(macro) TEXT(macro)
 
@@ -19,6 +23,7 @@ enum {
     SERVICES_MOUNTS_FD = 241,
     PRISTINE_FD = 242,
     CPU_USAGE_FD = 243,
+    STAGE_FD = 244,
     PROFILE_FD = 248,
     FRAMEBUFFER_FD = 249,
     CONTAINER_PIDS_FD = 250,
@@ -36,9 +41,11 @@ int write_file(const char *path, const char *text);
 char *read_text(const char *path, char *text, size_t size);           /* empty after a failure */
 int file_open_regular(const char *path, int flags, uint64_t resolve); /* returns a descriptor */
 int open_memory(const char *name, size_t size);                       /* likewise */
+int open_namespace(const char *kind);                                 /* our own, likewise */
 int copy_file(int from, int to);
 size_t copy_stream(int from, int to, size_t limit); /* returns how much it has read */
 int place_fd(int fd, int number);
 int send_descriptors(int socket, const void *data, size_t size, const int *fds, size_t count);
+int receive_descriptor(int socket, void *data, size_t size, ssize_t *got); /* returns it, or -1 */
 int move_to_spare_fd(int fd); /* It may be a failed call's -1. Returns the new number. */
 void close_all_but(const int *kept, size_t count); /* and the standard three */

@@ -16,12 +16,12 @@
 #include "boot/boot_vm.h"
 #include "boot/server.h"
 #include "boot/snapshot.h"
+#include "network/relay.h"
 #include "rootfs/image.h"
 #include "rootfs/network.h"
 #include "rootfs/paths.h"
 #include "rootfs/root.h"
 #include "rootfs/seccomp.h"
-#include "streams/relay.h"
 
 enum { VERIFIER_RESERVE = 24 << 20, SOFT_DESCRIPTORS = 4096, HARD_DESCRIPTORS = 524288 };
 enum { PMEM_TIMEOUT_MS = 30000 };
@@ -182,7 +182,7 @@ int vm_main(void)
     if (mount_new("proc", "/proc") || load_modules() || check_kernel() ||
         mount_new("devtmpfs", "/dev") || await_pmem_devices())
         return -1;
-    if (mkdir("/stage", 0755) || chdir("/stage"))
+    if (mkdir(VM_STAGE, 0755) || chdir(VM_STAGE))
         return fail("create the staging directory");
     if (create_policy_cgroup() || root_stage(-1) || open_framebuffer() || loopback_raise() ||
         relay_start() || leave_root_pid_namespace())

@@ -62,7 +62,7 @@ static int stage(void)
         return fail("create namespaces");
     if (chdir(STAGE) || mkdir("proc", 0755) || mount("/proc", "proc", NULL, MS_BIND | MS_REC, NULL))
         return fail("stage /proc");
-    if (image_attach_trees(layers, machine.trees, machine.tree_count))
+    if (image_attach_trees(layers, machine.trees, machine.trees_length))
         return -1;
     if (machine.disks &&
         (mkdir("disks", 0755) || mount(machine.disks, "disks", NULL, MS_BIND, NULL)))

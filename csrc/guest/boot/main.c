@@ -7,8 +7,10 @@
 #include "boot/boot_vm.h"
 #include "boot/launcher.h"
 #include "commands/file_calls.h"
+#include "commands/init.h"
 #include "commands/tcp.h"
 #include "commands/untrusted.h"
+#include "rootfs/paths.h"
 #include "shell/submission.h"
 
 static int run_role(int argc, char **argv)
@@ -20,6 +22,8 @@ static int run_role(int argc, char **argv)
         return untrusted_main(argv + 1);
     if (!strcmp(name, "tcp"))
         return tcp_main(argv + 1);
+    if (!strcmp(argv[0], INIT_PATH))
+        return init_main(argv + 1);
     if (!strcmp(name, "as-user"))
         return as_user_main(argv + 1);
     if (!strcmp(name, "files") || !strcmp(name, "envd"))

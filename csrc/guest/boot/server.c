@@ -15,12 +15,16 @@
 #include "files/layer.h"
 #include "files/names.h"
 #include "files/pack.h"
-#include "files/unpack.h"
+#include "network/egress.h"
+#include "network/networks.h"
+#include "network/relay.h"
 #include "shell/action.h"
 #include "shell/driver.h"
 #include "shell/submission.h"
+#include "sidecars/readiness.h"
+#include "sidecars/roots.h"
+#include "sidecars/sidecar.h"
 #include "streams/handles.h"
-#include "streams/relay.h"
 #include "streams/stream_server.h"
 #include "verifier/pristine.h"
 #include "verifier/script.h"
@@ -34,8 +38,8 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_VERIFY] = script_verify,
     [WIRE_WRITE] = file_write,
     [WIRE_READ] = file_read,
-    [WIRE_PACK] = archive_pack,
-    [WIRE_UNPACK] = archive_unpack,
+    [WIRE_PACK] = roots_pack,
+    [WIRE_UNPACK] = roots_unpack,
     [WIRE_FRAME] = frame_read,
     [WIRE_THAW] = snapshot_thaw,
     [WIRE_FREEZE] = snapshot_freeze,
@@ -58,6 +62,16 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_DISK] = disk_limit_report,
     [WIRE_NAMES] = names_list,
     [WIRE_CHANGED_NAMES] = names_list,
+    [WIRE_EGRESS] = egress_open,
+    [WIRE_MOUNT_IMAGE] = roots_mount_image,
+    [WIRE_ADD_SIDECAR] = roots_add,
+    [WIRE_NETWORK] = egress_add_network,
+    [WIRE_LINK] = networks_link,
+    [WIRE_START_SIDECAR] = sidecar_start,
+    [WIRE_AWAIT_SIDECAR] = readiness_await,
+    [WIRE_STOP] = sidecar_stop,
+    [WIRE_RUNNING] = sidecar_list_running,
+    [WIRE_FOCUS] = roots_focus,
 };
 
 static void on_memory_check(void)
@@ -89,7 +103,6 @@ int serve(int channel, int vsock_listener, int stream_listener)
     events_subscribe(EVENT_MEMORY_CHECK, on_memory_check);
     events_subscribe(EVENT_DISK_CHECK, on_disk_check);
     discard_open();
-    relay_open();
     script_open();
     if (action_open() || submission_open() || memory_limit_open() || disk_limit_open() ||
         streams_open(stream_listener, handles_answer) || children_open())

@@ -19,8 +19,8 @@
 #include "rootfs/root.h"
 #include "shell/zygote.h"
 
-static const char *const on_disk[] = {"disk/upper", "disk/work-upper", "disk/pristine",
-                                      "disk/work-pristine", "disk/shm"};
+static const char *const on_disk[] = {"disk/upper",         "disk/work-upper", "disk/pristine",
+                                      "disk/work-pristine", "disk/shm",        "disk/sidecars"};
 
 static pid_t agent;
 

@@ -46,15 +46,19 @@ static int exec_program(const struct program *program, uint64_t mark)
         (program->place ? container_enter(program->place, program->directory, kept, kept_count)
                         : enter_outside(program->directory)))
         return -1;
-    if (program->call)
+    if (program->call && program->reports)
         enter_exec(program->call, program->environment);
+    if (program->call)
+        return enter_unreported(program->call, program->environment);
     execve(program->path, program->words, program->environment);
     return fail("start %s", program->path);
 }
 
 static pid_t start(const struct program *program, uint64_t mark)
 {
-    pid_t pid = !program->is_forked ? vfork() : program->place ? container_fork() : fork();
+    pid_t pid = !program->is_forked             ? vfork()
+                : program->place == WITH_POLICY ? container_fork()
+                                                : fork();
     if (pid == 0) {
         exec_program(program, mark);
         has_failed_to_exec = true;

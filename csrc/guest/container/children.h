@@ -24,6 +24,7 @@ struct program {
     enum { MARK_UNIQUE, MARK_SERVICE, MARK_NONE } mark;
     int (*prepare)(char **environment); /* in the child */
     const struct call *call;            /* A WIRE_SPAWN gives the path and the words. */
+    bool reports;                       /* on ENTER_REPORT_FD, how that went */
 };
 
 /* A child that cannot exec says why on its stderr, and exits with 127. */

@@ -25,7 +25,7 @@ static struct container {
 } policy = {CONTAINER_PIDS_FD, CONTAINER_MOUNTS_FD, -1, 0},
   services = {SERVICES_PIDS_FD, SERVICES_MOUNTS_FD, -1, 0};
 
-static int own_pidfd = -1;
+static int own_pidfd = -1, sidecar = -1;
 static pid_t shell;
 static enum { NONE, UNKNOWN, SOME } outsiders; /* processes that scripts have left running */
 
@@ -69,8 +69,6 @@ static int build(struct container *container, const char *read_only, size_t leng
 {
     if (container->init > 0)
         kill(container->init, SIGKILL);
-    if (own_pidfd < 0)
-        own_pidfd = open_pidfd(getpid());
 
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
@@ -115,6 +113,21 @@ int container_open_for_services(void)
         return build(&services, NULL, 0, &(bool){false});
     pids_align_now(services.socket);
     return 0;
+}
+
+void container_choose_sidecar(int pidfd)
+{
+    sidecar = pidfd;
+}
+
+void container_end_all(void)
+{
+    for (struct container **each = (struct container *[]){&policy, &services, NULL}; *each;
+         each++) {
+        if ((*each)->init > 0)
+            kill((*each)->init, SIGKILL);
+        (*each)->init = 0;
+    }
 }
 
 static int hold_namespace(pid_t init, const char *kind, int number)
@@ -185,8 +198,16 @@ int container_aim_children(enum place place)
 {
     if (place != OUTSIDE && disk_limit_admit())
         return -1;
-    int pids = place == OUTSIDE ? own_pidfd : place == WITH_POLICY ? policy.pids : services.pids;
-    return setns(pids, CLONE_NEWPID) ? fail("change PID namespace") : 0;
+    if (own_pidfd < 0)
+        own_pidfd = open_pidfd(getpid());
+    const int pids[] = {[OUTSIDE] = own_pidfd,
+                        [WITH_POLICY] = policy.pids,
+                        [WITH_SERVICES] = services.pids,
+                        [WITH_SIDECAR] = sidecar};
+    bool is_new = place == WITH_SIDECAR && sidecar < 0;
+    if (is_new ? unshare(CLONE_NEWPID) : setns(pids[place], CLONE_NEWPID))
+        return fail("change PID namespace");
+    return 0;
 }
 
 int container_limit(pid_t pid)
@@ -225,13 +246,22 @@ pid_t container_fork(void)
 /* A service has no limit on its processes, and the OOM killer takes the policy's first. */
 static int take_limits(enum place place)
 {
-    if (place == WITH_SERVICES) {
+    if (place != WITH_POLICY) {
         disk_limit_apply(0);
         return write_file("/proc/self/oom_score_adj", "0");
     }
     if (machine.policy_cgroup >= 0 && write_all(machine.policy_cgroup, "0", 1))
         return fail("join the policy's cgroup");
     return container_limit(0);
+}
+
+/* A sidecar's first process has made its own. */
+static int join_namespaces(enum place place)
+{
+    if (place != WITH_SIDECAR)
+        return setns(place == WITH_POLICY ? policy.mounts : services.mounts, CLONE_NEWNS);
+    return sidecar < 0 ? 0
+                       : setns(sidecar, CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS);
 }
 
 /* For a child born inside, just before it execs. Only the bounding set shrinks here: until exec
@@ -243,7 +273,7 @@ int container_enter(enum place place, const char *directory, const int *kept, si
 {
     if (take_limits(place) || setsid() < 0)
         return -1;
-    if (setns(place == WITH_POLICY ? policy.mounts : services.mounts, CLONE_NEWNS))
+    if (join_namespaces(place))
         return fail("enter a container's mounts");
     close_all_but(kept, kept_count);
     if (profile_enter(directory))

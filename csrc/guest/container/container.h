@@ -2,10 +2,12 @@
 
 #include "base/system.h"
 
-enum place { OUTSIDE, WITH_POLICY, WITH_SERVICES }; /* which container, if any */
+enum place { OUTSIDE, WITH_POLICY, WITH_SERVICES, WITH_SIDECAR }; /* which container, if any */
 
 int container_build(const char *read_only, size_t length, bool *has_bad_path);
 int container_open_for_services(void);
+void container_choose_sidecar(int pidfd); /* of its first process, or -1 for a new one */
+void container_end_all(void);             /* the policy's and the services' */
 bool container_is_init(pid_t pid);
 void container_note_shell(pid_t pid); /* 0 once it is gone */
 void container_note_script(void);

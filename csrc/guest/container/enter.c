@@ -1,4 +1,4 @@
-/* What the process of a WIRE_SPAWN does inside the policy's container, up to its exec.
+/* What the process of a WIRE_SPAWN does inside its container, up to its exec.
  *
  * The agent's descriptors are closed by now. It first gives up the agent's powers, so that the
  * request's paths lead only where the policy's could. Its other capabilities stay permitted, which
@@ -51,8 +51,9 @@ static int exec_in_shell(char *command)
     return fail("%s", path);
 }
 
-static int enter(const struct call *call)
+int enter_unreported(const struct call *call, char **environment)
 {
+    environ = environment;
     struct wire_spawn request;
     memcpy(&request, call->payload, sizeof request);
     char *text = call->payload + sizeof request;
@@ -83,11 +84,10 @@ static int enter(const struct call *call)
 
 _Noreturn void enter_exec(const struct call *call, char **environment)
 {
-    environ = environment;
     struct enter_report report = {.pid = getpid()};
     if (!fcntl(ENTER_REPORT_FD, F_SETFD, FD_CLOEXEC) &&
         !write_all(ENTER_REPORT_FD, &report.pid, sizeof report.pid))
-        enter(call);
+        enter_unreported(call, environment);
     report.error = failure_errno();
     snprintf(report.text, sizeof report.text, "%.399s", failure());
     write_all(ENTER_REPORT_FD, (char *)&report + sizeof report.pid,

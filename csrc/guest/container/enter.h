@@ -10,4 +10,5 @@ struct enter_report { /* The pid alone comes first. The rest follows only after 
     char text[400];
 };
 
+int enter_unreported(const struct call *call, char **environment); /* It returns only to fail. */
 _Noreturn void enter_exec(const struct call *call, char **environment);

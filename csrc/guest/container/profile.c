@@ -129,7 +129,7 @@ int profile_set(struct call *call)
 
 static int open_directory(const char *path, uint64_t resolve)
 {
-    return open_resolving(path, O_PATH | O_DIRECTORY | O_CLOEXEC, 0, resolve);
+    return open_resolving(AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC, 0, resolve);
 }
 
 static int open_directory_as_user(const char *path)

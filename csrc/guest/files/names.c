@@ -59,7 +59,8 @@ static int add_changed_names(FILE *list, int folder, char *path)
 
 static int write_list(char *path, bool only_changed)
 {
-    scoped_fd int folder = open_resolving(path, O_PATH | O_DIRECTORY | O_CLOEXEC, 0, NO_SYMLINKS);
+    scoped_fd int folder =
+        open_resolving(AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC, 0, NO_SYMLINKS);
     close_and_clear(&listed);
     if (folder < 0 || (listed = memfd_create("names", MFD_CLOEXEC)) < 0)
         return -1;

@@ -302,7 +302,7 @@ static int emit_chunk(struct call *call)
 static int plan_paths(const char *paths, size_t length)
 {
     struct stat status;
-    for (const char *path = paths; path < paths + length; path += strlen(path) + 1)
+    for_each_string (path, paths, length)
         if (!lstat(path, &status) && plan_visit(path))
             return -1;
     return 0;

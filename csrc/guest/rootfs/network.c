@@ -7,11 +7,9 @@
 #include "base/machine.h"
 #include "rootfs/network.h"
 
-#define HOST_ADDRESS "127.0.1.1" /* what the host name resolves to */
 #define OUR_LINE HOST_ADDRESS "\t"
-#define PREFIX "agentenv-"
 
-enum { NAME_LENGTH = sizeof PREFIX - 1 + 8, MAX_ALIASES = 7, MAX_HOSTS_BYTES = 1 << 20 };
+enum { NAME_LENGTH = sizeof HOST_PREFIX - 1 + 8, MAX_ALIASES = 7, MAX_HOSTS_BYTES = 1 << 20 };
 
 static int replace_text(int fd, const char *text, size_t length)
 {
@@ -31,7 +29,7 @@ static void add_to_hosts(const char *name)
         return;
 
     scoped_memory char *updated = NULL;
-    const char *line = strstr(text, OUR_LINE PREFIX);
+    const char *line = strstr(text, OUR_LINE HOST_PREFIX);
     int size;
     if (line) {
         const char *aliases = line + strlen(OUR_LINE), *rest = strchrnul(aliases, '\n');
@@ -52,7 +50,8 @@ void host_name_publish(void)
 {
     if (machine.building)
         return;
-    add_to_hosts(host_name());
+    if (!machine.has_sidecars) /* There the file is one of the verifier's tools, and DNS answers. */
+        add_to_hosts(host_name());
     scoped_fd int fd = file_open_regular("/etc/hostname", O_WRONLY, NO_SYMLINKS);
     char line[HOST_NAME_MAX + 2];
     if (fd >= 0)
@@ -63,7 +62,7 @@ int host_name_set(uint32_t identity)
 {
     char name[NAME_LENGTH + 1] = "localhost";
     if (!machine.building)
-        snprintf(name, sizeof name, PREFIX "%08x", identity);
+        snprintf(name, sizeof name, HOST_PREFIX "%08x", identity);
     if (sethostname(name, strlen(name)))
         return fail("set the host name");
     host_name_publish();

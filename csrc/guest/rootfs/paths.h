@@ -8,10 +8,12 @@
 #define PRELOAD_PATH INTERNAL_DIR "/preload.so"
 #define FILES_PATH INTERNAL_DIR "/files"
 #define ENVD_PATH INTERNAL_DIR "/envd"
+#define INIT_PATH INTERNAL_DIR "/init"
 #define PRISTINE_LINK INTERNAL_DIR "/pristine" /* leads to PRISTINE_FD */
 #define PRISTINE_DIR INTERNAL_DIR "/pristine-mount"
 #define LIVE_DIR INTERNAL_DIR "/live" /* for a verifier on the pristine root */
 #define RECORD_PATH "/dev/record"     /* in the pristine root */
 #define PRIVATE_DIR TOOLS_DIR "/private"
 #define AS_USER_PATH TOOLS_DIR "/as-user"
+#define VM_STAGE "/stage"
 #define POLICY_CGROUP "/cgroup/policy" /* in a VM, until the root is switched */

@@ -85,8 +85,10 @@ int make_read_only(const char *paths, size_t length)
 {
     while (pinned_count)
         free(pinned[--pinned_count]);
-    for (const char *path = paths; path < paths + length; path += strlen(path) + 1)
-        if (pin_each_step(path, MAX_SYMLINKS) || seal(path))
+    for_each_string (path, paths, length)
+        if (*path == '=')
+            make_fixed(path + 1); /* A fork may lack it. */
+        else if (make_fixed(path) || seal(path))
             return fail("read_only path %s", path);
     return seal_holes();
 }

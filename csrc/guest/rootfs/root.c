@@ -5,7 +5,10 @@
  *   sys/      what becomes /sys, likewise
  *   layers/   on the namespace backend, earlier machines' changes that lie over the image
  *   scratch/  a tmpfs or a private disk, for every change
- *   root/     the overlay of them all, which becomes /. See pristine.c for a second one. */
+ *   root/     the overlay of them all, which becomes /. See pristine.c for a second one.
+ *
+ * A machine with other images keeps that directory, in a mount namespace that no process is in. */
+#include <sched.h>
 #include <stdio.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
@@ -13,6 +16,7 @@
 
 #include "../../preload/protocol.h"
 #include "base/machine.h"
+#include "rootfs/image.h"
 #include "rootfs/kernel_files.h"
 #include "rootfs/mounts.h"
 #include "rootfs/paths.h"
@@ -33,7 +37,7 @@ static const char *const links[][2] = {
     {"." SCRIPT_PATH, FD_PATH(253)},   {"." TOOLS_DIR "/untrusted", "submit"},
     {"." TOOLS_DIR "/tcp", "submit"},  {"." AS_USER_PATH, "submit"},
     {"." FILES_PATH, "../submit"},     {"." ENVD_PATH, "../submit"},
-    {"." PRISTINE_LINK, FD_PATH(242)},
+    {"." PRISTINE_LINK, FD_PATH(242)}, {"." INIT_PATH, "../submit"},
 };
 
 /* The build names the library's file. */
@@ -123,18 +127,14 @@ static char *attach_layers(const int *layers, size_t count, char *list)
         }
         list += sprintf(list, "%s/upper:", layer_folder(count));
     }
-    char *image = list;
-    for (unsigned number = machine.image_folders; number--;)
-        list += sprintf(list, "image/%u%s", number, number ? ":" : "");
-    return image;
+    return image_list_layers(0, list) ? NULL : list;
 }
 
-/* At root/, with its changes in scratch/NAME. */
-static int mount_overlay(const char *lower, const char *name)
+int root_mount_overlay(const char *lower, const char *folder, const char *name, const char *target)
 {
-    char upper[32], work[32];
-    snprintf(upper, sizeof upper, "scratch/%s", name);
-    snprintf(work, sizeof work, "scratch/work-%s", name);
+    char upper[64], work[64];
+    snprintf(upper, sizeof upper, "%s/%s", folder, name);
+    snprintf(work, sizeof work, "%s/work-%s", folder, name);
     scoped_fd int changes = mkdir(upper, 0755) ? -1 : open(upper, O_PATH | O_CLOEXEC);
     if (mkdirat(changes, "dev", 0755) || mkdirat(changes, "proc", 0755) ||
         mkdirat(changes, "sys", 0755) || mkdir(work, 0755))
@@ -146,7 +146,7 @@ static int mount_overlay(const char *lower, const char *name)
     scoped_memory char *options = NULL;
     if (asprintf(&options, "lowerdir=%s,upperdir=%s,workdir=%s,%s", lower, upper, work,
                  machine.owns_kernel ? vm_options : host_options) < 0 ||
-        mount("root", "root", "overlay", 0, options))
+        mount("root", target, "overlay", 0, options))
         return fail("mount the overlay");
     return 0;
 }
@@ -154,7 +154,8 @@ static int mount_overlay(const char *lower, const char *name)
 /* The root then covers it, and only the copy of its mount lasts. */
 static int mount_pristine(const char *image)
 {
-    if (mount_overlay(image, "pristine") || place_fd(clone_mount("root"), PRISTINE_FD))
+    if (root_mount_overlay(image, "scratch", "pristine", "root") ||
+        place_fd(clone_mount("root"), PRISTINE_FD))
         return -1;
     machine.has_pristine = true;
     return 0;
@@ -162,27 +163,29 @@ static int mount_pristine(const char *image)
 
 static int mount_root(const char *disk, const int *layers, size_t layer_count, bool is_graded)
 {
-    char lower[WIRE_MAX_LAYERS * sizeof "layers/99/upper:" +
-               MAX_IMAGE_FOLDERS * sizeof "image/999:"] = "";
+    char lower[WIRE_MAX_LAYERS * sizeof "layers/99/upper:" + IMAGE_LIST_BYTES];
     const char *image = attach_layers(layers, layer_count, lower);
     if (!image)
         return -1;
     if (mount_scratch(disk))
         return fail("mount the scratch space");
+    if (is_graded && image_has_others() &&
+        (place_fd(open_namespace("mnt"), STAGE_FD) || unshare(CLONE_NEWNS)))
+        return fail("keep the staging directory");
     /* Once the root has been switched, the mount can no longer be copied. */
     machine.scratch =
         machine.may_seal ? clone_mount("scratch") : open("scratch", O_PATH | O_CLOEXEC);
-    if ((is_graded && mount_pristine(image)) || mount_overlay(lower, "upper"))
+    if ((is_graded && mount_pristine(image)) ||
+        root_mount_overlay(lower, "scratch", "upper", "root"))
         return -1;
     if (mkdir("scratch/shm", 01777))
         return fail("lay out the scratch space");
     return is_graded ? note_changes(AT_FDCWD, "scratch/upper") : 0;
 }
 
-static int mount_kernel_files(void)
+int root_mount_kernel_files(void)
 {
     if (bring_mount("dev", "root/dev") ||
-        mount("scratch/shm", "root/dev/shm", NULL, MS_BIND, NULL) ||
         mount("pts", "root/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC,
               "ptmxmode=666,max=" QUOTE(MAX_TERMINALS)))
         return fail("mount /dev");
@@ -198,6 +201,13 @@ int root_switch(const char *directory)
     if (machine.owns_kernel ? mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".")
                             : syscall(SYS_pivot_root, ".", ".") || umount2(".", MNT_DETACH))
         return fail("switch to the new root");
+    return 0;
+}
+
+int root_return_to_stage(void)
+{
+    if (setns(STAGE_FD, CLONE_NEWNS) || chdir(machine.owns_kernel ? VM_STAGE : "/"))
+        return fail("enter the staging directory");
     return 0;
 }
 
@@ -227,8 +237,11 @@ int root_leave_host(const char *disk)
 static int build(const char *disk, const int *layers, size_t layer_count, bool is_graded)
 {
     umask(0);
-    if (mount_root(disk, layers, layer_count, is_graded) || mount_kernel_files() ||
-        root_switch("root") || kernel_files_hide_host())
+    if (mount_root(disk, layers, layer_count, is_graded) || root_mount_kernel_files())
+        return -1;
+    if (mount("scratch/shm", "root/dev/shm", NULL, MS_BIND, NULL))
+        return fail("mount /dev/shm");
+    if (root_switch("root") || kernel_files_hide_host())
         return -1;
     if (!layer_count) { /* Or else they have been made, and perhaps removed. */
         mkdir("/tmp", 01777);

@@ -23,7 +23,7 @@ enum { ANSWER_TIMEOUT_MS = REPLY_SLACK_MS / 4 };
 /* Changes there cannot touch what bash loads before its start-up files. */
 static const char *const unread_folders[] = {"app", "dev", "etc",   "home", "logs", "proc", "root",
                                              "run", "sys", "tests", "tmp",  "var",  NULL};
-static const char *const unread_in_etc[] = {"hostname", "hosts", NULL};
+static const char *const unread_in_etc[] = {"hostname", "hosts", "resolv.conf", NULL};
 
 static pid_t zygote;
 static int announcements = -1, requests = -1, mount_table = -1;

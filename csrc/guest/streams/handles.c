@@ -16,6 +16,7 @@
 #include "container/profile.h"
 #include "rootfs/root.h"
 #include "shell/submission.h"
+#include "sidecars/sidecar.h"
 #include "streams/handles.h"
 #include "streams/stream.h"
 #include "streams/stream_server.h"
@@ -52,14 +53,6 @@ static struct handle *find(const struct call *call)
             return handles[i];
     fail_with(ESRCH, "it is closed");
     return NULL;
-}
-
-static int read_header(const struct call *call, void *header, size_t size)
-{
-    if (call->request.length < size)
-        return fail_with(EBADMSG, "read request %u", call->request.op);
-    memcpy(header, call->payload, size);
-    return 0;
 }
 
 static void check_timeouts(void);
@@ -220,12 +213,15 @@ static int start_child(struct handle *handle, const struct call *call, uint32_t 
                         {report, ENTER_REPORT_FD}},
         .place = WITH_POLICY,
         .is_forked = true,
+        .reports = true,
         .mark = flags & WIRE_SPAWN_SERVICE ? MARK_SERVICE : MARK_UNIQUE,
     };
     container_align_pids();
     memory_limit_on_request();
     disk_limit_on_request();
-    if (!child_spawn(&handle->child, &program))
+    uint32_t sidecar = flags >> WIRE_SPAWN_SIDECAR_SHIFT;
+    if (!(sidecar ? sidecar_spawn(sidecar, &handle->child, &program)
+                  : child_spawn(&handle->child, &program)))
         return 0;
     if (failure_errno() == EAGAIN)
         fail_with(EAGAIN, "the machine has reached its max_processes of %u", machine.max_processes);
@@ -235,7 +231,7 @@ static int start_child(struct handle *handle, const struct call *call, uint32_t 
 static int start_process(struct handle *handle, const struct call *call)
 {
     struct wire_spawn request;
-    if (read_header(call, &request, sizeof request))
+    if (call_read_header(call, &request, sizeof request))
         return -1;
     int its_ends[3] = {-1, -1, -1};
     bool has_failed = (request.terminal.rows ? open_terminal(handle, request.terminal, its_ends)
@@ -295,7 +291,7 @@ static int handle_spawn(struct call *call)
 static int handle_connect(struct call *call)
 {
     struct wire_connect request;
-    if (read_header(call, &request, sizeof request))
+    if (call_read_header(call, &request, sizeof request))
         return -1;
     struct handle *handle = find(call);
     if (!handle) {
@@ -328,7 +324,7 @@ static int handle_resize(struct call *call)
 {
     struct wire_size size = {0};
     struct handle *handle = find(call);
-    if (!handle || read_header(call, &size, sizeof size))
+    if (!handle || call_read_header(call, &size, sizeof size))
         return -1;
     return set_size(MAX(handle->outputs[0].fd, handle->input.fd), size);
 }
@@ -390,7 +386,7 @@ static int handle_exchange(struct call *call)
 {
     struct wire_exchange request;
     struct handle *handle = find(call);
-    if (!handle || read_header(call, &request, sizeof request))
+    if (!handle || call_read_header(call, &request, sizeof request))
         return -1;
     bool has_taken_input =
         request.wanted & 1 << WIRE_STDIN && exchange_input(handle, &request, call);
@@ -423,7 +419,7 @@ static int handle_signal(struct call *call)
 {
     struct wire_signal request;
     struct handle *handle = find(call);
-    if (!handle || read_header(call, &request, sizeof request))
+    if (!handle || call_read_header(call, &request, sizeof request))
         return -1;
     if (request.serial == handle->last_signal)
         return 0;

@@ -197,16 +197,9 @@ static int accept_connection(void)
 {
     if (machine.owns_kernel)
         return vsock_accept_host(listener);
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
-    struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1},
-                             .msg_iovlen = 1,
-                             .msg_control = control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
-    int fd = -1;
-    ssize_t got = recvmsg(listener, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-    if (got > 0)
-        take_descriptors(&message, &fd);
-    else if (!got || errno != EAGAIN)
+    ssize_t got;
+    int fd = receive_descriptor(listener, &(char){0}, 1, &got);
+    if (!got || (got < 0 && errno != EAGAIN))
         streams_ignore(listener);
     return fd;
 }

@@ -13,6 +13,7 @@
 #include "container/children.h"
 #include "container/container.h"
 #include "container/profile.h"
+#include "network/origin.h"
 #include "rootfs/paths.h"
 #include "shell/shell.h"
 #include "verifier/pristine.h"
@@ -97,8 +98,11 @@ static int run_to_end(struct call *call, bool is_isolated)
     if (start(&script, call, is_isolated))
         return -1;
     int64_t deadline = clock_now() + call->request.timeout_ms;
+    origin_note_script(&script,
+                       call->request.op == WIRE_VERIFY ? WIRE_FROM_VERIFIER : WIRE_FROM_SCRIPT);
     while (script.pid && clock_now() < deadline && !channel_is_interrupted())
         events_wait(deadline);
+    origin_note_script(NULL, WIRE_FROM_POLICY);
     if (script.pid) {
         child_kill(&script, NULL);
         child_forget(&script);

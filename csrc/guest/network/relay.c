@@ -1,63 +1,65 @@
-/* The way to the host's proxy, which is a port on loopback, and the proxy's way back to the guest's
- * own ports.
+/* Passes connections to the host's proxy, and gives the proxy a way back to the guest's own ports.
  *
- * A namespace machine hands sockets themselves to the host. In a VM, a relay carries each
- * connection over vsock. */
+ * A namespace machine hands sockets themselves to the host. In a VM, a relay takes them in the same
+ * way, and carries each connection over vsock. */
 #include <arpa/inet.h>
 #include <poll.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <sys/wait.h>
 
 #include "base/events.h"
 #include "base/vsock.h"
-#include "streams/relay.h"
+#include "network/relay.h"
 
 enum { MAX_CONNECTIONS = 64 }; /* in each direction */
 
-static int socket_requests = -1;
+static int passing = -1;
+static char line[320]; /* of the connection that is being passed */
 
-static int listen_on_loopback(void)
+int relay_pass(int connection, char origin, const char *format, ...)
 {
-    struct sockaddr_in address = {.sin_family = AF_INET,
-                                  .sin_port = htons(WIRE_PROXY_PORT),
-                                  .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    scoped_fd int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) || listen(fd, 128))
-        return fail("open the proxy's port");
-    return steal_fd(&fd);
+    va_list arguments;
+    va_start(arguments, format);
+    line[0] = origin;
+    vsnprintf(line + 1, sizeof line - 1, format, arguments);
+    va_end(arguments);
+    return send_descriptors(passing, line, strlen(line), &connection, 1);
 }
 
-int relay_hand_over(struct call *call)
-{
-    call->descriptor = listen_on_loopback();
-    return call->descriptor < 0 ? -1 : 0;
-}
-
-int relay_offer_sockets(struct call *call)
+/* Returns the other end. */
+static int open_pair(int *ours)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends))
         return fail("connect to the proxy");
-    events_forget(&socket_requests);
-    socket_requests = ends[0];
-    call->descriptor = ends[1];
-    return events_watch(socket_requests, EVENT_SOCKET_REQUEST);
+    close_and_clear(ours);
+    *ours = ends[0];
+    return ends[1];
 }
 
-static void on_socket_request(void)
+int relay_hand_over(struct call *call)
+{
+    return (call->descriptor = open_pair(&passing)) < 0 ? -1 : 0;
+}
+
+static void on_socket_request(struct watch *requests)
 {
     unsigned char family;
-    if (recv(socket_requests, &family, 1, 0) <= 0) {
-        events_forget(&socket_requests);
+    if (recv(requests->fd, &family, 1, 0) <= 0) {
+        events_remove(requests);
         return;
     }
     scoped_fd int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    send_descriptors(socket_requests, &family, 1, &fd, fd >= 0);
+    send_descriptors(requests->fd, &family, 1, &fd, fd >= 0);
 }
 
-void relay_open(void)
+int relay_offer_sockets(struct call *call)
 {
-    events_subscribe(EVENT_SOCKET_REQUEST, on_socket_request);
+    static struct watch requests;
+    int ours = -1;
+    call->descriptor = open_pair(&ours);
+    return events_add(&requests, ours, on_socket_request);
 }
 
 /* A process for each direction, so that a full one cannot hold up the other. */
@@ -76,17 +78,18 @@ static void carry(int guest, int host)
 static void carry_to_proxy(int client)
 {
     struct sockaddr_vm address = {
-        .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_HOST, .svm_port = WIRE_PROXY_PORT};
+        .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_HOST, .svm_port = WIRE_EGRESS_PORT};
     int host = socket(AF_VSOCK, SOCK_STREAM, 0);
-    if (!connect(host, (struct sockaddr *)&address, sizeof address))
+    if (!connect(host, (struct sockaddr *)&address, sizeof address) &&
+        !write_all(host, line, strlen(line)))
         carry(client, host);
 }
 
 static void carry_to_server(int host)
 {
-    char line[64] = "", name[INET6_ADDRSTRLEN];
+    char target[64] = "", name[INET6_ADDRSTRLEN];
     unsigned short port;
-    if (read(host, line, sizeof line - 1) <= 0 || sscanf(line, "%45s %hu", name, &port) != 2)
+    if (read(host, target, sizeof target - 1) <= 0 || sscanf(target, "%45s %hu", name, &port) != 2)
         return;
     struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons(port)};
     struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_port = htons(port)};
@@ -99,9 +102,9 @@ static void carry_to_server(int host)
         carry(server, host);
 }
 
-static int accept_client(int listener)
+static int take_client(int socket)
 {
-    return accept(listener, NULL, NULL);
+    return receive_descriptor(socket, memset(line, 0, sizeof line), sizeof line - 1, &(ssize_t){0});
 }
 
 /* Takes a listener, which may be a failed call's -1, to a process of its own. */
@@ -130,7 +133,7 @@ static int start_direction(int socket, int (*accept_peer)(int), void (*carry_on)
 /* Call this before the seccomp filter forbids vsock. */
 int relay_start(void)
 {
-    if (start_direction(listen_on_loopback(), accept_client, carry_to_proxy))
+    if (start_direction(open_pair(&passing), take_client, carry_to_proxy))
         return -1;
     return start_direction(vsock_listen(WIRE_DIAL_PORT), vsock_accept_host, carry_to_server);
 }

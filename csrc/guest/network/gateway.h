@@ -1,0 +1,11 @@
+#pragma once
+
+#include <netinet/in.h>
+
+#include "base/system.h"
+
+#define GATEWAY_LINK "gateway" /* as a container calls it */
+
+int gateway_join(unsigned network); /* It then has DNS. */
+int gateway_listen_on_loopback(in_addr_t address, uint16_t port);
+void gateway_close_loopback(void); /* but for the proxy's port */
