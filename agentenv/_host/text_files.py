@@ -19,6 +19,15 @@ _MAX_FILE_BYTES = 1 << 20
 _MAX_KEY_PARTS = 16
 _MAX_YAML_DEPTH = 32
 _MAX_YAML_NODES = 100_000
+_MAX_YAML_CHARACTERS = 4 << 20
+
+# The plain scalars that are not text in YAML 1.2, as Go's parser reads it.
+_YAML_1_2 = {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "merge": "<<",
+    "int": "[-+]?(0[xX][0-9a-fA-F_]++|0[oO]?[0-7_]++|0[bB][01_]++|0|[1-9][0-9_]*+)",
+}
 
 _MAX_DIGITS = 4300  # Python neither reads nor prints a longer int.
 _SMALLEST_TOO_LONG = 10**_MAX_DIGITS
@@ -53,13 +62,13 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_table(path: Path) -> dict[str, Any]:
+def read_table(path: Path, *, is_yaml_1_2: bool = False) -> dict[str, Any]:
     """The keys and values of a TOML or YAML file."""
     if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
         raise ArgumentError(f"{path}: the name must end in .toml, .yaml or .yml")
     source = read_text(path)
     try:
-        content = _parse_toml(source) if suffix == ".toml" else _parse_yaml(source)
+        content = _parse_toml(source) if suffix == ".toml" else _parse_yaml(source, is_yaml_1_2)
     except RecursionError:
         raise ArgumentError(f"{path}: the values are nested too deeply") from None
     except ValueError as error:
@@ -88,32 +97,69 @@ def _check_integers(value: Any) -> None:
         raise ValueError(_TOO_LONG)
 
 
-def _parse_yaml(source: str) -> Any:
+class _Expansion:
+    """The size of a YAML file with its aliases written out. A few can stand for gigabytes."""
+
+    def __init__(self) -> None:
+        self.nodes = self.characters = 0
+        self.anchored: dict[str, tuple[int, int, int]] = {}  # nodes, characters and levels
+
+    def add(self, nodes: int, characters: int, depth: int) -> None:
+        self.nodes, self.characters = self.nodes + nodes, self.characters + characters
+        if depth > _MAX_YAML_DEPTH:
+            raise ValueError(f"the values are nested too deeply: over {_MAX_YAML_DEPTH} levels")
+        if self.nodes > _MAX_YAML_NODES:
+            raise ValueError(f"there are more than {_MAX_YAML_NODES:,} keys and values")
+        if self.characters > _MAX_YAML_CHARACTERS:
+            raise ValueError(f"its aliases stand for over {_MAX_YAML_CHARACTERS >> 20} MiB of text")
+
+
+def _check_keys(keys: list[Any]) -> None:
+    """Those written in one mapping. They may repeat the keys that `<<` brings in."""
+    counts = collections.Counter(key.value for key in keys if isinstance(key.value, str))
+    if repeated := [key for key, count in counts.items() if count > 1]:
+        raise ValueError(f"{repeated[0]:.80} is given twice")
+    # Large ints can be chosen to have one hash, and a dict of them is quadratic.
+    if any(key.tag.endswith(":int") and len(key.value) > 18 for key in keys):
+        raise ValueError("a key is a number of more than 18 digits; put it in quotes")
+
+
+def _go_integer(typed: str) -> int | float:
+    digits = typed.replace("_", "")
+    value = int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
+    return value if -(1 << 63) <= value < 1 << 64 else float(digits)
+
+
+def _parse_yaml(source: str, is_yaml_1_2: bool) -> Any:
     import yaml
 
+    size = _Expansion()
+
     class Loader(yaml.SafeLoader):
-        depth = nodes = 0
+        depth = deepest = 0
 
         def compose_node(self, parent: Any, index: Any) -> Any:
-            if self.check_event(yaml.AliasEvent):  # A few of them can stand for gigabytes.
-                raise ValueError("YAML aliases are not supported")
-            self.depth, self.nodes = self.depth + 1, self.nodes + 1
-            if self.depth > _MAX_YAML_DEPTH:
-                raise ValueError(f"the values are nested too deeply: over {_MAX_YAML_DEPTH} levels")
-            if self.nodes > _MAX_YAML_NODES:
-                raise ValueError(f"there are more than {_MAX_YAML_NODES:,} keys and values")
+            event = self.peek_event()  # type: ignore[no-untyped-call]
+            if isinstance(event, yaml.AliasEvent):
+                node: Any = super().compose_node(parent, index)
+                if event.anchor not in size.anchored:
+                    raise ValueError(f"the alias *{event.anchor:.80} is inside its own anchor")
+                nodes, characters, levels = size.anchored[event.anchor]
+                size.add(nodes, characters, self.depth + levels)
+                self.deepest = max(self.deepest, self.depth + levels)
+                return node
+            nodes, characters, deepest = size.nodes, size.characters, self.deepest
+            self.depth = self.deepest = self.depth + 1
+            size.add(1, len(getattr(event, "value", "")), self.depth)
             node = super().compose_node(parent, index)
             self.depth -= 1
+            if event.anchor:
+                own = size.nodes - nodes, size.characters - characters, self.deepest - self.depth
+                size.anchored[event.anchor] = own
+            self.deepest = max(self.deepest, deepest)
+            if isinstance(node, yaml.MappingNode):
+                _check_keys([key for key, _ in node.value])
             return node
-
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            keys = collections.Counter(str(key.value) for key, _ in node.value)
-            if repeated := [key for key, count in keys.items() if count > 1]:
-                raise ValueError(f"{repeated[0]:.80} is given twice")
-            # Large ints can be chosen to have one hash, and a dict of them is quadratic.
-            if any(key.tag.endswith(":int") and len(key.value) > 18 for key, _ in node.value):
-                raise ValueError("a key is a number of more than 18 digits; put it in quotes")
-            return super().construct_mapping(node, deep)
 
     def number(loader: Loader, node: Any) -> Any:
         """YAML 1.1 would read 0755 as octal and 12:30 as sexagesimal. They stay text."""
@@ -121,9 +167,16 @@ def _parse_yaml(source: str) -> Any:
             return int(typed)
         return float(typed) if DECIMAL.fullmatch(typed) and not typed.isdigit() else typed
 
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(f"{DECIMAL.pattern}$"), None)
-    for kind in ("int", "float"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", number)
+    patterns = {"float": DECIMAL.pattern}
+    constructors: dict[str, Any] = {"int": number, "float": number}
+    if is_yaml_1_2:
+        Loader.yaml_implicit_resolvers = {}
+        patterns = _YAML_1_2 | patterns
+        constructors = {"int": lambda loader, node: _go_integer(loader.construct_scalar(node))}
+    for kind, pattern in patterns.items():
+        Loader.add_implicit_resolver(f"tag:yaml.org,2002:{kind}", re.compile(f"({pattern})$"), None)
+    for kind, constructor in constructors.items():
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", constructor)
     try:
         return yaml.load(source, Loader)
     except OverflowError:

@@ -38,6 +38,12 @@ def test_sizes_read_alike(size):
     assert read(mem_size_mib=size).mem_size_mib == 256
 
 
+def chain(form, length):
+    """YAML in which each anchor holds aliases of the one before."""
+    lines = [f"a{n + 1}: &{n + 1} {form.format(n)}" for n in range(length)]
+    return "\n".join(["a0: &0 {k: v}", *lines]).encode()
+
+
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
@@ -49,7 +55,13 @@ def test_sizes_read_alike(size):
         ("a.yaml", b"- 1", "keys and values"),
         ("a.yaml", b"vcpus: 1\nvcpus: 2", "vcpus is given twice"),
         ("a.yaml", b"vcpus: 1\ncpu_limit: 2", "vcpus is given twice"),
-        ("a.yaml", b"a: &a [1]\nb: *a", "aliases"),
+        ("a.yaml", b"a: &a [*a]", r"\*a is inside its own anchor"),
+        ("a.yaml", b"a: &a {<<: *a}", "inside its own anchor"),
+        ("a.yaml", b"a: *b", "undefined alias"),
+        ("a.yaml", chain("[*{0}, *{0}]", 29), "more than 100,000 keys and values"),
+        ("a.yaml", chain("{{<<: [*{0}, *{0}]}}", 15), "more than 100,000 keys and values"),
+        ("a.yaml", chain("[*{0}]", 40), "over 32 levels"),
+        ("a.yaml", b"a: &a " + b"x" * 9999 + b"\nb: [" + b"*a," * 500 + b"]", "4 MiB of text"),
         ("a.yaml", b"vcpus: yes", "vcpus must be a whole number"),
         ("a.yaml", b"mem_limit: lots", "must be a size"),
         ("a.yaml", b"mem_limit: 268435456", "in MiB must be from"),
@@ -73,6 +85,22 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, complaint
     (tmp_path / name).write_bytes(content)
     with pytest.raises(agentenv.AgentEnvError, match=complaint):
         read(vm_config=tmp_path / name)
+
+
+def test_yaml_has_aliases_and_merges(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "a: &a {x: 1, y: 1}\nb: [[&b {<<: *a, y: 2}]]\nc: {<<: [*b, *a], z: *a}"
+    )
+    a, b = {"x": 1, "y": 1}, {"x": 1, "y": 2}
+    assert text_files.read_table(path) == {"a": a, "b": [[b]], "c": {**b, "z": a}}
+
+
+def test_yaml_1_2_has_fewer_kinds_of_scalar(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("on: [no, 2020-01-01, 12:30, =, 0755, 1e3, True, ~]")
+    expected = ["no", "2020-01-01", "12:30", "=", 0o755, 1000.0, True, None]
+    assert text_files.read_table(path, is_yaml_1_2=True) == {"on": expected}
+    path.write_text("a: [no, 0755]")
+    assert text_files.read_table(path) == {"a": [False, "0755"]}
 
 
 def test_dots_in_strings_and_comments_are_no_key(tmp_path):
