@@ -146,6 +146,7 @@ class _Build:
             secrets={},
             target="",
             context=None,
+            variant="",
             within=(*self.options.within, self._path),
         )
         try:
@@ -167,7 +168,7 @@ def build(path: Path, options: BuildOptions, find_image: FindImage) -> Image:
     """`path` is a Dockerfile or a recipe. Every step that can be is taken from the cache."""
     if path in options.within or len(options.within) > MAX_NESTED_BUILDS:
         raise ImageError(f"{path} is built from itself, or from over {MAX_NESTED_BUILDS} others")
-    label = f"{path}#{options.target}".removesuffix("#")
+    label = f"{path}#{options.target}{options.variant}".removesuffix("#")
 
     def make(recipe: Recipe | None) -> Image:
         with Staging() as staging:

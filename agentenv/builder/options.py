@@ -30,6 +30,7 @@ class BuildOptions:
     keeps: bool = False  # from eviction, since whoever uses it may be unable to build it
     within: tuple[Path, ...] = ()  # the builds that this one is part of
     secrets: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False)  # by id
+    variant: str = ""  # ends its label, to tell it from other builds of the same file and stage
 
 
 def parse_secret(text: str) -> tuple[str, bytes]:

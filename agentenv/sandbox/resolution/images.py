@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentenv._host import config
+from agentenv._host.text_files import TABLE_SUFFIXES
 from agentenv.builder.build import build
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.stage import Stage
@@ -15,6 +16,7 @@ from agentenv.builder.steps import SCRIPT_PATH, Run
 from agentenv.errors import ArgumentError, ImageError, host_errors
 from agentenv.images.aliases import follow_aliases
 from agentenv.images.bootstrap import bootstrap
+from agentenv.images.build_name import Build, is_dockerfile_name, read_build
 from agentenv.images.cache import inventory, store
 from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
@@ -84,8 +86,8 @@ def cached_ids(name: str) -> set[str]:
     source, rows = follow_aliases(name), inventory.listings()
     labels = {source, source.removeprefix("agentenv/")}
     if config.is_image_path(source):
-        path, tag = _locate(source)
-        labels = {f"{path}#{tag}".removesuffix("#")}
+        named = _locate(source)
+        labels = {f"{named.path}#{named.target}{named.variant}".removesuffix("#")}
     elif source not in ("minimal", *image_recipes()):
         labels.add(str(Reference.parse(source) or source))
     if _ID.fullmatch(source):
@@ -105,19 +107,28 @@ def _hint(source: str) -> str:
     return f" Did you mean {nearest!r}?" if nearest else ""
 
 
-def _locate(source: str) -> tuple[Path, str]:
+def _locate(source: str) -> Build:
     """The file or folder, and what follows a `#`."""
     path, tag = Path(os.path.expanduser(source)).absolute(), ""
-    if not path.exists() and "#" in source:
+    if not os.path.exists(path) and "#" in source:  # `Path.exists` raises for a long name.
         before, _, tag = source.rpartition("#")
         path = Path(os.path.expanduser(before)).absolute()
-    return next((path / name for name in DOCKERFILE_NAMES if (path / name).is_file()), path), tag
+    path = next((path / name for name in DOCKERFILE_NAMES if (path / name).is_file()), path)
+    return read_build(path, tag)
 
 
 def _from_path(source: str, options: BuildOptions) -> Image:
-    path, tag = _locate(source)
+    path, tag, context, arguments = named = _locate(source)
     if not path.exists():
         raise ImageError(f"{path} does not exist")
-    if path.is_file() and re.search(r"(?i)(docker|container)file|\.(toml|ya?ml)$", path.name):
-        return build(path, dataclasses.replace(options, target=tag or options.target), find_image)
+    is_recipe = path.suffix.lower() in TABLE_SUFFIXES
+    if path.is_file() and (named.variant or is_recipe or is_dockerfile_name(path.name)):
+        options = dataclasses.replace(
+            options,
+            target=tag or options.target,
+            context=context or options.context,
+            arguments={**arguments, **options.arguments},
+            variant=named.variant,
+        )
+        return build(path, options, find_image)
     return import_path(path, tag, refresh=options.refresh)
