@@ -1,6 +1,5 @@
 """The sections of Harbor's task.toml: their keys, and the variables that they ask for."""
 
-import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 from agentenv._host import config
 from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.tasks import fields
+from agentenv.tasks.compose.variables import shared_variable as shared_variable
 
 Table = Mapping[str, Any]
 
@@ -60,12 +60,6 @@ def warn_of_unknown_keys(table: Table) -> None:
     """Harbor ignores them. The warning names no task, so a whole set gives it once."""
     if unknown := dict.fromkeys(_unknown_keys(table, "task.toml", "")):
         warnings.warn(f"Harbor ignores these keys, as we do: {', '.join(unknown)}", stacklevel=1)
-
-
-def shared_variable(name: str, default: str | None = None) -> str | None:
-    """A task may come from anyone, so it gets only the host's variables that the user has named."""
-    shared = os.environ.get("AGENTENV_SHARED_VARIABLES", "").replace(",", " ").split()
-    return os.environ.get(name, default) if name in shared else default
 
 
 def variables_of(table: Table) -> Mapping[str, str]:

@@ -1,0 +1,1 @@
+"""Reads Docker Compose files into containers."""
