@@ -115,7 +115,11 @@ enum wire_op {
     WIRE_STOP = 61,          /* The time-out is the grace period. */
     WIRE_RUNNING = 62,       /* The reply's arg has a bit for each sidecar that runs. */
     WIRE_FOCUS = 63,         /* WIRE_PACK and WIRE_UNPACK are for that container from now on. */
+    /* For the policy and the services: arg has a bit for each capability to drop, and one more. */
+    WIRE_RESTRICT = 64,
 };
+
+enum { WIRE_NO_NEW_PRIVILEGES_BIT = 63 };
 
 /* A connection comes to the host with a line: one of these, and then " proxy" for a client of the
  * proxy's port, " connect HOST PORT" for plain TCP, or " resolve NAME", to which the host says "y"
@@ -230,9 +234,9 @@ enum wire_restart { WIRE_RESTART_NEVER, WIRE_RESTART_ON_FAILURE, WIRE_RESTART_AL
  *   vNUMBER PATH     a volume, which is that container's file or folder
  *   wPATH, rPATH     where the last volume goes, writable or read-only */
 struct wire_sidecar {
-    uint64_t dropped_capabilities;
+    uint64_t restrictions; /* as WIRE_RESTRICT takes them */
     uint32_t network, restart, stop_signal, shm_mib;
-    uint8_t is_read_only, no_new_privileges, has_init, unused;
+    uint16_t is_read_only, has_init;
     uint32_t settings_length;
 };
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from agentenv._host.frozen import Frozen
 from agentenv._host.text_files import DECIMAL, read_table
 from agentenv.errors import ArgumentError, ArgumentTypeError
 
@@ -20,12 +21,16 @@ Check: TypeAlias = Callable[[str, Any], Any]  # It takes an option's name and it
 BACKENDS = ("auto", "firecracker", "namespace")
 MAX_SECONDS = 7 * 24 * 3600
 MAX_FRAME_BYTES = 1 << 28
+MAX_MOUNTS = 8
 JAIL_USER = 65530  # from a range that neither Debian nor systemd gives out
+
+_NOTHING: Any = Frozen()
 
 ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
 _FILE_SUFFIX = re.compile(
     r"\.(tar|tgz|gz|zst|xz|bz2|toml|ya?ml|[Dd]ockerfile)$|(Docker|Container)file$"
 )
+_NO_MOUNT_POINT = re.compile(r"/|/(dev|proc|sys)(/.*)?|.{1024,}")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:i?B|i)?)?", re.IGNORECASE)
 
 
@@ -178,6 +183,21 @@ def image_beside(folder: Path, name: Any) -> Any:
     return str(folder / Path(os.path.expanduser(name))) if is_path else name
 
 
+def _mounts(name: str, value: Any) -> Frozen[str]:
+    paths = {key: "/" + os.path.normpath(key).lstrip("/") for key in table(name, value)}
+    if len(paths) > MAX_MOUNTS:
+        raise ArgumentError(f"{name} has more than {MAX_MOUNTS} paths")
+    for key, path in paths.items():
+        if not key.startswith("/") or not key.isprintable() or _NO_MOUNT_POINT.fullmatch(path):
+            raise ArgumentError(
+                f"A path in {name} must be absolute, short, and neither / nor in /dev, /proc or "
+                f"/sys: {_shown(key)}"
+            )
+        if any(f"{paths[other]}/".startswith(f"{path}/") for other in paths.keys() - {key}):
+            raise ArgumentError(f"{name} has another path at or below {_shown(key)}")
+    return Frozen((path, image_name(f"{name}[{key!r}]", value[key])) for key, path in paths.items())
+
+
 def option(check: Check, default: Any = None, **traits: bool) -> Any:
     """Declare an option as a field of a dataclass. `check` raises, or returns the value to keep."""
     return dataclasses.field(default=default, metadata={"check": check, **traits})
@@ -215,10 +235,12 @@ class VmConfig:
     jailer: int | None = option(_jailer)
     recycle: bool | None = option(flag)
     copy_on_write: bool | None = option(flag)
+    mounts: Mapping[str, str] | None = option(_mounts)
     kernel_image: Path | None = option(as_path, path=True)
     rootfs: Path | None = option(as_path, path=True)
     snapshot_path: Path | None = option(as_path, path=True)
     frame_shape: tuple[int, ...] | None = option(_frame_shape)  # An env's is its family's.
+    sidecars: Mapping[str, str] = _NOTHING  # the images of a task's services, by their names
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "VmConfig":
@@ -261,6 +283,8 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
             elif value is not None or name not in VM_OPTIONS:
                 if folder and name == "image":
                     value = image_beside(folder, value)
+                elif folder and name == "mounts" and isinstance(value, Mapping):
+                    value = {path: image_beside(folder, image) for path, image in value.items()}
                 elif folder and name in _PATH_OPTIONS and isinstance(value, str):
                     value = folder / Path(os.path.expanduser(value))
                 options[name], origins[name] = value, f"{key} in {origin}"

@@ -21,6 +21,9 @@ _WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+)):(\d{1,5})")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GUEST_NAME = re.compile(r"agentenv-[0-9a-f]{8}")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
+_ALL = ipaddress.IPv4Network("0.0.0.0/0")
+_STANDS_FOR: dict[object, Any] = {"*": _ALL, "localhost": ipaddress.IPv4Network("127.0.0.1")}
+_MAX_ROUTES = 64
 
 
 def parse_address(host: str) -> Address | None:
@@ -158,6 +161,23 @@ class Rules:
 
     def over(self, weaker: "Rules") -> "Rules":
         return Rules(*(getattr(self, phase) or getattr(weaker, phase) for phase in PHASES))
+
+    def for_sandbox(self) -> "Rules":
+        """It has no phases once it runs, so its trusted commands get what the others do."""
+        return Rules(build=self.agent, agent=self.agent)
+
+    def ways_out(self) -> list[str]:
+        """Where a guest's plain TCP may lead in any phase: IPv4 ranges, and ports of loopback."""
+        ranges, ports = [], set()
+        for allowlist in filter(None, (self.build, self.agent, self.verifier)):
+            for target, port, _ in allowlist.entries:
+                target = _STANDS_FOR.get(target, target)
+                if isinstance(target, ipaddress.IPv4Network) and not target.is_loopback:
+                    ranges.append(target)
+                elif isinstance(target, ipaddress.IPv4Network) and port:
+                    ports.add(f"{target[0 if target.num_addresses == 1 else 1]} {port}")
+        routes = [*ipaddress.collapse_addresses(ranges)]
+        return [*map(str, routes if len(routes) <= _MAX_ROUTES else [_ALL]), *sorted(ports)]
 
     @property
     def needs_proxy(self) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import math
 import socket
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,13 +19,14 @@ from agentenv._core.process import EXIT_TIMEOUT, Process
 from agentenv._core.results import error_of, milliseconds
 from agentenv._host.network_rules import Rules
 from agentenv._host.scheduler import PRIORITY, in_thread, run_guest_job
-from agentenv.errors import SnapshotError, host_errors
+from agentenv.errors import ArgumentError, SnapshotError, host_errors
 from agentenv.images.cache import store
 from agentenv.images.cache.folders import Lease, leasing
 from agentenv.images.image import Image
 from agentenv.machines.capabilities import CAPABILITIES, Capabilities
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import GuestClient, GuestState, Pipeline, Service, ServiceError
+from agentenv.machines.guest.client import GuestClient, Pipeline, ServiceError
+from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.streams import Streams
 from agentenv.machines.network.proxy import Dial, EgressProxy
 
@@ -50,6 +51,21 @@ class MachineSpec:
     recycle: bool = True
     copy_on_write: bool | None = None  # None: only where guests cannot tell
     building: bool = False  # its changes will become an image
+    other_images: tuple[Image, ...] = ()  # They are numbered from 1.
+    mounts: tuple[tuple[str, int], ...] = ()  # each path, and its image's number
+    sidecars: tuple[tuple[str, int], ...] = ()  # each service's name, likewise
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.image, *self.other_images
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """Of one image after another."""
+        return tuple(digest for image in self.images for digest in image.layers)
+
+    def with_images(self, images: Sequence[Image]) -> "MachineSpec":
+        return dataclasses.replace(self, image=images[0], other_images=tuple(images[1:]))
 
     @property
     def capabilities(self) -> Capabilities:
@@ -118,9 +134,9 @@ class Machine(abc.ABC):
 
     shares_memory = False  # Its guest agent can map a file that we send it.
 
-    def __init__(self, spec: MachineSpec, image: Image) -> None:
+    def __init__(self, spec: MachineSpec, held: MachineSpec) -> None:
         self.spec = spec
-        self.image = image  # as its launcher has it
+        self.held, self.image = held, held.image  # with the images as its launcher has them
         self.process = Process()
         self.client = GuestClient(Channel(), GuestState())
         self.framebuffer: Framebuffer | None = None
@@ -247,6 +263,9 @@ class Machine(abc.ABC):
     def _listen(self) -> tuple[socket.socket, Dial]:
         """Where the guest's connections to the proxy arrive, and the way back to its own ports."""
 
+    async def stop_sidecars(self) -> None:  # noqa: B027 (optional)
+        """Before `capture_last`, so that they can save what its snapshot would lose."""
+
     @abc.abstractmethod
     def capture(self, drop_processes: bool) -> State:
         """Take its state, and leave it running. `channel` may be a new one afterwards."""
@@ -284,20 +303,29 @@ class Launcher(abc.ABC):
 
     def __init__(self, spec: MachineSpec) -> None:
         self.spec = spec
-        self.image = spec.image
+        self.held = spec  # Its images may get other layers: merged, or built anew.
         self.is_cache_full = False  # as it was once this launcher had its image
         self._lease = Lease()
         self._turns = itertools.count()
 
-    def _hold_image(self, max_layers: int, until: ExitStack) -> None:
-        """Afterwards `image` may have other layers than the spec's: merged, or built anew."""
+    def _hold_images(self, most_each: int, most_in_all: int, until: ExitStack) -> None:
+        """With so many layers at most."""
+        if len(self.spec.images) > most_in_all:
+            raise ArgumentError(
+                f"A machine of this backend has at most {most_in_all} images, with those of its "
+                f"mounts and services, and this needs {len(self.spec.images)}"
+            )
         until.callback(store.release, self._lease)
         with leasing(self._lease):
-            self.image = store.with_at_most(max_layers, store.hold(self.spec.image, self._lease))
+            images = [store.hold(image, self._lease) for image in self.spec.images]
+            counts = [min(len(image.layers), most_each) for image in images]
+            while sum(counts) > most_in_all:
+                counts[counts.index(max(counts))] -= 1
+            self.held = self.spec.with_images([*map(store.with_at_most, counts, images)])
 
     def check_image(self, state: State | None) -> None:
         needed = None if not state or IMAGE_FILE in state.files else state.facts.get("layers")
-        if needed and tuple(needed) != self.image.layers:
+        if needed and tuple(needed) != self.held.layers:
             raise SnapshotError(
                 "The snapshot's image was evicted, and differs now that it is rebuilt"
             )

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from agentenv._host.config import BACKENDS, VmConfig, one_of
+from agentenv._host.frozen import Frozen
 from agentenv._host.storage import build_once, cache_directory
 from agentenv.errors import ArgumentError, HostError, MachineError, host_errors
 from agentenv.images.image import Image
@@ -26,28 +27,37 @@ _SMALL_IMAGE_MIB = 256
 _warned = False
 
 
-def _default_disk_mib(backend: str, image: Image) -> int | None:
-    is_small = image.settings.mem_size_mib <= _SMALL_IMAGE_MIB
+def _default_disk_mib(backend: str, images: Sequence[Image]) -> int | None:
+    is_small = all(image.settings.mem_size_mib <= _SMALL_IMAGE_MIB for image in images)
     return (
         None if is_small or (backend == "namespace" and not can_use_folder()) else DEFAULT_DISK_MIB
     )
 
 
-def machine_spec(config: VmConfig, backend: str, image: Image) -> MachineSpec:
-    mem_size_mib = config.mem_size_mib or image.settings.mem_size_mib
+def machine_spec(
+    config: VmConfig, backend: str, image: Image, others: Mapping[str, Image] = Frozen()
+) -> MachineSpec:
+    """`others` has the images of its mounts and sidecars, by what the config calls them."""
+    mounts, sidecars = config.mounts or Frozen(), config.sidecars
+    numbers = {each: n for n, each in enumerate(dict.fromkeys(others.values()), 1)}
+    running = [image, *(others[name] for name in sidecars.values())]
+    mem_size_mib = config.mem_size_mib or sum(each.settings.mem_size_mib for each in running)
     spec = MachineSpec(
         backend=backend,
         image=image,
         vcpus=config.vcpus or 1,
         mem_size_mib=mem_size_mib,
         max_processes=config.max_processes or min(mem_size_mib, 4096),
-        disk_mib=config.disk_mib or _default_disk_mib(backend, image),
+        disk_mib=config.disk_mib or _default_disk_mib(backend, running),
         kernel_image=config.kernel_image,
         frame_shape=config.frame_shape,
         cpu_affinity=config.cpu_affinity,
         jailer=config.jailer or 0,
         recycle=config.recycle is not False,
         copy_on_write=config.copy_on_write,
+        other_images=tuple(numbers),
+        mounts=tuple((path, numbers[others[name]]) for path, name in sorted(mounts.items())),
+        sidecars=tuple((service, numbers[others[name]]) for service, name in sidecars.items()),
     )
     if backend == "namespace":
         for shortfall in unenforced_quotas(config, spec):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, Self
 
@@ -98,6 +98,7 @@ class Sandbox(BaseSandbox):
         snapshot: Snapshot | None = None,
         recycle: bool | None = None,
         copy_on_write: bool | None = None,
+        mounts: Mapping[str, StrPath] | None = None,
         **others: Any,
     ) -> None:
         given, names = locals(), [*config.checks_of(VmConfig), "allowed_domains", "snapshot"]
@@ -105,7 +106,7 @@ class Sandbox(BaseSandbox):
         options = config.gather_options(others | named, names)
         network = Rules.parse(options.get("allowed_domains"))
         source = find_source(VmConfig.take_from(options), network, options.get("snapshot"))
-        self._start(source._replace(network=Rules(agent=network.agent)))
+        self._start(source._replace(network=network.for_sandbox()))
         try:
             self._future.result()
         except BaseException:

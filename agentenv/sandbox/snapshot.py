@@ -30,12 +30,13 @@ from agentenv.images.image import Image, Settings
 from agentenv.machines.base import IMAGE_FILE, Machine, MachineSpec, State
 from agentenv.machines.capabilities import CAPABILITIES
 
-FORMAT = 2  # In 1, the image is always one file: a tar archive, or Firecracker's disk.
+# In 1, the image is always one file: a tar archive, or Firecracker's disk. 2 has only one image.
+FORMAT = 3
 
 _MANIFEST = "snapshot.json"
 _MAX_MANIFEST_BYTES = 1 << 20
 _SETTINGS = ("backend", "vcpus", "mem_size_mib", "disk_mib", "max_processes", "frame_shape")
-_DISK = "scratch"
+_OPTIONAL = re.compile(r"scratch|sidecar-\d+")
 _LAYER = re.compile(f"layer-([0-9a-f]{{{DIGEST_LENGTH}}})")
 
 
@@ -52,7 +53,7 @@ class Snapshot:
             spec = dataclasses.replace(spec, image=image)
         self._spec, self._state = spec, state
         self._lease = Lease()
-        for digest in spec.image.layers:
+        for digest in spec.layers:
             self._lease.hold(layer_folder(digest))
 
     @property
@@ -82,14 +83,18 @@ class Snapshot:
         for name, file in self._state.files.items():
             with (folder / name).open("wb", buffering=0) as copy:
                 copy_sparse(file, copy)
-        image = store.hold(self._spec.image, self._lease)
-        for digest in set(image.layers if with_layers else ()):
+        held = self._spec.with_images([store.hold(each, self._lease) for each in self._spec.images])
+        image = held.image
+        for digest in set(held.layers if with_layers else ()):
             with (folder / f"layer-{digest}").open("wb") as saved:
                 saved.writelines(whole_file(layer_folder(digest)))
         content = {
             **{name: getattr(self._spec, name) for name in _SETTINGS},
             "image": dataclasses.asdict(self._spec.image.settings),
             "layers": image.layers,
+            "other_images": [(i.layers, dataclasses.asdict(i.settings)) for i in held.other_images],
+            "mounts": held.mounts,
+            "sidecars": held.sidecars,
             "facts": self._state.facts,
             "files": {path.name: sha256_of(path) for path in sorted(folder.iterdir())},
         }
@@ -108,11 +113,20 @@ class Snapshot:
         try:
             with ExitStack() as undo:
                 content = _read_manifest(folder / _MANIFEST)
-                layers = [f"layer-{digest}" for digest in content.get("layers", ())]
+                others = [
+                    Image.of(digests, Settings.from_json(settings))
+                    for digests, settings in content.get("other_images", ())
+                ]
+                digests = [*content.get("layers", ()), *(d for i in others for d in i.layers)]
+                layers = [f"layer-{digest}" for digest in digests]
+                uses: Any = {
+                    key: tuple((str(name), int(number)) for name, number in content.get(key, ()))
+                    for key in ("mounts", "sidecars")
+                }
                 if not all(map(_LAYER.fullmatch, layers)):
                     raise ValueError("it names a layer by no digest")
                 backend = CAPABILITIES[content["backend"]]
-                names = backend.snapshot_files | (content["files"].keys() & {_DISK})
+                names = backend.snapshot_files | {*filter(_OPTIONAL.fullmatch, content["files"])}
                 names |= set(layers or [IMAGE_FILE]) if with_layers else set()
                 files = {name: undo.enter_context((folder / name).open("rb")) for name in names}
                 for name, file in files.items():
@@ -138,27 +152,30 @@ class Snapshot:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        if with_layers:
-            image = _image_in(files, content, image_settings)
+        saved = State({n: files.pop(n) for n in set(layers) if with_layers}, {})
+        if with_layers and not layers:
+            images = [_one_file_image(files, content, image_settings)]
         else:
-            image = Image.of(content["layers"], image_settings)
+            images = [Image.of(content["layers"], image_settings), *others]
+            images = [_with_layers_in(saved, each) for each in images] if with_layers else images
         settings = {name: getattr(config, name) for name in _SETTINGS}
-        return cls(MachineSpec(image=image, **settings), State(files, content["facts"]))
+        spec = MachineSpec(image=images[0], **settings, **uses).with_images(images)
+        return cls(spec, State(files, content["facts"]))
 
 
-def _image_in(files: dict[str, BinaryIO], content: Any, settings: Settings) -> Image:
-    """It takes its own out of `files`, and enters the cache when a machine first needs it."""
-    if layers := content.get("layers"):
-        saved = State({digest: files.pop(f"layer-{digest}") for digest in set(layers)}, {})
-        image = Image.of(layers, settings)
+def _with_layers_in(saved: State, image: Image) -> Image:
+    """It enters the cache when a machine first needs it."""
 
-        def import_layers() -> Image:
-            for digest, file in saved.files.items():
-                store.receive_layer(digest, file_chunks(path_of(file)))
-            return image
+    def import_layers() -> Image:
+        for digest in set(image.layers):
+            store.receive_layer(digest, file_chunks(path_of(saved.files[f"layer-{digest}"])))
+        return image
 
-        return dataclasses.replace(image, make_again=import_layers)
+    return dataclasses.replace(image, make_again=import_layers)
 
+
+def _one_file_image(files: dict[str, BinaryIO], content: Any, settings: Settings) -> Image:
+    """It takes an archive out of `files`."""
     digest = content["files"][IMAGE_FILE]
     if CAPABILITIES[content["backend"]].boots_disks:
         return Image(digest, (), settings)
@@ -171,7 +188,7 @@ def _image_in(files: dict[str, BinaryIO], content: Any, settings: Settings) -> I
 
 
 def snapshot_of(machine: Machine, state: State) -> Snapshot:
-    return Snapshot(dataclasses.replace(machine.spec, image=machine.image), state)
+    return Snapshot(machine.held, state)
 
 
 def contents_of(snapshot: Snapshot) -> tuple[MachineSpec, State]:
@@ -207,5 +224,6 @@ def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
     backends = (each.snapshot_files for each in CAPABILITIES.values())
-    names, known = set(os.listdir(path)), {_MANIFEST, _DISK, IMAGE_FILE}.union(*backends)
-    return not names or (_MANIFEST in names and all(map(_LAYER.fullmatch, names - known)))
+    names, known = set(os.listdir(path)), {_MANIFEST, IMAGE_FILE}.union(*backends)
+    are_ours = all(_LAYER.fullmatch(name) or _OPTIONAL.fullmatch(name) for name in names - known)
+    return not names or (_MANIFEST in names and are_ours)

@@ -20,14 +20,16 @@ def find_source(
     which each of the `scripts` adds a layer."""
     if snapshot is not None and not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"snapshot must be a Snapshot, not {snapshot!r}; see Snapshot.load")
+    if config.snapshot_path and config.sidecars:
+        raise ArgumentError("A task whose services have images cannot start from snapshot_path")
     if path := config.snapshot_path:
         if snapshot:
             raise ArgumentError("Give either snapshot or snapshot_path, not both")
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             _snapshot_clean_machine(resolve(config, network.build)).save(path)
         snapshot = Snapshot.load(path)
-    elif snapshot and (config.image or config.rootfs or config.kernel_image):
-        raise ArgumentError("A snapshot brings its own image and kernel")
+    elif snapshot and (config.image or config.rootfs or config.kernel_image or config.mounts):
+        raise ArgumentError("A snapshot brings its own image, mounts and kernel")
     if not snapshot:
         return LaunchSpec(resolve(config, network.build, scripts))
 
@@ -36,6 +38,8 @@ def find_source(
         wanted, actual = getattr(config, name), getattr(spec, name)
         if wanted not in (None, "auto", actual):
             raise ArgumentError(f"{name} is {wanted!r}, but the snapshot's is {actual!r}")
+    if config.mounts and config.mounts.keys() != dict(spec.mounts).keys():
+        raise ArgumentError(f"The snapshot has other mounts: {[*dict(spec.mounts)]}")
     if config.jailer and not spec.capabilities.has_jailer:
         raise ArgumentError("jailer needs the firecracker backend")
     given = {name: getattr(config, name) for name in ("jailer", "recycle", "copy_on_write")}

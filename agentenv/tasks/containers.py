@@ -1,4 +1,4 @@
-"""The containers of a task, in Docker's terms. The policy's is `MAIN`, and the rest are sidecars."""
+"""A task's containers, in Docker's terms. The policy's is `MAIN`, and the rest are sidecars."""
 
 import signal
 from collections.abc import Mapping

@@ -26,7 +26,7 @@ from agentenv.images.image import Image, Settings
 
 MAX_AT_ONCE = 4  # pulls and builds, in one process
 
-# A build step's layers are often an image's own, so this many at the top are never merged.
+# A build step's layers are often an image's own, so this many at the top are merged last.
 _UNMERGED_LAYERS = 2
 
 # Images that a trainer has sent to this process, by their ids. It sends them again if need be.
@@ -207,7 +207,7 @@ def with_at_most(count: int, image: Image) -> Image:
         return image
     runs = [(layer.size_of(digest), [digest]) for digest in image.layers]
     while len(runs) > count:
-        pairs = range(len(runs) - _UNMERGED_LAYERS - 1)
+        pairs = range(max(len(runs) - _UNMERGED_LAYERS - 1, 1))
         at = min(pairs, key=lambda at: runs[at][0] + runs[at + 1][0])
         runs[at : at + 2] = [(runs[at][0] + runs[at + 1][0], runs[at][1] + runs[at + 1][1])]
 

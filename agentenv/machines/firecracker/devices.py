@@ -1,5 +1,6 @@
 """Chooses the device that serves each layer of an image."""
 
+import itertools
 import os
 import string
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentenv.errors import SnapshotError
+from agentenv.images.image import Image
 
 # A VM can have 17 devices. These leave room for vsock, the scratch disk and the balloon.
 MAX_DRIVES, _MAX_PMEM_DEVICES = 8, 4
@@ -55,8 +57,10 @@ def choose_devices(sizes: Sequence[int], pmem_memory_mib: int) -> list[Device]:
     return [pmem.get(at) or next(drives) for at in range(len(sizes))]
 
 
-def guest_paths(devices: Sequence[Device], *, has_scratch: bool) -> bytes:
+def guest_paths(devices: Sequence[Device], images: Sequence[Image], *, has_scratch: bool) -> bytes:
     """As WIRE_ATTACH takes them. The guest names its drives in the order that they were added."""
     letters = iter(string.ascii_lowercase[has_scratch:])
-    names = [each.name if each.pmem_bytes else f"vd{next(letters)}" for each in devices]
-    return "".join(f"/dev/{name}\0" for name in names).encode()
+    paths = [f"/dev/{each.name if each.pmem_bytes else f'vd{next(letters)}'}" for each in devices]
+    for end in reversed([*itertools.accumulate(len(image.layers) for image in images[:-1])]):
+        paths.insert(end, "")
+    return "".join(f"{path}\0" for path in paths).encode()

@@ -1,7 +1,6 @@
 """Restores Firecracker machines. A process loads one snapshot, so each machine gets a new one."""
 
 import asyncio
-import dataclasses
 import itertools
 import os
 import tempfile
@@ -46,7 +45,7 @@ class FirecrackerLauncher(Launcher):
             self._links = LinkCache(self._home.path / "links")
             self._blank = self._home.path / "blank"  # for drives that have no layer
             self._blank.write_bytes(bytes(512))
-            self._hold_image(MAX_DRIVES, undo)
+            self._hold_images(MAX_DRIVES, MAX_DRIVES, undo)
             self._resources = undo.pop_all()
 
     def start_vmm(self, *, no_huge_pages: bool = False) -> Vmm:
@@ -83,8 +82,7 @@ class FirecrackerLauncher(Launcher):
     def clean_state(self) -> State:
         with self._lock:
             if not self._templates:
-                spec = dataclasses.replace(self.spec, image=self.image)
-                self._templates = Templates(spec, self._firecracker, self._lease, self.start_vmm)
+                self._templates = Templates(self.held, self._firecracker, self._lease, self.start_vmm)
         return self._templates.clean_state()
 
     def _disks_for(self, state: State) -> dict[str, Path]:
@@ -95,7 +93,7 @@ class FirecrackerLauncher(Launcher):
         devices = tuple(itertools.starmap(Device, state.facts["devices"]))
         if devices not in self._disks:
             with leasing(self._lease):
-                disks = zip(devices, map(disk_of, self.image.layers), strict=True)
+                disks = zip(devices, map(disk_of, self.held.layers), strict=True)
                 self._disks[devices] = {each.name: each.provide(disk) for each, disk in disks}
         return dict.fromkeys(state.facts.get("idle_drives", ()), self._blank) | self._disks[devices]
 

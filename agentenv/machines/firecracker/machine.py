@@ -20,7 +20,8 @@ from agentenv.machines.firecracker.devices import Device, guest_paths
 from agentenv.machines.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.machines.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import GuestState, Pipeline, Service
+from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.state import GuestState
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.network.proxy import Dial
 
@@ -37,17 +38,14 @@ class FirecrackerMachine(Machine):
         state: State,
         disks: Mapping[str, Path],
     ) -> None:
-        super().__init__(spec := launcher.spec, launcher.image)
+        super().__init__(spec := launcher.spec, launcher.held)
         self._start_vmm, self._disks = start_vmm, disks
         self._awaits_image = state.facts.get("awaits_image", False)
         self._state = state  # Its process maps this one, so holding it keeps the file from reuse.
         self._base: DiffBase | None = None  # once that process has taken a snapshot
         self._running = ExitStack()
         if not self._awaits_image:
-            profile = Profile.from_json(state.facts["profile"])
-            has_shell, driver = state.facts.get("has_shell", True), state.facts.get("driver", "")
-            services = tuple(itertools.starmap(Service, state.facts.get("services", ())))
-            self.client.state = GuestState(profile, has_shell, driver=driver, services=services)
+            self.client.state = GuestState.from_facts(state.facts)
         if spec.frame_shape:
             self.framebuffer = Framebuffer(spec.frame_shape, shared=state.facts["shared_window"])
         try:
@@ -80,7 +78,9 @@ class FirecrackerMachine(Machine):
         pipeline = super().pipeline()
         if self._awaits_image:
             devices = list(itertools.starmap(Device, self._state.facts["devices"]))
-            pipeline.attach_image(guest_paths(devices, has_scratch=SCRATCH in self._state.files))
+            has_scratch = SCRATCH in self._state.files
+            pipeline.attach_image(guest_paths(devices, self.held.images, has_scratch=has_scratch))
+            pipeline.mount_images(self.spec.mounts)
             pipeline.set_profile(Profile.of(self.spec.image.settings))
         self._awaits_image = False
         return pipeline
@@ -127,10 +127,7 @@ class FirecrackerMachine(Machine):
                     files[SCRATCH] = undo.enter_context(nameless_file(SCRATCH))
                     copy_sparse(self._scratch, files[SCRATCH])
                 facts = {
-                    "profile": self.client.state.profile,
-                    "has_shell": self.client.state.has_shell,
-                    "driver": self.client.state.driver,
-                    "services": self.client.state.services,
+                    **self.client.state._asdict(),
                     "awaits_image": False,
                     "host_kernel": platform.release(),
                 }

@@ -25,7 +25,8 @@ from agentenv.machines.firecracker.devices import Device, guest_paths
 from agentenv.machines.firecracker.host import Firecracker, snapshot_requirements
 from agentenv.machines.firecracker.vmm import FRAMEBUFFER, SCRATCH, VSOCK, ApiRequest, Vmm
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import GuestClient, GuestState
+from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.guest.state import GuestState
 from agentenv.machines.guest.profile import Profile
 
 _DEBIAN_KERNEL_MIB = 96  # A kernel of the user's own may need less.
@@ -150,7 +151,8 @@ def enter_image(
 ) -> None:
     """Mount it, and start its shell."""
     guest = GuestClient(channel, GuestState())
-    guest.attach_image(guest_paths(devices, has_scratch=bool(spec.disk_mib)))
+    guest.attach_image(guest_paths(devices, spec.images, has_scratch=bool(spec.disk_mib)))
+    guest.mount_images(spec.mounts)
     guest.set_profile(Profile.of(spec.image.settings))
     if warms_up:  # On a read-only root, and in a container that then ends, so it leaves no trace.
         guest.make_directories([_WARM_FOLDER], 0o777)

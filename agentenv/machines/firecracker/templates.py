@@ -16,7 +16,7 @@ from agentenv._core.channel import Channel
 from agentenv._host import telemetry
 from agentenv._host.storage import fingerprint
 from agentenv._host.threads import Future, in_daemon_thread
-from agentenv.errors import AgentEnvError, UsageError
+from agentenv.errors import AgentEnvError, ArgumentError, UsageError
 from agentenv.images.cache import layer
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.folders import Lease, folder, layer_folder, leasing
@@ -61,10 +61,11 @@ class Templates:
         # A shared framebuffer is a pmem device that the guest's driver must not claim.
         has_pmem = firecracker.shares_memory and "pmem" in self._features
         has_pmem &= not (spec.jailer or self._facts["shared_window"])
-        sizes = [layer.size_of(digest) for digest in image.layers]
+        sizes = [layer.size_of(digest) for digest in spec.layers]
         self._devices = choose_devices(sizes, spec.mem_size_mib if has_pmem else 0)
 
-        own = fingerprint(self._key, image.layers or image.digest, Profile.of(image.settings))
+        files = image.layers or image.digest, [each.layers for each in spec.other_images]
+        own = fingerprint(self._key, files, spec.mounts, Profile.of(image.settings))
         self._prefix = f"{image.layers[-1] if image.layers else 'rootfs'}-"
         self._own_name = f"{self._prefix}{own}-{fingerprint(self._devices)}"
         self._own: State | None = None
@@ -105,7 +106,7 @@ class Templates:
 
     def _promote(self) -> None:
         """If that fails, the common template goes on serving."""
-        disks = dict(zip(self._devices, map(layer.disk_of, self._spec.image.layers), strict=True))
+        disks = dict(zip(self._devices, map(layer.disk_of, self._spec.layers), strict=True))
         try:
             self._own = self._open_own(self._own_name, disks, {"devices": self._devices}, True)
         except (AgentEnvError, OSError) as error:
@@ -117,6 +118,10 @@ class Templates:
     def _of_one_disk(self) -> State:
         """A user's own, or the whole image in the file system that every kernel has."""
         image = self._spec.image
+        if self._spec.other_images:
+            raise ArgumentError(
+                "Mounts and services with images need a guest kernel with EROFS, and no rootfs"
+            )
 
         def flatten(draft: Path, staging: Staging) -> None:
             staging.charge(sum(map(layer.size_of, image.layers)))
@@ -140,7 +145,8 @@ class Templates:
             template.enter_image, spec=spec, devices=list(disks), warms_up=warms_up
         )
         made = make_once(folder("derived") / name, lambda to, _: self._build(to, disks, enter))
-        return self._open(made, files, {**facts, "profile": Profile.of(spec.image.settings)})
+        guest = {"profile": Profile.of(spec.image.settings), "mounts": [*dict(spec.mounts)]}
+        return self._open(made, files, {**facts, **guest})
 
     def _open_common(self) -> State:
         drives = [drive(number) for number in range(MAX_DRIVES)]
@@ -175,8 +181,8 @@ class Templates:
         with ExitStack() as undo:
             files = {name: undo.enter_context(path.open("rb")) for name, path in paths.items()}
             undo.pop_all()
-        own = {"layers": self._spec.image.layers, "has_streams": True}  # unlike older guest agents
-        return State(files, {**self._facts, **facts, **own})
+        agent = {"has_streams": True, "has_gateway": True}  # unlike older ones
+        return State(files, {**self._facts, **facts, **agent, "layers": self._spec.layers})
 
     def close(self) -> None:
         """A promotion that is under way is given up."""

@@ -3,21 +3,24 @@ the C core to make in one job."""
 
 import abc
 import errno
+import functools
 import itertools
 import logging
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from agentenv._core import MAX_REWARD, lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._host.config import StrPath, whole_number
 from agentenv._host.filetree import FileTree, Node
-from agentenv.errors import ArgumentError, GuestFileError, ImageError, MachineError, TaskError
+from agentenv.errors import ArgumentError, GuestFileError, HostError, ImageError, MachineError, TaskError
 from agentenv.machines.guest import records
 from agentenv.machines.guest.profile import Profile
+from agentenv.machines.guest.sidecars import NAME_SERVER, Layout, nul_ended
+from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.streams import Streams
 
 Entries = Iterable[tuple[str, Node]]
@@ -29,24 +32,6 @@ _EXIT_SECONDS = 30
 _FILES_SECONDS = 300
 _MAX_NAMES_BYTES = 64 << 20  # of one folder
 _ANY_FLAG = (1 << 32) - 1
-
-
-class Service(NamedTuple):
-    """A program that runs beside the policy."""
-
-    name: str
-    script: str  # starts it, and ends once it is healthy
-    timeout: float
-
-
-class GuestState(NamedTuple):
-    """What the calls so far have made of a guest."""
-
-    profile: Profile = Profile()
-    has_shell: bool = False
-    read_only: Sequence[str] = ()
-    driver: str = ""
-    services: tuple[Service, ...] = ()
 
 
 class ServiceError(TaskError):
@@ -71,10 +56,6 @@ class WithheldError(Exception):
 def paths_in(review: Reply) -> list[str]:
     """Those that it withholds."""
     return [] if review.failed else [*map(os.fsdecode, review.data.split(b"\0")[:-1])]
-
-
-def _nul_ended(paths: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
 def exports(variables: Mapping[str, str]) -> str:
@@ -109,6 +90,32 @@ def _check_shell(reply: Reply) -> None:
         logger.warning("The shell's start-up files end or block it, so they were skipped.")
 
 
+def _check_mount(reply: Reply) -> None:
+    if reply.failed:
+        raise ArgumentError(f"mounts: could not {reply.text}")
+
+
+def _check_layout(reply: Reply) -> None:
+    if reply.failed:
+        raise HostError(f"Services with images need their own networks. Could not {reply.text}")
+
+
+def _blame_sidecar(service: Service, timeout: float, reply: Reply) -> None:
+    outcome = describe_exit(reply, timeout) + ("" if service.is_job else ", and was never healthy")
+    raise TaskError(f"The service {service.name!r} {outcome}:\n{reply.text}".rstrip())
+
+
+def _needing_success(request: Request, on_failure: Callable[[Reply], None] | None) -> Request:
+    """With nothing to do `on_failure`, the calls go on however this one ends."""
+
+    def check(reply: Reply) -> None:
+        if on_failure and (reply.flags or reply.status):
+            on_failure(reply)
+
+    fatal = _ANY_FLAG if on_failure else 0
+    return request._replace(fatal_flags=fatal, needs_zero_status=bool(on_failure), on_reply=check)
+
+
 def _check_file(reply: Reply) -> Reply:
     if reply.failed:
         raise GuestFileError(reply.status, reply.text)
@@ -132,6 +139,37 @@ class GuestApi(abc.ABC):
         """The first call to a VM that has no root yet."""
         self.add(Request(lib.WIRE_ATTACH, devices))
 
+    def mount_images(self, mounts: Sequence[tuple[str, int]]) -> None:
+        """Before `start_shell`. Each is a path, and the number of one of the machine's images."""
+        for path, image in mounts:
+            self.add(Request(lib.WIRE_MOUNT_IMAGE, os.fsencode(path), image, on_reply=_check_mount))
+        self.state = self.state._replace(mounts=tuple(path for path, _ in mounts))
+
+    def lay_out(self, layout: Layout) -> None:
+        """Make the sidecars' roots and the networks. Nothing starts yet."""
+        for request in layout.requests():
+            self.add(request._replace(on_reply=_check_layout))
+        self.state = self.state._replace(layout=layout)
+
+    @contextmanager
+    def inside(self, container: int) -> Iterator[None]:
+        """Meanwhile, what packs or unpacks files is for the container with that number."""
+        if container:
+            self.add(Request(lib.WIRE_FOCUS, arg=container))
+        try:
+            yield
+        finally:
+            if container:
+                self.add(Request(lib.WIRE_FOCUS))
+
+    def use_name_server(self) -> None:
+        """Once, so that what a task then writes there stays. A policy may have filled the disk."""
+        if not self.state.has_name_server:
+            entry = "/etc/resolv.conf", Node.file(NAME_SERVER)
+            for payload in records.encode([entry], merge=True):
+                self.add(Request(lib.WIRE_UNPACK, payload, fatal_flags=0, on_reply=lambda _: None))
+            self.state = self.state._replace(has_name_server=True)
+
     def set_profile(self, profile: Profile) -> None:
         """For what starts from now on."""
         if profile != self.state.profile:
@@ -147,7 +185,8 @@ class GuestApi(abc.ABC):
 
     def start_shell(self, read_only: Sequence[str] = (), *, startup_files: bool = True) -> None:
         """Replace the policy's container and all that runs in it, and start a shell there."""
-        paths = _nul_ended(read_only)
+        pinned = (f"={path}" for path in (*self.state.mounts, *self.state.layout.volumes))
+        paths = nul_ended([*pinned, *read_only])
         arg = 0 if startup_files else lib.WIRE_START_NO_STARTUP_FILES
         self.add(Request(lib.WIRE_START, paths, arg, on_reply=_check_shell))
         self.state = self.state._replace(has_shell=True, read_only=read_only)
@@ -164,27 +203,41 @@ class GuestApi(abc.ABC):
         )
         self.state = self.state._replace(driver=command)
 
-    def start_service(self, service: Service, *, is_required: bool = True) -> None:
+    def start_services(self, services: Sequence[Service], *, are_required: bool = True) -> None:
+        """In this order, each after what it needs. Afterwards all are ready."""
+        for service in services:
+            self._await_sidecars(service.needs, are_required)
+            if service.script:
+                self._start_script(service, are_required)
+            else:
+                self.add(self.state.layout.find(service.name).start())
+            self.state = self.state._replace(services=(*self.state.services, service))
+        self._await_sidecars([each.name for each in services], are_required)
+
+    def _start_script(self, service: Service, is_required: bool) -> None:
         def check(reply: Reply) -> None:
-            if is_required and (reply.flags or reply.status):
-                outcome = f"{describe_exit(reply, service.timeout)}, and was never healthy"
-                message = f"The service {service.name!r} {outcome}:\n{reply.text}"
-                raise ServiceError(message, service.name)
+            outcome = f"{describe_exit(reply, service.timeout)}, and was never healthy"
+            raise ServiceError(f"The service {service.name!r} {outcome}:\n{reply.text}", service.name)
 
         request = Request(lib.WIRE_SERVICE, service.script.encode(), timeout=service.timeout)
-        fatal = _ANY_FLAG if is_required else 0
-        self.add(request._replace(fatal_flags=fatal, needs_zero_status=is_required, on_reply=check))
-        self.state = self.state._replace(services=(*self.state.services, service))
+        self.add(_needing_success(request, check if is_required else None))
+
+    def _await_sidecars(self, names: Sequence[str], are_required: bool) -> None:
+        for service in self.state.services:
+            if service.name in names and not service.script:
+                sidecar = self.state.layout.find(service.name)
+                check = functools.partial(_blame_sidecar, service, sidecar.timeout)
+                request = sidecar.wait(until_exit=service.is_job)
+                self.add(_needing_success(request, check if are_required else None))
 
     def run_script(self, what: str, script: str, timeout: float, seed: int = 0) -> None:
         """Run a trusted script, outside the policy's container. `what` names it in the error."""
 
-        def check(reply: Reply) -> None:
-            if reply.flags or reply.status:
-                raise TaskError(f"{what} {describe_exit(reply, timeout)}:\n{reply.text}".rstrip())
+        def blame(reply: Reply) -> None:
+            raise TaskError(f"{what} {describe_exit(reply, timeout)}:\n{reply.text}".rstrip())
 
         request = Request(lib.WIRE_SCRIPT, script.encode(), seed, _OUTPUT_BYTES, timeout)
-        self.add(request._replace(fatal_flags=_ANY_FLAG, needs_zero_status=True, on_reply=check))
+        self.add(_needing_success(request, blame))
 
     def upload(
         self, entries: Entries, *, for_verifier: bool = False, may_block: bool = True
@@ -297,7 +350,7 @@ class Pipeline(GuestApi):
             if stops and (reply.status or reply.failed):
                 raise WithheldError(paths_in(reply))
 
-        request = Request(lib.WIRE_REVIEW, _nul_ended(released), isolates, 1 << 16, _FILES_SECONDS)
+        request = Request(lib.WIRE_REVIEW, nul_ended([*released]), isolates, 1 << 16, _FILES_SECONDS)
         fatal = lib.WIRE_FAILED if stops else 0
         self._keep(
             key, request._replace(fatal_flags=fatal, needs_zero_status=stops, on_reply=check)
@@ -445,6 +498,20 @@ class GuestClient(GuestApi):
         """Add a path to `tree`, or all the machine's changes. The data goes to `spool`."""
         records.apply(tree, self.pack(max_bytes, path), spool)
         return tree
+
+    def open_egress(self, ways_out: Sequence[str]) -> str:
+        """Returns why only clients of the proxy can get out, if that is so."""
+        return self.channel.require(lib.WIRE_EGRESS, nul_ended(ways_out)).text
+
+    def running_services(self) -> tuple[Service, ...]:
+        """Without the sidecars that have ended."""
+        layout, services = self.state.layout, self.state.services
+        running = self.channel.require(lib.WIRE_RUNNING).arg if layout.sidecars else 0
+        return tuple(s for s in services if s.script or running >> layout.find(s.name).number & 1)
+
+    def stop(self, name: str = "") -> None:
+        """A sidecar, as Docker would. With no name, all of the policy's and the services' processes."""
+        self.add(self.state.layout.find(name).stop() if name else Request(lib.WIRE_STOP))
 
     def freeze(self) -> tuple[list[str], bool]:
         """Stop every process. Returns the names of those that are neither ours nor services, and

@@ -65,6 +65,7 @@ class Command(NamedTuple):
     ends_at_exit: bool = False  # Its output does, even if a background job holds that open.
     is_inheritable: bool = False  # The host of a clone must then `inherit` it.
     is_service: bool = False  # A snapshot that cannot keep it is taken all the same.
+    sidecar: int = 0  # the number of its container, in which it has only its own `variables`
 
     def encode(self) -> bytes:
         flags = 0 if self.has_input else lib.WIRE_SPAWN_NO_INPUT
@@ -72,6 +73,7 @@ class Command(NamedTuple):
         flags |= lib.WIRE_SPAWN_INHERITABLE if self.is_inheritable else 0
         flags |= lib.WIRE_SPAWN_SERVICE if self.is_service else 0
         flags |= lib.WIRE_SPAWN_IN_SHELL if isinstance(self.words, str) else 0
+        flags |= self.sidecar << lib.WIRE_SPAWN_SIDECAR_SHIFT
         words = [self.words] if isinstance(self.words, str) else self.words
         strings = [self.directory, self.user, *map("=".join, self.variables.items()), *words]
         try:

@@ -26,7 +26,7 @@ done
 """
 _WORKING_DIRECTORY = re.compile(r"/cwd -> (/.*)")
 _OPEN_TO_WRITE = re.compile(r"^l.w(?!.*/cwd -> ).*? -> (/.*)", re.MULTILINE)
-_RUNTIME_FILE = re.compile(r"(/var)?/run/.*|.*\.(pid|lock|log)")
+_RUNTIME_FILE = re.compile(r"([^/]*:)?(/var)?/run/.*|.*\.(pid|lock|log)")
 _SHARED_FOLDERS = ("/tmp", "/var/tmp", "/root")
 
 
@@ -44,11 +44,23 @@ def is_runtime_file(path: str) -> bool:
 
 
 def changed_files(machine: Machine, without_services_files: bool = False) -> dict[str, File]:
-    """But for its name, its logs and a driver's own files. This blocks.
+    """But for its name, its logs, and the files of a driver or of a database's container. Those of
+    other sidecars come after their name and a colon. This blocks.
 
     What running services keep for themselves, such as a database's folder, differs between any two
     starts. To compare those, ask for a list `without_services_files`.
     """
+    guest, in_use, files = machine.client, "", {}
+    if without_services_files and guest.state.services:
+        in_use = guest.run(_LIST_FILES_IN_USE, 60, 1 << 20, trusted=True).text
+    sidecars = [each for each in guest.state.layout.sidecars if not each.initializer]
+    for prefix, number in [("", 0), *((f"{each.name}:", each.number) for each in sidecars)]:
+        with guest.inside(number):
+            files |= {prefix + path: file for path, file in _list(machine, in_use).items()}
+    return files
+
+
+def _list(machine: Machine, in_use: str) -> dict[str, File]:
     tree = FileTree()
     unlisted = ("/var/log/", "/dev/" if machine.client.state.driver else "/dev/agentenv")
     with OwnedDirectory(Path(tempfile.gettempdir())) as spool:
@@ -58,17 +70,16 @@ def changed_files(machine: Machine, without_services_files: bool = False) -> dic
             for path, node in tree.root.walk()
             if path not in _NAME_FILES and not path.startswith(unlisted)
         }
-        if without_services_files and machine.client.state.services:
-            nodes = _without_services_files(machine.client, nodes)
+        if in_use:
+            nodes = _without_services_files(machine.client, nodes, in_use)
         return {
             path: File(node.mode, node.uid, _blob_id(node) if node.is_file else node.target)
             for path, node in nodes.items()
         }
 
 
-def _without_services_files(guest: GuestClient, nodes: dict[str, Node]) -> dict[str, Node]:
+def _without_services_files(guest: GuestClient, nodes: dict[str, Node], in_use: str) -> dict[str, Node]:
     """A working directory is a service's own if it writes there, and the policy works elsewhere."""
-    in_use = guest.run(_LIST_FILES_IN_USE, 60, 1 << 20, trusted=True).text
     written = {*_OPEN_TO_WRITE.findall(in_use)}
     marks = written | {path for path in nodes if path.endswith(".pid")}
     shared = [f"{folder}/" for folder in (guest.state.profile.directory, *_SHARED_FOLDERS)]

@@ -17,6 +17,8 @@ from agentenv.machines.namespace.machine import NamespaceMachine
 from agentenv.machines.namespace.supervisor import Supervisor
 from agentenv.machines.namespace.tree import MAX_LAYERS, trees_of
 
+_MAX_LAYERS_IN_ALL = 4 * MAX_LAYERS
+
 
 class NamespaceLauncher(Launcher):
     """Holds the unpacked image, the cgroups and the helper of one spec."""
@@ -26,7 +28,7 @@ class NamespaceLauncher(Launcher):
         self.has_launched = False  # From then on, a failure is not the host's refusal.
         self._replacing = asyncio.Lock()
         with host_errors("start the namespace backend"), ExitStack() as undo:
-            self._hold_image(MAX_LAYERS, undo)
+            self._hold_images(MAX_LAYERS, _MAX_LAYERS_IN_ALL, undo)
             self._ids = choose_id_map()
             self.disks = (
                 undo.enter_context(closing(Disks(self._ids))) if uses_folder(spec) else None
@@ -34,7 +36,7 @@ class NamespaceLauncher(Launcher):
             self.cgroups = Cgroups(spec)
             undo.callback(self.cgroups.close)
             with leasing(self._lease):
-                self._trees = trees_of(self.image.layers, self._ids)
+                self._trees = [trees_of(image.layers, self._ids) for image in self.held.images]
             self._layers = folder("layers")
             self._helpers = undo.enter_context(ExitStack())
             self._helper = self._start_helper()
@@ -44,8 +46,9 @@ class NamespaceLauncher(Launcher):
         settings = self.spec.agent_settings()
         if self.disks:
             settings.append(f"disks={self.disks.path}")
-        for tree in self._trees:
-            settings.append(f"tree={str(tree).removeprefix(f'{self._layers}/')}")
+        for number, trees in enumerate(self._trees):
+            paths = [str(tree).removeprefix(f"{self._layers}/") for tree in trees]
+            settings += [f"tree={path}" for path in [""] * bool(number) + paths]
         helper = self._helpers.enter_context(closing(Helper(["launcher", *settings], self._layers)))
         with host_refusals():
             helper.map_ids(self._ids.apply)

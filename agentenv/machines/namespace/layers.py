@@ -14,7 +14,8 @@ from agentenv._core.process import Process
 from agentenv._core.results import error_of
 from agentenv._host.scheduler import PRIORITY, run_guest_job
 from agentenv._host.storage import OwnedDirectory
-from agentenv.machines.guest.client import GuestClient, GuestState
+from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.guest.state import GuestState
 
 
 class SharedLayer:

@@ -13,10 +13,10 @@ from agentenv._core.results import error_of
 from agentenv._host.scheduler import in_thread
 from agentenv._host.userns.diagnosis import host_refusals
 from agentenv.errors import host_errors
-from agentenv.images.image import Image
 from agentenv.machines.base import HOST_DISK_FULL, Machine, MachineSpec, State
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import GuestState, Pipeline
+from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.namespace.cgroups import Cgroup, MemoryEvents
 from agentenv.machines.namespace.layers import SharedLayer
@@ -31,7 +31,7 @@ _MANY_PROCESSES = 128
 
 class _Launcher(Protocol):
     spec: MachineSpec
-    image: Image
+    held: MachineSpec
     has_launched: bool
 
     def check_image(self, state: State | None) -> None: ...
@@ -45,7 +45,7 @@ class NamespaceMachine(Machine):
     shares_memory = True
 
     def __init__(self, launcher: _Launcher, supervisor: Supervisor) -> None:
-        super().__init__(launcher.spec, launcher.image)
+        super().__init__(launcher.spec, launcher.held)
         self._launcher, self._supervisor = launcher, supervisor
         self._owns_supervisor, self._holds_files = True, supervisor.has_disk
         self.process = supervisor.process
@@ -53,6 +53,7 @@ class NamespaceMachine(Machine):
         self._events_before = MemoryEvents()  # Its cgroup has served others.
         self._state: State | None = None  # until its restore has been planned
         self._layers: tuple[SharedLayer, ...] = ()
+        self._last_services: tuple[Service, ...] | None = None  # before we stopped them
         self._for_launch, self._for_proxy = ExitStack(), ExitStack()
 
     async def assign(self, state: State | None) -> None:
@@ -74,8 +75,9 @@ class NamespaceMachine(Machine):
     def pipeline(self) -> Pipeline:
         pipeline = super().pipeline()
         if self._launch and self._state:
-            self.stopped_services = restore(pipeline, self._state)
+            self.stopped_services = restore(pipeline, self._state, self.spec)
         elif self._launch:
+            pipeline.mount_images(self.spec.mounts)
             pipeline.set_profile(Profile.of(self.spec.image.settings))
         self._state = None
         return pipeline
@@ -137,9 +139,23 @@ class NamespaceMachine(Machine):
         self._owns_supervisor, self._holds_files, self.process = False, False, Process()
         return NamespaceMachine(self._launcher, supervisor)
 
+    async def stop_sidecars(self) -> None:
+        def stop() -> None:
+            self._last_services = self.client.running_services()
+            for service in reversed(self._last_services):
+                if not service.script:
+                    self.client.stop(service.name)
+
+        if self._last_services is None and self.client.state.layout.sidecars:
+            await in_thread(stop)
+
+    def _capture(self, drop_processes: bool, sharing: Sharing) -> Captured:
+        services = self._last_services or self.client.running_services()
+        return capture(self, self._layers, services, drop_processes, sharing)
+
     def capture(self, drop_processes: bool) -> State:
         with host_errors("take a snapshot"):
-            return capture(self, self._layers, drop_processes).state
+            return self._capture(drop_processes, Sharing.NONE).state
 
     async def _capture_sharing(self, drop_processes: bool, sharing: Sharing) -> tuple[State, bool]:
         """Also whether its files have become a layer. Then its episode must never run again."""
@@ -147,7 +163,7 @@ class NamespaceMachine(Machine):
             sharing = Sharing.NONE
 
         def capture_here() -> Captured:
-            captured = capture(self, self._layers, drop_processes, sharing)
+            captured = self._capture(drop_processes, sharing)
             if captured.scratch is not None:  # Here, as a cancellation would lose the result.
                 self._for_launch.callback(os.close, captured.scratch)
             return captured
@@ -169,6 +185,7 @@ class NamespaceMachine(Machine):
         return state, True
 
     async def capture_last(self, drop_processes: bool) -> State:
+        await self.stop_sidecars()
         sharing = Sharing.ALL if self.spec.copy_on_write else Sharing.UNNOTICED
         state, is_sealed = await self._capture_sharing(drop_processes, sharing)
         if is_sealed:
@@ -193,8 +210,7 @@ class NamespaceMachine(Machine):
         self.client.state = GuestState()
         await self._plan_launch(state)
         pipeline = self.pipeline()
-        for service in self.stopped_services:
-            pipeline.start_service(service, is_required=False)
+        pipeline.start_services(self.stopped_services, are_required=False)
         self.stopped_services = ()
         await self.execute(pipeline)
         if proxy := self.proxy:  # It listens in the old network namespace.

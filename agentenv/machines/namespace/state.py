@@ -16,8 +16,8 @@ from agentenv._core.channel import Request
 from agentenv._host.storage import memory_file, nameless_file, path_of
 from agentenv.errors import MachineError, SnapshotError
 from agentenv.machines.base import Machine, MachineSpec, State
-from agentenv.machines.guest.client import Pipeline, Service
-from agentenv.machines.guest.profile import Profile
+from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.disks import outgrows_memory
 from agentenv.machines.namespace.layers import SharedLayer
 
@@ -93,7 +93,8 @@ class LayeredState(State):
                 f"deleted or rewritten, and a snapshot has room for {_room(self._spec) >> 20} MiB"
             )
         with ExitStack() as undo, _packing():
-            files = {"shell": undo.enter_context(_reopen(self.files["shell"]))}
+            whole = self.files.keys() - {"changes"}
+            files = {name: undo.enter_context(_reopen(self.files[name])) for name in whole}
             files["changes"] = changes = undo.enter_context(_new_file(self._spec, "changes"))
             for layer in self.layers:
                 layer.pack(self._spec.max_changed_bytes, functools.partial(_append, changes))
@@ -127,9 +128,11 @@ class Captured(NamedTuple):
 def capture(
     machine: Machine,
     layers: tuple[SharedLayer, ...],
+    services: tuple[Service, ...],
     drop_processes: bool,
-    sharing: Sharing = Sharing.NONE,
+    sharing: Sharing,
 ) -> Captured:
+    """Its clones will start those `services`."""
     client, shell = machine.client, b""
     if client.state.has_shell:
         shell = client.channel.require(
@@ -139,7 +142,8 @@ def capture(
         raise SnapshotError("The shell's variables and functions take more than 2 MiB")
 
     with ExitStack() as undo:
-        names = "changes", "shell"
+        sidecars = {f"sidecar-{each.number}": each.number for each in client.state.layout.sidecars}
+        names = "changes", "shell", *sidecars
         files = {name: undo.enter_context(_new_file(machine.spec, name)) for name in names}
         files["shell"].write(shell)
         with ExitStack() as frozen:
@@ -152,13 +156,16 @@ def capture(
                 )
             if sharing is Sharing.ALL_IF_ALONE and not is_alone:
                 sharing = Sharing.NONE
+            for name, number in sidecars.items():
+                with _packing(), client.inside(number):
+                    for payload in client.pack(machine.spec.max_changed_bytes):
+                        _append(files[name], payload)
             scratch, size = _pack(machine, files["changes"], sharing, layers)
             if scratch is not None:
                 frozen.pop_all()
         undo.pop_all()
-    kept = ("read_only", "profile", "services", "driver")
-    facts = {name: getattr(client.state, name) for name in kept}
-    state = LayeredState(files, {**facts, "layers": machine.image.layers}, machine.spec)
+    facts = client.state._replace(services=services)._asdict()
+    state = LayeredState(files, {**facts, "layers": machine.held.layers}, machine.spec)
     state.layers = layers
     return Captured(state, scratch, size)
 
@@ -207,16 +214,22 @@ def _unpack(changes: BinaryIO) -> Iterator[Request]:
         yield Request(lib.WIRE_UNPACK, mapped[start:offset])
 
 
-def restore(pipeline: Pipeline, state: State) -> tuple[Service, ...]:
+def restore(pipeline: Pipeline, state: State, spec: MachineSpec) -> tuple[Service, ...]:
     """Add the calls that give a new machine this state. Returns the services to start again."""
-    for request in _unpack(state.files["changes"]):
-        pipeline.add(request)
+    guest = GuestState.from_facts(state.facts)
+    pipeline.lay_out(guest.layout)
+    pipeline.add_all(_unpack(state.files["changes"]), may_block=False)
+    for sidecar in guest.layout.sidecars:
+        with pipeline.inside(sidecar.number):
+            pipeline.add_all(_unpack(state.files[f"sidecar-{sidecar.number}"]), may_block=False)
+    pipeline.state = pipeline.state._replace(has_name_server=guest.has_name_server)
+    pipeline.mount_images(spec.mounts)
     pipeline.add(Request(lib.WIRE_HELLO))  # again, since /etc/hosts now names only the original
-    pipeline.set_profile(Profile.from_json(state.facts["profile"]))
+    pipeline.set_profile(guest.profile)
     if shell := os.pread(state.files["shell"].fileno(), lib.WIRE_MAX_ACTION, 0):
-        pipeline.start_shell(state.facts["read_only"], startup_files=False)
+        pipeline.start_shell(guest.read_only, startup_files=False)
         pipeline.add(Request(lib.WIRE_RUN, _ABORT_TRAP.sub(b"", shell)))
         pipeline.clear_clock()
-    if state.facts["driver"]:
-        pipeline.start_driver(state.facts["driver"])
-    return tuple(Service(*each) for each in state.facts["services"])
+    if guest.driver:
+        pipeline.start_driver(guest.driver)
+    return guest.services

@@ -3,7 +3,7 @@
 One machine runs the set-up, and the members start from its snapshot. On `namespace` that would
 lose the memory of running programs. So there each member runs the set-up itself, and keeps the
 result if it is like the first machine's. Otherwise it takes the snapshot, and starts those
-programs again.
+programs again. So it does at once if a sidecar keeps data, which no listing of files would show.
 """
 
 import collections
@@ -16,7 +16,8 @@ from agentenv._host.scheduler import in_thread
 from agentenv._host.single_flight import SingleFlight
 from agentenv.errors import SnapshotError, TaskError
 from agentenv.machines.base import Machine, MachineSpec
-from agentenv.machines.guest.client import Pipeline, Service
+from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.state import Service
 from agentenv.machines.guest.listing import changed_files, is_runtime_file
 from agentenv.machines.provisioning.future import MachineFuture, MachineSource, Provisioned
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
@@ -35,11 +36,12 @@ class _Model:
     problem: _Problem
     obstacle: str = ""  # why its snapshot will not do even with a restart
     jobs: Service | None = None
+    has_data: bool = False  # in a sidecar
     restarted: _Problem | None = None  # as the first member to restart had it
 
     def restart_jobs(self, guest: Pipeline, seed: int) -> None:
         if self.jobs:
-            guest.start_service(self.jobs)
+            guest.start_services([self.jobs])
 
 
 @dataclasses.dataclass
@@ -101,7 +103,7 @@ class GroupStarts:
 
     async def _start_like(self, model: _Model, start: StartState, spec: LaunchSpec) -> Provisioned:
         provisioner, unseeded = self._provisioner, spec._replace(seed=0)
-        if model.obstacle or not self._unrepeatable.get(unseeded):
+        if model.obstacle or not (model.has_data or self._unrepeatable.get(unseeded)):
             own = await provisioner.provision(spec)
             if not (differences := await self._compare(own, model, is_restarted=False)):
                 return own
@@ -168,6 +170,8 @@ class GroupStarts:
             except ValueError as error:
                 obstacle = f"{error}. Make that job one of the task's services"
             model = _Model(await _problem_of(first, bool(obstacle)), obstacle, jobs)
+            if guest.layout.sidecars and not obstacle:
+                model.has_data = await _has_data(first, model.problem)
             return StartState(
                 None if obstacle else await machine.capture_last(True), outputs
             ), model
@@ -196,6 +200,14 @@ async def _problem_of(start: Provisioned, without_services_files: bool) -> _Prob
     suffix = start.outputs.get(INSTRUCTION_SUFFIX)
     kept = {path: file for path, file in files.items() if not is_runtime_file(path)}
     return {**kept, "the instruction": suffix and suffix.data}
+
+
+async def _has_data(start: Provisioned, problem: _Problem) -> bool:
+    """Whether a sidecar is a database, or saves something as it stops, as Redis does."""
+    await start.machine.stop_sidecars()
+    if any(each.initializer for each in start.machine.client.state.layout.sidecars):
+        return True
+    return await _problem_of(start, False) != problem
 
 
 def _unequal(differences: list[str], cause: str) -> TaskError:

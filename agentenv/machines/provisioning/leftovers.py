@@ -5,16 +5,21 @@ import re
 import shlex
 
 from agentenv.machines.base import Machine
-from agentenv.machines.guest.client import Service
+from agentenv.machines.guest.state import Service
 
 _RESTART_SECONDS = 60
+_GATEWAY_LINK_ADDRESS = "198.18.0.2"
 
-# Mounts, System V IPC, addresses and sysctls.
+# Mounts, System V IPC, loopback's addresses and routes, and sysctls. The other links are ours.
 _LIST_KERNEL_STATE = """
 while read -r _ point _; do echo "$point"; done </proc/self/mounts
-for table in /proc/sysvipc/* /proc/net/fib_trie; do
+for table in /proc/sysvipc/*; do
     lines=0; while read -r _; do lines=$((lines + 1)); done <$table; echo $lines
 done
+while read -r first second rest; do
+    case "$second $rest" in "host LOCAL") echo "address $address" ;; *) address=$second ;; esac
+done </proc/net/fib_trie
+while read -r link rest; do test $link != lo || echo $rest; done </proc/net/route
 cd /proc/sys; exec 2>&-
 for setting in net/core/* net/ipv4/* kernel/shm* kernel/msg* kernel/sem; do
     test -f $setting && read -r value <$setting && echo $value
@@ -41,7 +46,10 @@ async def _inspect(machine: Machine, script: str) -> bytes:
 
 
 async def kernel_state(machine: Machine) -> bytes:
-    return await _inspect(machine, _LIST_KERNEL_STATE)
+    ours = {address for link in machine.client.state.layout.links for _, address in link}
+    lines = (await _inspect(machine, _LIST_KERNEL_STATE)).splitlines()
+    dropped = {f"address {address}".encode() for address in (*ours, _GATEWAY_LINK_ADDRESS)}
+    return b"\n".join(line for line in lines if line not in dropped)
 
 
 async def restart_of_jobs(machine: Machine) -> Service | None:

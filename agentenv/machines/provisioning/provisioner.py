@@ -116,7 +116,7 @@ class Provisioner:
         state = spec.snapshot
         if spec.prepare:
             snapshots, clean = self.jobs.scheduler.service(SnapshotCache), spec.clean
-            key = clean, (await self.launcher_for(spec.machine)).image  # if it was built anew
+            key = clean, (await self.launcher_for(spec.machine)).held  # if it was built anew
             state = (await snapshots.get(key, lambda: self._prepare(clean), self.jobs)).state
         if machine := self._idle.take(spec.machine):
             try:
@@ -149,11 +149,9 @@ class Provisioner:
             if spec.network.needs_proxy and not machine.proxy:
                 await machine.execute(pipeline)
                 await in_thread(machine.open_proxy, spec.network)
-                (pipeline := machine.pipeline()).add_variables(
-                    proxy_variables(spec.network, "agent")
-                )
-            for service in machine.stopped_services:
-                pipeline.start_service(service, is_required=spec.needs_services)
+                neighbours = (pipeline := machine.pipeline()).state.layout.neighbours
+                pipeline.add_variables(proxy_variables(spec.network, "agent", neighbours))
+            pipeline.start_services(machine.stopped_services, are_required=spec.needs_services)
             machine.stopped_services = ()
             for step in spec.setup:
                 step(pipeline, spec.seed)

@@ -42,4 +42,6 @@ def resolve(
     image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
     if scripts:
         image = prepared(image, scripts, build_options(config, None))
-    return selection.machine_spec(config, backend, image)
+    names = dict.fromkeys([*(config.mounts or {}).values(), *config.sidecars.values()])
+    others = {name: find_image(name, build_options(config, build_network)) for name in names}
+    return selection.machine_spec(config, backend, image, others)

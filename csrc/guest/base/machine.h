@@ -15,7 +15,8 @@ extern struct machine {
     char *trees;       /* NUL-ended: the host's folders with a namespace machine's images */
     size_t trees_length;
     bool has_sidecars;
-    unsigned pmem_layers; /* how many of a VM's pmem devices hold layers */
+    uint64_t restrictions; /* from WIRE_RESTRICT */
+    unsigned pmem_layers;  /* how many of a VM's pmem devices hold layers */
     bool lacks_cgroup;
     bool may_seal;
     bool has_plain_sys; /* /sys is an ordinary folder */

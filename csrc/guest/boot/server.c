@@ -72,6 +72,7 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_STOP] = sidecar_stop,
     [WIRE_RUNNING] = sidecar_list_running,
     [WIRE_FOCUS] = roots_focus,
+    [WIRE_RESTRICT] = container_restrict,
 };
 
 static void on_memory_check(void)

@@ -243,6 +243,22 @@ pid_t container_fork(void)
     return pid;
 }
 
+int container_restrict(struct call *call)
+{
+    machine.restrictions = call->request.arg;
+    return 0;
+}
+
+int container_apply_restrictions(uint64_t restrictions)
+{
+    for (unsigned long number = 0; number < WIRE_NO_NEW_PRIVILEGES_BIT; number++)
+        if (restrictions >> number & 1)
+            prctl(PR_CAPBSET_DROP, number);
+    return restrictions >> WIRE_NO_NEW_PRIVILEGES_BIT && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+               ? fail("forbid new privileges")
+               : 0;
+}
+
 /* A service has no limit on its processes, and the OOM killer takes the policy's first. */
 static int take_limits(enum place place)
 {
@@ -278,7 +294,8 @@ int container_enter(enum place place, const char *directory, const int *kept, si
     close_all_but(kept, kept_count);
     if (profile_enter(directory))
         return -1;
-    if (shrink_bounding_set())
+    if (shrink_bounding_set() ||
+        (place != WITH_SIDECAR && container_apply_restrictions(machine.restrictions)))
         return fail("drop capabilities");
     processes_reset_signals();
     return 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/system.h"
+#include "base/call.h"
 
 enum place { OUTSIDE, WITH_POLICY, WITH_SERVICES, WITH_SIDECAR }; /* which container, if any */
 
@@ -17,6 +17,8 @@ bool container_is_idle(void); /* Nothing runs but the agent, the inits and the s
 void container_align_pids(void);
 void container_share_namespaces(void);
 int container_aim_children(enum place place);
-int container_limit(pid_t pid); /* 0 for this process */
-pid_t container_fork(void);     /* It counts against the policy's limit on processes. */
+int container_restrict(struct call *call);
+int container_apply_restrictions(uint64_t restrictions); /* from the next exec on */
+int container_limit(pid_t pid);                          /* 0 for this process */
+pid_t container_fork(void); /* It counts against the policy's limit on processes. */
 int container_enter(enum place place, const char *directory, const int *kept, size_t kept_count);

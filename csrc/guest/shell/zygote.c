@@ -132,7 +132,7 @@ static bool is_out_of_date(void)
 {
     is_stale |= poll(&(struct pollfd){.fd = mount_table, .events = POLLPRI}, 1, 0) != 0;
     zygote_note_changes(machine.scratch);
-    return is_stale || !profile_is_like(its_profile, its_profile_length);
+    return is_stale || machine.restrictions || !profile_is_like(its_profile, its_profile_length);
 }
 
 static pid_t receive_pid(void)

@@ -11,7 +11,7 @@
 #include "sidecars/readiness.h"
 #include "sidecars/sidecar.h"
 
-enum { LOOK_MS = 4, QUIET_LOOKS = 3, LONGEST_PROBE_PAUSE_MS = 1000, NEVER_QUIET_MS = 10000 };
+enum { LOOK_MS = 4, QUIET_LOOKS = 3, LONGEST_PAUSE_MS = 1000, NEVER_QUIET_MS = 10000 };
 
 static struct log probes;
 
@@ -27,6 +27,12 @@ struct wait {
 static bool goes_on(int64_t deadline)
 {
     return clock_now() < deadline && !channel_is_interrupted();
+}
+
+/* Between looks, each of which reads all of /proc. */
+static int64_t pause_of(const struct sidecar *sidecar)
+{
+    return MIN(MAX((clock_now() - sidecar->started_at) / 32, LOOK_MS), LONGEST_PAUSE_MS);
 }
 
 /* A database's script runs a server of its own for a while, which passes most health checks. */
@@ -74,7 +80,7 @@ static int look(uint64_t number, struct sidecar *sidecar, struct wait *wait)
     int64_t age = clock_now() - sidecar->started_at, pause = clock_now() - wait->probed_at;
     if (!wait->probe_length)
         sidecar->is_ready = wait->quiet_looks >= QUIET_LOOKS || age >= NEVER_QUIET_MS;
-    else if (pause >= LONGEST_PROBE_PAUSE_MS || (is_quiet && pause >= age / 8))
+    else if (pause >= LONGEST_PAUSE_MS || (is_quiet && pause >= age / 8))
         return probe(number, wait, &sidecar->is_ready);
     return 0;
 }
@@ -113,7 +119,7 @@ int readiness_await(struct call *call)
     probes.capture.total = 0;
     while (sidecar_is_up(sidecar) && (until_exit || !sidecar->is_ready) && goes_on(wait.deadline)) {
         /* Output wakes us too, and must not count as a look. */
-        for (int64_t next = clock_now() + LOOK_MS; clock_now() < next;)
+        for (int64_t next = clock_now() + pause_of(sidecar); clock_now() < next;)
             events_wait(next);
         if (!until_exit && sidecar->child.pid && look(call->request.arg, sidecar, &wait))
             return -1;

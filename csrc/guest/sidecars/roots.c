@@ -71,6 +71,15 @@ int roots_add(struct call *call)
     return 0;
 }
 
+/* Makes it if it is missing, and gives its path without symlinks. */
+static int find_mount_point(const char *wanted, bool is_folder, char path[PATH_MAX])
+{
+    snprintf(path, PATH_MAX, "%s%s", wanted, is_folder ? "/" : "");
+    if (make_parents(path) || (!is_folder && mknod(path, S_IFREG | 0644, 0) && errno != EEXIST))
+        return -1;
+    return realpath(wanted, path) ? 0 : -1;
+}
+
 /* Returns a mount that is attached nowhere. An overlay with no upper layer needs two others. */
 static int make_read_only_tree(const char *lower)
 {
@@ -88,9 +97,8 @@ int roots_mount_image(struct call *call)
     scoped_fd int tree = in_stage(make_read_only_tree, call->request.arg);
     if (tree < 0)
         return -1;
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s/", call->payload);
-    return make_parents(folder) || attach_mount(tree, folder)
+    char path[PATH_MAX];
+    return find_mount_point(call->payload, true, path) || attach_mount(tree, path)
                ? fail("mount an image at %.200s", call->payload)
                : 0;
 }
@@ -163,20 +171,22 @@ static int mount_tmpfs(const char *path, const char *options)
 
 static int apply(const char *setting, int **volume)
 {
-    char path[PATH_MAX];
+    char path[PATH_MAX], kind = *setting++;
     const char *value = strchrnul(setting, '=');
-    switch (*setting++) {
+    struct stat source;
+    switch (kind) {
     case 'h':
         return sethostname(setting, strlen(setting));
     case 's':
         snprintf(path, sizeof path, "/proc/sys/%.*s", (int)(value - setting), setting);
         return write_file(path, value + !!*value);
     case 't':
-        return mount_tmpfs(setting, NULL);
+        return find_mount_point(setting, true, path) || mount_tmpfs(path, NULL);
     case 'w':
     case 'r':
-        return !realpath(setting, path) || attach_mount(*(*volume)++, path) ||
-               (setting[-1] == 'r' && remount_read_only(path));
+        return fstat(**volume, &source) ||
+               find_mount_point(setting, S_ISDIR(source.st_mode), path) ||
+               attach_mount(*(*volume)++, path) || (kind == 'r' && remount_read_only(path));
     }
     return 0;
 }

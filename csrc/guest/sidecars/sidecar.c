@@ -1,6 +1,5 @@
 /* Runs sidecars: containers with a root, a network and a PID namespace of their own. As in Docker,
  * the command is that namespace's first process, and all others end with it. */
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/timerfd.h>
 
@@ -46,12 +45,7 @@ struct sidecar *sidecar_find(uint64_t number)
 static int restrict_powers(char **environment)
 {
     (void)environment;
-    for (unsigned long number = 0; number < 64; number++)
-        if (entered->settings.dropped_capabilities >> number & 1)
-            prctl(PR_CAPBSET_DROP, number);
-    return entered->settings.no_new_privileges && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-               ? fail("forbid new privileges")
-               : 0;
+    return container_apply_restrictions(entered->settings.restrictions);
 }
 
 static int build_container(char **environment)
