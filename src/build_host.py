@@ -4,8 +4,15 @@ from pathlib import Path
 
 from cffi import FFI
 
-HEADERS = ["wire.h", "host/link.h", "host/process.h", "host/firecracker.h", "host/kernel.h"]
-SOURCES = ["link", "process", "firecracker", "http", "kernel"]
+HEADERS = [
+    "wire.h",
+    "host/link.h",
+    "host/process.h",
+    "host/firecracker.h",
+    "host/kernel.h",
+    "host/pump.h",
+]
+SOURCES = ["link", "process", "firecracker", "http", "kernel", "pump"]
 
 ffi = FFI()
 for header in HEADERS:

@@ -6,6 +6,7 @@ python -m tests.fuzz.targets NAME [LIBFUZZER'S FLAGS]
 import asyncio
 import csv
 import io
+import ipaddress
 import json
 import math
 import os
@@ -40,7 +41,7 @@ from agentenv.integrations.e2b.filesystem import Record
 from agentenv.integrations.e2b.routes import bodies, connect, forms, processes
 from agentenv.machines.guest import records
 from agentenv.machines.guest.waiting import run_blocking
-from agentenv.machines.network import forwarding, proxy
+from agentenv.machines.network import forwarding, proxy, pump
 from agentenv.sandbox import files, transfers
 from agentenv.tasks.grading.reports import read_reward_file
 from agentenv.tasks.grading.scores import grade_verdict
@@ -66,6 +67,7 @@ def proxy_requests(data):
     async def carry():
         (guest, near), (far, site) = socket.socketpair(), socket.socketpair()
         client, server = forwarding.Peer(near), forwarding.Peer(far, forwarding.h11.CLIENT)
+        server.address = ipaddress.ip_address("127.0.0.1")  # so that its requests are parsed
         with guest, client, server, site:
             for end, said in (
                 (guest, data[:8192]),
@@ -80,11 +82,13 @@ def proxy_requests(data):
                     if ALLOWED.admits_host(host, port):
                         assert "example." in host or host[0] in "12:0", host
                     if request.method == b"CONNECT":
-                        await forwarding.tunnel(client, server)
+                        await forwarding.tunnel(client, server, "id")
                     else:
-                        await forwarding.forward(client, server, request, path)
+                        await forwarding.forward(client, server, request, path, "id")
             except forwarding.Refusal as refusal:
                 await client.refuse(refusal)
+            finally:
+                pump.stop()
 
     asyncio.run(asyncio.wait_for(carry(), 10))
 

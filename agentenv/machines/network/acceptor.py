@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from agentenv._host.threads import LoopThread
+from agentenv.machines.network import pump
 
 
 class Acceptor:
@@ -68,7 +69,7 @@ class Acceptor:
 
 
 class _Hosting:
-    """Runs the event loop for as long as any acceptor is open."""
+    """Runs the event loop, and its pump, for as long as any acceptor is open."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -85,6 +86,7 @@ class _Hosting:
         with self._lock:
             self._users -= 1
             if not self._users:
+                self._thread.loop.call_soon_threadsafe(pump.stop)
                 self._thread.stop()
 
 

@@ -90,20 +90,26 @@ def parse_target(method: bytes, target: bytes) -> tuple[str, int, str]:
     return host, port, (url.path or "/") + (f"?{url.query}" if url.query else "")
 
 
+async def _resolve(host: str, port: int) -> list[Address]:
+    if literal := parse_address(host):  # A look-up would take a thread.
+        return [literal]
+    rows = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return [address for *_, row in rows if (address := parse_address(str(row[0])))]
+
+
 async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:
     """Connect to the very address that was checked, so that DNS cannot change its mind."""
     if not allowlist.admits_host(host, port):
         raise Refusal(403, "it is not in allowed_domains")
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            lookup = asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            found = [address for *_, row in await lookup if (address := parse_address(str(row[0])))]
+            found = await _resolve(host, port)
             if not (admitted := [a for a in found if allowlist.admits_address(a, port)]):
                 raise Refusal(403, f"it resolves to {found[0]}, which is not public or listed")
             for address in admitted[:-1]:
                 with suppress(OSError):
-                    return await Peer.connect(str(address), port)
-            return await Peer.connect(str(admitted[-1]), port)
+                    return await Peer.connect(address, port)
+            return await Peer.connect(admitted[-1], port)
     except OSError as error:
         raise Refusal(502, f"the host cannot reach it: {str(error) or 'timed out'}") from None
 
@@ -113,6 +119,7 @@ class EgressProxy:
 
     def __init__(self, listener: socket.socket, rules: Rules, dial: Dial | None = None) -> None:
         self.rules = rules
+        self.episode_id = ""  # for the header on requests to private addresses
         self._dial = dial
         self._acceptor = Acceptor(listener, self._serve, MAX_CONNECTIONS)
 
@@ -143,9 +150,9 @@ class EgressProxy:
         server = await self._reach(phase, host, port)
         with server:
             if request.method == b"CONNECT":
-                await tunnel(client, server)
+                await tunnel(client, server, self.episode_id)
                 return False
-            return await forward(client, server, request, path)
+            return await forward(client, server, request, path, self.episode_id)
 
     async def _reach(self, phase: str, host: str, port: int) -> Peer:
         """A loopback port that is not the host's by the rules is the guest's own, if it is open."""

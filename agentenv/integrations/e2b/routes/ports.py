@@ -16,7 +16,8 @@ from agentenv.aio.waiting import first_of
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.guest import Guest
 from agentenv.integrations.e2b.routes.bodies import until_disconnected
-from agentenv.machines.network.forwarding import Header, Peer, Refusal, end_to_end
+from agentenv.machines.network.episode_header import Header
+from agentenv.machines.network.forwarding import Peer, Refusal, end_to_end
 from agentenv.sandbox.forwarding import MAX_CONNECTIONS, connected
 
 MAX_MESSAGE_BYTES = 64 << 20
