@@ -128,5 +128,9 @@ class EpisodeSandbox(BaseSandbox):
         return self._box
 
     @property
+    def episode_id(self) -> str:
+        return self._box.episode_id
+
+    @property
     def submitted(self) -> bool:
         return self._box.submitted

@@ -67,9 +67,9 @@ class RayExecutor:
         self._router.close()
         self._finalizer.detach()
 
-    def start(self, env_id: int, request: EpisodeRequest) -> None:
+    def start(self, env_id: int, request: EpisodeRequest, episode_id: str) -> None:
         self._epochs[env_id] += 1
-        self._post(self._router.start, env_id, self._epochs[env_id], request)
+        self._post(self._router.start, env_id, self._epochs[env_id], request, episode_id)
 
     def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
         self._post(self._router.prefetch, env_id, request)
@@ -112,12 +112,12 @@ class RayExecutor:
         """The node takes it when it makes the clones."""
         return env_id, drop_processes
 
-    def clone(self, checkpoint: tuple[int, bool], env_ids: Sequence[int]) -> None:
-        epochs = {env_id: self._epochs[env_id] for env_id in env_ids}
+    def clone(self, checkpoint: tuple[int, bool], episode_ids: Mapping[int, str]) -> None:
+        router, epochs = self._router, {env_id: self._epochs[env_id] for env_id in episode_ids}
         try:
-            reports = self._router.jobs.submit(self._router.fork, *checkpoint, epochs).result()
+            reports = router.jobs.submit(router.fork, *checkpoint, epochs, episode_ids).result()
         except KeyboardInterrupt:  # The node may yet replace their episodes.
-            for env_id in env_ids:
+            for env_id in episode_ids:
                 self.table.transition(env_id, SlotState.EMPTY)
             raise
         self._clones = {report.env_id: report for report in reports}
@@ -183,12 +183,16 @@ class _Router:
         if node := self.homes.get(env_id):
             node.forget(env_id)
 
-    def start(self, env_id: int, epoch: int, request: EpisodeRequest) -> None:
+    def start(self, env_id: int, epoch: int, request: EpisodeRequest, episode_id: str) -> None:
         self._forget(env_id)
         self._epochs[env_id], self.requests[env_id] = epoch, request
-        self._preparing[env_id] = self.jobs.spawn(lambda: self._start(env_id, epoch, request))
+        self._preparing[env_id] = self.jobs.spawn(
+            lambda: self._start(env_id, epoch, request, episode_id)
+        )
 
-    async def _start(self, env_id: int, epoch: int, request: EpisodeRequest) -> None:
+    async def _start(
+        self, env_id: int, epoch: int, request: EpisodeRequest, episode_id: str
+    ) -> None:
         outcome: StepReport | Exception = NodeLostError()
         while isinstance(outcome, NodeLostError):  # No one has seen it, so it starts elsewhere.
             try:
@@ -202,7 +206,7 @@ class _Router:
                 outcome = self._failed_starts[env_id] = error
                 break
             reports: asyncio.Queue[StepReport | Exception] = asyncio.Queue()
-            start = StartEpisode(request._replace(task=None), explicit)
+            start = StartEpisode(request._replace(task=None), explicit, episode_id)
             node.send(env_id, start, reports.put_nowait)
             outcome = await reports.get()
         self.arrivals[env_id] = _Arrival(epoch, 0, outcome)
@@ -248,12 +252,16 @@ class _Router:
         node.awaits_all = lambda: self.table.awaits_all
 
     async def fork(
-        self, source: int, drop_processes: bool, epochs: Mapping[int, int]
+        self,
+        source: int,
+        drop_processes: bool,
+        epochs: Mapping[int, int],
+        episode_ids: Mapping[int, str],
     ) -> list[StepReport]:
         """The targets move to the source's node."""
         images = self._cluster.sender.images_on(node := self.homes[source])
         try:
-            reports = await node.fork(source, list(epochs), drop_processes)
+            reports = await node.fork(source, dict(episode_ids), drop_processes)
         except NodeLostError as error:
             raise MachineError(str(error)) from None
         for env_id, epoch in epochs.items():

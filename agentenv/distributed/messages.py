@@ -30,6 +30,7 @@ class StartEpisode(NamedTuple):
 
     request: EpisodeRequest
     explicit: tuple[int, PackedTask] | None
+    episode_id: str
 
 
 class Prefetch(NamedTuple):

@@ -138,9 +138,9 @@ class NodeActor:
             case TakeStep(line, age_ms):
                 engine.table.set_age_ms(env_id, age_ms)
                 engine.table.send([env_id], [line])
-            case StartEpisode(request, explicit):
+            case StartEpisode(request, explicit, episode_id):
                 task = self._blobs.explicit_task(*explicit) if explicit else None
-                engine.start(env_id, request._replace(task=task))
+                engine.start(env_id, request._replace(task=task), episode_id=episode_id)
             case Prefetch(upcoming):
                 engine.make_spare(env_id, upcoming)
             case Vacate(has_moved):
@@ -149,10 +149,13 @@ class NodeActor:
                     engine.drop_spare(env_id)
 
     def fork(
-        self, number: int, source: int, targets: list[int], drop_processes: bool
+        self, number: int, source: int, targets: dict[int, str], drop_processes: bool
     ) -> list[StepReport]:
+        """`targets` has each one's new episode id."""
         with self._in_turn(number):
-            self._engine.fork(source, targets, drop_processes=drop_processes)
+            self._engine.fork(
+                source, list(targets), drop_processes=drop_processes, episode_ids=targets.values()
+            )
             return [self._report(env_id, is_start=True) for env_id in targets]
 
     def _report(self, env_id: int, *, is_start: bool = False) -> StepReport:

@@ -116,7 +116,9 @@ class NodeClient:
                 awaited[1](report)
         self._flush()
 
-    async def fork(self, source: int, targets: list[int], drop_processes: bool) -> list[StepReport]:
+    async def fork(
+        self, source: int, targets: dict[int, str], drop_processes: bool
+    ) -> list[StepReport]:
         self._flush(at_once=True)
         with self._translated():
             reports: list[StepReport] = await self.actor.fork.remote(

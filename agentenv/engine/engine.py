@@ -16,6 +16,7 @@ from gymnasium.vector import AutoresetMode
 
 from agentenv._core import SlotState, SlotTable
 from agentenv._host import telemetry
+from agentenv.engine.episode_ids import default_ids
 from agentenv.engine.executor import Executor
 from agentenv.engine.fault_injection import inject_fault
 from agentenv.engine.info_buffer import ONGOING, StepResult
@@ -97,6 +98,7 @@ class Engine:
         self._fetches_ahead = warm and len(options.tasks) > 1
         self._started: set[int] = set()  # whose start the trainer has not got yet
         self._passing_groups = itertools.count()  # ids of those made by one reset
+        self._default_ids = default_ids()
         if group_size:
             self.buffer.add_group_column()
         if warm and options.warm_spares and not executor:
@@ -119,6 +121,9 @@ class Engine:
 
     def episode(self, env_id: int) -> Episode:
         return self._local.episode(env_id)
+
+    def episode_id(self, env_id: int) -> str:
+        return self._slots[env_id].episode_id
 
     def run_job(self, env_id: int, job: Callable[[Machine], Awaitable[_Result]]) -> _Result:
         """Lend the machine of an env that waits for an action, and wait for the job."""
@@ -170,12 +175,12 @@ class Engine:
                 env_id: self._slots[env_id].advance(each) for env_id, each in starts.items()
             }
         for env_id, request in requests.items():
-            self.start(env_id, request)
+            self.start(env_id, request, episode_id=starts[env_id].episode_id)
 
     def _advance_groups(
         self, starts: Mapping[int, Start], size: int, regroup: bool
     ) -> dict[int, EpisodeRequest]:
-        firsts = {i - i % size for i, start in starts.items() if regroup or start != Start()}
+        firsts = {i - i % size for i, start in starts.items() if regroup or start.is_explicit}
         groups = [range(first, first + size) for first in sorted(firsts)]
         for members in groups:
             if not all(env_id in starts for env_id in members):
@@ -188,7 +193,7 @@ class Engine:
             slots = [self._slots[env_id] for env_id in members]
             ahead = max(slots, key=lambda slot: slot.episode_count)
             seeds, count = ahead.seeds, ahead.episode_count
-            if count and starts[members[0]] != Start():
+            if count and starts[members[0]].is_explicit:
                 count += 1  # A spare has that id, for another start.
             for env_id, slot in zip(members, slots, strict=True):
                 slot.seeds, slot.episode_count = seeds, count
@@ -211,14 +216,22 @@ class Engine:
             requests[env_id] = first._replace(group=Group(series, group_id, member, size))
         return requests
 
-    def start(self, env_id: int, request: EpisodeRequest, last: StepResult | None = None) -> None:
+    def start(
+        self,
+        env_id: int,
+        request: EpisodeRequest,
+        last: StepResult | None = None,
+        *,
+        episode_id: str | None = None,
+    ) -> None:
         """Begin this very episode. Its start comes with the result `last`, if there is one."""
         self._forget(env_id)
-        self._slots[env_id].request = request
+        slot = self._slots[env_id]
+        slot.request, slot.episode_id = request, episode_id or next(self._default_ids)
         if last:
             self.buffer.results[env_id] = last
         self._metrics.start("reset", [env_id])
-        self._executor.start(env_id, request)
+        self._executor.start(env_id, request, slot.episode_id)
         self.table.transition(env_id, SlotState.RESETTING)
 
     def clear(self, env_id: int) -> None:
@@ -378,12 +391,21 @@ class Engine:
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
         if not (episode := self.episode(env_id)).machine:
             raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
-        return EpisodeSandbox(episode.future, _EpisodeClock(self.table, env_id, episode))
+        return EpisodeSandbox(
+            episode.future, _EpisodeClock(self.table, env_id, episode), episode.id
+        )
 
-    def fork(self, source: int, targets: Sequence[int], *, drop_processes: bool) -> None:
+    def fork(
+        self,
+        source: int,
+        targets: Sequence[int],
+        *,
+        drop_processes: bool,
+        episode_ids: Iterable[str] = (),
+    ) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""
         self._check_fork(source, targets)
-        self.restore(self.checkpoint(source, drop_processes=drop_processes), targets)
+        self.restore(self.checkpoint(source, drop_processes=drop_processes), targets, episode_ids)
 
     def _check_fork(self, source: int, targets: Iterable[int]) -> None:
         self.table.check_usable()
@@ -400,12 +422,16 @@ class Engine:
         steps, age_ms = int(self.table.steps[env_id]), self.table.age_ms(env_id)
         return Checkpoint(self._slots[env_id].request, steps, age_ms, content)
 
-    def restore(self, checkpoint: Checkpoint, env_ids: Sequence[int]) -> None:
+    def restore(
+        self, checkpoint: Checkpoint, env_ids: Sequence[int], episode_ids: Iterable[str] = ()
+    ) -> None:
         """The checkpoint may be another engine's, if this one is like it."""
-        self._executor.clone(checkpoint.content, env_ids)
-        for env_id in env_ids:
+        named = dict(zip(env_ids, itertools.chain(episode_ids, self._default_ids), strict=False))
+        self._executor.clone(checkpoint.content, named)
+        for env_id, episode_id in named.items():
             self._forget(env_id)
-            self._slots[env_id].request = checkpoint.request
+            slot = self._slots[env_id]
+            slot.request, slot.episode_id = checkpoint.request, episode_id
             self._executor.adopt_clone(env_id, checkpoint.content)
             self._note_group(env_id)
             self.table.resume(env_id, checkpoint.steps, checkpoint.age_ms)

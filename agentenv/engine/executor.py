@@ -1,6 +1,6 @@
 """What the engine needs of the place where its machines run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from agentenv._core import SlotTable
@@ -23,7 +23,7 @@ class Executor(Protocol):
     @property
     def buffer(self) -> Buffer: ...
 
-    def start(self, env_id: int, request: EpisodeRequest) -> None:
+    def start(self, env_id: int, request: EpisodeRequest, episode_id: str) -> None:
         """Replace the env's episode."""
 
     def prefetch(self, env_id: int, request: EpisodeRequest | None) -> None:
@@ -44,8 +44,8 @@ class Executor(Protocol):
     def checkpoint(self, env_id: int, drop_processes: bool) -> Any:
         """The episode at this moment, for `clone`."""
 
-    def clone(self, checkpoint: Any, env_ids: Sequence[int]) -> None:
-        """Start a copy for each env. If this raises, they are as before."""
+    def clone(self, checkpoint: Any, episode_ids: Mapping[int, str]) -> None:
+        """Start a copy for each env, under its new id. If this raises, they are as before."""
 
     def adopt_clone(self, env_id: int, checkpoint: Any) -> None:
         """Replace the env's episode by its copy."""

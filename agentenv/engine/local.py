@@ -5,7 +5,7 @@ import functools
 import os
 import resource
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
@@ -128,7 +128,7 @@ class LocalExecutor:
         for env_id in () if self.resolver.blank.launch.prepare else range(len(self._slots)):
             self.prefetch(env_id, None)
 
-    def start(self, env_id: int, request: EpisodeRequest) -> None:
+    def start(self, env_id: int, request: EpisodeRequest, episode_id: str) -> None:
         self.drop(env_id)
         slot = self._slots[env_id]
         if (spare := slot.spares.first_usable()) and spare.request == request:
@@ -136,6 +136,7 @@ class LocalExecutor:
         else:
             slot.episode = self._new_episode(env_id, request, spare)
         slot.spares.clear()
+        slot.episode.id = episode_id
         slot.episode.future.on_done = functools.partial(self.table.post, env_id)
         slot.episode.future.acquire()
 
@@ -240,11 +241,13 @@ class LocalExecutor:
 
     def _begin(self, env_id: int, episode: Episode, output: bytes) -> None:
         spec, episode.began = episode.spec, time.monotonic()
+        if machine := episode.future.machine:
+            machine.episode_id = episode.id
         self._attach(env_id, episode)
         self._set_time_limits(env_id, episode)
         self._set_step_limit(env_id, spec)
         self.buffer.set_info(env_id, task=spec.task.name, seed=spec.seed)
-        self.buffer.begin(env_id, spec.instruction, episode.future.machine, output)
+        self.buffer.begin(env_id, spec.instruction, machine, output)
 
     def _set_step_limit(self, env_id: int, spec: EpisodeSpec) -> None:
         limit = min(spec.limits.max_episode_steps or _NO_LIMIT, _NO_LIMIT)
@@ -339,12 +342,13 @@ class LocalExecutor:
         launch, frame = self.run_job(env_id, capture)
         return _Checkpoint(episode.copy(), launch, frame, self.buffer.save(env_id))
 
-    def clone(self, checkpoint: _Checkpoint, env_ids: Sequence[int]) -> None:
-        slots, futures = [self._slots[env_id] for env_id in env_ids], []
+    def clone(self, checkpoint: _Checkpoint, episode_ids: Mapping[int, str]) -> None:
+        slots, futures = [self._slots[env_id] for env_id in episode_ids], []
         try:
-            for slot in slots:
+            for slot, episode_id in zip(slots, episode_ids.values(), strict=True):
                 self._drop_clone(slot)
                 clone = checkpoint.episode.copy()
+                clone.id = episode_id
                 clone.future = self._provisioner.future(checkpoint.launch)
                 slot.clone = clone
                 clone.future.acquire()

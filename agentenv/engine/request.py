@@ -14,6 +14,12 @@ class Start(NamedTuple):
 
     seed: int | None = None
     task: Task | None = None
+    episode_id: str | None = None
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether it chooses the episode, which an id only names."""
+        return self.seed is not None or self.task is not None
 
 
 class EpisodeRequest(NamedTuple):

@@ -16,6 +16,7 @@ class EnvSlot:
         self.seeds = seeds
         self.episode_count = 0
         self.request = EpisodeRequest(0)
+        self.episode_id = ""
         self.prefetches = True
         self.prefetched_at = math.inf
         self._explicit_in_a_row = 0

@@ -81,6 +81,7 @@ def _play(
         return
     env.action_space.seed(seed + (attempt << 64))
     episode, sent = begin(observation), None
+    episode.id = engine_of(env).episode_id(0)
     with closing(_moves(policy, env, task, observation)) as moves:
         while True:
             action = moves.send(sent)

@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from agentenv._host import config
 from agentenv._host.storage import sha256_of
 from agentenv.engine.vector.env import MachineVectorEnv
-from agentenv.engine.vector.single import engine_of
+from agentenv.engine.vector.single import MachineEnv, engine_of
 from agentenv.engine.vector.wrapper import OpenVectorWrapper
 from agentenv.envs.registration import is_registered
 from agentenv.errors import AgentEnvError, ArgumentTypeError
@@ -92,6 +92,7 @@ class RecordedEpisode:
         group = info.get("group")
         is_grouped = isinstance(group, int | np.integer | str) and group != ""
         self.group = as_text(f"{writer.id}:{group}") if is_grouped else ""
+        self.id = ""
         self._steps: tuple[Row, ...] = ()  # shared with its forks
         self.add("", observation, 0, {}, seconds)
 
@@ -110,6 +111,7 @@ class RecordedEpisode:
     def finish(self, truncated: bool, info: Info) -> Row:
         row = {
             **self._about,
+            "episode_id": self.id,
             "group": self.group,
             "reward": float(sum(step["reward"] or 0 for step in self._steps)),
             "truncated": bool(truncated),
@@ -119,6 +121,12 @@ class RecordedEpisode:
         }
         self._writer.append("episodes", row)
         return row
+
+
+def episode_id_of(env: Any, env_id: int = 0) -> str:
+    """Another library's env has none."""
+    is_ours = isinstance(env.unwrapped, MachineEnv | MachineVectorEnv)
+    return engine_of(env).episode_id(env_id) if is_ours else ""
 
 
 class _Logging:
@@ -144,6 +152,7 @@ class Recorder(_Logging, gymnasium.Wrapper[Any, Any, Any, Any]):
         observation, info = self.env.reset(seed=seed, options=options)
         seconds = time.monotonic() - began
         self._episode = RecordedEpisode(self._writer, observation, info, seconds, seed)
+        self._episode.id = episode_id_of(self.env)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
@@ -276,7 +285,9 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         for env_id in info["env_id"].tolist():
             if (episode := self._episodes.get(source)) and not episode.group:
                 episode.group = next(self._group_names)
-            self._episodes[env_id] = copy.copy(episode)
+            self._episodes[env_id] = clone = copy.copy(episode)
+            if clone:
+                clone.id = episode_id_of(self.env, env_id)
         return observations, info
 
     def _note_groups(self, env_ids: Sequence[int], options: Info | None) -> None:
@@ -296,7 +307,7 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
     ) -> None:
         self._episodes[env_id], group = None, self._next_groups.pop(env_id, "")
         episode = self._episodes[env_id] = RecordedEpisode(self._writer, seen, info, seconds, seed)
-        episode.group = episode.group or group
+        episode.group, episode.id = episode.group or group, episode_id_of(self.env, env_id)
 
     def _note_step(self, steps: Any, now: float, at: int, env_id: int) -> None:
         if isinstance(self.env.unwrapped, MachineVectorEnv):  # `step` waits for the slowest env.

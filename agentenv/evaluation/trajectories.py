@@ -30,8 +30,9 @@ FRAME_NAME = re.compile(r"frames/[0-9a-f]{32}\.png")
 
 _HEADER = "recording.json"
 
-# What stands in for the columns that the first release did not write.
+# What stands in for the columns that earlier releases did not write.
 _LATER_COLUMNS = {
+    "episode_id": "",
     "group": "",
     "reward_reason": "",
     "reward_parts": "{}",
@@ -92,8 +93,8 @@ class Writer:
         self.folder = folder
         self.id = secrets.token_hex(4)
         # Hugging Face takes the columns from the first file, and refuses a later one that has
-        # more. The leading zero sorts this file before those of the first release.
-        self._name = f"0{time.time_ns()}-{self.id}.jsonl"
+        # more. Each release that adds a column adds a leading zero, to sort its files first.
+        self._name = f"00{time.time_ns()}-{self.id}.jsonl"
         self._files: dict[str, BinaryIO] = {}
         self._lock = threading.Lock()
         self._is_closed = False

@@ -209,6 +209,16 @@ class Machine(abc.ABC):
             listener, dial = self._listen()
             self.proxy = EgressProxy(listener, rules, dial)
 
+    @property
+    def episode_id(self) -> str:
+        """Only its proxy needs one."""
+        return proxy.episode_id if (proxy := self.proxy) else ""
+
+    @episode_id.setter
+    def episode_id(self, value: str) -> None:
+        if proxy := self.proxy:
+            proxy.episode_id = value
+
     def _close_proxy(self) -> None:
         proxy, self.proxy = self.proxy, None
         if proxy:

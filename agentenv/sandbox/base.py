@@ -129,8 +129,13 @@ class EpisodeSandbox(BaseSandbox):
     It stays open until its env's next episode starts.
     """
 
-    def __init__(self, future: MachineFuture, clock: EpisodeClock) -> None:
-        self._future, self._clock = future, clock
+    def __init__(self, future: MachineFuture, clock: EpisodeClock, episode_id: str) -> None:
+        self._future, self._clock, self._episode_id = future, clock, episode_id
+
+    @property
+    def episode_id(self) -> str:
+        """Its requests to the trainer's own servers carry this, as `Agentenv-Episode`."""
+        return self._episode_id
 
     def _machine(self) -> Machine:
         if self._future.is_released or not (machine := self._future.machine):

@@ -37,6 +37,7 @@ class Episode:
 
     request: Hashable  # the engine's, by which it knows a spare again; None for a clean one
     spec: EpisodeSpec  # a stand-in, until its task has been resolved
+    id: str = ""  # A spare has none yet.
 
     # As of the last step that was to be graded
     steps: int = 0

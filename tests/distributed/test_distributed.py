@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import agentenv
+from tests.engine.echo import Echo
 from tests.support import AMPLE, eventually, guide_code, start_python, write_files
 from tests.tasks.steps_task import write_steps_task
 from tests.tasks.swe import rows
@@ -244,6 +245,15 @@ def test_groups_and_forks_keep_a_generated_instruction(make_remote):
     assert len(set(envs.nodes)) == 2
     assert envs.fork(0, [3])[0] == (texts[0],)
     assert envs._buffer._instructions[3] == texts[0]
+
+
+def test_a_server_is_told_the_ids_that_the_trainer_has(make_remote, closing, tmp_path):
+    echo = closing(Echo(tmp_path / "echo"))
+    envs = make_remote(2, tasks=[TASK], allowed_domains=echo.hosts)
+    envs.reset(options={"episode_id": ["a", "b"]})
+    assert envs.step([echo.call] * 2)[0] == ("a", "b")
+    envs.fork(0, [1])
+    assert envs.step([echo.call] * 2)[0] == ("a", envs._engine.episode_id(1)) != ("a", "b")
 
 
 def test_calls_return_while_a_build_and_a_set_up_are_stuck(make_remote, nodes):

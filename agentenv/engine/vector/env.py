@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from agentenv._host import config
 from agentenv.engine.engine import Engine
+from agentenv.engine.episode_ids import check_episode_id
 from agentenv.engine.executor import Executor
 from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info, scatter
@@ -91,11 +92,12 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         Options:
             reset_mask: A bool array that picks the envs to reset.
             task: A Task or a task's name, or one for each env.
+            episode_id: An id for this episode, or one for each env. The default is unique.
             group_size: Each run of this many envs starts as its first does, for this episode.
         """
-        chosen = read_reset_options(options, ["reset_mask", "task", "group_size"])
+        chosen = read_reset_options(options, ["reset_mask", "task", "episode_id", "group_size"])
         picked = self._masked(chosen["reset_mask"]) if "reset_mask" in chosen else None
-        starts = self._starts(self._all, seed, chosen.get("task"))
+        starts = self._starts(self._all, seed, chosen)
         if starts[0].seed is not None:
             super().reset(seed=starts[0].seed)
         self._begin_reset(picked, starts, chosen)
@@ -116,12 +118,12 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
     ) -> None:
         """Like `reset` of these envs, or of all, but it returns at once: `recv` gives the starts.
 
-        A list of seeds or tasks has one for each of `env_ids`. As with an autoreset, a start that
-        fails raises nothing, and the episode's first step is truncated with the error.
+        A list of seeds, tasks or ids has one for each of `env_ids`. As with an autoreset, a start
+        that fails raises nothing, and the episode's first step is truncated with the error.
         """
-        chosen = read_reset_options(options, ["task", "group_size"])
+        chosen = read_reset_options(options, ["task", "episode_id", "group_size"])
         picked = None if env_ids is None else self._env_ids(env_ids)
-        starts = self._starts(self._all if picked is None else picked, seed, chosen.get("task"))
+        starts = self._starts(self._all if picked is None else picked, seed, chosen)
         self._begin_reset(picked, starts, chosen)
 
     def _begin_reset(
@@ -236,7 +238,7 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
             raise ArgumentError(f"reset_mask must have shape ({self.num_envs},) and hold a True")
         return [int(env_id) for env_id in np.flatnonzero(mask)]
 
-    def _starts(self, env_ids: list[int], seed: Any, wanted: Any) -> dict[int, Start]:
+    def _starts(self, env_ids: list[int], seed: Any, chosen: Mapping[str, Any]) -> dict[int, Start]:
         """A single seed gives env `i` the seed `seed + i`."""
         if isinstance(seed, Iterable):
             seeds = [check_seed(each) for each in self._listed("seeds", seed, len(env_ids))]
@@ -245,10 +247,15 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         else:
             seeds = [check_seed(first + env_id) for env_id in env_ids]
 
-        find = self._engine.options.find_task
+        find, wanted = self._engine.options.find_task, chosen.get("task")
         if wanted is None or isinstance(wanted, Task | str):
             tasks = [None if wanted is None else find(wanted)] * len(env_ids)
         else:
             listed = self._listed("tasks", wanted, len(env_ids))
             tasks = [None if each is None else find(each) for each in listed]
-        return dict(zip(env_ids, map(Start, seeds, tasks), strict=True))
+
+        if isinstance(named := chosen.get("episode_id"), Iterable) and not isinstance(named, str):
+            ids = list(map(check_episode_id, self._listed("episode ids", named, len(env_ids))))
+        else:
+            ids = [check_episode_id(named)] * len(env_ids)
+        return dict(zip(env_ids, map(Start, seeds, tasks, ids), strict=True))

@@ -7,6 +7,7 @@ import gymnasium
 
 from agentenv._host import config
 from agentenv.engine.engine import Engine
+from agentenv.engine.episode_ids import check_episode_id
 from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info
 from agentenv.engine.options import EnvOptions
@@ -33,8 +34,10 @@ def check_seed(seed: Any) -> int | None:
 
 def read_start(engine: Engine, seed: Any, options: Mapping[str, Any] | None) -> Start:
     """Check the arguments of a single env's reset."""
-    wanted = read_reset_options(options, ["task"]).get("task")
-    return Start(check_seed(seed), None if wanted is None else engine.options.find_task(wanted))
+    chosen = read_reset_options(options, ["task", "episode_id"])
+    seed, wanted = check_seed(seed), chosen.get("task")
+    task = None if wanted is None else engine.options.find_task(wanted)
+    return Start(seed, task, check_episode_id(chosen.get("episode_id")))
 
 
 def engine_of(env: Any) -> Engine:
@@ -76,7 +79,12 @@ class MachineEnv(gymnasium.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
-        """Start an episode on a clean machine. `options["task"]` is a Task, or a task's name."""
+        """Start an episode on a clean machine.
+
+        Options:
+            task: A Task, or a task's name.
+            episode_id: This episode's id. The default is unique.
+        """
         start = read_start(self._engine, seed, options)
         super().reset(seed=start.seed)
         self._engine.reset({0: start})

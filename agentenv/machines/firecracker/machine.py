@@ -190,6 +190,7 @@ class FirecrackerMachine(Machine):
         if proxy := self.proxy:  # It listens in the old process's directory.
             await in_thread(self._close_proxy)
             await in_thread(self.open_proxy, proxy.rules)
+            self.episode_id = proxy.episode_id
 
     def close(self) -> None:
         self.streams.close()

@@ -216,6 +216,7 @@ class NamespaceMachine(Machine):
         if proxy := self.proxy:  # It listens in the old network namespace.
             await in_thread(self._close_proxy)
             await in_thread(self.open_proxy, proxy.rules)
+            self.episode_id = proxy.episode_id
 
     async def pause(self) -> None:
         await in_thread(self.client.freeze)

@@ -178,6 +178,7 @@ class Verifier:
             machine, _ = await provisioner.provision(self._separate._replace(seed=seed))
         else:
             machine = await self._fork(provisioner, played)
+        machine.episode_id = played.episode_id
         try:
             if self._separate:
                 return await self._run_on_artifacts(played, machine, seed, releases, began)
