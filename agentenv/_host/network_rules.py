@@ -107,10 +107,11 @@ class Allowlist:
             raise ArgumentError(f"allowed_domains has more than {MAX_ENTRIES} entries")
         return cls(tuple(map(_Entry.parse, entries)))
 
-    def _on(self, port: int) -> list[_Entry]:
-        return [entry for entry in self.entries if entry.port in (None, port)]
+    def _on(self, port: int | None) -> list[_Entry]:
+        """With no port, as for a look-up, any will do."""
+        return [entry for entry in self.entries if port is None or entry.port in (None, port)]
 
-    def admits_host(self, host: str, port: int) -> bool:
+    def admits_host(self, host: str, port: int | None) -> bool:
         """Asked before any look-up, since a DNS query alone can carry data out."""
         if address := parse_address(host):
             is_open = any(entry.target == "*" for entry in self._on(port)) and is_public(address)
@@ -118,7 +119,7 @@ class Allowlist:
         name = canonical_name(host)
         return name is not None and any(entry.has_name(name) for entry in self._on(port))
 
-    def admits_address(self, address: Address, port: int) -> bool:
+    def admits_address(self, address: Address, port: int | None) -> bool:
         """Asked of each address that an admitted host resolves to."""
         return is_public(address) or any(entry.has_address(address) for entry in self._on(port))
 

@@ -109,11 +109,13 @@ class BaseSandbox:
 class AsPolicy(BaseSandbox):
     """A sandbox's calls for a model's tools: even `read` and `write` act as the policy's user."""
 
-    def __init__(self, box: BaseSandbox) -> None:
+    def __init__(self, box: BaseSandbox | base.BaseSandbox) -> None:
         self._box = box
 
     @property
     def _opened(self) -> base.BaseSandbox:
+        if isinstance(self._box, base.BaseSandbox):
+            return self._box
         return self._box._opened  # noqa: SLF001 (kept off the public classes)
 
 

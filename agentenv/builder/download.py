@@ -14,7 +14,7 @@ from agentenv.errors import ImageError
 from agentenv.images.formats.archives import MAX_BYTES, spill
 from agentenv.images.http import transfers
 from agentenv.images.http.connections import Client, Response, UnreachableError
-from agentenv.machines.network.proxy import EgressProxy, proxy_url
+from agentenv.machines.network.proxy import EgressProxy
 
 
 def download(url: str, checksum: str, allowlist: Allowlist | None, place: Path) -> Node:
@@ -26,9 +26,10 @@ def download(url: str, checksum: str, allowlist: Allowlist | None, place: Path) 
         return response
 
     listener = socket.create_server(("127.0.0.1", 0))
-    client = Client(proxy_url("build", listener.getsockname()[1]))
+    client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
     try:
-        with closing(EgressProxy(listener, Rules(build=allowlist))), closing(client):
+        proxy = EgressProxy(listener, Rules(build=allowlist), phases=["build"])
+        with closing(proxy), closing(client):
             file, sha256 = transfers.fetch(
                 [request], lambda response: spill(response.body(MAX_BYTES + 1), place, url)
             )

@@ -8,13 +8,15 @@ from pathlib import Path
 from agentenv._host.filetree import FileTree, Node
 from agentenv._host.network_rules import Rules
 from agentenv.builder.mounting import Mounting
+from agentenv.builder.mounts import Files
 from agentenv.builder.options import BuildOptions
 from agentenv.builder.steps import SCRIPT_PATH, Run
 from agentenv.errors import ImageError
 from agentenv.images.image import Image, Settings
 from agentenv.machines.base import MachineSpec
 from agentenv.machines.guest.client import GuestClient
-from agentenv.machines.network.proxy import looks_offline, proxy_variables
+from agentenv.machines.guest.sidecars import NAME_SERVER
+from agentenv.machines.network.variables import looks_offline, proxy_variables
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import temporary_machine
 
@@ -26,8 +28,9 @@ _OUTPUT_BYTES = 4096
 
 def run(step: Run, base: Image, options: BuildOptions, tree: FileTree, place: Path) -> None:
     """`tree` has the base's files, and gets the step's changes. Their data goes into `place`."""
-    mounting = Mounting(step.mounts, options.secrets, tree)
     network = Rules(build=options.network if step.has_network else None)
+    name_server = [Files("/etc/resolv.conf", Node.file(NAME_SERVER), is_read_only=False)]
+    mounting = Mounting([*name_server * network.needs_proxy, *step.mounts], options.secrets, tree)
     variables = proxy_variables(network, "build") | mounting.variables
     spec = MachineSpec(
         options.backend,

@@ -19,6 +19,7 @@ from agentenv.images.cache import catalog, store
 from agentenv.sandbox.resolution.images import DOCKERFILE_NAMES
 from agentenv.sandbox.resolution.machines import image_for
 from agentenv.tasks.loading import is_rows_file, load_tasks, name_at
+from agentenv.tasks.services import sidecar_images
 from agentenv.tasks.task import Task
 
 _IN_IMAGE_FOLDERS = {*DOCKERFILE_NAMES, "oci-layout", "manifest.json", "bin", "usr"}
@@ -79,7 +80,9 @@ def pull_all(
         if name not in task_paths
     }
     for task in _read_tasks(task_paths, parsers, failed):
-        for name in map(str, filter(None, (task.image, task.verify_image))):
+        for name in map(
+            str, filter(None, (task.image, task.verify_image, *sidecar_images(task).values()))
+        ):
             vm = config.VmConfig.take_from({**task.limits, "backend": backend, "image": name})
             wanted.setdefault(name, _Wanted(vm, policy.network_for(task).build))
 

@@ -3,18 +3,18 @@
 import dataclasses
 import os
 import stat
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from agentenv._host.frozen import Frozen
 from agentenv._host.lru import LruCache
 from agentenv._host.storage import OwnedDirectory, cache_directory, sha256_of
 from agentenv.distributed.blob_sender import KEPT_EXPLICIT_TASKS
-from agentenv.distributed.messages import BlobRef, PackedTask
+from agentenv.distributed.messages import VOLUME_SOURCES, BlobRef, PackedTask
 from agentenv.errors import ImageError
 from agentenv.images.formats.archives import read_tar
 from agentenv.tasks.loading import TaskSet
-from agentenv.tasks.task import Task, with_conventions
+from agentenv.tasks.task import Task, conventions_of, with_conventions
 
 
 class BlobCache:
@@ -57,13 +57,25 @@ class BlobCache:
 
     def resolve(self, value: Any) -> Any:
         """With each blob replaced by its place on this node."""
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             return {key: self.resolve(item) for key, item in value.items()}
         return self._places[value] if isinstance(value, BlobRef) else value
 
     def task_of(self, packed: PackedTask) -> Task:
-        task = dataclasses.replace(packed.task, **self.resolve(packed.fields))
-        return with_conventions(task, next_steps=tuple(map(self.task_of, packed.next_steps)))
+        sources = (fields := self.resolve(packed.fields)).pop(VOLUME_SOURCES, {})
+        containers = {
+            name: each._replace(
+                volumes=tuple(
+                    v._replace(source=sources[name, n]) for n, v in enumerate(each.volumes)
+                )
+            )
+            for name, each in conventions_of(packed.task).containers.items()
+        }
+        return with_conventions(
+            dataclasses.replace(packed.task, **fields),
+            containers=Frozen(containers),
+            next_steps=tuple(map(self.task_of, packed.next_steps)),
+        )
 
     def explicit_task(self, number: int, packed: PackedTask) -> Task:
         """The same object each time, so that its files are read only once for its digest."""

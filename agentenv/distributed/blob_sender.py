@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import ray
 
-from agentenv._host.config import VmConfig
+from agentenv._host.config import StrPath, VmConfig
 from agentenv._host.filetree import FileTree
+from agentenv._host.frozen import Frozen
 from agentenv._host.lru import LruCache
 from agentenv._host.network_rules import Rules
 from agentenv._host.scheduler import JobGroup, in_thread
 from agentenv._host.single_flight import SingleFlight
 from agentenv._host.storage import OwnedDirectory, cache_directory
 from agentenv.distributed.image_transfer import ImageSender
-from agentenv.distributed.messages import BlobRef, PackedTask
+from agentenv.distributed.messages import VOLUME_SOURCES, BlobRef, PackedTask
 from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
@@ -26,8 +27,10 @@ from agentenv.errors import AgentEnvError, TaskError
 from agentenv.images.formats.archives import read_host_path, spill, tar_chunks
 from agentenv.images.image import Image
 from agentenv.sandbox.resolution.machines import image_for
+from agentenv.tasks.containers import MAIN
 from agentenv.tasks.loading import name_at
-from agentenv.tasks.task import Task, next_steps
+from agentenv.tasks.services import containers_of
+from agentenv.tasks.task import Task, next_steps, with_conventions
 
 KEPT_EXPLICIT_TASKS = 1024
 
@@ -58,15 +61,28 @@ class BlobSender:
         self._explicit: LruCache[int, tuple[int, _Packed, Task]] = LruCache(KEPT_EXPLICIT_TASKS)
         self._numbers = itertools.count()
 
-    def pack_machine(self) -> dict[str, BlobRef | str]:
-        """What stands for the env's own image, disk or snapshot among a node's options."""
+    def pack_machine(self) -> dict[str, Any]:
+        """What stands for the env's own image, disk, snapshot and mounts among a node's options."""
         vm = self._options.vm
         paths = {"rootfs": vm.rootfs, "snapshot_path": vm.snapshot_path}
-        if blobs := {name: self._pack_path(path) for name, path in paths.items() if path}:
-            self._machine += blobs.values()
-            return {**blobs}
-        self._machine.append(image := self._find_image(vm, self._options.security_policy.network))
-        return {"image": image.id}
+        packed: dict[str, Any] = {
+            name: self._pack_path(path) for name, path in paths.items() if path
+        }
+        self._machine += packed.values()
+
+        def pack_image(own: VmConfig) -> str:
+            self._machine.append(
+                image := self._find_image(own, self._options.security_policy.network)
+            )
+            return image.id
+
+        packed = packed or {"image": pack_image(vm)}
+        if vm.mounts:
+            named = (
+                (path, dataclasses.replace(vm, image=name)) for path, name in vm.mounts.items()
+            )
+            packed["mounts"] = Frozen((path, pack_image(own)) for path, own in named)
+        return packed
 
     def send_machine(self, client: NodeClient) -> None:
         """The node keeps it for as long as the env lasts."""
@@ -145,20 +161,39 @@ class BlobSender:
 
         options = self._options
         network, images = options.security_policy.network_for(task), set()
-        fields: dict[str, Any] = {"files": dict(task.files), "tests": dict(task.tests)}
-        for files in fields.values():
-            for name, source in files.items():
-                if isinstance(source, Path):
-                    known = self._blobs.get(source)
-                    files[name] = known or await once(source, self._pack_path, source)
+
+        async def pack_source(source: Any) -> Any:
+            if not isinstance(source, Path):
+                return source
+            return self._blobs.get(source) or await once(source, self._pack_path, source)
+
+        async def pack_image(source: StrPath) -> str:
+            key = (vm := options.vm_for(task, source)).image, network.build
+            images.add(
+                image := self._images.get(key) or await once(key, self._find_image, vm, network)
+            )
+            return image.id
+
+        fields: dict[str, Any] = {}
+        for name, files in (("files", task.files), ("tests", task.tests)):
+            fields[name] = {path: await pack_source(source) for path, source in files.items()}
         for name, source in (("image", task.image), ("verify_image", task.verify_image)):
             if source:
-                key = (vm := options.vm_for(task, source)).image, network.build
-                image = self._images.get(key) or await once(key, self._find_image, vm, network)
-                images.add(image)
-                fields[name] = image.id
+                fields[name] = await pack_image(source)
+        containers = {}
+        for name, each in containers_of(task).items():
+            containers[name] = (
+                each if name == MAIN else each._replace(image=await pack_image(each.image))
+            )
+        fields[VOLUME_SOURCES] = {
+            (name, number): await pack_source(volume.source)
+            for name, each in containers.items()
+            for number, volume in enumerate(each.volumes)
+        }
         solution = task.solution if isinstance(task.solution, str) else ""  # Grading may run it.
-        bare = dataclasses.replace(task, files={}, tests={}, solution=solution)
+        services = {k: {**v, "files": {}} if "files" in v else v for k, v in task.services.items()}
+        bare = dataclasses.replace(task, files={}, tests={}, solution=solution, services=services)
+        bare = with_conventions(bare, containers=Frozen(containers))
         return _Packed(PackedTask(bare, fields), frozenset(images))
 
     def _adapt(self, load: Callable[[], Task]) -> Task:

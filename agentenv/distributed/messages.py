@@ -8,6 +8,8 @@ from agentenv.engine.request import EpisodeRequest
 from agentenv.errors import AgentEnvError
 from agentenv.tasks.task import Task
 
+VOLUME_SOURCES = "volume sources"  # among a packed task's fields: by container and number
+
 
 class BlobRef(NamedTuple):
     """A file or folder of the trainer's host, known by its archive's hash."""

@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 
@@ -81,7 +82,7 @@ class NodeActor:
         size: int,
         options: EnvOptions,
         task_count: int,
-        machine: Mapping[str, BlobRef | str],
+        machine: Mapping[str, Any],
         quotas: Sequence[Mapping[str, int]],
     ) -> str:
         self._tasks = ReceivedTasks(task_count)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from agentenv._host.config import StrPath
+from agentenv._host.frozen import Frozen
 from agentenv._host.lru import LruCache
 from agentenv._host.network_rules import Rules
 from agentenv._host.scheduler import JobGroup, in_thread
@@ -18,6 +19,7 @@ from agentenv.sandbox.source import find_source
 from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.episode import EpisodeSpec
 from agentenv.tasks.grading.verifier import Verifier
+from agentenv.tasks.services import containers_of, sidecar_images
 from agentenv.tasks.start import clean_start_of, launch_spec_for, verifier_launch_spec_for
 from agentenv.tasks.task import Task, conventions_of, next_steps
 
@@ -72,17 +74,26 @@ class TaskResolver:
 
     async def _resolve(self, task: Task, jobs: JobGroup) -> EpisodeSpec:
         network = self.options.security_policy.network_for(task)
-        played, separate = await self._source(task, task.image, network, jobs), None
+        played, separate = (
+            await self._source(task, task.image, network, jobs, sidecar_images(task)),
+            None,
+        )
         if task.verify_image:
-            separate = await self._source(task, task.verify_image, network, jobs)
-        if task.files:
+            separate = await self._source(task, task.verify_image, network, jobs, Frozen())
+        if task.files or containers_of(task):
             return await in_thread(self._spec, task, played, separate, may_abandon=True)
         return self._spec(task, played, separate)
 
     def _shares_start(self, spec: EpisodeSpec) -> bool:
         """Whether starts could differ."""
         task, family = spec.task, self.options.family
-        return bool(task.setup or task.services or family.first_action or family.driver)
+        return bool(
+            task.setup
+            or task.services
+            or containers_of(task)
+            or family.first_action
+            or family.driver
+        )
 
     def unresolved(self, request: EpisodeRequest) -> EpisodeSpec:
         """A stand-in that only names the task."""
@@ -95,11 +106,17 @@ class TaskResolver:
         return self.options.family.adapt(task)
 
     async def _source(
-        self, task: Task, image: StrPath | None, network: Rules, jobs: JobGroup
+        self,
+        task: Task,
+        image: StrPath | None,
+        network: Rules,
+        jobs: JobGroup,
+        sidecars: Frozen[str],
     ) -> LaunchSpec:
         repository = conventions_of(task).repository
         scripts = repository.preparation if repository else ()
-        if (vm := self.options.vm_for(task, image)) == self.options.vm and not scripts:
+        vm = dataclasses.replace(self.options.vm_for(task, image), sidecars=sidecars)
+        if vm == self.options.vm and not scripts:
             return self.source._replace(network=network)
         key = vm, network.build, fingerprint(*scripts)
         vm = dataclasses.replace(vm, backend=self.source.machine.backend)

@@ -11,14 +11,18 @@ from harbor.environments.capabilities import (
     EnvironmentResourceCapabilities,
 )
 
-from agentenv import aio
+from agentenv._host import config
 from agentenv._host.network_rules import Rules, exactly
+from agentenv.aio.base import BaseSandbox
 from agentenv.aio.sandbox import on_machine
 from agentenv.errors import ArgumentError, GuestFileError, HostError, MachineError, UsageError
+from agentenv.integrations.containers import Project
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.machines.base import Machine
-from agentenv.tasks import fields, scripts
-from agentenv.tasks.harbor.environment import read_container
+from agentenv.tasks import fields
+from agentenv.tasks.compose.fields import quotas_of
+from agentenv.tasks.containers import MAIN
+from agentenv.tasks.harbor.environment import read_containers
 
 _LOGS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
@@ -37,7 +41,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         if isinstance(allowed_domains, str):
             allowed_domains = allowed_domains.replace(",", " ").split()
         self._public = allowed_domains
-        self._box: aio.Sandbox | None = None
+        self._box: Project | None = None
         super().__init__(*arguments, **options)
 
     @staticmethod
@@ -48,7 +52,10 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
     def capabilities(self) -> EnvironmentCapabilities:
         lists = [name for name in EnvironmentCapabilities.model_fields if "allowlist" in name]
         return EnvironmentCapabilities(
-            disable_internet=True, dynamic_network_policy=True, **dict.fromkeys(lists, True)
+            disable_internet=True,
+            docker_compose=True,
+            dynamic_network_policy=True,
+            **dict.fromkeys(lists, True),
         )
 
     @classmethod
@@ -57,8 +64,9 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
 
     def _validate_definition(self) -> None:
         declared = self.task_env_config.model_dump(mode="json")
-        self._container = read_container(declared, self.environment_dir)
-        if not self._container.image:
+        extra_files = self.extra_docker_compose_paths
+        self._containers = read_containers(declared, self.environment_dir, extra_files)
+        if not self._containers[MAIN].image:
             raise ArgumentError("The task has neither a Dockerfile nor a docker_image")
 
     def _hosts(self, policy: Any) -> Any:
@@ -84,41 +92,37 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
             raise MachineError(
                 f"An earlier machine of this trial failed: {self._fault_file.read_text()}"
             )
-        self._box = await aio.Sandbox(
-            self._container.image,
-            backend=self._backend,
-            vcpus=self._effective_cpus,
-            mem_size_mib=self._effective_memory_mb,
-            disk_mib=self._effective_storage_mb,
-            allowed_domains={"build": self._public, "agent": self._hosts(self.network_policy)},
+        main = self._containers[MAIN]
+        main = main._replace(env=fields.variables("env", {**main.env, **self._startup_env()}))
+        quotas = quotas_of(self._containers, self._effective_cpus, self._effective_memory_mb)
+        self._box = await Project(
+            {**self._containers, MAIN: main},
+            Rules.parse({"build": self._public, "agent": self._hosts(self.network_policy)}),
+            {**quotas, "backend": self._backend, "disk_mib": self._effective_storage_mb},
+            _LOGS,
         )
         await on_machine(self._box, self._set_up)
         await self._upload_environment_dir_after_start()
 
     def _set_up(self, machine: Machine) -> None:
-        self._settings = settings = machine.spec.image.settings
-        # Files are root's, and each command names its own user.
-        client = machine.client
-        variables = {**self._container.variables, **self._startup_env()}
-        client.set_profile(client.state.profile.with_variables(variables)._replace(user=""))
-        client.make_directories(_LOGS, 0o777)
-        client.make_directories(filter(None, [self._container.workdir]))
-        entrypoint = {"command": self._container.command}
-        client.start_service(scripts.service("entrypoint", entrypoint, settings))
-        client.start_shell(startup_files=False)
+        """Files are root's, and each command names its own user."""
+        profile = machine.client.state.profile
+        self._user = profile.user
+        self._workdir = self._containers[MAIN].workdir or machine.image.settings.workdir or "/"
+        machine.client.set_profile(profile._replace(user=""))
 
     async def stop(self, delete: bool) -> None:
         if self._box:
             await self._box.close()
 
     @property
-    def _started(self) -> aio.Sandbox:
+    def _started(self) -> Project:
         if not self._box:
             raise UsageError("The environment has not been started")
         return self._box
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        rules = Rules.parse(self._hosts(network_policy))
+        rules = Rules.parse(self._hosts(network_policy)).for_sandbox()
         await on_machine(self._started, lambda machine: machine.open_proxy(rules))
 
     async def exec(
@@ -129,23 +133,58 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        """As with Harbor's own Docker provider, `stdout` holds both streams."""
         account = self._resolve_user(user)
+        account = self._user if account is None else account
+        options = {"cwd": cwd or self._workdir, "env": self._merge_env(env), "user": account}
+        return await self._exec(self._started, command, timeout_sec, options)
+
+    async def service_exec(
+        self,
+        command: str,
+        *,
+        service: str | None = None,
+        timeout_sec: int | None = None,
+        **options: Any,
+    ) -> ExecResult:
+        """The options are `cwd`, `env` and `user`."""
+        if self.is_main_service(service):
+            return await self.exec(command, timeout_sec=timeout_sec, **options)
+        return await self._exec(self._container(service), command, timeout_sec, options)
+
+    async def _exec(
+        self, container: BaseSandbox, command: str, timeout: int | None, options: dict[str, Any]
+    ) -> ExecResult:
+        """As with Harbor's own Docker provider, `stdout` holds both streams."""
+        options["env"] = fields.variables("env", options.get("env") or {})
+        merged = with_merged_streams(command)
         try:
             with self._noting_faults():
-                done = await self._started.exec(
-                    with_merged_streams(command),
-                    cwd=cwd or self._container.workdir or self._settings.workdir or "/",
-                    env=fields.variables("env", self._merge_env(env) or {}),
-                    user=self._settings.user if account is None else account,
-                    timeout=timeout_sec or None,
-                )
+                done = await container.exec(merged, timeout=timeout or None, **options)
         except (GuestFileError, ArgumentError) as error:
             return ExecResult(stdout=f"{error}\n", stderr=None, return_code=1)
         if done.timed_out:
-            raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+            raise RuntimeError(f"Command timed out after {timeout} seconds")
         output = merged_output(done)
         return ExecResult(stdout=output, stderr=None, return_code=shell_status(done.exit_code))
+
+    def _container(self, service: str | None) -> BaseSandbox:
+        return self._started.container(config.one_of("service", service or MAIN, self._containers))
+
+    async def stop_service(self, service: str) -> None:
+        name = "" if config.one_of("service", service, self._containers) == MAIN else service
+        with self._noting_faults():
+            await on_machine(self._started, lambda machine: machine.client.stop(name))
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        with self._noting_faults():
+            await self._container(service).download(source_path, target_path, user="root")
+
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        await self.service_download_file(source_dir, target_dir, service=service)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         with self._noting_faults():

@@ -1,29 +1,38 @@
 """A sandbox provider for Inspect, which finds it as `agentenv`. It needs the extra `inspect`."""
 
 import errno
+from pathlib import Path
 from typing import Any
 
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
     SandboxEnvironmentLimits,
     SandboxTimeoutError,
+    is_compose_yaml,
     sandboxenv,
 )
 from pydantic import BaseModel
 
 from agentenv import aio
-from agentenv.aio.base import AsPolicy
+from agentenv._host.network_rules import Rules
+from agentenv._host.text_files import read_table
+from agentenv.aio.base import AsPolicy, BaseSandbox
 from agentenv.engine.local import allow_envs
 from agentenv.errors import ArgumentError, GuestFileError
+from agentenv.integrations.containers import Project
 from agentenv.integrations.docker_exec import shell_status
+from agentenv.tasks.compose.fields import quotas_of, with_main
+from agentenv.tasks.compose.reading import read_compose
+from agentenv.tasks.containers import MAIN, Container
 
 
 class Options(BaseModel, frozen=True, extra="forbid"):
     """A `config` that says more than an image does. These are options of `agentenv.Sandbox`."""
 
-    image: str | None = None
+    image: str | None = None  # or a Compose file
     backend: str | None = None
     vcpus: int | None = None
     mem_size_mib: int | str | None = None
@@ -32,21 +41,45 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     allowed_domains: tuple[str, ...] | None = None
 
 
+def _read_services(
+    source: str | ComposeConfig, metadata: dict[str, str]
+) -> tuple[dict[str, Container], str]:
+    """Also returns the name of the default one."""
+    if isinstance(source, str):
+        names = (f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}" for key in metadata)
+        variables = dict(zip(names, map(str, metadata.values()), strict=True))
+        path = Path(source).absolute()
+        document, services = read_table(path), read_compose([path], variables=variables)
+    else:
+        document = source.model_dump(by_alias=True, exclude_none=True)
+        services = read_compose([], base=document, root=Path.cwd())
+    marked = [name for name in services if (document["services"].get(name) or {}).get("x-default")]
+    if (default := next(reversed(marked), "default")) not in services:
+        raise ArgumentError("No service is called `default`, and none has `x-default: true`")
+    return services, default
+
+
 @sandboxenv(name="agentenv")
 class Provider(SandboxEnvironment):  # type: ignore[misc]
-    """One machine for each sample. Its `config` is an image, or `Options`.
+    """One machine for each sample. Its `config` is an image, a Compose file, or `Options`.
 
     A dead machine raises `MachineError`, which makes the sample an error. Inspect would show its
     own `SandboxUnavailableError` to the model, and then score the sample.
     """
 
-    def __init__(self, box: aio.Sandbox) -> None:
+    def __init__(self, box: aio.Sandbox, container: BaseSandbox) -> None:
         super().__init__()
-        self._box, self._files = box, AsPolicy(box)
+        self._box, self._container = box, container
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["Dockerfile"]
+        return [
+            "compose.yaml",
+            "compose.yml",
+            "docker-compose.yaml",
+            "docker-compose.yml",
+            "Dockerfile",
+        ]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> Options:
@@ -54,11 +87,22 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
 
     @classmethod
     async def sample_init(
-        cls, task_name: str, config: str | Options | None, metadata: dict[str, str]
+        cls, task_name: str, config: str | Options | ComposeConfig | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         allow_envs(1)  # An eval may run hundreds of samples at once.
         options = config.model_dump() if isinstance(config, Options) else {"image": config}
-        return {"default": cls(await aio.Sandbox(**options))}
+        if not (isinstance(config, ComposeConfig) or is_compose_yaml(options["image"])):
+            return {"default": cls(box := await aio.Sandbox(**options), AsPolicy(box))}
+        services, default = _read_services(options.pop("image"), metadata)
+        containers, network = (
+            with_main(services, default),
+            Rules.parse(options.pop("allowed_domains", None)),
+        )
+        quotas = quotas_of(containers, options.get("vcpus"), options.get("mem_size_mib"))
+        project = await Project(containers, network, options | quotas)
+        others = (name for name in containers if name != MAIN)
+        names = {default: MAIN} | {name: name for name in others}
+        return {name: cls(project, project.container(ours)) for name, ours in names.items()}
 
     @classmethod
     async def sample_cleanup(
@@ -83,7 +127,7 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
     ) -> ExecResult[str]:
         limits = SandboxEnvironmentLimits
         try:
-            done = await self._box.exec(
+            done = await self._container.exec(
                 cmd,
                 input=input,
                 cwd=cwd,
@@ -107,14 +151,16 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        await self._files.write(file, contents, user=user)
+        await self._container.write(file, contents, user=user)
 
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
         limits = SandboxEnvironmentLimits
         try:
-            content = await self._files.read(file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user)
+            content = await self._container.read(
+                file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user
+            )
         except GuestFileError as error:
             if error.errno != errno.EFBIG:
                 raise

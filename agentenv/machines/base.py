@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import socket
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -28,6 +29,7 @@ from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import GuestClient, Pipeline, ServiceError
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.streams import Streams
+from agentenv.machines.network.arrivals import PHASES_BY_ORIGIN
 from agentenv.machines.network.proxy import Dial, EgressProxy
 
 IMAGE_FILE = "image"
@@ -133,6 +135,7 @@ class Machine(abc.ABC):
     """
 
     shares_memory = False  # Its guest agent can map a file that we send it.
+    has_gateway = True  # Unlike an earlier release's saved VM, which has only the proxy's port.
 
     def __init__(self, spec: MachineSpec, held: MachineSpec) -> None:
         self.spec = spec
@@ -202,12 +205,23 @@ class Machine(abc.ABC):
             raise error_of(job.error, job.message)
 
     def open_proxy(self, rules: Rules) -> None:
+        """Or give the open one other rules. This blocks."""
         if self.proxy:
             self.proxy.rules = rules
+        else:
+            phases = ("build",) * len(PHASES_BY_ORIGIN) if self.spec.building else PHASES_BY_ORIGIN
+            with host_errors("open the proxy"):
+                listener, dial = self._listen()
+                self.proxy = EgressProxy(
+                    listener, rules, dial, phases if self.has_gateway else phases[:1]
+                )
+        if not self.has_gateway:
             return
-        with host_errors("open the proxy"):
-            listener, dial = self._listen()
-            self.proxy = EgressProxy(listener, rules, dial)
+        if obstacle := self.client.open_egress(rules.ways_out()):
+            message = f"Only a guest's clients of its proxy can connect. Could not {obstacle}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        elif not self.spec.building:  # The builder mounts that file, to keep it out of the image.
+            self.client.use_name_server()
 
     @property
     def episode_id(self) -> str:

@@ -13,6 +13,8 @@ from agentenv._host.config import StrPath
 from agentenv.errors import ArgumentError, ArgumentTypeError, GuestFileError, UsageError
 from agentenv.machines.base import Machine
 from agentenv.machines.guest.handles import Command, Exit, Handle, Sink
+from agentenv.machines.guest.profile import Profile
+from agentenv.machines.guest.sidecars import Sidecar
 from agentenv.machines.guest.waiting import Wait
 
 Data: TypeAlias = bytes | bytearray | memoryview | str
@@ -85,6 +87,7 @@ class Access(NamedTuple):
     on_wait: Callable[[int], object] = lambda ms: None  # A command waited so long for a CPU.
     # Runs a job that needs the machine's one channel. An episode's is its engine's.
     in_turn: Callable[[Callable[[Machine], Any]], Awaitable[Any]] | None = None
+    sidecar: Sidecar | None = None  # It leads into this container instead.
 
     def check_time(self) -> float:
         """Returns the seconds left."""
@@ -92,8 +95,14 @@ class Access(NamedTuple):
             raise OutOfTimeError("The episode's time is up. Its next step has it graded.")
         return left
 
+    @property
+    def _profile(self) -> Profile:
+        if self.sidecar:
+            return Profile(self.sidecar.directory, self.sidecar.user)
+        return self.machine().client.state.profile
+
     def resolve(self, path: StrPath) -> str:
-        return self.machine().client.state.profile.resolve(path)
+        return self._profile.resolve(path)
 
     def command(
         self,
@@ -110,17 +119,17 @@ class Access(NamedTuple):
             if not isinstance(pty, Sequence) or len(pty) != 2:
                 raise ArgumentTypeError(f"pty must be a pair of rows and columns, not {pty!r:.80}")
             pty, variables = terminal_size(*pty), {"TERM": _TERMINAL_TYPE, **variables}
-        return Command(
-            _words(command),
-            "" if cwd is None else self.resolve(cwd),
-            self._user(user),
-            variables,
-            None if timeout is None else config.seconds("timeout", timeout),
-            pty,
+        plain = (self.sidecar.command if self.sidecar else Command)(_words(command))
+        return plain._replace(
+            directory=plain.directory if cwd is None else self.resolve(cwd),
+            user=self._user(user),
+            variables={**plain.variables, **variables},
+            timeout=None if timeout is None else config.seconds("timeout", timeout),
+            terminal=pty,
         )
 
     def _user(self, wanted: User) -> str:
-        policys = self.machine().client.state.profile.user
+        policys = self._profile.user
         user = policys
         if wanted is not None:
             user = str(wanted) if type(wanted) is int else config.text("user", wanted)

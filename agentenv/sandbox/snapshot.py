@@ -128,7 +128,9 @@ class Snapshot:
                 backend = CAPABILITIES[content["backend"]]
                 names = backend.snapshot_files | {*filter(_OPTIONAL.fullmatch, content["files"])}
                 names |= set(layers or [IMAGE_FILE]) if with_layers else set()
-                files = {name: undo.enter_context((folder / name).open("rb")) for name in names}
+                files: dict[str, BinaryIO] = {
+                    name: undo.enter_context((folder / name).open("rb")) for name in names
+                }
                 for name, file in files.items():
                     if sha256_of(path_of(file)) != content["files"][name]:
                         raise ValueError(f"its file {name!r} was cut short or altered")

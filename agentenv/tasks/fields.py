@@ -12,6 +12,7 @@ from agentenv._host import config
 from agentenv._host.frozen import Frozen
 from agentenv._host.network_rules import Rules
 from agentenv.errors import ArgumentError, ArgumentTypeError
+from agentenv.tasks.containers import MAIN, MAX_SIDECARS
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_PATHS = 256
@@ -157,19 +158,40 @@ def test_names(name: str, value: Any) -> tuple[str, ...]:
     return names
 
 
-def services(name: str, value: Any) -> Frozen[Frozen[Any]]:
+def _command(name: str, value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, str):
+        return script(name, value)
+    return tuple(text(f"a word of {name}", word) for word in config.texts(name, value))
+
+
+def _service(name: str, value: Any) -> Frozen[Any]:
     checks: dict[str, Any] = {
-        "command": script,
+        "image": config.image_name,
+        "command": _command if "image" in config.table(name, value) else script,
+        "env": variables,
+        "files": files,
         "health": script,
         "user": text,
         "timeout": config.seconds,
     }
-    checked = {}
-    for service, settings in config.table(name, value).items():
-        where = f"{name}.{_matching(name, service, _SERVICE)}"
-        if not config.table(where, settings, checks).get("command"):
-            raise ArgumentError(f"{where} has no command")
-        checked[service] = Frozen((k, checks[k](f"{where}.{k}", v)) for k, v in settings.items())
+    settings = config.table(name, value, checks)
+    service = Frozen((key, checks[key](f"{name}.{key}", each)) for key, each in settings.items())
+    if not (service.get("command") or service.get("image")):
+        raise ArgumentError(f"{name} has no command, and no image")
+    if "files" in service and "image" not in service:
+        raise ArgumentError(f"{name} has no image, so its files are the task's `files`")
+    absolute_paths(f"{name}.files", [*service.get("files", ())])
+    return service
+
+
+def services(name: str, value: Any) -> Frozen[Frozen[Any]]:
+    table = config.table(name, value)
+    checked = {k: _service(f"{name}.{_matching(name, k, _SERVICE)}", v) for k, v in table.items()}
+    sidecars = [key for key, service in checked.items() if "image" in service]
+    if len(sidecars) > MAX_SIDECARS:
+        raise ArgumentError(f"More than {MAX_SIDECARS} of the {name} have an image")
+    if MAIN in sidecars:
+        raise ArgumentError(f"{MAIN!r} names the policy's container, so no service with an image")
     return Frozen(checked)
 
 

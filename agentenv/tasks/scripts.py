@@ -8,12 +8,13 @@ from typing import Any
 
 from agentenv._host.network_rules import Rules
 from agentenv.images.image import Settings
-from agentenv.machines.guest.client import Service, exports, log_of
-from agentenv.machines.network.proxy import proxy_variables
+from agentenv.machines.guest.client import exports, log_of
+from agentenv.machines.guest.state import Service
+from agentenv.machines.network.variables import proxy_variables
 
 IDLE_COMMAND = ("sh", "-c", "sleep infinity")  # what Harbor gives the image's entry point
 
-_SERVICE_TIMEOUT = 60
+SERVICE_TIMEOUT = 60
 
 # Images need have no useradd. The last line fails by name where the host maps only root.
 _ADD_ACCOUNT = """
@@ -79,9 +80,9 @@ def image_facts(image: Settings) -> str:
     return "".join(f"{name}={shlex.quote(value)}; " for name, value in facts.items())
 
 
-def network_prelude(network: Rules, phase: str) -> str:
+def network_prelude(network: Rules, phase: str, neighbours: Sequence[str]) -> str:
     """Swap the policy's way to the proxy for this phase's."""
-    if variables := proxy_variables(network, phase):
+    if variables := proxy_variables(network, phase, neighbours):
         return exports(variables)
     inherited = proxy_variables(network, "agent")
     return f"unset {' '.join(inherited)}; " if inherited else ""
@@ -107,7 +108,8 @@ def service(name: str, declared: Mapping[str, Any], image: Settings) -> Service:
 
     def in_new_shell(command: str) -> str:
         as_user = f"as-user {shlex.quote(user)} " if user else ""
-        return f'{as_user}"${{BASH:-/bin/sh}}" -c {shlex.quote(_image_functions(image) + command)}'
+        script = exports(declared.get("env", {})) + _image_functions(image) + command
+        return f'{as_user}"${{BASH:-/bin/sh}}" -c {shlex.quote(script)}'
 
     # The log is removed first, as in a fork the policy may have left a symlink there.
     log = log_of(name)
@@ -116,4 +118,4 @@ def service(name: str, declared: Mapping[str, Any], image: Settings) -> Service:
     )
     if health := declared.get("health"):
         script += _AWAIT_HEALTH.format(health=in_new_shell(health))
-    return Service(name, script, declared.get("timeout", _SERVICE_TIMEOUT))
+    return Service(name, script, declared.get("timeout", SERVICE_TIMEOUT))

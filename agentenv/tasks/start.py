@@ -5,11 +5,13 @@ import hashlib
 import posixpath
 from collections.abc import Sequence
 
-from agentenv.machines.guest.client import Pipeline, Service
+from agentenv.machines.guest.client import Pipeline
 from agentenv.machines.guest.profile import Profile
-from agentenv.machines.network.proxy import proxy_variables
+from agentenv.machines.guest.state import Service
+from agentenv.machines.network.variables import proxy_variables
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec, SetupStep
 from agentenv.tasks import scripts
+from agentenv.tasks.services import Services, neighbours_of, services_of
 from agentenv.tasks.task import Files, Task, conventions_of, next_steps
 from agentenv.tasks.uploads import stamp_of, upload
 
@@ -33,7 +35,6 @@ class _InstallFiles:
     stamp: str  # so that a snapshot of the files as they once were is not taken for theirs
     prepare: str
     prepare_timeout: float
-    services: tuple[Service, ...]
 
     def __call__(self, guest: Pipeline, seed: int) -> None:
         guest.set_profile(self.profile)
@@ -49,8 +50,14 @@ class _InstallFiles:
             guest.run_script("Handing over the files", script, _ACCOUNTS_TIMEOUT)
         if self.prepare:
             guest.run_script("The preparation", self.prepare, self.prepare_timeout)
-        for service in self.services:
-            guest.start_service(service)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StartServices:
+    services: tuple[Service, ...]
+
+    def __call__(self, guest: Pipeline, seed: int) -> None:
+        guest.start_services(self.services)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +127,8 @@ def _plain_profile(base: LaunchSpec) -> Profile:
 
 
 def _task_profile(task: Task, base: LaunchSpec) -> Profile:
-    profile = _plain_profile(base).with_variables(task.env)
+    proxy = proxy_variables(base.network, "agent", neighbours_of(task))
+    profile = _plain_profile(base).with_variables({**proxy, **task.env})
     if not task.workdir:
         return profile
     folder = posixpath.join(base.machine.image.settings.workdir or "/", task.workdir)
@@ -137,10 +145,14 @@ def _policy_profile(task: Task, base: LaunchSpec) -> Profile:
     return profile._replace(user=task.user or profile.user)
 
 
+def _build_prelude(task: Task, base: LaunchSpec) -> str:
+    return scripts.network_prelude(base.network, "build", neighbours_of(task))
+
+
 def _setup_steps(task: Task, base: LaunchSpec) -> list[SetupStep]:
     if not task.setup:
         return []
-    script = scripts.network_prelude(base.network, "build") + task.setup
+    script = _build_prelude(task, base) + task.setup
     conventions = conventions_of(task)
     facts = scripts.image_facts(base.machine.image.settings) if conventions.tells_image else ""
     setup = _RunSetup(facts + script, task.setup_timeout)
@@ -149,26 +161,24 @@ def _setup_steps(task: Task, base: LaunchSpec) -> list[SetupStep]:
     return [setup]
 
 
-def _installation(task: Task, base: LaunchSpec, is_kept: bool) -> list[SetupStep]:
-    profile, image = _task_profile(task, base), base.machine.image.settings
-    services = {
-        name: each for name, each in task.services.items() if not scripts.idles(each, image)
-    }
-    has_content = task.accounts or task.files or task.prepare or services
+def _installation(
+    task: Task, base: LaunchSpec, services: Services, is_kept: bool
+) -> list[SetupStep]:
+    profile, lay_out = _task_profile(task, base), services.lay_out
+    has_content = task.accounts or task.files or task.prepare or lay_out or services.others
     if not has_content and profile == _plain_profile(base):
         return []
-    return [
-        _InstallFiles(
-            profile,
-            task.accounts,
-            task.user if task.user in task.accounts else None,
-            task.files,
-            stamp_of(task.files) if is_kept else "",
-            task.prepare and scripts.network_prelude(base.network, "build") + task.prepare,
-            task.prepare_timeout,
-            tuple(scripts.service(name, each, image) for name, each in services.items()),
-        )
-    ]
+    sources = [*task.files.values(), *(lay_out.sources if lay_out else ())]
+    install = _InstallFiles(
+        profile,
+        task.accounts,
+        task.user if task.user in task.accounts else None,
+        task.files,
+        stamp_of(sources) if is_kept else "",
+        task.prepare and _build_prelude(task, base) + task.prepare,
+        task.prepare_timeout,
+    )
+    return [lay_out, install] if lay_out else [install]
 
 
 def _needs_record(task: Task) -> bool:
@@ -181,15 +191,19 @@ def launch_spec_for(
     task: Task, base: LaunchSpec, read_only: Sequence[str], driver: str, last: SetupStep | None
 ) -> LaunchSpec:
     """The steps that no seed changes come first, so that they can go in a snapshot."""
-    profile = _policy_profile(task, base)
-    read_only = tuple(dict.fromkeys([*task.read_only, *read_only, *_hidden(task)]))
-    shell = _StartShell(profile, read_only, driver, task.prepare_timeout)
+    profile, services = _policy_profile(task, base), services_of(task, base.machine)
+    read_only = (*task.read_only, *services.read_only, *read_only, *_hidden(task))
+    shell = _StartShell(profile, tuple(dict.fromkeys(read_only)), driver, task.prepare_timeout)
     setup = _setup_steps(task, base)
 
-    keeps_processes = base.machine.keeps_processes
-    starts_slowly = driver or any("health" in each for each in task.services.values())
-    is_kept = bool(task.prepare or (keeps_processes and starts_slowly))
-    shared = _installation(task, base, is_kept)
+    keeps_processes, has_sidecars = base.machine.keeps_processes, bool(services.layout.sidecars)
+    starts_slowly = driver or has_sidecars or any("health" in s for s in task.services.values())
+    is_kept = bool(task.prepare or services.databases or (keeps_processes and starts_slowly))
+    shared = _installation(task, base, services, is_kept)
+    # Without its processes, only a database is sure to start again as it was.
+    late = services.others if has_sidecars and not keeps_processes else ()
+    if early := services.databases + (() if late else services.others):
+        shared.append(_StartServices(early))
     own: list[SetupStep] = [*setup, shell]
     if driver and keeps_processes:
         shared, own = [*shared, shell], setup
@@ -197,6 +211,8 @@ def launch_spec_for(
         own = [shell, *setup]
     elif not (shared or setup or read_only or last) and profile == _plain_profile(base):
         own = [_keep_shell] if task.verify.strip() else []  # That of a clean machine will do.
+    if late:
+        own.insert(0, _StartServices(late))
     if repository := conventions_of(task).repository:
         own[:0] = map(_Remove, repository.hidden)
     if last:

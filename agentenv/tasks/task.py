@@ -10,6 +10,7 @@ from agentenv._host.frozen import Frozen
 from agentenv._host.network_rules import Domains
 from agentenv.errors import ArgumentError
 from agentenv.tasks import fields
+from agentenv.tasks.containers import Container
 from agentenv.tasks.grading.outcome import Outcome
 
 Files: TypeAlias = Mapping[str, str | bytes | Path]
@@ -42,6 +43,23 @@ class Repository(NamedTuple):
     hidden: tuple[str, ...] = ()  # paths of the image that only the verifier's machine has
 
 
+class Hook(NamedTuple):
+    """A command that gathers evidence in a container, before the artifacts are taken."""
+
+    service: str
+    command: str
+    timeout: float
+    user: str | None = None
+
+
+class Artifact(NamedTuple):
+    """A path of a container's, but for what matches one of tar's `excluded` patterns."""
+
+    service: str
+    path: str
+    excluded: tuple[str, ...] = ()
+
+
 class Conventions(NamedTuple):
     """What a task's format decides for it. The defaults are ours, and Harbor's differ."""
 
@@ -53,6 +71,11 @@ class Conventions(NamedTuple):
     averages_parts: bool = True  # Otherwise one of several must be `reward`, or have a weight.
     shares_grades: bool = True  # Equal artifacts of episodes that run together are graded once.
     repository: Repository | None = None
+
+    containers: Mapping[str, Container] = _NOTHING  # in place of the services that have images
+    hooks: tuple[Hook, ...] = ()
+    artifacts: tuple[Artifact, ...] = ()  # of sidecars, and those with exclusions
+    stops_policy: bool = False  # before anything is taken from a sidecar
 
     # A task with steps is the first of them. Each of the others goes on with the same machine.
     step_strategy: str = ""  # "mean" or "final", if it has steps

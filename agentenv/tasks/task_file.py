@@ -41,6 +41,15 @@ def _files(name: str, table: Any, folder: Path) -> dict[str, Any]:
     }
 
 
+def _service(name: str, table: Any, folder: Path) -> dict[str, Any]:
+    service = dict(config.table(name, table))
+    if "image" in service:
+        service["image"] = config.image_beside(folder, service["image"])
+    if "files" in service:
+        service["files"] = _files(f"{name}.files", service["files"], folder)
+    return service
+
+
 def read_task_file(table: Mapping[str, Any], folder: Path, name: str) -> Task:
     if limits := table.keys() & {*config.TIME_CHECKS, *config.QUOTA_CHECKS}:
         raise ArgumentError(f"{min(limits)} belongs under `limits`")
@@ -60,4 +69,7 @@ def read_task_file(table: Mapping[str, Any], folder: Path, name: str) -> Task:
             fields[key] = _files(key, value, folder)
         elif key in ("image", "verify_image"):
             fields[key] = config.image_beside(folder, value)
+        elif key == "services":
+            services = config.table(key, value).items()
+            fields[key] = {k: _service(f"{key}.{k}", each, folder) for k, each in services}
     return Task(**{"name": name, **fields})

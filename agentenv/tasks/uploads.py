@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from agentenv._host.filetree import Node, normalize_script
@@ -34,8 +34,8 @@ def upload(guest: GuestApi, files: Files, folder: str, *, for_verifier: bool = F
     )
 
 
-def stamp_of(files: Files) -> str:
+def stamp_of(sources: Iterable[object]) -> str:
     """It changes when one of the host's files does."""
-    tops = [source for source in files.values() if isinstance(source, Path)]
+    tops = [source for source in sources if isinstance(source, Path)]
     paths = [path for top in tops for path in (top, *sorted(top.rglob("*"))) if path.exists()]
     return fingerprint([(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, paths)])

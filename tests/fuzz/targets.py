@@ -78,11 +78,10 @@ def proxy_requests(data):
             try:
                 if request := await client.next_request():
                     host, port, path = proxy.parse_target(request.method, request.target)
-                    proxy.phase_of(dict(request.headers).get(b"proxy-authorization", b""))
                     if ALLOWED.admits_host(host, port):
                         assert "example." in host or host[0] in "12:0", host
                     if request.method == b"CONNECT":
-                        await forwarding.tunnel(client, server, "id")
+                        await forwarding.tunnel(client, server, lambda: "id")
                     else:
                         await forwarding.forward(client, server, request, path, "id")
             except forwarding.Refusal as refusal:

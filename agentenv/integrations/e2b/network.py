@@ -18,13 +18,13 @@ class _Narrowed(Allowlist):
     denied: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
     denies_all: bool = False
 
-    def admits_host(self, host: str, port: int) -> bool:
+    def admits_host(self, host: str, port: int | None) -> bool:
         if self.allowed.admits_host(host, port):
             return super().admits_host(host, port)
         is_denied = self.denies_all or self._denies(parse_address(host))
         return not is_denied and super().admits_host(host, port)
 
-    def admits_address(self, address: Address, port: int) -> bool:
+    def admits_address(self, address: Address, port: int | None) -> bool:
         is_denied = self._denies(address) and not self.allowed.admits_host(str(address), port)
         return not is_denied and super().admits_address(address, port)
 

@@ -82,7 +82,9 @@ class FirecrackerLauncher(Launcher):
     def clean_state(self) -> State:
         with self._lock:
             if not self._templates:
-                self._templates = Templates(self.held, self._firecracker, self._lease, self.start_vmm)
+                self._templates = Templates(
+                    self.held, self._firecracker, self._lease, self.start_vmm
+                )
         return self._templates.clean_state()
 
     def _disks_for(self, state: State) -> dict[str, Path]:

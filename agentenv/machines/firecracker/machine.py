@@ -21,8 +21,8 @@ from agentenv.machines.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.machines.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import Pipeline
-from agentenv.machines.guest.state import GuestState
 from agentenv.machines.guest.profile import Profile
+from agentenv.machines.guest.state import GuestState
 from agentenv.machines.network.proxy import Dial
 
 _HOST_RESERVE = 32 << 20
@@ -41,6 +41,7 @@ class FirecrackerMachine(Machine):
         super().__init__(spec := launcher.spec, launcher.held)
         self._start_vmm, self._disks = start_vmm, disks
         self._awaits_image = state.facts.get("awaits_image", False)
+        self.has_gateway = state.facts.get("has_gateway", False)
         self._state = state  # Its process maps this one, so holding it keeps the file from reuse.
         self._base: DiffBase | None = None  # once that process has taken a snapshot
         self._running = ExitStack()
@@ -155,7 +156,8 @@ class FirecrackerMachine(Machine):
         return HOST_DISK_FULL if space.f_bavail * space.f_frsize < _HOST_RESERVE else ""
 
     def _listen(self) -> tuple[socket.socket, Dial]:
-        return self._vmm.listen(lib.WIRE_PROXY_PORT), self._vmm.dial
+        port = lib.WIRE_EGRESS_PORT if self.has_gateway else lib.WIRE_PROXY_PORT
+        return self._vmm.listen(port), self._vmm.dial
 
     def capture(self, drop_processes: bool) -> State:
         with self.streams.suspended():

@@ -26,8 +26,8 @@ from agentenv.machines.firecracker.host import Firecracker, snapshot_requirement
 from agentenv.machines.firecracker.vmm import FRAMEBUFFER, SCRATCH, VSOCK, ApiRequest, Vmm
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import GuestClient
-from agentenv.machines.guest.state import GuestState
 from agentenv.machines.guest.profile import Profile
+from agentenv.machines.guest.state import GuestState
 
 _DEBIAN_KERNEL_MIB = 96  # A kernel of the user's own may need less.
 _BOOT_TIMEOUT = 120

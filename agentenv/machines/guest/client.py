@@ -16,7 +16,14 @@ from agentenv._core import MAX_REWARD, lib
 from agentenv._core.channel import Channel, Reply, Request
 from agentenv._host.config import StrPath, whole_number
 from agentenv._host.filetree import FileTree, Node
-from agentenv.errors import ArgumentError, GuestFileError, HostError, ImageError, MachineError, TaskError
+from agentenv.errors import (
+    ArgumentError,
+    GuestFileError,
+    HostError,
+    ImageError,
+    MachineError,
+    TaskError,
+)
 from agentenv.machines.guest import records
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.sidecars import NAME_SERVER, Layout, nul_ended
@@ -217,7 +224,9 @@ class GuestApi(abc.ABC):
     def _start_script(self, service: Service, is_required: bool) -> None:
         def check(reply: Reply) -> None:
             outcome = f"{describe_exit(reply, service.timeout)}, and was never healthy"
-            raise ServiceError(f"The service {service.name!r} {outcome}:\n{reply.text}", service.name)
+            raise ServiceError(
+                f"The service {service.name!r} {outcome}:\n{reply.text}", service.name
+            )
 
         request = Request(lib.WIRE_SERVICE, service.script.encode(), timeout=service.timeout)
         self.add(_needing_success(request, check if is_required else None))
@@ -350,7 +359,9 @@ class Pipeline(GuestApi):
             if stops and (reply.status or reply.failed):
                 raise WithheldError(paths_in(reply))
 
-        request = Request(lib.WIRE_REVIEW, nul_ended([*released]), isolates, 1 << 16, _FILES_SECONDS)
+        request = Request(
+            lib.WIRE_REVIEW, nul_ended([*released]), isolates, 1 << 16, _FILES_SECONDS
+        )
         fatal = lib.WIRE_FAILED if stops else 0
         self._keep(
             key, request._replace(fatal_flags=fatal, needs_zero_status=stops, on_reply=check)
@@ -510,7 +521,7 @@ class GuestClient(GuestApi):
         return tuple(s for s in services if s.script or running >> layout.find(s.name).number & 1)
 
     def stop(self, name: str = "") -> None:
-        """A sidecar, as Docker would. With no name, all of the policy's and the services' processes."""
+        """A sidecar, as Docker would. With no name, the policy's and the services' containers."""
         self.add(self.state.layout.find(name).stop() if name else Request(lib.WIRE_STOP))
 
     def freeze(self) -> tuple[list[str], bool]:

@@ -187,18 +187,24 @@ def copy_entries(
     removals: Sequence[str],
     entries: Sequence[tuple[str, Entry]],
     below: str = "",
+    moved: tuple[str, str] = ("", ""),
 ) -> None:
     """Parents must come first. Raises `GuestFileError` if the target refuses a change.
 
-    `below` is a folder of the target's that stands for its root.
+    `below` is a folder of the target's that stands for its root. If the entries were `moved`, their
+    paths start with the first of those, where the source's start with the second.
     """
-    for payload in records.payloads_of(_changes(source, removals, entries, below)):
+    for payload in records.payloads_of(_changes(source, removals, entries, below, moved)):
         if (reply := target.channel.request(lib.WIRE_UNPACK, payload, timeout=300)).failed:
             raise GuestFileError(reply.status, reply.text)
 
 
 def _changes(
-    source: GuestClient, removals: Sequence[str], entries: Sequence[tuple[str, Entry]], below: str
+    source: GuestClient,
+    removals: Sequence[str],
+    entries: Sequence[tuple[str, Entry]],
+    below: str,
+    moved: tuple[str, str],
 ) -> Iterator[bytes]:
     def record(kind: int, path: str, entry: Entry, number: int = 0, data: bytes = b"") -> bytes:
         return records.record(
@@ -216,7 +222,9 @@ def _changes(
         if entry.replacement is not None:
             yield record(lib.WIRE_RECORD_DATA, path, entry, 0, entry.replacement)
         elif entry.size and entry.is_file:
-            for (kind, *_), _, offset, data in _received(source, [path]):
+            for (kind, *_), _, offset, data in _received(
+                source, [moved[1] + path.removeprefix(moved[0])]
+            ):
                 if kind == lib.WIRE_RECORD_DATA and 0 <= offset < entry.size:
                     yield record(kind, path, entry, offset, data[: entry.size - offset])
     # Last, because each new entry changes its folder's time.

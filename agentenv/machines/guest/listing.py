@@ -50,7 +50,7 @@ def changed_files(machine: Machine, without_services_files: bool = False) -> dic
     What running services keep for themselves, such as a database's folder, differs between any two
     starts. To compare those, ask for a list `without_services_files`.
     """
-    guest, in_use, files = machine.client, "", {}
+    guest, in_use, files = machine.client, "", dict[str, File]()
     if without_services_files and guest.state.services:
         in_use = guest.run(_LIST_FILES_IN_USE, 60, 1 << 20, trusted=True).text
     sidecars = [each for each in guest.state.layout.sidecars if not each.initializer]
@@ -78,7 +78,9 @@ def _list(machine: Machine, in_use: str) -> dict[str, File]:
         }
 
 
-def _without_services_files(guest: GuestClient, nodes: dict[str, Node], in_use: str) -> dict[str, Node]:
+def _without_services_files(
+    guest: GuestClient, nodes: dict[str, Node], in_use: str
+) -> dict[str, Node]:
     """A working directory is a service's own if it writes there, and the policy works elsewhere."""
     written = {*_OPEN_TO_WRITE.findall(in_use)}
     marks = written | {path for path in nodes if path.endswith(".pid")}

@@ -1,5 +1,6 @@
 """Containers beside the policy's, as the guest agent takes them. Snapshots keep these as JSON."""
 
+import itertools
 import socket
 import struct
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,22 @@ class Sidecar(NamedTuple):
         """To run inside it, as its own does."""
         words = ["/bin/sh", "-c", words] if isinstance(words, str) else words
         return Command(words, self.directory, self.user, dict(self.variables), sidecar=self.number)
+
+    def parts_of(self, path: str) -> Iterator[tuple[int, str, str]]:
+        """Where the files at and below a path of its are: each a container, a path there, and its
+        own name for that. Parents come first."""
+        volumes = [
+            (int(owner[1:]), source, target[1:])
+            for (owner, _, source), target in (
+                (one.partition(" "), following)
+                for one, following in itertools.pairwise(self.settings)
+                if one.startswith("v")
+            )
+        ]
+        above = [each for each in volumes if f"{path}/".startswith(f"{each[2]}/")]
+        owner, source, target = above[-1] if above else (self.number, "", "")
+        yield owner, source + path.removeprefix(target), path
+        yield from (each for each in volumes if each[2].startswith(f"{path}/"))
 
     def start(self) -> Request:
         settings = nul_ended(self.settings)

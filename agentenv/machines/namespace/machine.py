@@ -16,8 +16,8 @@ from agentenv.errors import host_errors
 from agentenv.machines.base import HOST_DISK_FULL, Machine, MachineSpec, State
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import Pipeline
-from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.profile import Profile
+from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.cgroups import Cgroup, MemoryEvents
 from agentenv.machines.namespace.layers import SharedLayer
 from agentenv.machines.namespace.ports import GuestPorts, PassingDialer

@@ -10,6 +10,7 @@ from typing import Any
 
 from agentenv._host.threads import LoopThread
 from agentenv.machines.network import pump
+from agentenv.machines.network.arrivals import next_connection
 
 
 class Acceptor:
@@ -52,7 +53,7 @@ class Acceptor:
     def _accept(self) -> None:
         self._loop.remove_reader(self._listener)
         try:
-            client, _ = self._listener.accept()
+            client = next_connection(self._listener)
         except OSError:  # Out of descriptors, perhaps.
             self._loop.call_later(0.1, self._listen)
             return

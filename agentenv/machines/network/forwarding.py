@@ -8,7 +8,7 @@ import logging
 import re
 import socket
 import urllib.parse
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Self
@@ -112,9 +112,6 @@ class Peer:
         body = f"agentenv: {refusal}\n".encode()
         headers = [("Content-Length", str(len(body))), ("Content-Type", "text/plain")]
         headers += [("Connection", "close")]
-        headers += (
-            [("Proxy-Authenticate", 'Basic realm="agentenv"')] if refusal.status == 407 else []
-        )
         reason = HTTPStatus(refusal.status).phrase
         with suppress(Refusal):
             await self.send(
@@ -219,16 +216,19 @@ async def _pass_hang_up(client: Peer, server: Peer, fields: dict[bytes, bytes]) 
         server.finish_writing()
 
 
-async def tunnel(client: Peer, server: Peer, episode_id: str) -> None:
+async def tunnel(client: Peer, server: Peer, episode_id: Callable[[], str]) -> None:
     await client.receive()  # the request's end
     await client.send(h11.Response(status_code=200, headers=[], reason="Connection established"))
     await carry(client, server, client.http.trailing_data[0], episode_id)
 
 
-async def carry(client: Peer, server: Peer, first_bytes: bytes, episode_id: str) -> None:
+async def carry(
+    client: Peer, server: Peer, first_bytes: bytes, episode_id: Callable[[], str]
+) -> None:
     """Carry a TCP connection until both directions have ended, or until it must be cut.
 
-    `first_bytes` were read from the client already. The caller closes both peers.
+    `first_bytes` were read from the client already. The caller closes both peers. The id is
+    asked for at each request, since a service may connect before its episode has one.
     """
     try:
         async with asyncio.TaskGroup() as group:
@@ -248,7 +248,9 @@ async def _direction(copying: Awaitable[object], target: Peer) -> None:
     target.finish_writing()
 
 
-async def _pass_requests(client: Peer, server: Peer, data: bytes, episode_id: str) -> None:
+async def _pass_requests(
+    client: Peer, server: Peer, data: bytes, episode_id: Callable[[], str]
+) -> None:
     """Stamp requests for as long as the client speaks HTTP/1, and guard whatever follows."""
     is_http = True
     while is_http:
@@ -262,7 +264,7 @@ async def _pass_requests(client: Peer, server: Peer, data: bytes, episode_id: st
         if not (line := _REQUEST_LINE.match(sent + data)):
             break
         client.restart(line.string[line.start(1) :])
-        is_http = await _pass_request(client, server, line[0][len(sent) :], episode_id)
+        is_http = await _pass_request(client, server, line[0][len(sent) :], episode_id())
         guard, data = Guard(), client.http.trailing_data[0]
     await server.write(guard.check(data))
     while data := await client.read():

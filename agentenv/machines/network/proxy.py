@@ -1,28 +1,20 @@
-"""An HTTP proxy for one machine's connections."""
+"""Takes one machine's connections, be they HTTP proxy requests, plain TCP or name look-ups, and
+lets through those that the rules of their phase admit."""
 
 import asyncio
-import base64
 import logging
-import re
-import secrets
 import socket
+import struct
 import urllib.parse
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import h11
 
-from agentenv._core import PROXY_PORT
-from agentenv._host.network_rules import (
-    PHASES,
-    Address,
-    Allowlist,
-    Rules,
-    guest_addresses,
-    parse_address,
-)
+from agentenv._host.network_rules import Address, Allowlist, Rules, guest_addresses, parse_address
 from agentenv.machines.network.acceptor import Acceptor
-from agentenv.machines.network.forwarding import Peer, Refusal, forward, tunnel
+from agentenv.machines.network.arrivals import Kind, Target, read_target
+from agentenv.machines.network.forwarding import Peer, Refusal, carry, forward, tunnel
 
 MAX_CONNECTIONS = 64
 
@@ -32,49 +24,7 @@ logger = logging.getLogger("agentenv.network")
 
 _CONNECT_TIMEOUT = 30
 _REFUSAL_DELAY = 0.05  # With MAX_CONNECTIONS, this bounds how fast a guest can fill the log.
-_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
-
-_COMPLAINTS = re.compile(
-    r"could not resolve|failure (in name resolution|resolving)|network is unreachable|dns error"
-    r"|name or service not known|unable to locate package|\bENOTFOUND\b"
-    r"|failed to (fetch|download):? (`|\S*://)"
-    r"|EAI_AGAIN|not in allowed_domains|tunnel (connection )?failed|proxy authentication required"
-    r"|from versions: none|not found in the provided package locations",
-    re.IGNORECASE,
-)
-
-# All phases share the guest's loopback, so the trusted ones prove themselves with a password.
-_PASSWORDS = {phase: secrets.token_hex(16) for phase in PHASES if phase != "agent"}
-
-
-def proxy_url(phase: str, port: int) -> str:
-    login = f"{phase}:{_PASSWORDS[phase]}@" if phase in _PASSWORDS else ""
-    return f"http://{login}127.0.0.1:{port}"
-
-
-def proxy_variables(rules: Rules, phase: str) -> dict[str, str]:
-    """What sends a phase's pip, apt, curl and git to the proxy."""
-    allowlist: Allowlist | None = getattr(rules, phase)
-    if allowlist is None:
-        return {}
-    url = proxy_url(phase, PROXY_PORT)
-    # Loopback is the guest's own, unless the rules name it.
-    local = ",".join(host for host in _LOOPBACK if not allowlist.lists(host))
-    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": local}
-    return variables | {name.upper(): value for name, value in variables.items()}
-
-
-def looks_offline(output: str) -> bool:
-    """Whether a guest's program has complained as they do when a host is out of reach."""
-    return bool(_COMPLAINTS.search(output))
-
-
-def phase_of(authorization: bytes) -> str:
-    for phase, password in _PASSWORDS.items():
-        expected = base64.b64encode(f"{phase}:{password}".encode())
-        if secrets.compare_digest(authorization.rpartition(b" ")[2], expected):
-            return phase
-    return "agent"
+_NO_LINGER = struct.pack("=2i", 1, 0)
 
 
 def parse_target(method: bytes, target: bytes) -> tuple[str, int, str]:
@@ -90,37 +40,60 @@ def parse_target(method: bytes, target: bytes) -> tuple[str, int, str]:
     return host, port, (url.path or "/") + (f"?{url.query}" if url.query else "")
 
 
-async def _resolve(host: str, port: int) -> list[Address]:
+async def _look_up(host: str) -> list[Address]:
     if literal := parse_address(host):  # A look-up would take a thread.
         return [literal]
-    rows = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    rows = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return [address for *_, row in rows if (address := parse_address(str(row[0])))]
 
 
-async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:
-    """Connect to the very address that was checked, so that DNS cannot change its mind."""
-    if not allowlist.admits_host(host, port):
-        raise Refusal(403, "it is not in allowed_domains")
+@asynccontextmanager
+async def _in_time() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            found = await _resolve(host, port)
-            if not (admitted := [a for a in found if allowlist.admits_address(a, port)]):
-                raise Refusal(403, f"it resolves to {found[0]}, which is not public or listed")
-            for address in admitted[:-1]:
-                with suppress(OSError):
-                    return await Peer.connect(address, port)
-            return await Peer.connect(admitted[-1], port)
+            yield
     except OSError as error:
         raise Refusal(502, f"the host cannot reach it: {str(error) or 'timed out'}") from None
 
 
-class EgressProxy:
-    """Serves a listening socket, which it owns, until `close`."""
+async def resolve(allowlist: Allowlist, host: str, port: int | None) -> list[Address]:
+    """The addresses that it admits, on that port or on some."""
+    if not allowlist.admits_host(host, port):
+        raise Refusal(403, "it is not in allowed_domains")
+    async with _in_time():
+        found = await _look_up(host)
+    if not (admitted := [each for each in found if allowlist.admits_address(each, port)]):
+        raise Refusal(403, f"it resolves to {found[0]}, which is not public or listed")
+    return admitted
 
-    def __init__(self, listener: socket.socket, rules: Rules, dial: Dial | None = None) -> None:
+
+async def connect(allowlist: Allowlist, host: str, port: int) -> Peer:
+    """Connect to the very address that was checked, so that DNS cannot change its mind."""
+    *others, last = await resolve(allowlist, host, port)
+    async with _in_time():
+        for address in others:
+            with suppress(OSError):
+                return await Peer.connect(address, port)
+        return await Peer.connect(last, port)
+
+
+class EgressProxy:
+    """Serves a socket, which it owns, until `close`.
+
+    With several `phases`, a guest agent tells it each connection's origin, which picks one of them.
+    With one, its clients speak only HTTP.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        rules: Rules,
+        dial: Dial | None = None,
+        phases: Sequence[str] = ("agent",),
+    ) -> None:
         self.rules = rules
         self.episode_id = ""  # for the header on requests to private addresses
-        self._dial = dial
+        self._dial, self._phases = dial, phases
         self._acceptor = Acceptor(listener, self._serve, MAX_CONNECTIONS)
 
     def enforce(self, rules: Rules) -> None:
@@ -131,58 +104,72 @@ class EgressProxy:
     def close(self) -> None:
         self._acceptor.close()
 
+    def _allowlist(self, phase: str) -> Allowlist:
+        return getattr(self.rules, phase) or Allowlist()
+
     async def _serve(self, connection: socket.socket) -> None:
         with suppress(OSError):
             client = Peer(connection)
+            target = await read_target(connection) if len(self._phases) > 1 else Target()
+            phase = self._phases[target.origin]
             try:
-                while await self._serve_request(client):
-                    continue
+                await self._serve_target(client, phase, target)
             except Refusal as refusal:
+                if target.kind is Kind.RESOLVE:  # An unknown name must fail at once.
+                    await client.write(b"n")
                 await asyncio.sleep(_REFUSAL_DELAY)
-                await client.refuse(refusal)
+                if target.kind is Kind.PROXY:
+                    await client.refuse(refusal)
+                elif target.kind is Kind.CONNECT:
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
 
-    async def _serve_request(self, client: Peer) -> bool:
+    async def _serve_target(self, client: Peer, phase: str, target: Target) -> None:
+        _, kind, host, port = target
+        if kind is Kind.RESOLVE:
+            with _logged(phase, host, None):
+                await resolve(self._allowlist(phase), host, None)
+            await client.write(b"y")
+        elif kind is Kind.CONNECT:
+            with await self._connect(phase, host, port) as server:
+                await carry(client, server, b"", lambda: self.episode_id)
+        else:
+            while await self._serve_request(client, phase):
+                continue
+
+    async def _serve_request(self, client: Peer, phase: str) -> bool:
         """Returns whether the connection can take another."""
         if not (request := await client.next_request()):
             return False
         host, port, path = parse_target(request.method, request.target)
-        phase = phase_of(dict(request.headers).get(b"proxy-authorization", b""))
-        server = await self._reach(phase, host, port)
+        server = await self._lead_back(phase, host, port) or await self._connect(phase, host, port)
         with server:
             if request.method == b"CONNECT":
-                await tunnel(client, server, self.episode_id)
+                await tunnel(client, server, lambda: self.episode_id)
                 return False
             return await forward(client, server, request, path, self.episode_id)
 
-    async def _reach(self, phase: str, host: str, port: int) -> Peer:
+    async def _lead_back(self, phase: str, host: str, port: int) -> Peer | None:
         """A loopback port that is not the host's by the rules is the guest's own, if it is open."""
-        allowlist = getattr(self.rules, phase) or Allowlist()
-        # The policy must not be able to answer what a trusted phase meant for the host.
-        if self._dial and all(guest_addresses(a, host, port) for a in self._trusted_for(phase)):
-            for address in guest_addresses(allowlist, host, port):
+        for address in guest_addresses(self._allowlist(phase), host, port) if self._dial else ():
+            assert self._dial
+            # Where only another phase has it, the guest agent's own listener would answer.
+            if f"{address} {port}" not in self.rules.ways_out():
                 with suppress(OSError):
                     async with asyncio.timeout(_CONNECT_TIMEOUT):
                         return Peer(await self._dial(address, port), h11.CLIENT)
-        try:
-            return await connect(allowlist, host, port)
-        except Refusal as refusal:
-            raise self._explain(refusal, phase, host, port) from None
+        return None
 
-    def _trusted_for(self, phase: str) -> list[Allowlist]:
-        """Whose the request may really be, since git shows its password only when asked to."""
-        trusted = (self.rules.build, self.rules.verifier) if phase == "agent" else ()
-        return list(filter(None, trusted))
+    async def _connect(self, phase: str, host: str, port: int) -> Peer:
+        with _logged(phase, host, port):
+            return await connect(self._allowlist(phase), host, port)
 
-    def _explain(self, refusal: Refusal, phase: str, host: str, port: int) -> Refusal:
-        status, details = refusal.status, {"host": host, "port": port, "phase": phase}
-        logger.warning(
-            "Refused %.260r port %d for the %s: %s",
-            host,
-            port,
-            phase,
-            refusal,
-            extra={"facts": details, **details},
-        )
-        if status == 403 and any(a.admits_host(host, port) for a in self._trusted_for(phase)):
-            status = 407
-        return Refusal(status, f"{host}:{port} is refused: {refusal}")
+
+@contextmanager
+def _logged(phase: str, host: str, port: int | None) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        details, where = {"host": host, "port": port, "phase": phase}, f" port {port}" * bool(port)
+        extra = {"facts": details, **details}
+        logger.warning("Refused %.260r%s for the %s: %s", host, where, phase, refusal, extra=extra)
+        raise Refusal(refusal.status, f"{host}:{port} is refused: {refusal}") from None

@@ -15,7 +15,7 @@ from agentenv._host.workers import interrupted_by, is_cancelled
 from agentenv.errors import HostError, MachineError, UsageError, host_errors
 from agentenv.machines.base import Launcher, Machine, MachineSpec, State
 from agentenv.machines.launchers import Launchers
-from agentenv.machines.network.proxy import proxy_variables
+from agentenv.machines.network.variables import proxy_variables
 from agentenv.machines.provisioning.future import MachineFuture, Provisioned
 from agentenv.machines.provisioning.groups import GroupStarts
 from agentenv.machines.provisioning.idle import IdleMachines

@@ -31,14 +31,18 @@ def _merged(under: Any, over: Any, place: tuple[str, ...] = ()) -> Any:
 
 class Project:
     def __init__(self, paths: Sequence[Path], base: Table, variables: Variables, root: Path):
-        self.folder, self.root, self.variables = paths[0].parent.resolve(), root, variables
+        self.folder, self.root, self.variables = (
+            paths[0].parent.resolve() if paths else root,
+            root,
+            variables,
+        )
         self.sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
         self._paths = paths
         self._origins: dict[str, list[Path]] = {}
         self._read = functools.cache(self._document)
         if (dotenv := self.folder / ".env").is_file():
             variables.defaults = variables.read(inside(root, dotenv), {})
-        with naming(paths[0]):
+        with naming(self.where()):
             self._add(self._checked(base))
         for path in paths:
             document = self._read(path)
@@ -48,7 +52,7 @@ class Project:
                 self._origins.setdefault(name, []).append(path)
 
     def where(self, service: str = "") -> str:
-        files = " and ".join(map(str, self._origins.get(service, self._paths)))
+        files = " and ".join(map(str, self._origins.get(service, self._paths))) or "Compose"
         return f"{files}: service {service}" if service else files
 
     def declared(self, section: str, name: Any) -> Any:

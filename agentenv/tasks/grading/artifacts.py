@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import fnmatch
 import functools
 import hashlib
 import os
@@ -30,10 +31,11 @@ from agentenv.machines.guest.copying import (
     list_trees,
     read_clock,
 )
+from agentenv.tasks.containers import MAIN
 from agentenv.tasks.grading import package_json, patches
 from agentenv.tasks.grading.builds import Build
 from agentenv.tasks.grading.harness import Harness, Role, Versions, upward
-from agentenv.tasks.task import Task, conventions_of
+from agentenv.tasks.task import Artifact, Task, conventions_of
 
 MAX_CHANGED_BYTES = 1 << 30
 MAX_NEW_FILES = 250_000  # in each artifact
@@ -73,6 +75,16 @@ def copy_artifacts(
     return Copied(sorted(changes.withheld), digest, patch)
 
 
+def is_excluded(artifact: Artifact, path: str) -> bool:
+    """As tar matches its patterns: against any run of whole names below the artifact."""
+    if not path.startswith(f"{artifact.path}/"):
+        return False
+    names = [".", *path.removeprefix(f"{artifact.path}/").split("/")]
+    tails = ["/".join(names[at:]) for at in range(len(names))]
+    patterns = (each.rstrip("/") for each in artifact.excluded)
+    return any(fnmatch.fnmatchcase(tail, pattern) for pattern in patterns for tail in tails)
+
+
 @functools.lru_cache(1024)
 def _newest_in_image(image: Image, top: str) -> int:
     """In ns. An image may have been built by a clock that was ahead."""
@@ -82,7 +94,7 @@ def _newest_in_image(image: Image, top: str) -> int:
 
 
 @contextmanager
-def _blaming_the_policy() -> Iterator[None]:
+def blaming_the_policy() -> Iterator[None]:
     try:
         yield
     except (ListingError, StepFailedError) as error:
@@ -113,6 +125,7 @@ class _Changes:
         self._has_same_image = source.image == target.image and not task.verify_image
         self._build = Build(task, harness, target.client)
         self._released = frozenset(released)
+        self._excluding = [each for each in conventions_of(task).artifacts if each.service == MAIN]
         self._wanted = {each for path in (*released, *task.artifacts) for each in upward(path)}
         self._additions: list[tuple[str, Entry]] = []
         self._removals: list[str] = []
@@ -134,7 +147,7 @@ class _Changes:
         }
         for top, old in originals.items():
             limits = MAX_NEW_FILES, self._is_skipped
-            with _blaming_the_policy():
+            with blaming_the_policy():
                 new = (
                     compare(source, target, top, unread[top], *limits, self._is_dropped)
                     if top in unread
@@ -150,8 +163,13 @@ class _Changes:
         folder = Versions(posixpath.dirname(top), None, None)
         self._visit(Versions(top, new, old), folder, Role.WORK, depth=-1)
 
+    def _is_excluded(self, path: str) -> bool:
+        return any(is_excluded(artifact, path) for artifact in self._excluding)
+
     def _is_skipped(self, path: str) -> bool:
         """Whether nothing in a new folder, such as node_modules, can be taken."""
+        if self._is_excluded(path):
+            return True
         if path in self._wanted or not self._released.isdisjoint(upward(path)):
             return False
         return self._harness.is_bulk(path)
@@ -174,6 +192,8 @@ class _Changes:
         self._newest_ns = max(self._newest_ns, old.mtime_ns if old else 0)
         if new and old and not new.is_folder and self._is_same(new, old):
             return True
+        if self._is_excluded(path):
+            return bool(old)
         role, listed = self._role_of(here, folder, inherited), len(self.withheld)
         added = len(self._additions)
         is_refused = bool(new and not self._is_harmless(path, new, depth))
@@ -251,7 +271,7 @@ class _Changes:
         if not new or is_odd or self._package_files > _MAX_PACKAGE_FILES:
             return False
         original = self._target.read_file(path, old.size) if old else None
-        with _blaming_the_policy():
+        with blaming_the_policy():
             submitted = self._source.read_file(path, new.size)
         if (text := package_json.merged(submitted, original)) is not None:
             entry = dataclasses.replace(new, size=len(text), replacement=text)
@@ -274,7 +294,7 @@ class _Changes:
         """Drop the changes that git ignores, and return the others as a patch."""
         top, edits = self._harness.workdir, self._edits
         paths = [*(each.path for each in edits), *(f"{path}/" for path in self.withheld)]
-        with _blaming_the_policy():
+        with blaming_the_policy():
             ignored = patches.ignored(self._target, top, paths)
             kept = [each for each in edits if each.path not in ignored]
             patch = patches.diff(self._source, self._target, top, kept)
@@ -321,7 +341,7 @@ class _Changes:
         removals += sorted(filter(self._harness.is_copied, stale))
         tops = [path for path, _ in self._additions if path in self._harness.artifacts]
         self._target.make_directories(map(posixpath.dirname, tops))
-        with _blaming_the_policy():
+        with blaming_the_policy():
             copy_entries(self._source, self._target, removals, self._additions)
 
     def _newest_time(self) -> int:

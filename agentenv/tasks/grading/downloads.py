@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from agentenv.machines.network.proxy import looks_offline
+from agentenv.machines.network.variables import looks_offline
 from agentenv.tasks.grading.scores import Grade
 
 _LACKS_A_TOOL = re.compile(r": (command )?not found|No module named|env: No such file")

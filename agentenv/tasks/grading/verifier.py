@@ -22,9 +22,12 @@ from agentenv.machines.guest.client import Pipeline, WithheldError, paths_in
 from agentenv.machines.provisioning.admission import Admission
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
+from agentenv.tasks.containers import MAIN
 from agentenv.tasks.digest import digest_of, known_digest
 from agentenv.tasks.grading.artifacts import copy_artifacts
+from agentenv.tasks.grading.collecting import copy_from_sidecars, run_hooks
 from agentenv.tasks.scripts import image_facts, network_prelude
+from agentenv.tasks.services import neighbours_of
 from agentenv.tasks.task import Files, Task, conventions_of, listed_tests
 from agentenv.tasks.uploads import upload
 
@@ -155,7 +158,7 @@ class Verifier:
         prelude += "PATH=$TMPDIR/bin:$PATH; " if self._files else ""
         if conventions.tells_image:
             prelude += image_facts((separate or played).machine.image.settings)
-        network = network_prelude(played.network, "verifier")
+        network = network_prelude(played.network, "verifier", neighbours_of(task))
         self._script = (network + prelude + task.verify).encode()
 
     async def run(
@@ -173,6 +176,7 @@ class Verifier:
         A verdict on the same work may serve, if it was given since the episode `began`.
         """
         if is_final and not self._separate:
+            await self._collect(played, with_sidecars=True)
             return await self._run_on(played, self._script, seed, releases)
         if self._separate:
             machine, _ = await provisioner.provision(self._separate._replace(seed=seed))
@@ -181,7 +185,10 @@ class Verifier:
         machine.episode_id = played.episode_id
         try:
             if self._separate:
-                return await self._run_on_artifacts(played, machine, seed, releases, began)
+                return await self._run_on_artifacts(
+                    played, machine, seed, releases, began, is_final
+                )
+            await self._collect(machine, with_sidecars=True)
             return await self._run_apart(machine, self._script, seed, releases)
         except MachineError as error:
             if resource := machine.exhaustion():
@@ -190,6 +197,20 @@ class Verifier:
         finally:
             provisioner.discard(machine)
 
+    async def _collect(self, machine: Machine, *, with_sidecars: bool) -> None:
+        hooks = sorted(conventions_of(self._task).hooks, key=lambda hook: hook.service != MAIN)
+        if hooks := [hook for hook in hooks if with_sidecars or hook.service == MAIN]:
+            await in_thread(run_hooks, hooks, machine)
+
+    def _take_from_sidecars(self, played: Machine, machine: Machine, is_final: bool) -> str:
+        """Returns a digest of what it took."""
+        conventions = conventions_of(self._task)
+        if conventions.stops_policy and is_final:
+            played.client.stop()
+        run_hooks([hook for hook in conventions.hooks if hook.service != MAIN], played)
+        artifacts = [each for each in conventions.artifacts if each.service != MAIN]
+        return copy_from_sidecars(artifacts, played, machine)
+
     async def _run_on_artifacts(
         self,
         played: Machine,
@@ -197,8 +218,10 @@ class Verifier:
         seed: int,
         releases: Releases,
         began: float,
+        is_final: bool,
     ) -> Verdict:
         task, conventions = self._task, conventions_of(self._task)
+        await self._collect(played, with_sidecars=False)
         copy = functools.partial(copy_artifacts, task, played, machine)
         script, released = self._script, list[str]()
         if conventions.repository:  # Its verifier reads neither the seed nor an answer.
@@ -210,6 +233,12 @@ class Verifier:
                 copied = copied._replace(digest=first.digest + copied.digest)
             answer = shlex.quote(os.fsdecode(await read_answer(played)))
             script = os.fsencode(f"ANSWER={answer}; ") + script
+        involved = {h.service for h in conventions.hooks} | {
+            a.service for a in conventions.artifacts
+        }
+        if involved - {MAIN}:
+            taken = await in_thread(self._take_from_sidecars, played, machine, is_final)
+            copied = copied._replace(digest=copied.digest + taken)
 
         run = functools.partial(self._run_apart, machine, script, seed, no_releases)
         if conventions.shares_grades and not self._network.verifier:

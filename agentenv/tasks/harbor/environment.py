@@ -1,119 +1,99 @@
-"""A Harbor environment: its container, from task.toml and a Compose file, and its network."""
+"""A Harbor environment: its containers, from task.toml and a Compose file, and its network."""
 
-import re
 import shlex
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentenv._host import config
 from agentenv._host.network_rules import exactly
-from agentenv._host.text_files import read_table
-from agentenv.errors import ArgumentError
 from agentenv.images.sources import as_docker_means_it
-from agentenv.tasks.harbor.sections import Table, refusal, section, shared_variable
+from agentenv.tasks.compose.reading import read_compose
+from agentenv.tasks.containers import MAIN, Container, Volume
+from agentenv.tasks.harbor.sections import Table, list_in, refusal, section
 from agentenv.tasks.scripts import IDLE_COMMAND
 
 _MODES = ("public", "no-network", "allowlist")
-_UNSUPPORTED = {"gpus": "GPUs", "tpu": "a TPU", "mcp_servers": "MCP servers"}
+_UNSUPPORTED = {"gpus": "GPUs", "tpu": "a TPU"}
 _COMPOSE_FILE = "docker-compose.yaml"
-_COMPOSE_KEYS = ("build", "command", "entrypoint", "environment", "image", "working_dir")
-_COMPOSE_VARIABLE = re.compile(
-    r"\$(?:\$|(?P<plain>[A-Za-z_]\w*)|\{(?P<braced>\w+)(?::?-(?P<default>[^}$]*+))?\})"
-)
+_HOST_LOGS = "/harbor/logs"  # stands for the folder of Harbor's that containers can share
 
 
-class Container(NamedTuple):
-    """What Harbor would start. It has no `image` where the folder and the section name none."""
-
-    image: str | None
-    workdir: str | None
-    variables: Mapping[str, str]
-    command: str  # of the service that stands for its first process
-
-
-def _main_service(folder: Path) -> Table:
-    """Harbor defines the service `main`, and a task's Compose file adds to it."""
-    if not (path := folder / _COMPOSE_FILE).exists():
-        return {}
-    services = config.table(f"services in {_COMPOSE_FILE}", read_table(path).get("services") or {})
-    if others := [name for name in services if name != "main"]:
-        raise refusal(f"several containers (main, {', '.join(others)} in {_COMPOSE_FILE})")
-    main = config.table("the service main", services.get("main") or {})
-    if unused := [key for key in main if key not in _COMPOSE_KEYS]:
-        warnings.warn(f"These keys of {_COMPOSE_FILE} have no effect: {unused}", stacklevel=1)
-    return main
+def _variables(environment: Table, folder: Path) -> dict[str, str]:
+    """Those that Harbor gives a Compose file."""
+    variables = {"CONTEXT_DIR": str(folder.absolute()), "MAIN_IMAGE_NAME": ""}
+    for name, key in {"CPUS": "cpus", "PREBUILT_IMAGE_NAME": "docker_image"}.items():
+        variables |= {name: str(environment[key])} if environment.get(key) else {}
+    if memory := environment.get("memory_mb"):
+        variables["MEMORY"] = f"{memory}M"
+    logs = {"AGENT_LOGS": "agent", "VERIFIER_LOGS": "verifier", "ARTIFACTS": "artifacts"}
+    for name, last in logs.items():
+        variables |= {
+            f"HOST_{name}_PATH": f"{_HOST_LOGS}/{last}",
+            f"ENV_{name}_PATH": f"/logs/{last}",
+        }
+    return variables
 
 
-def _literal(value: Any) -> str | None:
-    """Where a Compose file has a variable, Harbor fills in what it would use anyway."""
-    return value if isinstance(value, str) and "${" not in value else None
+def read_containers(
+    environment: Table, folder: Path, extra_files: Sequence[Path] = ()
+) -> dict[str, Container]:
+    """What Harbor would start. `MAIN` has no image where the folder and the section name none.
 
-
-def _image(environment: Table, main: Table, folder: Path) -> str | None:
-    if name := environment.get("docker_image"):
-        return as_docker_means_it(config.text("docker_image", name))
-    build = main.get("build") or {}
-    build = build if isinstance(build, Mapping) else {"context": build}
-    context = folder / (_literal(build.get("context")) or ".")
-    dockerfile = context / (_literal(build.get("dockerfile")) or "Dockerfile")
-    if dockerfile.parent != context or build.keys() - {"context", "dockerfile"}:
-        raise refusal(f"more of a build than a context and its Dockerfile ({_COMPOSE_FILE})")
-    if dockerfile.is_file():
-        return str(dockerfile)
-    return as_docker_means_it(name) if (name := _literal(main.get("image"))) else None
-
-
-def _interpolate(text: str) -> str:
-    """As Compose does, in a shell that has only the variables that the user shares."""
-
-    def value(match: re.Match[str]) -> str:
-        name = match["plain"] or match["braced"]
-        return (shared_variable(name) or match["default"] or "") if name else "$"
-
-    return _COMPOSE_VARIABLE.sub(value, text)
-
-
-def _compose_variables(main: Table) -> Mapping[str, str]:
-    given = main.get("environment") or {}
-    if not isinstance(given, Mapping):
-        pairs = (each.partition("=") for each in config.texts("environment", given))
-        given = {name: value for name, equals, value in pairs if equals}
-    return {
-        name: str(value).lower() if isinstance(value, bool) else _interpolate(str(value))
-        for name, value in given.items()
-        if value is not None
-    }
-
-
-def _command(main: Table) -> str:
-    def words(key: str) -> Iterable[str]:
-        value = main.get(key) or ()
-        try:
-            listed = shlex.split(value) if isinstance(value, str) else config.texts(key, value)
-        except ValueError as error:
-            raise ArgumentError(f"{key} in {_COMPOSE_FILE}: {error}") from None
-        return map(_interpolate, listed)
-
-    start = ["exec", *words("entrypoint")] if "entrypoint" in main else ["entrypoint"]
-    return shlex.join([*start, *(words("command") or IDLE_COMMAND)])
-
-
-def read_container(environment: Table, folder: Path) -> Container:
-    """Raises, by name, for what cannot run here."""
+    Raises, by name, for what cannot run here.
+    """
     for key, what in _UNSUPPORTED.items():
         if environment.get(key):
             raise refusal(f"{what} ({key})")
     if str(environment.get("os", "linux")).lower() != "linux":
         raise refusal(f"the system {environment['os']!r} (os)")
-    main = _main_service(folder)
-    return Container(
-        _image(environment, main, folder),
-        environment.get("workdir") or _literal(main.get("working_dir")),
-        _compose_variables(main),
-        _command(main),
-    )
+    dockerfile = folder / "Dockerfile"
+    main = Container(str(dockerfile) if dockerfile.is_file() else "", command=IDLE_COMMAND)
+    containers = {MAIN: main}
+    if files := [*filter(Path.exists, [folder / _COMPOSE_FILE]), *extra_files]:
+        base = {"build": {"context": "${CONTEXT_DIR}"}, "command": [*IDLE_COMMAND]}
+        containers = read_compose(
+            files,
+            base={"services": {MAIN: base}},
+            variables=_variables(environment, folder),
+            root=folder.parent,
+        )
+    if name := environment.get("docker_image"):
+        image = as_docker_means_it(config.text("docker_image", name))
+        containers[MAIN] = containers[MAIN]._replace(image=image)
+    if workdir := environment.get("workdir"):
+        containers[MAIN] = containers[MAIN]._replace(workdir=workdir)
+    return _with_shared_logs(containers)
+
+
+def _with_shared_logs(containers: dict[str, Container]) -> dict[str, Container]:
+    """The policy's container has those folders anyway, so they are volumes only if shared."""
+    sidecars = [each for name, each in containers.items() if name != MAIN]
+    logs = {str(v.source) for each in sidecars for v in each.volumes if _is_logs(v)}
+    if f"{_HOST_LOGS}/verifier" in logs:
+        raise refusal("a sidecar that shares the verifier's logs (HOST_VERIFIER_LOGS_PATH)")
+    own = [volume for volume in containers[MAIN].volumes if not _is_logs(volume)]
+    shared = [Volume(path, path.removeprefix("/harbor")) for path in sorted(logs)]
+    return {**containers, MAIN: containers[MAIN]._replace(volumes=(*own, *shared))}
+
+
+def _is_logs(volume: Volume) -> bool:
+    return isinstance(volume.source, str) and volume.source.startswith(f"{_HOST_LOGS}/")
+
+
+def mcp_notice(environment: Table) -> str:
+    """What an instruction says of the task's MCP servers, as Harbor's own agent adds it."""
+    lines = []
+    for entry in list_in(environment, "mcp_servers"):
+        server = config.table("each of mcp_servers", entry)
+        transport = server.get("transport", "sse")
+        if transport == "stdio":
+            words = [server.get("command"), *config.texts("args", server.get("args", []))]
+            where = shlex.join(config.texts("an MCP server's command", words))
+        else:
+            where = config.text("an MCP server's url", server.get("url"))
+        lines.append(f"- {server.get('name')} ({transport}): {where}\n")
+    return "".join(["\nYou can use these MCP servers:\n", *lines]) if lines else ""
 
 
 def is_uploaded(folder: Path) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 import posixpath
 import re
 import shlex
@@ -16,7 +15,15 @@ from agentenv._host.text_files import read_text
 from agentenv.errors import ArgumentError
 from agentenv.machines.guest.client import exports
 from agentenv.tasks import fields, scripts
-from agentenv.tasks.harbor.environment import domains_of, health_of, is_uploaded, read_container
+from agentenv.tasks.compose import fields as compose
+from agentenv.tasks.containers import MAIN, Container
+from agentenv.tasks.harbor.environment import (
+    domains_of,
+    health_of,
+    is_uploaded,
+    mcp_notice,
+    read_containers,
+)
 from agentenv.tasks.harbor.ignoring import included_files
 from agentenv.tasks.harbor.sections import (
     Table,
@@ -63,11 +70,10 @@ def is_harbor_task(path: Path, table: Table) -> bool:
     )
 
 
-def _limits(agent: Table, environment: Table) -> Table:
-    cpus = environment.get("cpus")
+def _limits(agent: Table, environment: Table, containers: Mapping[str, Container]) -> Table:
+    memory = environment.get("memory_mb", environment.get("memory"))
     limits = {
-        "vcpus": math.ceil(cpus) if isinstance(cpus, float) and math.isfinite(cpus) else cpus,
-        "mem_size_mib": environment.get("memory_mb", environment.get("memory")),
+        **compose.quotas_of(containers, environment.get("cpus"), memory),
         "disk_mib": environment.get("storage_mb", environment.get("storage")),
         "episode_timeout": agent.get("timeout_sec"),
         "step_timeout": agent.get("timeout_sec"),
@@ -113,31 +119,36 @@ def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> Task
     environment, context = section(table, "environment"), folders[0] / "environment"
     agent = {**section(table, "agent"), **section(step, "agent")}
     verifier = verifier_of(table, step)
-    container = read_container(environment, context)
-    if not container.image:
+    containers = read_containers(environment, context)
+    if not (container := containers[MAIN]).image:
         raise ArgumentError("It has neither environment/Dockerfile nor a docker_image")
 
+    domains = domains_of(agent, verifier, environment, verifier.get("environment", environment))
+    if not compose.has_way_out(containers) and len(containers) == 1:
+        domains |= {"agent": []} | ({} if "environment" in verifier else {"verifier": []})
+    entrypoint, health = compose.entrypoint_of(container), health_of(environment)
+    if "health" in entrypoint and health:
+        health["health"] = f"{entrypoint['health']} && {{ {health['health']}\n}}"
+    grading, collection = grading_fields(table, step, folders, containers)
     tags = section(table, "metadata").get("tags")
     solved_in = next((f for f in reversed(folders) if (f / "solution").exists()), folders[0])
     return Task(
-        _instruction(folders[-1]),
+        _instruction(folders[-1]) + mcp_notice(environment),
         name=name,
         tags=[str(tag) for tag in tags] if isinstance(tags, list) else [],
         solution=_solution(solved_in / "solution", variables_of(section(table, "solution"))),
         image=container.image,
-        limits=_limits(agent, environment),
-        allowed_domains=domains_of(
-            agent, verifier, environment, verifier.get("environment", environment)
-        ),
+        limits=_limits(agent, environment, containers),
+        allowed_domains=domains,
         workdir=container.workdir or posixpath.curdir,
-        user=str(agent["user"]) if "user" in agent else None,
-        env={**container.variables, **variables_of(environment)},
+        user=str(agent["user"]) if "user" in agent else container.user,
+        env={**container.env, **variables_of(environment)},
         read_only=[LOGS],
         files={".": context} if is_uploaded(context) else {},
-        services={"entrypoint": {"command": container.command, **health_of(environment)}},
+        services={"entrypoint": {**entrypoint, **health}},
         setup=_SETUP,
-        _conventions=_CONVENTIONS,
-        **grading_fields(table, step, folders, container.image),
+        _conventions=_CONVENTIONS._replace(containers=compose.checked(containers), **collection),
+        **grading,
     )
 
 
@@ -180,6 +191,7 @@ def read_harbor_task(table: Table, folder: Path, name: str) -> Task:
     ]
     if any(step.allowed_domains != steps[0].allowed_domains for step in steps):
         raise refusal("a network that changes between its steps")
+    steps[:-1] = (with_conventions(step, stops_policy=False) for step in steps[:-1])
     solutions = [str(step.solution) for step in steps]
     strategy = table.get("multi_step_reward_strategy", "mean")
     solution = functools.partial(_solve_in_turn, solutions) if all(solutions) else ""

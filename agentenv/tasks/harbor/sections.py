@@ -8,7 +8,7 @@ from typing import Any
 from agentenv._host import config
 from agentenv.errors import ArgumentError, ArgumentTypeError
 from agentenv.tasks import fields
-from agentenv.tasks.compose.variables import shared_variable as shared_variable
+from agentenv.tasks.compose.variables import shared_variable
 
 Table = Mapping[str, Any]
 

@@ -1,16 +1,19 @@
 """The fields that grade a Harbor task, or one of its steps."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from agentenv._host import config
 from agentenv.errors import ArgumentError
 from agentenv.machines.guest.client import exports
-from agentenv.tasks.harbor.environment import read_container
+from agentenv.tasks import fields
+from agentenv.tasks.containers import MAIN, Container
+from agentenv.tasks.harbor.environment import read_containers
 from agentenv.tasks.harbor.ignoring import included_files
 from agentenv.tasks.harbor.sections import Table, list_in, refusal, section, variables_of
+from agentenv.tasks.task import Artifact, Hook
 
 # The task's tests cover /tests for the verifier alone, so the guest agent still sees the image's.
 _ADD_THE_IMAGES_TESTS = "cp -an /proc/1/root/tests/. /tests 2>/dev/null; "
@@ -44,22 +47,36 @@ def verifier_of(table: Table, step: Table) -> Table:
     return {**common, **own, "environment_mode": mode, "env": variables}
 
 
-def _artifacts(*tables: Table) -> list[str]:
-    paths = ["/logs/artifacts"]
-    for artifact in (each for table in tables for each in list_in(table, "artifacts")):
-        if isinstance(artifact, Mapping):
-            if artifact.get("service", "main") != "main" or artifact.get("exclude"):
-                raise refusal("artifacts with a service or an exclude list")
-            artifact = artifact.get("source")
-        paths.append(artifact)
-    return paths
+def _service_in(entry: Table, containers: Collection[str]) -> str:
+    return config.one_of("service", entry.get("service") or MAIN, containers)
+
+
+def _artifacts(tables: Sequence[Table], containers: Collection[str]) -> Iterator[Artifact]:
+    for given in (each for table in tables for each in list_in(table, "artifacts")):
+        entry = given if isinstance(given, Mapping) else {"source": given}
+        (path,) = fields.absolute_paths("artifacts", [entry.get("source")])
+        excluded = config.texts("exclude", entry.get("exclude", ()))
+        yield Artifact(_service_in(entry, containers), path, excluded)
+
+
+def _hooks(tables: Sequence[Table], containers: Collection[str]) -> Iterator[Hook]:
+    for given in (each for t in tables for each in list_in(section(t, "verifier"), "collect")):
+        entry = config.table("[[verifier.collect]]", given)
+        yield Hook(
+            _service_in(entry, containers),
+            fields.script("a collect hook's command", entry.get("command")),
+            config.seconds("a collect hook's timeout_sec", entry.get("timeout_sec", 60)),
+            str(entry["user"]) if "user" in entry else None,
+        )
 
 
 def _own_image(tables: Sequence[Table], folders: Sequence[Path]) -> str | None:
     """It holds its tests already. A step's goes before the task's."""
     for table, folder in reversed(list(zip(tables, folders, strict=True))):
         environment = section(section(table, "verifier"), "environment")
-        if image := read_container(environment, folder / "tests").image:
+        if len(containers := read_containers(environment, folder / "tests")) > 1:
+            raise refusal("sidecars for its verifier (tests/docker-compose.yaml)")
+        if image := containers[MAIN].image:
             return image
     return None
 
@@ -93,12 +110,10 @@ def _script(table: Table, verifier: Table) -> str:
 
 
 def grading_fields(
-    table: Table, step: Table, folders: Sequence[Path], image: str
-) -> dict[str, Any]:
-    """`folders` are the task's, and then the step's if there is a `step`."""
+    table: Table, step: Table, folders: Sequence[Path], containers: Mapping[str, Container]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the task, and of its conventions. `folders` are the task's, and then any `step`'s."""
     verifier = verifier_of(table, step)
-    if verifier.get("collect"):
-        raise refusal("hooks that collect artifacts ([[verifier.collect]])")
     is_separate = verifier["environment_mode"] == "separate"
     own_image = _own_image([table, step][: len(folders)], folders) if is_separate else None
     keeps_images_tests = not own_image and (is_separate or not step)  # Steps empty /tests.
@@ -107,6 +122,11 @@ def grading_fields(
         "verify": (_ADD_THE_IMAGES_TESTS if keeps_images_tests else "") + _script(table, verifier),
         "verify_timeout": verifier.get("timeout_sec", 600),
     }
-    if is_separate:
-        grading |= {"verify_image": own_image or image, "artifacts": _artifacts(table, step)}
-    return grading
+    hooks = tuple(_hooks([table, step], containers))
+    if not is_separate:
+        return grading, {"hooks": hooks}
+    artifacts = [*_artifacts([table, step], containers)]
+    grading["verify_image"] = own_image or containers[MAIN].image
+    grading["artifacts"] = ["/logs/artifacts", *(a.path for a in artifacts if a.service == MAIN)]
+    others = tuple(each for each in artifacts if each.service != MAIN or each.excluded)
+    return grading, {"hooks": hooks, "artifacts": others, "stops_policy": len(containers) > 1}

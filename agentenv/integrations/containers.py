@@ -1,0 +1,87 @@
+"""A sandbox that stands for a Compose project, for harnesses that drive its containers."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentenv import aio
+from agentenv._host.config import VmConfig
+from agentenv._host.network_rules import Rules
+from agentenv.aio.base import AsPolicy, BaseSandbox
+from agentenv.aio.waiting import off_loop
+from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.profile import Profile
+from agentenv.machines.network.variables import proxy_variables
+from agentenv.sandbox import base, sandbox
+from agentenv.sandbox.commands import Access
+from agentenv.sandbox.source import find_source
+from agentenv.tasks.compose import fields as compose
+from agentenv.tasks.containers import MAIN, Container
+from agentenv.tasks.services import neighbours_of, services_of, sidecar_images
+from agentenv.tasks.task import Conventions, Task
+
+
+class _InSidecar(base.BaseSandbox):
+    def __init__(self, box: sandbox.Sandbox, name: str) -> None:
+        self._box = box
+        self._sidecar = sandbox.machine_of(box).client.state.layout.find(name)
+
+    @property
+    def _access(self) -> Access:
+        return base.access_to(self._box)._replace(in_turn=None, sidecar=self._sidecar)
+
+
+class Project(aio.Sandbox):
+    """Its own calls are for the `MAIN` container, which gets those open `folders`."""
+
+    def __init__(
+        self,
+        containers: Mapping[str, Container],
+        network: Rules,
+        options: Mapping[str, Any],
+        folders: Sequence[str] = (),
+    ) -> None:
+        super().__init__(containers[MAIN].image, **options)
+        self._main, self._folders = containers[MAIN], folders
+        self._task = Task(
+            "",
+            services={"entrypoint": compose.entrypoint_of(self._main)},
+            _conventions=Conventions(containers=compose.checked(containers)),
+        )
+        is_open = compose.has_way_out(containers) or len(containers) > 1
+        self._network = network if is_open else Rules(build=network.build)
+
+    async def _open(self) -> None:
+        try:
+            await off_loop(self._start)
+        except BaseException:
+            await self.close()
+            raise
+
+    def _start(self) -> None:
+        options = dict(self._options)
+        config = dataclasses.replace(
+            VmConfig.take_from(options), sidecars=sidecar_images(self._task)
+        )
+        source, network = find_source(config, self._network), self._network.for_sandbox()
+        services, main = services_of(self._task, source.machine), self._main
+        proxy = proxy_variables(network, "agent", neighbours_of(self._task))
+        profile = Profile.of(source.machine.image.settings).with_variables({**proxy, **main.env})
+        profile = profile._replace(
+            directory=main.workdir or profile.directory, user=main.user or profile.user
+        )
+
+        def set_up(guest: Pipeline, seed: int) -> None:
+            guest.make_directories(self._folders, 0o777)
+            if services.lay_out:
+                services.lay_out(guest, seed)
+            guest.set_profile(profile)
+            guest.start_services(services.databases + services.others)
+            guest.start_shell(services.read_only, startup_files=False)
+
+        self._box, future = sandbox.launch(source._replace(network=network, setup=(set_up,)))
+        future.result()
+
+    def container(self, name: str) -> BaseSandbox:
+        """Calls that act as that container's own user, unless they name another."""
+        return AsPolicy(self._opened if name == MAIN else _InSidecar(self._opened, name))
