@@ -77,6 +77,20 @@ def has_only_loopback():
     return len(Path("/proc/net/route").read_text().splitlines()) <= 1
 
 
+def name_for_loopback(monkeypatch):
+    """Every name under .example then leads there, and no other does. Returns the look-ups."""
+    look_up, asked = socket.getaddrinfo, []
+
+    def on_loopback(host, *arguments, **options):
+        asked.append(host)
+        if not host.endswith((".example", "127.0.0.1")):
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return look_up("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", on_loopback)
+    return asked
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

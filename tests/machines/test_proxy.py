@@ -13,13 +13,11 @@ from agentenv import Task
 from agentenv.machines.network import proxy
 from tests.support import AMPLE, Site, write_files
 
-# A client in bash alone. It sends the login that $http_proxy holds, and prints the status.
+# A client in bash alone. It prints the status.
 GET = r"""
 get() (
-    login=${http_proxy#http://}
-    [[ $login == *@* ]] && login=$(printf %s "${login%@*}" | base64 -w0)
     exec 3<>/dev/tcp/127.0.0.1/61080 || exit
-    printf 'GET %s HTTP/1.1\r\nHost: x\r\nProxy-Authorization: Basic %s\r\n\r\n' "$1" "$login" >&3
+    printf 'GET %s HTTP/1.1\r\nHost: x\r\n\r\n' "$1" >&3
     read -r _ status _ <&3; echo "${status:-none}"
 )
 """
@@ -41,7 +39,7 @@ def test_each_phase_has_its_own_hosts_and_refusals_are_logged(
         verify=f'test "$({tries})" = "403\n403\n200"',
     )
     observation, reward, *_ = play(task, f"cat from-setup; {tries}; submit")
-    assert (observation.split(), reward) == (["403", "200", "403", "200", "407", "407"], 1)
+    assert (observation.split(), reward) == (["403", "200", "403", "200", "403", "403"], 1)
     assert [each.requests for each in sites.values()] == [["/"]] * 3
     refusals = [(record.facts["phase"], record.facts["port"]) for record in caplog.records]
     assert refusals == [
