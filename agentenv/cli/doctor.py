@@ -104,9 +104,13 @@ def _kvm_remedy(host: Host) -> str:
 
 
 def _guest_kernel() -> Finding:
-    if "erofs" in features_of(kernel := find_kernel(None)):
+    features = features_of(kernel := find_kernel(None))
+    if "erofs" not in features:
+        detail = f"{kernel} has no EROFS, so each image is stored whole, and boots once."
+    elif "veth" not in features:
+        detail = f"{kernel} has no veth, so there are no sidecars, and no way out but the proxy."
+    else:
         return Finding("guest kernel", "ok", str(kernel))
-    detail = f"{kernel} has no EROFS, so each image is stored whole, and boots once."
     return Finding("guest kernel", "limited", detail, "Run `agentenv setup`.")
 
 

@@ -221,7 +221,7 @@ class _Plan:
         )
         # Its image's STOPSIGNAL. At SIGTERM it would wait for its clients to leave.
         is_postgres = is_database and "PGDATA" in settings.variables
-        defaults = {"PATH": _DEFAULT_PATH, "HOME": "/root", "HOSTNAME": self._hosts_of(name)[0]}
+        defaults = {"PATH": _DEFAULT_PATH, "HOSTNAME": self._hosts_of(name)[0]}
         user = settings.user if container.user is None else container.user
         return Sidecar(
             name=name,

@@ -14,7 +14,8 @@ from tests.support import AMPLE, Site, name_for_loopback, write_files
 # It prints the status, or else "none".
 GET = r"""
 get() (
-    exec 2>&-; { printf 'GET /%s HTTP/1.0\r\n\r\n' "$1" >&3; read -r _ status _ <&3; } 3<>/dev/tcp/$1/$2
+    exec 2>&-; trap '' PIPE
+    { printf 'GET /%s HTTP/1.0\r\n\r\n' "$1" >&3; read -r _ status _ <&3; } 3<>/dev/tcp/$1/$2
     echo "${status:-none}"
 )
 """
@@ -45,14 +46,14 @@ def test_each_phase_is_told_by_the_process_that_connects(play, site, asked):
     phases = ("build", "agent", "verifier")
     tries = GET + "; ".join(f"get {phase}.example {site.port}" for phase in phases)
     # A job of the policy's asks while the verifier runs, as does one that the set-up has left.
-    job = f"(until test -e /go; do sleep 0.05; done; {{ {tries}; }} >/tmp/$0; mv /tmp/$0 /$0)"
+    job = f"(cd /tmp; until test -e go; do sleep 0.05; done; {{ {tries}; }} >.$0; mv .$0 $0)"
     task = Task(
         "",
         allowed_domains={phase: [f"{phase}.example", "127.0.0.1"] for phase in phases},
         files={"/job": job, "/tries": tries},
         setup='bash /tries >from-setup; bash -c "$(</job)" left >/dev/null 2>&1 &',
-        verify="touch /go; until test -e /left -a -e /policys; do sleep 0.05; done; "
-        "bash /tries; untrusted bash /tries; cat /left /policys; env | grep -c '_proxy=.*@'",
+        verify="cd /tmp; touch go; until test -e left -a -e policys; do sleep 0.05; done; "
+        "bash /tries; untrusted bash /tries; cat left policys; env | grep -c '_proxy=.*@'",
         verify_timeout=AMPLE,
     )
     output, _, _, _, info = play(task, 'bash -c "$(</job)" policys & cat from-setup; submit')

@@ -17,7 +17,7 @@ from agentenv._host.storage import (
     sync_to_disk,
 )
 from agentenv.errors import HostError, host_errors
-from agentenv.images.firecracker.kernel import FEATURES_FILE, release_of
+from agentenv.images.firecracker.kernel import features_of, release_of
 from agentenv.images.firecracker.kernel_sources import convert, default_sources
 from agentenv.images.formats.archives import file_chunks
 from agentenv.images.progress import byte_bar
@@ -133,7 +133,7 @@ def install_kernel(sources: Sequence[Path] = ()) -> Path:
             convert(sources, draft := work.path / "kernel", work.path)
             sync_to_disk(draft)
             publish(draft, folder)
-        elif installed_kernel().exists() and not (folder / FEATURES_FILE).exists():
+        elif installed_kernel().exists() and "veth" not in features_of(installed_kernel()):
             with suppress(HostError):  # Offline, the old one still serves.
                 _renew_stock_kernel(work.path)
         else:
@@ -142,7 +142,7 @@ def install_kernel(sources: Sequence[Path] = ()) -> Path:
 
 
 def _renew_stock_kernel(work: Path) -> None:
-    """The first release installed fewer modules. A kernel of another flavour is the user's own."""
+    """Earlier releases installed fewer modules. A kernel of another flavour is the user's own."""
 
     def flavour(kernel: Path) -> str:
         return re.sub(r".*\d-", "", release_of(kernel))

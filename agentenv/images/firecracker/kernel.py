@@ -27,6 +27,7 @@ _FEATURES = {
     "erofs": ("erofs", b"erofs_inode\0"),
     "pmem": ("virtio_pmem", b"virtio-pmem\0"),
     "balloon": ("virtio_balloon", b"virtio_balloon\0"),
+    "veth": ("veth", b"Peer MTU is too large to set XDP\0"),
 }
 
 
@@ -119,7 +120,7 @@ def modules_for(kernel: Path) -> Path:
 
 
 def features_of(kernel: Path) -> frozenset[str]:
-    """Those of "erofs", "pmem" and "balloon" that it has, as modules or built in."""
+    """Those of `_FEATURES` that it has, as modules or built in."""
     with suppress(FileNotFoundError):
         return frozenset(kernel.with_name(FEATURES_FILE).read_text().split())
     return _features_of(file_stamp(kernel), modules_for(kernel))

@@ -9,10 +9,13 @@
 
 static int namespaces[MAX_NETWORKS]; /* 0 until it is made */
 
-/* Its links would each spend a second on router discovery. Loopback keeps IPv6. */
 static int keep_current(uint64_t number)
 {
+    /* Its links would each spend a second on router discovery. Loopback keeps IPv6. */
     write_file("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    /* Or else a sidecar that starts again could not take its port for a minute. */
+    if (number)
+        write_file("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0");
     int fd = move_to_spare_fd(open_namespace("net"));
     namespaces[number] = MAX(fd, 0);
     return fd < 0 ? fail("keep a network namespace") : 0;

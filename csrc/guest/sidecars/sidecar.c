@@ -64,7 +64,8 @@ int sidecar_spawn(uint64_t number, struct child *child, struct program *program)
     bool is_first = child == &entered->child;
     if (!is_first && !entered->child.pid)
         return fail_with(ESRCH, "the service is not running");
-    program->environment = (char *[]){NULL};
+    static char *environment[] = {"HOME=/root", NULL}; /* Another user gets their own. */
+    program->environment = environment;
     program->directory = "/";
     program->place = WITH_SIDECAR;
     program->is_forked = true;

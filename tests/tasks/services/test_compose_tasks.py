@@ -17,6 +17,7 @@ x-remote: &remote
   command: {json.dumps(SERVE).replace("$", "$$")}
   healthcheck: {{test: [CMD, /dev/agentenv/tcp, "80"], timeout: {AMPLE}s}}
 """
+REMOTE = "FROM agentenv/minimal\nCOPY --chmod=755 inetd /bin/\nCOPY site /site\n"
 
 
 @pytest.fixture
@@ -27,10 +28,10 @@ def load(tmp_path, inetd):
             "instruction.md": "Work.\n",
             "environment/Dockerfile": "FROM agentenv/minimal\n",
             "environment/docker-compose.yaml": ANCHOR + textwrap.dedent(compose),
-            "environment/remote/Dockerfile": "FROM agentenv/minimal\nCOPY --chmod=755 inetd /bin/\nCOPY site /site\n",
+            "environment/remote/Dockerfile": REMOTE,
             "environment/remote/inetd": inetd.read_bytes(),
             "environment/remote/site/index": "from the image\n",
-            "tests/test.sh": f"{ON}\n({test}) && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt\n",
+            "tests/test.sh": f"{ON}\n({test}); echo $(($? == 0)) >/logs/verifier/reward.txt\n",
         }
         (task,) = agentenv.load_tasks(write_files(tmp_path / "task", files | others))
         return task
@@ -48,7 +49,8 @@ def test_services_start_after_what_they_need(load, play):
             volumes: ["shared:/shared:ro"]
           seed:
             build: remote
-            command: [bash, -c, 'exec 3<>/dev/tcp/store/80 && echo "echo $$WORD" >&3 && cat <&3 >/out/order']
+            entrypoint: [bash, -c]
+            command: ['exec 3<>/dev/tcp/store/80 && echo "echo $$WORD" >&3 && cat <&3 >/out/order']
             environment: {WORD: "${ABSENT:-seeded}"}
             depends_on: {db: {condition: service_healthy}}
             volumes: ["shared:/out"]
@@ -71,7 +73,11 @@ def test_volumes_are_shared_and_filled_as_in_docker(load, make_envs):
             tmpfs: [/home]
           a:
             <<: *remote
-            volumes: ["site:/site:ro", "own:/own", "./notes/one:/etc/one:ro", "${HOST_AGENT_LOGS_PATH}:/l"]
+            volumes:
+              - site:/site:ro
+              - own:/own
+              - ./notes/one:/etc/one:ro
+              - ${HOST_AGENT_LOGS_PATH}:/l
           b:
             <<: *remote
             read_only: true
@@ -114,7 +120,8 @@ def test_only_containers_of_one_network_reach_each_other(load, play):
         networks: {back: {internal: true}}
     """)
     tries = "on db :; on 10.5.0.9 :; on known :; cat </dev/tcp/127.0.0.1/81; "
-    tries += """on front 'cat </dev/tcp/main/81; for to in db 10.5.0.9; do echo "echo $to" | bash -c "exec 3<>/dev/tcp/$to/80; cat >&3; cat <&3"; done'"""
+    tries += """on front 'cat </dev/tcp/main/81; for to in db 10.5.0.9; do """
+    tries += """exec 3<>/dev/tcp/$to/80; echo "echo $to" >&3; cat <&3; done'"""
     lines = play(task, ON + tries)[0].splitlines()
     assert "db: Name or service not known" in lines[0]
     assert [line for line in lines if "/dev/tcp/" in line][1:] == [
@@ -138,6 +145,7 @@ def test_a_process_gets_its_settings(load, play, many_ids):
             user: "{65534 if many_ids else 0}"
     """)
     facts = "echo $HOSTNAME $PWD $(id -u) $(</proc/1/comm) $(</proc/sys/net/core/somaxconn)"
+    facts += '; test $HOME = /root -a $UID = 0 -o $HOME != /root -a $UID != 0 || echo "wrong home"'
     actions = [
         f"on a '{facts}; grep CapBnd /proc/self/status'",
         "grep -E 'NoNew|CapBnd' /proc/self/status",
@@ -158,14 +166,16 @@ EVIDENCE = """
     environment_mode = "separate"
     collect = [
         {command = "mkdir -p /app/out; echo main >/app/out/hook; touch /app/out/a.tmp"},
-        {service = "db", command = "mkdir -p /evidence/private; cat /rows >/evidence/dump; echo >/dev/tcp/main/81 || touch /evidence/stopped"},
+        {service = "db", command = "mkdir -p /evidence/private; cat /rows >/evidence/dump"},
+        {service = "db", command = "echo >/dev/tcp/main/81 || touch /evidence/stopped"},
         {service = "db", command = "exit 9"},
     ]
 """
 
 
 def test_a_separate_verifier_gets_what_hooks_collect_in_sidecars(load, play, inetd):
-    check = "find /app/out /evidence /data -type f | sort; cat /data/kept; grep -qx right /evidence/dump"
+    check = "find /app/out /evidence /data -type f | sort; cat /data/kept; "
+    check += "grep -qx right /evidence/dump"
     task = load(
         """
         services:

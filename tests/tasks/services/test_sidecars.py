@@ -28,7 +28,7 @@ def test_each_has_its_own_root_processes_and_address(play, sidecar):
         "on a 'echo $WHO $(</proc/sys/kernel/hostname) $(</proc/1/comm); ls /secret'",
         "on b 'ls /secret 2>&- || echo none; echo done >/work; read </dev/tcp/a/1'",
         "grep -l inetd /proc/*/comm; ls /secret /work /proc/*/root/secret 2>&-",
-        "kill -9 -1; on a 'echo alive'; tcp 80 2>&-",
+        "kill -9 -1 2>&-; on a 'echo alive'; tcp 80 2>&-",
     ]
     output, reward, *_ = play(task, ON + "; ".join(actions) + "; submit")
     assert output.startswith("first a inetd\n/secret\nnone\n")
@@ -101,7 +101,7 @@ def test_resets_are_clean_and_groups_and_forks_start_equal(make_envs, sidecar):
         services={
             "a": sidecar(),
             "app": {
-                "command": ON + "on a 'echo up' >$LOG",
+                "command": ON + "on a 'echo up' >/new; mv /new $LOG",
                 "env": {"LOG": "/up"},
                 "health": "test -s /up",
             },
