@@ -17,6 +17,8 @@ FIRST_RELEASE, SECOND_RELEASE = RELEASES = CACHE / "agentenv-2349243", CACHE / "
 
 CODING, DOCKER = CACHE / "coding", CACHE / "docker"
 
+SERVERS, APP = ROOT / "tests/tasks/services/shop/servers.toml", ROOT / "bench/services/app.toml"
+
 _SYMPY = "sympy==1.11.1"
 _SYMPY_SHA256 = "e32380dce63cb7c0108ed525570092fd45168bdae2faa17e528221ef72e88658"
 _CONDA_PREFIXES = {
@@ -87,6 +89,9 @@ def main() -> None:
                 gather_coding_context(Path(draft))
             if not DOCKER.exists() and shutil.which("dpkg"):
                 unpack_docker(Path(draft))
+            for recipe in (SERVERS, APP):
+                build = "image", "build", recipe, "--backend", "namespace"
+                subprocess.run([sys.executable, "-m", "agentenv", *build], check=True)
         for release in RELEASES:
             if not release.exists() and git_has(release):
                 build_release(release, Path(draft))

@@ -1,11 +1,12 @@
 """Turns a task's services and containers into what a guest lays out and starts."""
 
 import dataclasses
+import itertools
 import posixpath
 import re
 import shlex
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from agentenv._core import NO_NEW_PRIVILEGES
@@ -25,6 +26,7 @@ from agentenv.tasks.volumes import Place, node_in, place_of, place_volumes
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NEEDS_A_SHELL = re.compile(r"[\n$`;&|<>(){}*?~#]|^\s*(\w+=|(exec|cd|export) )")
+_REDIS = re.compile(r"(?:\S*/)?(redis|valkey|keydb)-server")
 _SHELLS = ("sh", "bash", "ash", "dash")
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
@@ -160,6 +162,15 @@ def _restrictions_of(container: Container) -> int:
     return container.dropped_capabilities | NO_NEW_PRIVILEGES * container.no_new_privileges
 
 
+def _saving_command(words: Sequence[str]) -> tuple[str, ...]:
+    """For Redis and its forks, which save only every few minutes."""
+    if not (server := next(filter(None, map(_REDIS.fullmatch, words)), None)):
+        return ()
+    given, options = dict(itertools.pairwise(words)), {"--port": "-p", "--requirepass": "-a"}
+    flags = (word for key in options if key in given for word in (options[key], given[key]))
+    return (f"{server[1]}-cli", *flags, "save")
+
+
 class _Plan:
     """Fills in what the containers leave to their images."""
 
@@ -244,4 +255,5 @@ class _Plan:
             probe_timeout=container.probe_timeout,
             timeout=container.timeout,
             initializer=posixpath.basename(entrypoint[-1]) if is_database else "",
+            save=_saving_command(words),
         )

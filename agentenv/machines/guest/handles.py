@@ -342,3 +342,18 @@ def _release_later(streams: Streams, handle: int, op: int = lib.WIRE_RELEASE) ->
     if not streams.is_closed:
         with suppress(RuntimeError):  # The interpreter is ending.
             _thread.start_new_thread(release, ())
+
+
+def run_unobserved(command: Command, streams: Streams) -> None:
+    """However it ends, and even if its container is gone. This blocks."""
+
+    async def run() -> None:
+        handle = Handle(streams, in_this_thread)
+        await handle.spawn(command._replace(has_input=False, ends_at_exit=True))
+        try:
+            await handle.communicate(None, lambda _: None, lambda _: None)
+        finally:
+            await handle.close()
+
+    with suppress(GuestFileError, ArgumentError):
+        run_blocking(run())

@@ -50,6 +50,7 @@ class Sidecar(NamedTuple):
     probe_timeout: float
     timeout: float
     initializer: str  # a database's script, which ends by becoming the server
+    save: Sequence[str]  # a command that writes to its files what it keeps in memory
 
     def command(self, words: str | Sequence[str]) -> Command:
         """To run inside it, as its own does."""

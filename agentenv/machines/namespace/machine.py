@@ -16,6 +16,7 @@ from agentenv.errors import host_errors
 from agentenv.machines.base import HOST_DISK_FULL, Machine, MachineSpec, State
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.handles import run_unobserved
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.cgroups import Cgroup, MemoryEvents
@@ -139,9 +140,18 @@ class NamespaceMachine(Machine):
         self._owns_supervisor, self._holds_files, self.process = False, False, Process()
         return NamespaceMachine(self._launcher, supervisor)
 
+    def _saved_services(self) -> tuple[Service, ...]:
+        """Those that run. Sidecars that can have first written their memory to their files."""
+        services = self.client.running_services()
+        for each in self.client.state.layout.sidecars:
+            if each.save:
+                command = each.command(each.save)._replace(timeout=each.timeout)
+                run_unobserved(command, self.streams)
+        return services
+
     async def stop_sidecars(self) -> None:
         def stop() -> None:
-            self._last_services = self.client.running_services()
+            self._last_services = self._saved_services()
             for service in reversed(self._last_services):
                 if not service.script:
                     self.client.stop(service.name)
@@ -150,7 +160,7 @@ class NamespaceMachine(Machine):
             await in_thread(stop)
 
     def _capture(self, drop_processes: bool, sharing: Sharing) -> Captured:
-        services = self._last_services or self.client.running_services()
+        services = self._last_services or self._saved_services()
         return capture(self, self._layers, services, drop_processes, sharing)
 
     def capture(self, drop_processes: bool) -> State:

@@ -203,9 +203,9 @@ async def _problem_of(start: Provisioned, without_services_files: bool) -> _Prob
 
 
 async def _has_data(start: Provisioned, problem: _Problem) -> bool:
-    """Whether a sidecar is a database, or saves something as it stops, as Redis does."""
+    """Whether a sidecar is a database, or saves something as it stops."""
     await start.machine.stop_sidecars()
-    if any(each.initializer for each in start.machine.client.state.layout.sidecars):
+    if any(each.initializer or each.save for each in start.machine.client.state.layout.sidecars):
         return True
     return await _problem_of(start, False) != problem
 

@@ -1,0 +1,1 @@
+"""An app with a database, in agentenv and in a real Docker engine."""

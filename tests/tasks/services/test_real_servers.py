@@ -1,0 +1,53 @@
+"""PostgreSQL, Redis and nginx, each in a sidecar."""
+
+from pathlib import Path
+
+import pytest
+
+import agentenv
+from agentenv.images import aliases
+
+SHOP = Path(__file__).with_name("shop")
+
+pytestmark = [pytest.mark.slow, pytest.mark.heavy_when_emulated, pytest.mark.timeout(1800)]
+
+
+@pytest.fixture
+def shop():
+    aliases.set_alias("servers", str(SHOP / "servers.toml"))
+    return agentenv.load_tasks(SHOP)[0]
+
+
+def test_it_scores_1_solved_and_0_idle_or_cheated(shop, backend):
+    (result,) = agentenv.check([shop], seeds=[0], workers=2, backend=backend)
+    assert (result.verdict, result.reasons) == ("sound", [])
+
+
+def test_a_group_starts_equal_and_its_members_stay_apart(shop, make_envs):
+    envs = make_envs(3, tasks=[shop], group_size=3, warm_spares=False)
+    look = "psql -Atc 'TABLE prices'; redis-cli -h cache get tea; curl -sf web/tea"
+    envs.reset(seed=1)
+    (start,) = set(envs.step([look] * 3)[0])
+    assert start.endswith("\nstale\n")
+
+    pry = "psql -c \"COPY prices TO '/tmp/x'\"; ls /tmp/x /var/lib/postgresql/data; "
+    pry += "grep -lE 'postgres|redis|nginx' /proc/*/comm"
+    crash = f"{shop.solution}redis-cli -h cache shutdown nosave"
+    outputs = envs.step([shop.solution, f"({pry}) 2>&-", crash])[0]
+    assert outputs[1] == "COPY 2\n"
+    envs.step([":", "(kill -9 -1)", ":"])
+    assert envs.step([look] * 3)[0][1] == start
+    _, rewards, _, _, info = envs.step(["submit"] * 3)
+    assert (list(rewards), list(info["error"])) == ([1, 0, 0], [""] * 3)
+
+    envs.reset(seed=1)
+    assert envs.step([look] * 3)[0][0].endswith("\nstale\n")
+
+
+def test_a_fork_has_what_the_servers_held(shop, make_envs):
+    envs = make_envs(2, tasks=[shop], warm_spares=False)
+    envs.reset()
+    envs.step([shop.solution + "redis-cli -h cache set note kept", ":"])
+    envs.fork(0, [1])
+    assert envs.step(["redis-cli -h cache get note"] * 2)[0] == ("kept\n",) * 2
+    assert list(envs.step(["submit"] * 2)[1]) == [1, 1]
