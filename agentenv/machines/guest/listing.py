@@ -18,10 +18,8 @@ _NAME_FILES = {"/etc/hosts", "/etc/hostname"}
 _LIST_FILES_IN_USE = """
 exec 2>/dev/null
 ls -l /proc/[0-9]*/cwd /proc/[0-9]*/fd/
-for maps in /proc/[0-9]*/maps; do
-    while read -r _ mode _ _ _ path; do
-        test "$mode" != rw-s || echo "lrw mapped -> $path"
-    done <$maps
+grep -h ' rw-s ' /proc/[0-9]*/maps | while read -r _ _ _ _ _ path; do
+    echo "lrw mapped -> $path"
 done
 """
 _WORKING_DIRECTORY = re.compile(r"/cwd -> (/.*)")
