@@ -68,10 +68,12 @@ enum wire_op {
                           new TCP socket of the guest's. */
     WIRE_SPLIT = 27, /* Like a rewinding WIRE_PACK that sends nothing, and then leaves out the files
                         that a layer is to hold. arg is a wire_split; the reply's is their size. */
-    WIRE_SEAL = 28,  /* After those records. The reply carries the scratch space's mount. */
+    WIRE_SEAL = 28,  /* After those records. The reply carries the scratch space's mount, with the
+                        changes of the sidecars whose bits arg has. */
     WIRE_KEEP =
         29, /* To the launcher, with a channel and that mount: starts the layer's process. */
-    WIRE_MOUNT = 30,  /* To a layer's process, which also takes WIRE_PACK. The reply carries it. */
+    WIRE_MOUNT = 30,  /* To a layer's process, whose mount the reply carries. It also takes
+                         WIRE_PACK,  with a sidecar's number as the payload, or none. */
     WIRE_ATTACH = 31, /* To a VM with no root yet: its layers' NUL-ended devices, lowest first. An
                          empty one begins the next image. */
 

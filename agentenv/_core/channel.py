@@ -146,10 +146,10 @@ class Channel:
     def receive_socket(self, op: int) -> socket.socket:
         return socket.socket(fileno=self.receive_descriptor(op, "open the proxy's port"))
 
-    def receive_descriptor(self, op: int, purpose: str) -> int:
+    def receive_descriptor(self, op: int, purpose: str, arg: int = 0) -> int:
         """Make one call whose reply brings a descriptor."""
         self.settle()
-        request = ffi.new("struct wire_request *", {"op": op})
+        request = ffi.new("struct wire_request *", {"op": op, "arg": arg})
         with socket.socket(fileno=os.dup(self.fd)) as connection, suppress(ConnectionError):
             connection.sendall(ffi.buffer(request), socket.MSG_NOSIGNAL)
             if self._can_read(GRACE_SECONDS):

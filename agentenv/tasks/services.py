@@ -230,9 +230,9 @@ class _Plan:
             and posixpath.basename(next(iter(command), "")) not in _SHELLS
             and node_in(image, _DATABASE_SCRIPTS)
         )
-        # Its image's STOPSIGNAL. At SIGTERM it would wait for its clients to leave.
-        is_postgres = is_database and "PGDATA" in settings.variables
         defaults = {"PATH": _DEFAULT_PATH, "HOSTNAME": self._hosts_of(name)[0]}
+        variables = {**defaults, **settings.variables, **container.env}
+        postgres_data = variables.get("PGDATA", "") if is_database else ""
         user = settings.user if container.user is None else container.user
         return Sidecar(
             name=name,
@@ -242,18 +242,20 @@ class _Plan:
             words=words,
             directory=container.workdir or settings.workdir or "/",
             user="" if user in ("root", "0") else user,
-            variables=tuple({**defaults, **settings.variables, **container.env}.items()),
+            variables=tuple(variables.items()),
             settings=tuple(self._settings(name, container)),
             restrictions=_restrictions_of(container),
             is_read_only=container.is_read_only,
             has_init=container.has_init,
             shm_mib=container.shm_mib,
             restart=container.restart,
-            stop_signal=signal.SIGINT.value if is_postgres else container.stop_signal,
+            # Its image's STOPSIGNAL. At SIGTERM it would wait for its clients to leave.
+            stop_signal=signal.SIGINT.value if postgres_data else container.stop_signal,
             stop_timeout=container.stop_timeout,
             health=settings.healthcheck if container.health is None else container.health,
             probe_timeout=container.probe_timeout,
             timeout=container.timeout,
             initializer=posixpath.basename(entrypoint[-1]) if is_database else "",
+            postgres_data=postgres_data,
             save=_saving_command(words),
         )

@@ -501,9 +501,11 @@ class GuestClient(GuestApi):
         reply = self.channel.request(lib.WIRE_SPLIT, arg=arg, timeout=_FILES_SECONDS)
         return None if reply.failed else reply.arg
 
-    def seal(self) -> int:
-        """After `split` and `pack`: a mount of the changes that were not packed."""
-        return self.channel.receive_descriptor(lib.WIRE_SEAL, "hand over its files")
+    def seal(self, sidecars: Iterable[int]) -> int:
+        """After `split` and `pack`: a mount of the changes that were not packed, and of all those
+        of these sidecars."""
+        mask = sum(1 << number for number in sidecars)
+        return self.channel.receive_descriptor(lib.WIRE_SEAL, "hand over its files", mask)
 
     def download(self, tree: FileTree, spool: Path, max_bytes: int, path: str = "") -> FileTree:
         """Add a path to `tree`, or all the machine's changes. The data goes to `spool`."""

@@ -50,6 +50,7 @@ class Sidecar(NamedTuple):
     probe_timeout: float
     timeout: float
     initializer: str  # a database's script, which ends by becoming the server
+    postgres_data: str  # its $PGDATA, if it is that database
     save: Sequence[str]  # a command that writes to its files what it keeps in memory
 
     def command(self, words: str | Sequence[str]) -> Command:

@@ -53,9 +53,9 @@ class SharedLayer:
         stack.callback(os.close, fd)
         return fd
 
-    def pack(self, max_bytes: int, write: Callable[[bytes], object]) -> None:
+    def pack(self, container: int, max_bytes: int, write: Callable[[bytes], object]) -> None:
         with self._lock:
-            for payload in self._client.pack(max_bytes):
+            for payload in self._client.pack(max_bytes, str(container or "")):
                 write(payload)
 
 

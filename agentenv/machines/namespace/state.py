@@ -16,7 +16,9 @@ from agentenv._core.channel import Request
 from agentenv._host.storage import memory_file, nameless_file, path_of
 from agentenv.errors import MachineError, SnapshotError
 from agentenv.machines.base import Machine, MachineSpec, State
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.client import GuestClient, Pipeline
+from agentenv.machines.guest.copying import children_of, list_tree
+from agentenv.machines.guest.sidecars import Sidecar
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.disks import outgrows_memory
 from agentenv.machines.namespace.layers import SharedLayer
@@ -69,7 +71,7 @@ class Sharing(enum.Enum):
 
 
 class LayeredState(State):
-    """Its "changes" lie over `layers`, of which the last is the highest."""
+    """Its records lie over `layers`, of which the last is the highest."""
 
     def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any], spec: MachineSpec):
         super().__init__(files, facts)
@@ -86,22 +88,30 @@ class LayeredState(State):
     def standalone(self) -> State:
         if not self.layers:
             return self
-        size = self.shared_bytes + os.fstat(self.files["changes"].fileno()).st_size
+        changes = _changes_of(GuestState.from_facts(self.facts))
+        size = self.shared_bytes + sum(os.fstat(self.files[n].fileno()).st_size for n in changes)
         if size > _room(self._spec):
             raise SnapshotError(
                 f"The machine's own and shared files come to {size >> 20} MiB, with those since "
                 f"deleted or rewritten, and a snapshot has room for {_room(self._spec) >> 20} MiB"
             )
         with ExitStack() as undo, _packing():
-            whole = self.files.keys() - {"changes"}
+            whole = self.files.keys() - changes.keys()
             files = {name: undo.enter_context(_reopen(self.files[name])) for name in whole}
-            files["changes"] = changes = undo.enter_context(_new_file(self._spec, "changes"))
-            for layer in self.layers:
-                layer.pack(self._spec.max_changed_bytes, functools.partial(_append, changes))
-            with _reopen(self.files["changes"]) as own:
-                shutil.copyfileobj(own, changes)
+            for name, container in changes.items():
+                files[name] = file = undo.enter_context(_new_file(self._spec, name))
+                for layer in self.layers:
+                    write = functools.partial(_append, file)
+                    layer.pack(container, self._spec.max_changed_bytes, write)
+                with _reopen(self.files[name]) as own:
+                    shutil.copyfileobj(own, file)
             undo.pop_all()
         return State(files, self.facts)
+
+
+def _changes_of(guest: GuestState) -> dict[str, int]:
+    """The name of the file with each container's records, and that container's number."""
+    return {"changes": 0} | {f"sidecar-{n.number}": n.number for n in guest.layout.sidecars}
 
 
 def _new_file(spec: MachineSpec, name: str) -> BinaryIO:
@@ -142,8 +152,7 @@ def capture(
         raise SnapshotError("The shell's variables and functions take more than 2 MiB")
 
     with ExitStack() as undo:
-        sidecars = {f"sidecar-{each.number}": each.number for each in client.state.layout.sidecars}
-        names = "changes", "shell", *sidecars
+        names = "shell", *(changes := _changes_of(client.state))
         files = {name: undo.enter_context(_new_file(machine.spec, name)) for name in names}
         files["shell"].write(shell)
         with ExitStack() as frozen:
@@ -156,36 +165,56 @@ def capture(
                 )
             if sharing is Sharing.ALL_IF_ALONE and not is_alone:
                 sharing = Sharing.NONE
-            for name, number in sidecars.items():
-                with _packing(), client.inside(number):
-                    for payload in client.pack(machine.spec.max_changed_bytes):
-                        _append(files[name], payload)
-            scratch, size = _pack(machine, files["changes"], sharing, layers)
-            if scratch is not None:
-                frozen.pop_all()
+            with _packing():
+                size, shared = _split(machine, sharing, layers)
+                for name, number in changes.items():
+                    if number not in shared:
+                        _pack(
+                            machine, number, files[name], is_split=size is not None and not number
+                        )
+                if (scratch := None if size is None else client.seal(shared)) is not None:
+                    frozen.pop_all()
         undo.pop_all()
     facts = client.state._replace(services=services)._asdict()
     state = LayeredState(files, {**facts, "layers": machine.held.layers}, machine.spec)
     state.layers = layers
-    return Captured(state, scratch, size)
+    return Captured(state, scratch, size or 0)
 
 
-def _pack(
-    machine: Machine, changes: BinaryIO, sharing: Sharing, layers: tuple[SharedLayer, ...]
-) -> tuple[int | None, int]:
-    """Returns the mount that has the rest, if any, and its size."""
-    client, size = machine.client, None
-    with _packing():
-        if sharing in (Sharing.ALL, Sharing.ALL_IF_ALONE):
-            size = client.split(unnoticed=False)
-        if size is None and sharing in (Sharing.ALL, Sharing.UNNOTICED):
-            size = client.split(unnoticed=True)
-            size = size if size and size >= _WORTH_A_LAYER else None
-        if size and size + sum(layer.size for layer in layers) > _room(machine.spec):
-            size = None  # No quota holds layers, and they keep what was deleted since.
-        for payload in client.pack(machine.spec.max_changed_bytes, is_split=size is not None):
+def _split(
+    machine: Machine, sharing: Sharing, layers: tuple[SharedLayer, ...]
+) -> tuple[int | None, list[int]]:
+    """The size of the layer, if there is to be one, and the sidecars that it is to hold whole."""
+    client, size, sidecars = machine.client, None, machine.client.state.layout.sidecars
+    if sharing is Sharing.NONE:
+        return None, []
+    if sharing is Sharing.UNNOTICED:
+        sidecars = [each for each in sidecars if _renames_no_folder(client, each)]
+    if sidecars or sharing is not Sharing.UNNOTICED:
+        size = client.split(unnoticed=False)
+    shared = [] if size is None else [each.number for each in sidecars]
+    if sharing is Sharing.UNNOTICED or (sharing is Sharing.ALL and size is None):
+        own = client.split(unnoticed=True)
+        size = size if own is not None and shared else own
+        size = size if size and size >= _WORTH_A_LAYER else None
+    # No quota holds layers, and they keep what was deleted since.
+    if size is None or size + sum(layer.size for layer in layers) > _room(machine.spec):
+        return None, []
+    return size, shared
+
+
+def _renames_no_folder(client: GuestClient, sidecar: Sidecar) -> bool:
+    """One in a layer cannot be renamed. PostgreSQL does that only to drop a replication slot."""
+    if not sidecar.postgres_data:
+        return False
+    with client.inside(sidecar.number):
+        return not children_of(list_tree(client, f"{sidecar.postgres_data}/pg_replslot"))
+
+
+def _pack(machine: Machine, container: int, changes: BinaryIO, *, is_split: bool) -> None:
+    with machine.client.inside(container):
+        for payload in machine.client.pack(machine.spec.max_changed_bytes, is_split=is_split):
             _append(changes, payload)
-        return (None, 0) if size is None else (client.seal(), size)
 
 
 @contextmanager
@@ -218,10 +247,9 @@ def restore(pipeline: Pipeline, state: State, spec: MachineSpec) -> tuple[Servic
     """Add the calls that give a new machine this state. Returns the services to start again."""
     guest = GuestState.from_facts(state.facts)
     pipeline.lay_out(guest.layout)
-    pipeline.add_all(_unpack(state.files["changes"]), may_block=False)
-    for sidecar in guest.layout.sidecars:
-        with pipeline.inside(sidecar.number):
-            pipeline.add_all(_unpack(state.files[f"sidecar-{sidecar.number}"]), may_block=False)
+    for name, container in _changes_of(guest).items():
+        with pipeline.inside(container):
+            pipeline.add_all(_unpack(state.files[name]), may_block=False)
     pipeline.state = pipeline.state._replace(has_name_server=guest.has_name_server)
     pipeline.mount_images(spec.mounts)
     pipeline.add(Request(lib.WIRE_HELLO))  # again, since /etc/hosts now names only the original

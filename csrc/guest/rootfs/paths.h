@@ -17,3 +17,5 @@
 #define AS_USER_PATH TOOLS_DIR "/as-user"
 #define VM_STAGE "/stage"
 #define POLICY_CGROUP "/cgroup/policy" /* in a VM, until the root is switched */
+
+#define SIDECARS_FOLDER "sidecars" /* in a scratch space or a layer */

@@ -13,6 +13,7 @@
 #include "rootfs/image.h"
 #include "rootfs/kernel_files.h"
 #include "rootfs/mounts.h"
+#include "rootfs/paths.h"
 #include "rootfs/root.h"
 #include "sidecars/roots.h"
 
@@ -43,13 +44,27 @@ static const char *path_of(unsigned number, const char *rest)
 {
     static char paths[2][48];
     char *path = paths[!*rest];
-    sprintf(path, "scratch/sidecars/%u%s", number, rest);
+    sprintf(path, "scratch/" SIDECARS_FOLDER "/%u%s", number, rest);
     return path;
 }
 
-static int make_root(const char *lower)
+/* Those that have changes of that sidecar, from the highest down. Returns the list's end. */
+static char *list_shared_layers(unsigned number, char *list)
+{
+    for (size_t layer = WIRE_MAX_LAYERS; layer--;) {
+        int length = sprintf(list, "layers/%zu/" SIDECARS_FOLDER "/%u/upper", layer, number);
+        if (!access(list, F_OK))
+            list = stpcpy(list + length, ":");
+    }
+    return list;
+}
+
+static int make_root(const char *image)
 {
     unsigned number = count + 1;
+    char lower[WIRE_MAX_LAYERS * sizeof "layers/99/" SIDECARS_FOLDER "/99/upper:" +
+               IMAGE_LIST_BYTES];
+    strcpy(list_shared_layers(number, lower), image);
     /* pack.c looks for /dev/shm's files there. A sidecar's are in memory. */
     if (make_parents((char *)path_of(number, "/shm/")) || mkdir(path_of(number, "/root"), 0755))
         return fail("lay out the scratch space");

@@ -6,6 +6,7 @@ import pytest
 
 import agentenv
 from agentenv.images import aliases
+from agentenv.machines.provisioning import snapshot_cache
 
 SHOP = Path(__file__).with_name("shop")
 
@@ -51,3 +52,18 @@ def test_a_fork_has_what_the_servers_held(shop, make_envs):
     envs.fork(0, [1])
     assert envs.step(["redis-cli -h cache get note"] * 2)[0] == ("kept\n",) * 2
     assert list(envs.step(["submit"] * 2)[1]) == [1, 1]
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+@pytest.mark.parametrize("slots", [0, 1])
+def test_a_database_cannot_tell_that_its_files_are_shared(shop, play, slots, monkeypatch):
+    first = f"""
+        CREATE DATABASE old;
+        SELECT pg_create_physical_replication_slot('s') FROM generate_series(1, {slots});
+    """
+    database = {**shop.services["db"], "files": {"/docker-entrypoint-initdb.d/a.sql": first}}
+    task = agentenv.Task("", image=shop.image, env=shop.env, services={"db": database})
+    drop = "SELECT count(pg_drop_replication_slot(slot_name)) FROM pg_replication_slots"
+    monkeypatch.setattr(snapshot_cache, "MEMORY_SHARE", 0)  # Later starts are from the disk.
+    outputs = [play(task, f"psql -At -c '{drop}' -c 'DROP DATABASE old'")[0] for _ in range(3)]
+    assert outputs == [f"{slots}\nDROP DATABASE\n"] * 3

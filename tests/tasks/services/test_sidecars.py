@@ -4,6 +4,7 @@ import pytest
 
 import agentenv
 from agentenv import Task
+from agentenv.machines.provisioning import snapshot_cache
 from tests.support import AMPLE, BRIEFLY, name_for_loopback, write_files
 from tests.tasks.services.remote import ON, SERVE
 
@@ -122,6 +123,21 @@ def test_resets_are_clean_and_groups_and_forks_start_equal(make_envs, sidecar):
     assert envs.step([look] * 2)[0] == (first + "changed\n",) * 2
     envs.reset(seed=2)
     assert len(envs.step([look] * 2)[0][0].split()) == 3
+
+
+@on_namespace
+def test_a_sidecars_shared_files_outlast_forks_and_spills(make_envs, sidecar, monkeypatch):
+    setup = ON + "on a 'mkdir /new; echo $SRANDOM >/new/file; rm /bin/wc'"
+    task = Task("", services={"a": sidecar()}, setup=setup)
+    for share in (0.1, 1e-9):
+        monkeypatch.setattr(snapshot_cache, "MEMORY_SHARE", share)
+        envs = make_envs(3, tasks=[task], group_size=3, warm_spares=False, copy_on_write=True)
+        envs.reset()
+        envs.step([ON + "on a 'echo own >/new/own'", ON, ON])
+        envs.fork(0, [1])
+        outputs = envs.step(["on a 'cat /new/*; type -p wc'"] * 3)[0]
+        assert outputs == (f"{int(outputs[2])}\nown\n",) * 2 + outputs[2:]
+        envs.close()
 
 
 @on_namespace
