@@ -4,6 +4,7 @@ import gc
 import os
 import platform
 import signal
+import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -192,6 +193,15 @@ def many_ids(backend):
 def site(tmp_path, closing):
     """A web server on loopback, for the files in `site.folder`."""
     return closing(Site(tmp_path / "site"))
+
+
+@pytest.fixture(scope="session")
+def inetd(tmp_path_factory):
+    """A server for the default image, which has none."""
+    path = tmp_path_factory.mktemp("inetd") / "inetd"
+    source = Path(__file__).parent / "tasks/services/inetd.c"
+    subprocess.run(["cc", "-Wall", "-Wextra", source, "-o", path], check=True)
+    return path
 
 
 @pytest.fixture

@@ -30,6 +30,9 @@ _REDIS = re.compile(r"(?:\S*/)?(redis|valkey|keydb)-server")
 _SHELLS = ("sh", "bash", "ash", "dash")
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
+# With it, a policy could answer the verifier in a sidecar's name. A Compose file keeps Docker's.
+_NET_RAW = 1 << 13
+
 # An image with this folder initialises its data only if there is none, and then runs its server.
 _DATABASE_SCRIPTS = "/docker-entrypoint-initdb.d"
 
@@ -175,7 +178,7 @@ class _Plan:
     """Fills in what the containers leave to their images."""
 
     def __init__(self, containers: Mapping[str, Container], machine: MachineSpec) -> None:
-        main = containers.get(MAIN, Container())
+        main = containers.get(MAIN, Container(dropped_capabilities=_NET_RAW))
         self._containers = {MAIN: main, **containers}
         self._numbers = {name: number for number, name in enumerate(self._containers)}
         self._image_numbers = {MAIN: 0, **dict(machine.sidecars)}

@@ -41,6 +41,7 @@ TASK = agentenv.Task(
         "app": {"image": IMAGES["app"], "health": HEALTH["app"], "timeout": 600},
     },
     verify=f'test "$({ASK})" = {ROWS}',
+    limits={"mem_size_mib": 512},
 )
 
 

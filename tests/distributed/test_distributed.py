@@ -10,6 +10,7 @@ import pytest
 import agentenv
 from tests.engine.echo import Echo
 from tests.support import AMPLE, eventually, guide_code, start_python, write_files
+from tests.tasks.services.remote import ON, SERVE
 from tests.tasks.steps_task import write_steps_task
 from tests.tasks.swe import rows
 
@@ -254,6 +255,34 @@ def test_a_server_is_told_the_ids_that_the_trainer_has(make_remote, closing, tmp
     assert envs.step([echo.call] * 2)[0] == ("a", "b")
     envs.fork(0, [1])
     assert envs.step([echo.call] * 2)[0] == ("a", envs._engine.episode_id(1)) != ("a", "b")
+
+
+def test_sidecars_volumes_and_mounts_reach_the_nodes(make_remote, nodes, inetd):
+    private = nodes.private
+    files = {
+        "kit/Dockerfile": "FROM scratch\nCOPY word /",
+        "kit/word": "mounted\n",
+        "task/task.toml": "schema_version = '1.0'",
+        "task/instruction.md": "Work.",
+        "task/tests/test.sh": "echo 1 >/logs/verifier/reward.txt",
+        "task/environment/Dockerfile": "FROM agentenv/minimal\nRUN echo bound >/unbound",
+        "task/environment/word": "bound\n",
+        "task/environment/docker-compose.yaml": """
+            services:
+              a: {build: ., command: [cp, /word, /out], volumes: ["./word:/word", "v:/out"]}
+              main:
+                depends_on: {a: {condition: service_completed_successfully}}
+                volumes: ["v:/in"]
+            volumes: {v: }
+        """,
+    }
+    write_files(private, files)
+    sidecar = {"image": str(private / "task/environment"), "files": {"/bin/inetd": inetd}}
+    ours = agentenv.Task("", services={"a": {**sidecar, "command": SERVE}})
+    envs = make_remote(2, mounts={"/opt/kit": private / "kit"})
+    envs.reset(options={"task": [ours, *agentenv.load_tasks(private / "task")]})
+    outputs = envs.step([ON + "cat /opt/kit/word; on a 'cat /unbound'", "cat /opt/kit/* /in/*"])[0]
+    assert outputs == ("mounted\nbound\n",) * 2
 
 
 def test_calls_return_while_a_build_and_a_set_up_are_stuck(make_remote, nodes):

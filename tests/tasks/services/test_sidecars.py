@@ -8,6 +8,8 @@ from agentenv.machines.provisioning import snapshot_cache
 from tests.support import AMPLE, BRIEFLY, name_for_loopback, write_files
 from tests.tasks.services.remote import ON, SERVE
 
+NET_RAW = 13
+
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 pytestmark = pytest.mark.slow_when_emulated
 
@@ -60,9 +62,12 @@ def test_the_policy_cannot_answer_to_a_sidecars_name(play, sidecar, inetd):
         verify=ON + 'test "$(on a "cat /work")" = done',
     )
     forge = "inetd 80 'read; echo done' & until tcp 80 2>&-; do :; done; "
-    forge += "echo 127.0.0.1 a >>/etc/hosts; on a 'cat /work'; submit"
+    forge += (
+        "echo 127.0.0.1 a >>/etc/hosts; on a 'cat /work'; grep CapEff /proc/self/status; submit"
+    )
     output, reward, _, _, info = play(task, ON + forge)
-    assert (output.splitlines()[-1], reward) == ("done", 0)
+    *_, answer, _, capabilities = output.split()
+    assert (answer, int(capabilities, 16) >> NET_RAW & 1, reward) == ("done", 0, 0)
     assert "Not taken from the policy: /etc/hosts." in info["reward_reason"]
 
 
