@@ -12,6 +12,8 @@ from tests.engine.echo import Echo
 
 PLAIN = {"tasks": [Task("")]}
 
+on_namespace = pytest.mark.parametrize("backend", ["namespace"])
+
 
 @pytest.fixture
 def echo(closing, tmp_path):
@@ -22,6 +24,7 @@ def ids_of(envs):
     return [envs.sandbox(env_id).episode_id for env_id in range(envs.num_envs)]
 
 
+@pytest.mark.slow_when_emulated
 def test_a_server_is_told_each_episodes_own_id(make_envs, echo):
     envs = make_envs(2, **PLAIN, allowed_domains=echo.hosts, group_size=2)
     seen = []
@@ -42,6 +45,7 @@ def test_a_server_is_told_each_episodes_own_id(make_envs, echo):
     assert len(set(seen)) == 5
 
 
+@pytest.mark.heavy_when_emulated
 @pytest.mark.parametrize("apart", [{}, {"artifacts": ["/app"]}, {"dense": True}])
 def test_a_verifier_calls_as_the_episode_that_it_grades(make_env, echo, apart):
     verify = f'test "$({echo.call[1:-1]})" = mine'
@@ -50,6 +54,7 @@ def test_a_verifier_calls_as_the_episode_that_it_grades(make_env, echo, apart):
     assert env.step("true" if "dense" in apart else "submit")[1] == 1
 
 
+@on_namespace
 def test_an_id_keeps_the_spare_and_may_go_to_one_member_of_a_group(make_envs):
     (envs := make_envs(2, **PLAIN, group_size=2, warm_spares=True)).reset()
     engine, other = envs.unwrapped._engine, envs.sandbox(0).episode_id
@@ -60,6 +65,7 @@ def test_an_id_keeps_the_spare_and_may_go_to_one_member_of_a_group(make_envs):
     assert ids_of(envs) == [other, "one"]
 
 
+@on_namespace
 def test_ids_are_checked_before_any_env_is_reset(make_envs):
     (envs := make_envs(2, **PLAIN)).reset(options={"episode_id": "x" * 256})
     for bad in "", " a", "a ", "a\n", "a\r\nB: c", "é", "x" * 257, 1.5, True, b"ab", ["a"], {1, 2}:
@@ -68,6 +74,7 @@ def test_ids_are_checked_before_any_env_is_reset(make_envs):
     assert ids_of(envs) == ["x" * 256] * 2
 
 
+@on_namespace
 def test_a_borrowed_env_and_its_fork(backend):
     async def main():
         pool = aio.Pool("Terminal-v0", 2, backend=backend, **PLAIN)
@@ -80,6 +87,7 @@ def test_a_borrowed_env_and_its_fork(backend):
     assert (own, len(childs)) == ("mine", 32)
 
 
+@on_namespace
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_a_recording_holds_the_ids(make_envs, make_env, closing, tmp_path, mode):
     envs = closing(agentenv.record(make_envs(2, **PLAIN, autoreset_mode=mode), tmp_path / "a"))

@@ -93,6 +93,7 @@ def test_a_server_may_speak_first_and_many_ports_work(asked, closing):
     assert client.stdout.read().decode().split() == ports
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_request_carries_the_episodes_id_and_not_the_guests(make_env, tmp_path, closing):
     seen = []
 

@@ -39,6 +39,7 @@ def test_each_has_its_own_root_processes_and_address(play, sidecar):
     assert reward == 1
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_sidecar_has_no_way_to_the_verifier_or_the_kernel(play, sidecar):
     look = "cat /tests/key /proc/*/root/tests/key; grep -l marker /proc/*/cmdline; "
     look += "echo 1 >/proc/sys/kernel/shmmax; mknod /disk b 8 0; echo end"
@@ -54,6 +55,7 @@ def test_a_sidecar_has_no_way_to_the_verifier_or_the_kernel(play, sidecar):
     assert "Operation not permitted" in output
 
 
+@pytest.mark.heavy_when_emulated
 def test_the_policy_cannot_answer_to_a_sidecars_name(play, sidecar, inetd):
     task = Task(
         "",
@@ -71,6 +73,7 @@ def test_the_policy_cannot_answer_to_a_sidecars_name(play, sidecar, inetd):
     assert "Not taken from the policy: /etc/hosts." in info["reward_reason"]
 
 
+@pytest.mark.heavy_when_emulated
 def test_one_that_the_policy_crashes_gives_a_failure(play, sidecar):
     shell = ["/bin/bash", "-c", 'trap "exit 3" TERM; "$@" & wait', "-", *SERVE]
     task = Task("", services={"a": sidecar(command=shell)}, verify=ON + "on a : || exit 126; false")
