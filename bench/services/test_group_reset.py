@@ -1,7 +1,6 @@
 """From nothing to a group in which every member's app has answered from its own database."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -21,6 +20,7 @@ from tests.images.registries import Repository, running_registry
 from tests.support import has_only_loopback
 
 GROUP_SIZE, ROWS, ROUNDS = 2 if EMULATED else 8, 10_000, 3
+POLL = 0.5  # Seconds between Docker's health checks. More of them only slow it.
 
 SCRIPT = "/docker-entrypoint-initdb.d/prices.sql"
 SQL = f"CREATE TABLE prices AS SELECT n AS id, md5(n::text) FROM generate_series(1, {ROWS}) n;"
@@ -61,9 +61,7 @@ def time_resets(benchmark, backend, has_spares):
             envs.reset()
             assert envs.step([ASK] * GROUP_SIZE)[0] == (str(ROWS),) * GROUP_SIZE
 
-        start = time.monotonic()
-        reset()
-        benchmark.extra_info["first"] = time.monotonic() - start
+        reset()  # It initialises the database.
         benchmark.pedantic(reset, setup=lambda: settle(envs), rounds=ROUNDS)
 
 
@@ -104,11 +102,10 @@ class Containers:
         self._docker, self._removals = docker, removals
 
     def run(self, *words, health=""):
-        """It asks for their health far more often than Compose would."""
         name = self._docker("run", "-d", *words).stdout.split()[-1]
         self._removals.callback(self._docker, "rm", "-f", name)
         if health:
-            self._docker("exec", name, "sh", "-c", f"until {health}; do sleep 0.1; done")
+            self._docker("exec", name, "sh", "-c", f"until {health}; do sleep {POLL}; done")
         return name
 
     def run_database(self, image, script):
