@@ -13,6 +13,11 @@ static char *listed; /* as WIRE_EGRESS last had them */
 static size_t listed_length;
 static enum { ABSENT, OPEN, CLOSED } ways_out[GATEWAY];
 
+bool egress_is_closed(unsigned network)
+{
+    return ways_out[network] == CLOSED;
+}
+
 static int change_routes(unsigned network, int (*change)(const char *, in_addr_t, unsigned))
 {
     char address[INET_ADDRSTRLEN];

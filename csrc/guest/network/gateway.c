@@ -12,6 +12,7 @@
 
 #include "base/events.h"
 #include "network/dns.h"
+#include "network/egress.h"
 #include "network/gateway.h"
 #include "network/netlink.h"
 #include "network/networks.h"
@@ -34,7 +35,9 @@ static void on_connection(struct watch *watch)
     struct sockaddr_in client, server;
     scoped_fd int fd =
         accept4(watch->fd, (struct sockaddr *)&client, &(socklen_t){sizeof client}, SOCK_CLOEXEC);
-    if (getsockname(fd, (struct sockaddr *)&server, &(socklen_t){sizeof server}))
+    /* Routes alone would leave it the proxy, loopback's ports and others' stand-ins. */
+    if (egress_is_closed(listener->network) ||
+        getsockname(fd, (struct sockaddr *)&server, &(socklen_t){sizeof server}))
         return;
     char origin = origin_of(listener->network, &client, &server);
     const char *host = dns_name_of(server.sin_addr.s_addr) ?: inet_ntoa(server.sin_addr);
