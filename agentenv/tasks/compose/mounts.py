@@ -23,12 +23,12 @@ from agentenv.tasks.compose.values import (
 )
 from agentenv.tasks.containers import Container, Volume
 
-_HARMLESS_TMPFS_OPTION = re.compile(r"|rw|(no)?(exec|suid|dev|atime)|size=.*|mode=0?1777|[ug]id=0")
+_HARMLESS_TMPFS_OPTION = re.compile(r"|rw|exec|(no)?(suid|dev|atime)|mode=0?1777|[ug]id=0")
 
 
 def _is_log_folder(project: Project, source: str) -> bool:
-    given = project.variables.given.items()
-    return any(re.fullmatch(r"HOST_\w+_PATH", name) and path == source for name, path in given)
+    kinds = ("AGENT_LOGS", "VERIFIER_LOGS", "ARTIFACTS")
+    return any(project.variables.given.get(f"HOST_{kind}_PATH") == source for kind in kinds)
 
 
 def _bind_source(project: Project, mount: Table) -> str | Path:
@@ -91,7 +91,7 @@ def _mount(project: Project, target: str, given: Table, spare_name: str) -> Volu
     keys("volume", mount.get("volume"), "labels", "nocopy subpath")
     is_read_only = flag(mount.get("read_only", False))
     if (kind := mount.get("type")) == "tmpfs":
-        mode = keys("tmpfs", mount.get("tmpfs"), "size mode").get("mode", 0o1777)
+        mode = keys("tmpfs", mount.get("tmpfs"), "mode", "size").get("mode", 0o1777)
         mode = f"{mode:o}" if isinstance(mode, int) else mode
         return _tmpfs(f"{target}:mode={mode},{'ro' if is_read_only else 'rw'}")
     if kind == "bind":

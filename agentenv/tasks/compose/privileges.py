@@ -1,10 +1,20 @@
 """What a service may do: capabilities, security options, sysctls, ulimits and namespaces."""
 
 import re
+from typing import Any
 
 from agentenv._host import config
 from agentenv._host.frozen import Frozen
-from agentenv.tasks.compose.values import REACHES_HOST, Table, flag, keys, naming, refusal
+from agentenv.tasks.compose.values import (
+    REACHES_HOST,
+    Table,
+    flag,
+    keys,
+    naming,
+    number,
+    refusal,
+    scalar,
+)
 
 # In the order of Linux's numbers.
 _ALL = (
@@ -14,7 +24,7 @@ _ALL = (
     "SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG "
     "WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE"
 )
-_BITS = {name: 1 << number for number, name in enumerate(_ALL.split())}
+_BITS = {name: 1 << bit for bit, name in enumerate(_ALL.split())}
 # Those of csrc/capabilities.h, and four that a task does as well without: Docker grants MKNOD
 # unasked, a process can trace those of its own user, and the last two only tune speed.
 _ADDABLE = (
@@ -25,6 +35,7 @@ _NAMESPACED_SYSCTL = re.compile(
     r"(net|fs\.mqueue)(\.[\w-]+)+|kernel\.(msg(max|mnb|mni)|sem|shm(all|max|mni|_rmid_forced))"
 )
 _HARMLESS_OPTIONS = {("seccomp", "unconfined"), ("apparmor", "unconfined"), ("label", "disable")}
+_LEAST_ULIMIT = 1024
 _OWN_NAMESPACES = {
     "cgroup": ["private"],
     "ipc": ["private", "shareable"],
@@ -59,14 +70,28 @@ def _has_no_new_privileges(service: Table) -> bool:
     return is_set
 
 
+def _check_ulimits(given: Any) -> None:
+    """A guest's own stay. Files raise these as a precaution, but lower them to some end."""
+    refused = "as core cpu data fsize locks msgqueue nice rss rtprio rttime sigpending stack"
+    for name, limit in keys(
+        "ulimits", _soft_limits(given), "nofile memlock nproc", refused
+    ).items():
+        if name in ("nofile", "nproc") and scalar(limit) != "-1" and number(limit) < _LEAST_ULIMIT:
+            raise refusal(f"{name} below {_LEAST_ULIMIT}")
+
+
+def _soft_limits(given: Any) -> Table:
+    limits = config.table("ulimits", given or {}).items()
+    return {name: each.get("soft") if isinstance(each, dict) else each for name, each in limits}
+
+
 def read_privileges(service: Table) -> Table:
     for key, own in _OWN_NAMESPACES.items():
         if (mode := service.get(key)) and mode not in own:
             what = f"{key}: {mode}"
             raise refusal(what, REACHES_HOST) if mode == "host" else refusal(what)
     with naming("ulimits"):
-        refused = "as cpu data fsize locks msgqueue nice rss rtprio rttime sigpending stack"
-        keys("ulimits", service.get("ulimits"), "nofile memlock nproc core", refused)
+        _check_ulimits(service.get("ulimits"))
     for name, value in (sysctls := service.get("sysctls", {})).items():
         if not _NAMESPACED_SYSCTL.fullmatch(name):
             raise refusal(f"sysctls: {name}", REACHES_HOST)

@@ -27,8 +27,8 @@ services:
       - ./missing:/out
       - /scratch
       - {type: volume, source: store, target: /store, read_only: true}
-      - {type: tmpfs, target: /fast, tmpfs: {size: 1m}}
-    tmpfs: /run:size=1m
+      - {type: tmpfs, target: /fast, tmpfs: {mode: 0o1777}}
+    tmpfs: /run:rw,nosuid
     configs: [inline, {source: note, target: /etc/note}]
     secrets: [token]
     extra_hosts: ["a:10.0.0.1", b=10.0.0.2]
