@@ -139,7 +139,11 @@ class TaskResolver:
         launch = launch_spec_for(
             task, played, options.security_policy.read_only, family.driver, first
         )
-        if separate:
+        if conventions_of(task).containers and task.verify_image and task.tests:
+            # A Harbor verifier with no image of its own gets a new start of all the containers.
+            bare = dataclasses.replace(task, setup="", files={})
+            separate = clean_start_of(task, launch_spec_for(bare, played, (), "", None))
+        elif separate:
             separate = verifier_launch_spec_for(task, separate)
         elif task.artifacts:
             separate = clean_start_of(task, launch)

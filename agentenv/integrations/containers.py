@@ -8,6 +8,7 @@ from agentenv import aio
 from agentenv._host.config import VmConfig
 from agentenv._host.network_rules import Rules
 from agentenv.aio.base import AsPolicy, BaseSandbox
+from agentenv.aio.sandbox import on_machine
 from agentenv.aio.waiting import off_loop
 from agentenv.machines.guest.client import Pipeline
 from agentenv.machines.guest.profile import Profile
@@ -48,15 +49,12 @@ class Project(aio.Sandbox):
             services={"entrypoint": compose.entrypoint_of(self._main)},
             _conventions=Conventions(containers=compose.checked(containers)),
         )
-        is_open = compose.has_way_out(containers) or len(containers) > 1
-        self._network = network if is_open else Rules(build=network.build)
+        # With sidecars, the guest itself shuts in each container that has no way out.
+        self._is_closed = len(containers) == 1 and not compose.has_way_out(containers)
+        self._network = Rules(build=network.build) if self._is_closed else network
 
     async def _open(self) -> None:
-        try:
-            await off_loop(self._start)
-        except BaseException:
-            await self.close()
-            raise
+        await off_loop(self._start)
 
     def _start(self) -> None:
         options = dict(self._options)
@@ -81,6 +79,11 @@ class Project(aio.Sandbox):
 
         self._box, future = sandbox.launch(source._replace(network=network, setup=(set_up,)))
         future.result()
+
+    async def allow(self, network: Rules) -> None:
+        """In place of the rules that it has."""
+        if not self._is_closed:
+            await on_machine(self, lambda machine: machine.open_proxy(network.for_sandbox()))
 
     def container(self, name: str) -> BaseSandbox:
         """Calls that act as that container's own user, unless they name another."""

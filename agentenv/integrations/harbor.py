@@ -64,8 +64,11 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
 
     def _validate_definition(self) -> None:
         declared = self.task_env_config.model_dump(mode="json")
-        extra_files = self.extra_docker_compose_paths
-        self._containers = read_containers(declared, self.environment_dir, extra_files)
+        if self._host_mounts:
+            raise ArgumentError("--mounts would reach the host, which agentenv refuses")
+        self._containers = read_containers(
+            declared, self.environment_dir, self._startup_env(), self.extra_docker_compose_paths
+        )
         if not self._containers[MAIN].image:
             raise ArgumentError("The task has neither a Dockerfile nor a docker_image")
 
@@ -122,8 +125,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         return self._box
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        rules = Rules.parse(self._hosts(network_policy)).for_sandbox()
-        await on_machine(self._started, lambda machine: machine.open_proxy(rules))
+        await self._started.allow(Rules.parse(self._hosts(network_policy)))
 
     async def exec(
         self,

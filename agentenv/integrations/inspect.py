@@ -18,14 +18,14 @@ from pydantic import BaseModel
 
 from agentenv import aio
 from agentenv._host.network_rules import Rules
-from agentenv._host.text_files import read_table
 from agentenv.aio.base import AsPolicy, BaseSandbox
 from agentenv.engine.local import allow_envs
 from agentenv.errors import ArgumentError, GuestFileError
 from agentenv.integrations.containers import Project
 from agentenv.integrations.docker_exec import shell_status
+from agentenv.tasks.compose import project
 from agentenv.tasks.compose.fields import quotas_of, with_main
-from agentenv.tasks.compose.reading import read_compose
+from agentenv.tasks.compose.reading import read_services
 from agentenv.tasks.containers import MAIN, Container
 
 
@@ -48,13 +48,13 @@ def _read_services(
     if isinstance(source, str):
         names = (f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}" for key in metadata)
         variables = dict(zip(names, map(str, metadata.values()), strict=True))
-        path = Path(source).absolute()
-        document, services = read_table(path), read_compose([path], variables=variables)
+        files = project.Project([Path(source)], variables=variables)
     else:
-        document = source.model_dump(by_alias=True, exclude_none=True)
-        services = read_compose([], base=document, root=Path.cwd())
-    marked = [name for name in services if (document["services"].get(name) or {}).get("x-default")]
-    if (default := next(reversed(marked), "default")) not in services:
+        document = source.model_dump(mode="json", by_alias=True, exclude_none=True)
+        files = project.Project([], base=document, folder=Path.cwd())
+    marked = [name for name, each in files.sections["services"].items() if each.get("x-default")]
+    default = max(marked, default="default")  # Inspect takes the last, and Compose sorts them.
+    if default not in (services := read_services(files, default)):
         raise ArgumentError("No service is called `default`, and none has `x-default: true`")
     return services, default
 
@@ -94,15 +94,15 @@ class Provider(SandboxEnvironment):  # type: ignore[misc]
         if not (isinstance(config, ComposeConfig) or is_compose_yaml(options["image"])):
             return {"default": cls(box := await aio.Sandbox(**options), AsPolicy(box))}
         services, default = _read_services(options.pop("image"), metadata)
-        containers, network = (
-            with_main(services, default),
-            Rules.parse(options.pop("allowed_domains", None)),
-        )
+        containers = with_main(services, default)
+        network = Rules.parse(options.pop("allowed_domains", None))
         quotas = quotas_of(containers, options.get("vcpus"), options.get("mem_size_mib"))
-        project = await Project(containers, network, options | quotas)
-        others = (name for name in containers if name != MAIN)
-        names = {default: MAIN} | {name: name for name in others}
-        return {name: cls(project, project.container(ours)) for name, ours in names.items()}
+        box = await Project(containers, network, options | quotas)
+        # Inspect offers only the services that are running, and takes the first as the default.
+        waits = (wait for each in services.values() for wait in each.depends_on.items())
+        left_out = {default, *(name for name, condition in waits if condition == "completed")}
+        names = {default: MAIN} | {name: name for name in services if name not in left_out}
+        return {name: cls(box, box.container(ours)) for name, ours in names.items()}
 
     @classmethod
     async def sample_cleanup(

@@ -199,9 +199,9 @@ def test_files_are_where_harbor_puts_them(play, tmp_path, many_ids):
     ("changes", "toml", "complaint"),
     [
         (
-            {"environment/docker-compose.yaml": "services: {main: {}, db: {image: x}}"},
+            {"environment/docker-compose.yaml": "services: {db: {image: x, devices: [/dev/x]}}"},
             "",
-            r"several containers \(main, db in",
+            "service db: devices would reach the host",
         ),
         ({}, "gpus = 1", "GPUs"),
         ({}, 'os = "windows"', "'windows'"),

@@ -10,10 +10,10 @@ from agentenv._host.frozen import Frozen
 from agentenv.errors import ArgumentError
 from agentenv.tasks.containers import MAIN, Container
 
-_SIDECAR_MIB = 1024  # for one that states no limit
+_SHARE_MIB = 1024  # of a container that states no limit
 
 # The policy's container is the machine's own, which has no such settings.
-_NOT_FOR_THE_POLICY = {"is_read_only": "read_only", "sysctls": "sysctls", "hostname": "hostname"}
+NOT_FOR_THE_POLICY = {"is_read_only": "read_only", "sysctls": "sysctls", "hostname": "hostname"}
 
 
 def with_main(containers: Mapping[str, Container], name: str) -> dict[str, Container]:
@@ -39,7 +39,7 @@ def with_main(containers: Mapping[str, Container], name: str) -> dict[str, Conta
 def checked(containers: Mapping[str, Container]) -> Frozen[Container]:
     """Empty where the policy's is alone, and needs nothing that a task's fields cannot say."""
     main = containers[MAIN]
-    for field, key in _NOT_FOR_THE_POLICY.items():
+    for field, key in NOT_FOR_THE_POLICY.items():
         if getattr(main, field):
             raise ArgumentError(f"The policy's container cannot have {key}, which agentenv refuses")
     for name, container in containers.items():
@@ -75,9 +75,11 @@ def quotas_of(containers: Mapping[str, Container], cpus: Any, memory: Any) -> di
     main = containers[MAIN]
     sidecars = [each for name, each in containers.items() if name != MAIN]
     cpus, memory = main.cpus or cpus, main.mem_size_mib or memory
+    if cpus is None and any(each.cpus for each in sidecars):
+        cpus = 1
     if isinstance(cpus, int | float) and not isinstance(cpus, bool) and math.isfinite(cpus):
         cpus = math.ceil(cpus + sum(each.cpus or 0 for each in sidecars))
-    if memory is not None and sidecars:
-        shares = (each.mem_size_mib or _SIDECAR_MIB for each in sidecars)
-        memory = config.mebibytes("memory_mb", memory) + sum(shares)
+    if sidecars:
+        own = _SHARE_MIB if memory is None else config.mebibytes("memory_mb", memory)
+        memory = own + sum(each.mem_size_mib or _SHARE_MIB for each in sidecars)
     return {"vcpus": cpus, "mem_size_mib": memory}

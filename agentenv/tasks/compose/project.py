@@ -1,11 +1,12 @@
 """Compose files, interpolated and merged into one project."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from agentenv._host import config
+from agentenv._host.frozen import Frozen
 from agentenv._host.text_files import read_table
 from agentenv.tasks.compose.long_syntax import beside, in_long_syntax
 from agentenv.tasks.compose.values import Table, inside, keys, naming, refusal
@@ -30,18 +31,26 @@ def _merged(under: Any, over: Any, place: tuple[str, ...] = ()) -> Any:
 
 
 class Project:
-    def __init__(self, paths: Sequence[Path], base: Table, variables: Variables, root: Path):
-        self.folder, self.root, self.variables = (
-            paths[0].parent.resolve() if paths else root,
-            root,
-            variables,
-        )
+    """`base` is a document that lies under the files. Their paths start at `folder`, and may not
+    lead out of `root`. Each of those two is the first file's folder by default."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        *,
+        base: Mapping[str, Any] = Frozen(),
+        variables: Mapping[str, str] = Frozen(),
+        folder: Path | None = None,
+        root: Path | None = None,
+    ) -> None:
+        self.folder = (folder or paths[0].parent).resolve()
+        self.root, self.variables = (root or self.folder).resolve(), Variables(variables)
         self.sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
         self._paths = paths
         self._origins: dict[str, list[Path]] = {}
         self._read = functools.cache(self._document)
         if (dotenv := self.folder / ".env").is_file():
-            variables.defaults = variables.read(inside(root, dotenv), {})
+            self.variables.defaults = self.variables.read(inside(self.root, dotenv), {})
         with naming(self.where()):
             self._add(self._checked(base))
         for path in paths:

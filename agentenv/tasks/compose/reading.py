@@ -2,7 +2,7 @@
 
 import graphlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,7 @@ from agentenv.tasks.compose.privileges import read_privileges
 from agentenv.tasks.compose.project import Project
 from agentenv.tasks.compose.service import checked, read_process
 from agentenv.tasks.compose.values import Table, flag, keys, naming, refusal
-from agentenv.tasks.compose.variables import Variables
-from agentenv.tasks.containers import MAX_SIDECARS, Condition, Container
+from agentenv.tasks.containers import MAIN, MAX_SIDECARS, Condition, Container
 
 _COMPLETION_TIMEOUT = 600
 _CONDITIONS: dict[str, Condition] = {
@@ -63,19 +62,13 @@ def _dependencies(project: Project, service: Table, started: Table) -> dict[str,
     return found
 
 
-def read_compose(
-    paths: Sequence[Path],
-    *,
-    base: Mapping[str, Any] = Frozen(),
-    variables: Mapping[str, str] = Frozen(),
-    root: Path | None = None,
-) -> dict[str, Container]:
-    """The services, each after those that it depends on.
+def read_compose(paths: Sequence[Path], **options: Any) -> dict[str, Container]:
+    """The options are those of a `Project`. Raises `ArgumentError`."""
+    return read_services(Project(paths, **options), MAIN)
 
-    `base` is a document that lies under the files. No path in them may lead out of `root`, which
-    is the first file's folder by default. Raises `ArgumentError`.
-    """
-    project = Project(paths, base, Variables(variables), (root or paths[0].parent).resolve())
+
+def read_services(project: Project, policys: str) -> dict[str, Container]:
+    """Each comes after those that it depends on."""
     services, graph = _started(project), {}
     for name, service in services.items():
         with naming(project.where(name)):
@@ -95,7 +88,7 @@ def read_compose(
             container = Container(
                 depends_on=Frozen(graph[name]),
                 **read_privileges(service),
-                **read_process(project, service),
+                **read_process(project, service, name == policys),
                 **networks.read_networks(project, service, containers, aliases),
                 **mounts.read_mounts(project, name, service, containers, name in lenders),
             )

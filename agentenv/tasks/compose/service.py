@@ -145,15 +145,18 @@ def _deploy(given: Any) -> Table:
             "mem_size_mib": values.mebibytes(limits.get("memory") or 0),
         }
     if "restart_policy" in deploy:
-        known = "condition delay max_attempts window"
-        condition = keys("restart_policy", deploy["restart_policy"], known).get("condition", "any")
-        condition = config.one_of("condition", condition, _RESTART_CONDITIONS)
+        known = "condition delay window"  # Only Swarm reads the last two.
+        policy = keys("restart_policy", deploy["restart_policy"], known, "max_attempts")
+        condition = config.one_of("condition", policy.get("condition", "any"), _RESTART_CONDITIONS)
         found["restart"] = _RESTART_CONDITIONS[condition]
     return {field: value for field, value in found.items() if value}
 
 
 def _restart(value: Any) -> str:
-    return _RESTARTS[config.one_of("policy", scalar(value).partition(":")[0], _RESTARTS)]
+    policy, _, limit = scalar(value).partition(":")
+    if limit not in ("", "0"):
+        raise refusal(f"a limit of {limit} restarts")
+    return _RESTARTS[config.one_of("policy", policy, _RESTARTS)]
 
 
 def _signal(value: Any) -> int:
@@ -185,15 +188,16 @@ _FIELDS: dict[str, Callable[[Any], Table]] = {
 }
 
 
-def read_process(project: Project, service: Table) -> Table:
+def read_process(project: Project, service: Table, is_policys: bool) -> Table:
     fields: dict[str, Any] = {}
     for key, read in _FIELDS.items():
         if key in service and (service[key] != "" or key in ("entrypoint", "command")):
             with naming(key):
                 fields |= read(service[key])
-    # These keep a bare shell from ending, and do nothing for a command with arguments.
+    # These keep a bare shell from ending, and do nothing for a command with arguments. The
+    # policy's container outlives its command anyway.
     for key in ("tty", "stdin_open"):
         count = len(fields.get("entrypoint", ())) + len(fields.get("command", ()))
-        if flag(service.get(key, False)) and count < 2:
+        if flag(service.get(key, False)) and count < 2 and not is_policys:
             raise refusal(key, "is supported only beside a command such as `sleep infinity`")
     return fields | {"image": _image(project, service), "env": _environment(project, service)}

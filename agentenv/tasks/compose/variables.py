@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,11 @@ class Variables:
         self._characters = 0
 
     def get(self, name: str) -> str | None:
-        return self.given.get(name, shared_variable(name, self.defaults.get(name)))
+        value = self.given.get(name, shared_variable(name, self.defaults.get(name)))
+        if value is None and name in os.environ:  # Docker would have used it.
+            advice = "only if you name it in AGENTENV_SHARED_VARIABLES"
+            warnings.warn(f"A Compose file gets the host's {name} {advice}", stacklevel=1)
+        return value
 
     def interpolate(self, value: Any) -> Any:
         """A copy of a document. Keys stay as they are."""

@@ -1,7 +1,7 @@
 """A Harbor environment: its containers, from task.toml and a Compose file, and its network."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ def _variables(environment: Table, folder: Path) -> dict[str, str]:
     variables = {"CONTEXT_DIR": str(folder.absolute()), "MAIN_IMAGE_NAME": ""}
     for name, key in {"CPUS": "cpus", "PREBUILT_IMAGE_NAME": "docker_image"}.items():
         variables |= {name: str(environment[key])} if environment.get(key) else {}
-    if memory := environment.get("memory_mb"):
-        variables["MEMORY"] = f"{memory}M"
+    if memory := environment.get("memory_mb", environment.get("memory")):
+        variables["MEMORY"] = f"{config.mebibytes('memory_mb', memory)}M"
     logs = {"AGENT_LOGS": "agent", "VERIFIER_LOGS": "verifier", "ARTIFACTS": "artifacts"}
     for name, last in logs.items():
         variables |= {
@@ -36,31 +36,33 @@ def _variables(environment: Table, folder: Path) -> dict[str, str]:
 
 
 def read_containers(
-    environment: Table, folder: Path, extra_files: Sequence[Path] = ()
+    environment: Table, folder: Path, env: Mapping[str, str], extra_files: Sequence[Path] = ()
 ) -> dict[str, Container]:
     """What Harbor would start. `MAIN` has no image where the folder and the section name none.
 
-    Raises, by name, for what cannot run here.
+    A Compose file can use the variables of `env`. Raises, by name, for what cannot run here.
     """
     for key, what in _UNSUPPORTED.items():
         if environment.get(key):
             raise refusal(f"{what} ({key})")
     if str(environment.get("os", "linux")).lower() != "linux":
         raise refusal(f"the system {environment['os']!r} (os)")
-    dockerfile = folder / "Dockerfile"
-    main = Container(str(dockerfile) if dockerfile.is_file() else "", command=IDLE_COMMAND)
-    containers = {MAIN: main}
+    dockerfile, name = folder / "Dockerfile", environment.get("docker_image")
+    prebuilt = as_docker_means_it(config.text("docker_image", name)) if name else ""
+    image = prebuilt or (str(dockerfile) if dockerfile.is_file() else "")
+    containers = {MAIN: Container(image, command=IDLE_COMMAND)}
     if files := [*filter(Path.exists, [folder / _COMPOSE_FILE]), *extra_files]:
-        base = {"build": {"context": "${CONTEXT_DIR}"}, "command": [*IDLE_COMMAND]}
+        base = {"image": "${PREBUILT_IMAGE_NAME}"} if name else {"build": "${CONTEXT_DIR}"}
         containers = read_compose(
             files,
-            base={"services": {MAIN: base}},
-            variables=_variables(environment, folder),
+            base={"services": {MAIN: {**base, "command": [*IDLE_COMMAND]}}},
+            variables={**env, **_variables(environment, folder)},
+            folder=folder,
             root=folder.parent,
         )
-    if name := environment.get("docker_image"):
-        image = as_docker_means_it(config.text("docker_image", name))
-        containers[MAIN] = containers[MAIN]._replace(image=image)
+        # Compose builds only what it cannot pull.
+        if prebuilt and containers[MAIN].image[:1] in ("", "/"):
+            containers[MAIN] = containers[MAIN]._replace(image=prebuilt)
     if workdir := environment.get("workdir"):
         containers[MAIN] = containers[MAIN]._replace(workdir=workdir)
     return _with_shared_logs(containers)

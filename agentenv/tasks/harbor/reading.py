@@ -33,7 +33,7 @@ from agentenv.tasks.harbor.sections import (
     variables_of,
     warn_of_unknown_keys,
 )
-from agentenv.tasks.harbor.verifying import grading_fields, verifier_of
+from agentenv.tasks.harbor.verifying import grading_fields, own_container, verifier_of
 from agentenv.tasks.start import LOGS
 from agentenv.tasks.task import Conventions, Task, with_conventions
 from agentenv.tasks.uploads import entries_of
@@ -119,17 +119,20 @@ def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> Task
     environment, context = section(table, "environment"), folders[0] / "environment"
     agent = {**section(table, "agent"), **section(step, "agent")}
     verifier = verifier_of(table, step)
-    containers = read_containers(environment, context)
+    containers = read_containers(environment, context, variables_of(environment))
     if not (container := containers[MAIN]).image:
         raise ArgumentError("It has neither environment/Dockerfile nor a docker_image")
 
     domains = domains_of(agent, verifier, environment, verifier.get("environment", environment))
+    own = own_container(table, step, folders)
     if not compose.has_way_out(containers) and len(containers) == 1:
-        domains |= {"agent": []} | ({} if "environment" in verifier else {"verifier": []})
+        domains["agent"] = []
+    if not compose.has_way_out({MAIN: own} if own else containers):
+        domains["verifier"] = []
     entrypoint, health = compose.entrypoint_of(container), health_of(environment)
     if "health" in entrypoint and health:
         health["health"] = f"{entrypoint['health']} && {{ {health['health']}\n}}"
-    grading, collection = grading_fields(table, step, folders, containers)
+    grading, collection = grading_fields(table, step, folders, containers, own)
     tags = section(table, "metadata").get("tags")
     solved_in = next((f for f in reversed(folders) if (f / "solution").exists()), folders[0])
     return Task(

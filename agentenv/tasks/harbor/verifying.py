@@ -9,11 +9,21 @@ from agentenv._host import config
 from agentenv.errors import ArgumentError
 from agentenv.machines.guest.client import exports
 from agentenv.tasks import fields
+from agentenv.tasks.compose.fields import NOT_FOR_THE_POLICY
 from agentenv.tasks.containers import MAIN, Container
 from agentenv.tasks.harbor.environment import read_containers
 from agentenv.tasks.harbor.ignoring import included_files
 from agentenv.tasks.harbor.sections import Table, list_in, refusal, section, variables_of
+from agentenv.tasks.scripts import IDLE_COMMAND
 from agentenv.tasks.task import Artifact, Hook
+
+# Fields of `Container`, with their keys. A verifier's own machine runs nothing but its script.
+_NOT_FOR_A_VERIFIER = {
+    **{key: key for key in ("entrypoint", "command", "volumes", "tmpfs", "extra_hosts")},
+    **NOT_FOR_THE_POLICY,
+    "dropped_capabilities": "cap_drop",
+    "no_new_privileges": "no-new-privileges",
+}
 
 # The task's tests cover /tests for the verifier alone, so the guest agent still sees the image's.
 _ADD_THE_IMAGES_TESTS = "cp -an /proc/1/root/tests/. /tests 2>/dev/null; "
@@ -59,25 +69,35 @@ def _artifacts(tables: Sequence[Table], containers: Collection[str]) -> Iterator
         yield Artifact(_service_in(entry, containers), path, excluded)
 
 
-def _hooks(tables: Sequence[Table], containers: Collection[str]) -> Iterator[Hook]:
+def _hooks(tables: Sequence[Table], containers: Mapping[str, Container]) -> Iterator[Hook]:
     for given in (each for t in tables for each in list_in(section(t, "verifier"), "collect")):
         entry = config.table("[[verifier.collect]]", given)
         yield Hook(
-            _service_in(entry, containers),
+            service := _service_in(entry, containers),
             fields.script("a collect hook's command", entry.get("command")),
             config.seconds("a collect hook's timeout_sec", entry.get("timeout_sec", 60)),
-            str(entry["user"]) if "user" in entry else None,
+            str(entry["user"]) if "user" in entry else containers[service].user,
         )
 
 
-def _own_image(tables: Sequence[Table], folders: Sequence[Path]) -> str | None:
-    """It holds its tests already. A step's goes before the task's."""
-    for table, folder in reversed(list(zip(tables, folders, strict=True))):
-        environment = section(section(table, "verifier"), "environment")
-        if len(containers := read_containers(environment, folder / "tests")) > 1:
-            raise refusal("sidecars for its verifier (tests/docker-compose.yaml)")
-        if image := containers[MAIN].image:
-            return image
+def own_container(table: Table, step: Table, folders: Sequence[Path]) -> Container | None:
+    """A separate verifier's, whose image holds its tests. A step's goes before the task's."""
+    if (verifier := verifier_of(table, step))["environment_mode"] != "separate":
+        return None
+    env = variables_of(section(verifier if "environment" in verifier else table, "environment"))
+    for each, folder in reversed(list(zip([table, step], folders, strict=False))):
+        environment = section(section(each, "verifier"), "environment")
+        containers = read_containers(environment, folder / "tests", env)
+        container, plain = containers[MAIN], Container(command=IDLE_COMMAND)
+        needs = ["sidecars"] * (len(containers) > 1) + [
+            key
+            for field, key in _NOT_FOR_A_VERIFIER.items()
+            if getattr(container, field) != getattr(plain, field)
+        ]
+        if needs:
+            raise refusal(f"{needs[0]} for its verifier (tests/docker-compose.yaml)")
+        if container.image:
+            return container
     return None
 
 
@@ -96,37 +116,46 @@ def _tests(folders: Sequence[Path]) -> dict[str, Path]:
     return tests
 
 
-def _script(table: Table, verifier: Table) -> str:
-    environment = section(verifier, "environment")
-    user = shlex.quote(str(verifier["user"])) if "user" in verifier else "$IMAGE_USER"
-    start = exports({**variables_of(environment), **variables_of(verifier)})
-    if "environment" in verifier:  # Then the policy's does not apply.
-        there = '"$IMAGE_WORKDIR"'
-        if "workdir" in environment:
-            there = shlex.quote(str(environment["workdir"]))
-        theirs = variables_of(section(table, "environment")).keys() - {"PATH"}
-        start = f"mkdir -p {there}; cd {there}; unset _ {' '.join(sorted(theirs))}; {start}"
+def _script(table: Table, verifier: Table, main: Container, own: Container | None) -> str:
+    """It starts with the policy's directory and variables, which may not apply."""
+    container, environment = own or main, section(table, "environment")
+    inherited = {**main.env, **variables_of(environment)}
+    if has_section := "environment" in verifier:
+        environment = section(verifier, "environment")
+    variables = {**container.env, **variables_of(environment)}
+    start = exports({**(variables if own or has_section else {}), **variables_of(verifier)})
+    if own or has_section:
+        folder = environment.get("workdir") or (own and own.workdir)
+        there = shlex.quote(str(folder)) if folder else '"$IMAGE_WORKDIR"'
+        theirs = shlex.join(sorted(inherited.keys() - {"PATH"}))
+        start = f"mkdir -p {there}; cd {there}; unset _ {theirs}; {start}"
+    user = verifier.get("user", container.user)
+    user = "$IMAGE_USER" if user is None else shlex.quote(str(user))
     return _VERIFY.format(user=user, exports=start)
 
 
 def grading_fields(
-    table: Table, step: Table, folders: Sequence[Path], containers: Mapping[str, Container]
+    table: Table,
+    step: Table,
+    folders: Sequence[Path],
+    containers: Mapping[str, Container],
+    own: Container | None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Of the task, and of its conventions. `folders` are the task's, and then any `step`'s."""
     verifier = verifier_of(table, step)
     is_separate = verifier["environment_mode"] == "separate"
-    own_image = _own_image([table, step][: len(folders)], folders) if is_separate else None
-    keeps_images_tests = not own_image and (is_separate or not step)  # Steps empty /tests.
+    keeps_images_tests = not own and (is_separate or not step)  # Steps empty /tests.
+    script = _script(table, verifier, containers[MAIN], own)
     grading = {
-        "tests": {} if own_image else _tests(folders),
-        "verify": (_ADD_THE_IMAGES_TESTS if keeps_images_tests else "") + _script(table, verifier),
+        "tests": {} if own else _tests(folders),
+        "verify": (_ADD_THE_IMAGES_TESTS if keeps_images_tests else "") + script,
         "verify_timeout": verifier.get("timeout_sec", 600),
     }
     hooks = tuple(_hooks([table, step], containers))
     if not is_separate:
         return grading, {"hooks": hooks}
     artifacts = [*_artifacts([table, step], containers)]
-    grading["verify_image"] = own_image or containers[MAIN].image
+    grading["verify_image"] = (own or containers[MAIN]).image
     grading["artifacts"] = ["/logs/artifacts", *(a.path for a in artifacts if a.service == MAIN)]
     others = tuple(each for each in artifacts if each.service != MAIN or each.excluded)
     return grading, {"hooks": hooks, "artifacts": others, "stops_policy": len(containers) > 1}

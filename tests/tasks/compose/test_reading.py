@@ -147,7 +147,8 @@ def test_only_shared_variables_of_the_host_are_seen(tmp_path, monkeypatch):
     monkeypatch.setenv("AGENTENV_SHARED_VARIABLES", "A,B")
     (tmp_path / ".env").write_text("A=file\nB=file\nC=file\nE=$D")
     text = "services: {s: {image: x, environment: [A, B, C, D, E, F=$A $B $C $D]}}"
-    env = read(tmp_path, text, variables={"A": "given"})["s"].env
+    with pytest.warns(UserWarning, match="the host's D only if"):
+        env = read(tmp_path, text, variables={"A": "given"})["s"].env
     assert env == {"A": "given", "B": "host", "C": "file", "E": "", "F": "given host file "}
 
 
