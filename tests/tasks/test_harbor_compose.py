@@ -122,3 +122,10 @@ def test_an_internal_network_closes_the_proxy_too(load, make_env, site, is_inter
         request = f"GET {target} HTTP/1.0\\r\\nHost: x\\r\\n\\r\\n"
         env.step(f"(exec 3<>/dev/tcp/127.0.0.1/{port} && printf '{request}' >&3 && cat <&3)")
     assert site.requests == ([] if is_internal else ["/direct", "/proxied"])
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_the_images_health_check_is_awaited_for_the_files_command(load, play):
+    image = "FROM agentenv/minimal\nHEALTHCHECK CMD echo checked >/tmp/mark\n"
+    task = load("{main: {command: sleep 999}}", "", {"environment/Dockerfile": image})
+    assert play(task, "cat /tmp/mark")[0] == "checked\n"

@@ -9,6 +9,7 @@ from agentenv._host import config
 from agentenv._host.frozen import Frozen
 from agentenv.errors import ArgumentError
 from agentenv.tasks.containers import MAIN, Container
+from agentenv.tasks.scripts import IDLE_COMMAND
 
 _SHARE_MIB = 1024  # of a container that states no limit
 
@@ -61,6 +62,8 @@ def entrypoint_of(main: Container) -> dict[str, Any]:
     service: dict[str, Any] = {"command": shlex.join([*start, *(main.command or ())])}
     if main.health:
         service |= {"health": shlex.join(main.health), "timeout": main.timeout}
+    elif main.health is None and (main.entrypoint, main.command) != (None, IDLE_COMMAND):
+        service |= {"health": "healthcheck", "timeout": main.timeout}  # the image's, if any
     return service | ({"user": main.user} if main.user else {})
 
 

@@ -132,6 +132,7 @@ def _read(table: Table, step: Table, folders: Sequence[Path], name: str) -> Task
     entrypoint, health = compose.entrypoint_of(container), health_of(environment)
     if "health" in entrypoint and health:
         health["health"] = f"{entrypoint['health']} && {{ {health['health']}\n}}"
+        health["timeout"] += entrypoint["timeout"]
     grading, collection = grading_fields(table, step, folders, containers, own)
     tags = section(table, "metadata").get("tags")
     solved_in = next((f for f in reversed(folders) if (f / "solution").exists()), folders[0])
