@@ -1,20 +1,26 @@
 """A sandbox that stands for a Compose project, for harnesses that drive its containers."""
 
 import dataclasses
+import errno
+import posixpath
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from agentenv import aio
-from agentenv._host.config import VmConfig
+from agentenv._host.config import StrPath, VmConfig
 from agentenv._host.network_rules import Rules
 from agentenv.aio.base import AsPolicy, BaseSandbox
 from agentenv.aio.sandbox import on_machine
 from agentenv.aio.waiting import off_loop
+from agentenv.errors import GuestFileError
+from agentenv.machines.base import Machine
 from agentenv.machines.guest.client import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.network.variables import proxy_variables
-from agentenv.sandbox import base, sandbox
+from agentenv.sandbox import base, sandbox, transfers
 from agentenv.sandbox.commands import Access
+from agentenv.sandbox.files import DEFAULT_MAX_BYTES
 from agentenv.sandbox.source import find_source
 from agentenv.tasks.compose import fields as compose
 from agentenv.tasks.containers import MAIN, Container
@@ -84,6 +90,24 @@ class Project(aio.Sandbox):
         """In place of the rules that it has."""
         if not self._is_closed:
             await on_machine(self, lambda machine: machine.open_proxy(network.for_sandbox()))
+
+    async def download_from(self, name: str, source: str, target: StrPath) -> None:
+        """As `docker cp` does, also from a sidecar that has ended."""
+
+        def copy(machine: Machine) -> None:
+            sidecar = machine.client.state.layout.find(name)
+            path = posixpath.normpath(posixpath.join(sidecar.directory, source))
+            for container, there, here in sidecar.parts_of(path):
+                with machine.client.inside(container):
+                    part = Path(target, posixpath.relpath(here, path))
+                    transfers.download_unaided(machine.client, there, part, DEFAULT_MAX_BYTES)
+
+        try:
+            await self.container(name).download(source, target, user="root")
+        except GuestFileError as error:
+            if error.errno != errno.ESRCH or name == MAIN:
+                raise
+            await on_machine(self, copy)
 
     def container(self, name: str) -> BaseSandbox:
         """Calls that act as that container's own user, unless they name another."""

@@ -151,7 +151,8 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         """The options are `cwd`, `env` and `user`."""
         if self.is_main_service(service):
             return await self.exec(command, timeout_sec=timeout_sec, **options)
-        return await self._exec(self._container(service), command, timeout_sec, options)
+        container = self._started.container(self._name(service))
+        return await self._exec(container, command, timeout_sec, options)
 
     async def _exec(
         self, container: BaseSandbox, command: str, timeout: int | None, options: dict[str, Any]
@@ -169,11 +170,11 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         output = merged_output(done)
         return ExecResult(stdout=output, stderr=None, return_code=shell_status(done.exit_code))
 
-    def _container(self, service: str | None) -> BaseSandbox:
-        return self._started.container(config.one_of("service", service or MAIN, self._containers))
+    def _name(self, service: str | None) -> str:
+        return config.one_of("service", service or MAIN, self._containers)
 
     async def stop_service(self, service: str) -> None:
-        name = "" if config.one_of("service", service, self._containers) == MAIN else service
+        name = "" if self._name(service) == MAIN else service
         with self._noting_faults():
             await on_machine(self._started, lambda machine: machine.client.stop(name))
 
@@ -181,7 +182,7 @@ class Provider(BaseEnvironment):  # type: ignore[misc]
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
         with self._noting_faults():
-            await self._container(service).download(source_path, target_path, user="root")
+            await self._started.download_from(self._name(service), source_path, target_path)
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None

@@ -6,7 +6,7 @@ import posixpath
 import secrets
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +18,8 @@ from agentenv._host.storage import OwnedDirectory
 from agentenv.errors import ArgumentError, GuestFileError, ImageError, MachineError, host_errors
 from agentenv.images.formats.archives import read_host_path
 from agentenv.machines.guest import records
+from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.guest.handles import Sink
 from agentenv.machines.guest.waiting import run_blocking
 from agentenv.sandbox import files
 from agentenv.sandbox.commands import Access, User
@@ -52,7 +54,27 @@ def download(
     access: Access, source: StrPath, target: StrPath, max_bytes: int, user: User
 ) -> list[str]:
     """Nothing reaches `target` until all has arrived. Returns the paths that were left out."""
-    path, destination = access.resolve(source), config.as_path("target", target)
+    path = access.resolve(source)
+
+    def pack(store: Sink) -> None:
+        run_blocking(files.call(access, user, "pack", path, output=store))
+
+    return _receive(pack, path, target, max_bytes)
+
+
+def download_unaided(guest: GuestClient, path: str, target: StrPath, max_bytes: int) -> list[str]:
+    """By the guest agent itself, so the container need not be running."""
+
+    def pack(store: Sink) -> None:
+        store(memoryview(os.fsencode(f"{path}\0")))
+        for payload in guest.pack(max_bytes + _HEADER_BYTES, path):
+            store(memoryview(_LENGTH.pack(len(payload)) + payload))
+
+    return _receive(pack, path, target, max_bytes)
+
+
+def _receive(pack: Callable[[Sink], None], path: str, target: StrPath, max_bytes: int) -> list[str]:
+    destination = config.as_path("target", target)
     limit = config.whole_number("max_bytes", max_bytes, 0, 1 << 62)
     too_large = GuestFileError(errno.EFBIG, f"{path} is larger than max_bytes={limit}")
     with host_errors("download files"):
@@ -65,7 +87,7 @@ def download(
             with host_errors("download files"):
                 archive.write(data)
 
-        run_blocking(files.call(access, user, "pack", path, output=store))
+        pack(store)
         top = read_archive(archive, path)
         if sum(node.size for _, node in top.walk()) > limit:
             raise too_large

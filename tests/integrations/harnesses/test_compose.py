@@ -124,7 +124,13 @@ async def start_harbors(tmp_path, write_project):
 @pytest.mark.parametrize("backend", ["namespace"])
 async def test_harbors_calls_reach_each_service(start_harbors, tmp_path, many_ids):
     user = 7 * many_ids
-    extra = f"services: {{more: {{build: ./remote, command: sleep 999, user: '{user}'}}}}"
+    extra = f"""
+        services:
+          more: {{build: ./remote, command: sleep 999, user: '{user}'}}
+          main: {{volumes: ["shared:/shared"]}}
+          db: {{volumes: ["shared:/db/out/shared"]}}
+        volumes: {{shared: }}
+    """
     write_files(tmp_path, {"extra.yaml": extra})
     provider = await start_harbors(
         HARBORS, extra_docker_compose=[tmp_path / "extra.yaml"], persistent_env={"WORD": "w"}
@@ -137,12 +143,17 @@ async def test_harbors_calls_reach_each_service(start_harbors, tmp_path, many_id
     assert await run("db", "echo $PWD $WORD $A >&2; exit 3", env={"A": "a"}) == (3, "/db w a")
     assert await run("more", "echo $(id -u) $HOSTNAME $WORD") == (0, f"{user} more")
     assert await run("more", "echo $(id -u) $PWD", user="root", cwd="/tmp") == (0, "0 /tmp")
-    await run("db", "mkdir out; echo x >out/x; ln -s /etc out/link")
+    await run("db", "touch out/x; ln -s /etc out/link")
+    await run("main", "echo y >/shared/y")
     await provider.stop_service("main")
     assert await provider.service_is_dir("/db/out", service="db")
-    await provider.service_download_dir("/db/out", tmp_path / "out", service="db")
-    assert [(path.name, path.read_text()) for path in tmp_path.glob("out/*")] == [("x", "x\n")]
-    await provider.stop_service("db")
+    for target in (tmp_path / "running", tmp_path / "stopped"):
+        await provider.service_download_dir("/db/out", target, service="db")
+        assert sorted(path.name for path in target.rglob("*")) == ["shared", "x", "y"]
+        assert (target / "shared/y").read_text() == "y\n"
+        with pytest.raises(agentenv.GuestFileError, match="/absent"):
+            await provider.service_download_file("/absent", target / "absent", service="db")
+        await provider.stop_service("db")
     assert (await run("db", "true"))[0] == 1
     with pytest.raises(agentenv.ArgumentError, match="did you mean 'db'"):
         await run("dbb", "true")
