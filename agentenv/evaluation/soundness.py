@@ -235,7 +235,9 @@ def _try(task: Task, cheat: Cheat, idle: Play, play: Callable[[str], Play]) -> _
 def _honest_problems(
     task: Task, solved: _Run, again: _Run, idle: Play, written: Iterable[str]
 ) -> Iterator[str]:
-    if differing := sorted({path for path, _ in solved.start.items() ^ again.start.items()}):
+    paths = {path for path, _ in solved.start.items() ^ again.start.items()}
+    # A sidecar's caches, whose paths start with its name, are out of the policy's sight.
+    if differing := sorted(path for path in paths if path[0] == "/" or not _is_incidental(path)):
         yield f"The same seed gives different starts, in {', '.join(differing[:5])}"
     first, second = solved.play, again.play
     if task.solution and not first.success:

@@ -3,6 +3,7 @@
 import pytest
 
 import agentenv
+from agentenv.cli import main
 from agentenv.tasks.task import conventions_of
 from tests.support import write_files
 
@@ -25,10 +26,10 @@ def load(tmp_path):
     return load
 
 
-def verifier(main, script=""):
+def verifier(services, script=""):
     return {
         "tests/Dockerfile": "FROM agentenv/minimal\nCOPY --chmod=755 test.sh /tests/\n",
-        "tests/docker-compose.yaml": f"services: {main}",
+        "tests/docker-compose.yaml": f"services: {services}",
         "tests/test.sh": script + PAY,
     }
 
@@ -47,15 +48,15 @@ def test_a_variable_cannot_pass_a_host_path_off_as_harbors(load):
 
 
 @pytest.mark.parametrize(
-    ("main", "image"),
+    ("keys", "image"),
     [
         ("{}", "team/pulled:1"),
         ("{image: 'team/other:1'}", "team/other:1"),
         ("{build: ., image: $MAIN_IMAGE_NAME}", "team/pulled:1"),
     ],
 )
-def test_the_files_image_goes_before_docker_image_and_its_build_after(load, main, image):
-    assert load(f"{{main: {main}}}", "[environment]\ndocker_image = 'team/pulled:1'").image == image
+def test_the_files_image_goes_before_docker_image_and_its_build_after(load, keys, image):
+    assert load(f"{{main: {keys}}}", "[environment]\ndocker_image = 'team/pulled:1'").image == image
 
 
 def test_sidecars_get_room_where_the_task_states_no_limits(load):
@@ -129,3 +130,11 @@ def test_the_images_health_check_is_awaited_for_the_files_command(load, play):
     image = "FROM agentenv/minimal\nHEALTHCHECK CMD echo checked >/tmp/mark\n"
     task = load("{main: {command: sleep 999}}", "", {"environment/Dockerfile": image})
     assert play(task, "cat /tmp/mark")[0] == "checked\n"
+
+
+def test_check_minds_a_sidecars_data_but_not_its_caches(load, tmp_path, capsys):
+    noise = "echo $$SRANDOM | tee /data /.cache /__pycache__/a.pyc"
+    command = f"[bash, -c, 'mkdir /__pycache__; {noise}; sleep 999']"
+    load(f"{{a: {{build: ., command: {command}, healthcheck: {{test: test -s /*/a.pyc}}}}}}")
+    main(["check", str(tmp_path / "task"), "--quick", "--backend=namespace"])
+    assert "different starts, in a:/data\n" in capsys.readouterr().out
