@@ -232,12 +232,14 @@ enum wire_restart { WIRE_RESTART_NEVER, WIRE_RESTART_ON_FAILURE, WIRE_RESTART_AL
  *
  *   hNAME            the host name
  *   sPATH=VALUE      a file of /proc/sys
- *   tPATH            a tmpfs
+ *   tOPTIONS PATH    a tmpfs, or with x one from which programs may run
  *   vNUMBER PATH     a volume, which is that container's file or folder
  *   wPATH, rPATH     where the last volume goes, writable or read-only */
 struct wire_sidecar {
     uint64_t restrictions; /* as WIRE_RESTRICT takes them */
-    uint32_t network, restart, stop_signal, shm_mib;
+    uint32_t network;
+    uint16_t restart, max_restarts; /* 0 is no limit */
+    uint32_t stop_signal, shm_mib;
     uint16_t is_read_only, has_init;
     uint32_t settings_length;
 };

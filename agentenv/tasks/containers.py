@@ -46,11 +46,12 @@ class Container(NamedTuple):
     probe_timeout: float = 30  # for one run of that
     timeout: float = 60  # to get healthy, or to complete
     restart: Literal["no", "on-failure", "always"] = "no"
+    max_restarts: int = 0  # 0 is no limit
     stop_signal: int = signal.SIGTERM.value
     stop_timeout: float = 10
 
     volumes: tuple[Volume, ...] = ()
-    tmpfs: tuple[str, ...] = ()
+    tmpfs: tuple[str, ...] = ()  # each PATH or PATH:OPTIONS
     is_read_only: bool = False
     shm_mib: int = 64
 

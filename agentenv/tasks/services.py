@@ -187,7 +187,7 @@ class _Plan:
         self._places = place_volumes(containers, self._images)
 
         names = [*self._containers][1:]
-        in_memory = (Place(MAIN, path, is_emptied=True) for path in main.tmpfs)
+        in_memory = (Place(MAIN, each.partition(":")[0], is_emptied=True) for each in main.tmpfs)
         places = sorted([*self._places.values(), *in_memory], key=lambda place: place.path)
         self.places = tuple((self._numbers[place.owner], place) for place in places)
         self.hosts = tuple(map(self._hosts_of, names))
@@ -211,11 +211,12 @@ class _Plan:
         yield f"h{self._hosts_of(name)[0]}"
         for key, value in container.sysctls.items():
             yield f"s{key.replace('.', '/')}={value}"
-        mounts: list[tuple[str, Volume | None]] = [(path, None) for path in container.tmpfs]
+        mounts: list[tuple[str, Volume | str]] = [v.partition(":")[::2] for v in container.tmpfs]
         mounts += ((volume.target, volume) for volume in container.volumes)
         for path, volume in sorted(mounts, key=lambda each: each[0]):  # parents first
-            if not volume:
-                yield f"t{path}"
+            if isinstance(volume, str):
+                options = [each for each in volume.split(",") if not each.endswith("exec")]
+                yield f"{'x' if 'exec' in volume.split(',') else 't'}{','.join(options)} {path}"
                 continue
             place = place_of(self._places, name, volume)
             yield f"v{self._numbers[place.owner]} {place.path}"
@@ -252,6 +253,7 @@ class _Plan:
             has_init=container.has_init,
             shm_mib=container.shm_mib,
             restart=container.restart,
+            max_restarts=container.max_restarts,
             # Its image's STOPSIGNAL. At SIGTERM it would wait for its clients to leave.
             stop_signal=signal.SIGINT.value if postgres_data else container.stop_signal,
             stop_timeout=container.stop_timeout,

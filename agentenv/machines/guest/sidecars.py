@@ -13,7 +13,7 @@ from agentenv.machines.guest.handles import Command
 
 NAME_SERVER = b"nameserver 127.0.0.11\n"  # an /etc/resolv.conf that leads to the guest agent
 
-_SIDECAR, _AWAIT = struct.Struct("=Q4I2HI"), struct.Struct("=2I")
+_SIDECAR, _AWAIT = struct.Struct("=QI2H2I2HI"), struct.Struct("=2I")
 _LINK_END = struct.Struct("=I4s")
 _RESTARTS = {
     "no": lib.WIRE_RESTART_NEVER,
@@ -44,6 +44,7 @@ class Sidecar(NamedTuple):
     has_init: bool
     shm_mib: int
     restart: str
+    max_restarts: int
     stop_signal: int
     stop_timeout: float
     health: Sequence[str]
@@ -80,6 +81,7 @@ class Sidecar(NamedTuple):
             self.restrictions,
             self.network,
             _RESTARTS[self.restart],
+            self.max_restarts,
             self.stop_signal,
             self.shm_mib,
             self.is_read_only,

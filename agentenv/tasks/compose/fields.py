@@ -43,6 +43,9 @@ def checked(containers: Mapping[str, Container]) -> Frozen[Container]:
     for field, key in NOT_FOR_THE_POLICY.items():
         if getattr(main, field):
             raise ArgumentError(f"The policy's container cannot have {key}, which agentenv refuses")
+    for entry in main.tmpfs:
+        if entry.partition(":")[2] not in ("", "exec"):
+            raise ArgumentError(f"The policy's container cannot have a tmpfs with options: {entry}")
     for name, container in containers.items():
         if name != MAIN and not container.image:
             raise ArgumentError(f"The service {name!r} has no image, and no Dockerfile to build")

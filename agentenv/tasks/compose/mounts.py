@@ -17,13 +17,15 @@ from agentenv.tasks.compose.values import (
     flag,
     inside,
     keys,
+    mebibytes,
     naming,
     refusal,
     scalar,
 )
 from agentenv.tasks.containers import Container, Volume
 
-_HARMLESS_TMPFS_OPTION = re.compile(r"|rw|exec|(no)?(suid|dev|atime)|mode=0?1777|[ug]id=0")
+_HARMLESS_TMPFS_OPTION = re.compile(r"|rw|(no)?(suid|dev|atime)|mode=0?1777|[ug]id=0")
+_TMPFS_OPTION = re.compile(r"(no)?exec|size=\d+[kmgKMG]?|mode=[0-7]{1,5}|[ug]id=\d{1,5}")
 
 
 def _is_log_folder(project: Project, source: str) -> bool:
@@ -78,22 +80,23 @@ def _grant(project: Project, section: str, target: str, given: Any) -> Volume:
 
 def _tmpfs(entry: str) -> str:
     target, _, options = entry.partition(":")
-    for option in options.split(","):
-        if not _HARMLESS_TMPFS_OPTION.fullmatch(option):
-            raise refusal(f"the tmpfs option {option}")
-    return target_of(target)
+    kept = [each for each in options.split(",") if not _HARMLESS_TMPFS_OPTION.fullmatch(each)]
+    for option in itertools.filterfalse(_TMPFS_OPTION.fullmatch, kept):
+        raise refusal(f"the tmpfs option {option}")
+    return f"{target_of(target)}:{','.join(kept)}".removesuffix(":")
 
 
 def _mount(project: Project, target: str, given: Table, spare_name: str) -> Volume | str | None:
-    """A volume, the target of a tmpfs, or None for what is just the container's own folder."""
+    """A volume, a tmpfs, or None for what is just the container's own folder."""
     known = "type source target read_only consistency bind volume tmpfs"
     mount = keys("the volume", given, known, "image")
     keys("volume", mount.get("volume"), "labels", "nocopy subpath")
     is_read_only = flag(mount.get("read_only", False))
     if (kind := mount.get("type")) == "tmpfs":
-        mode = keys("tmpfs", mount.get("tmpfs"), "mode", "size").get("mode", 0o1777)
-        mode = f"{mode:o}" if isinstance(mode, int) else mode
-        return _tmpfs(f"{target}:mode={mode},{'ro' if is_read_only else 'rw'}")
+        options = keys("tmpfs", mount.get("tmpfs"), "mode size")
+        mode = f"{mode:o}" if isinstance(mode := options.get("mode", 0o1777), int) else mode
+        size = f"size={mib}m" if (mib := mebibytes(options.get("size", 0))) else ""
+        return _tmpfs(f"{target}:mode={mode},{size},{'ro' if is_read_only else 'rw'}")
     if kind == "bind":
         return Volume(_bind_source(project, mount), target, is_read_only)
     if kind != "volume":

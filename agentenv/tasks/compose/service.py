@@ -145,18 +145,22 @@ def _deploy(given: Any) -> Table:
             "mem_size_mib": values.mebibytes(limits.get("memory") or 0),
         }
     if "restart_policy" in deploy:
-        known = "condition delay window"  # Only Swarm reads the last two.
-        policy = keys("restart_policy", deploy["restart_policy"], known, "max_attempts")
+        known = "condition max_attempts delay window"  # Only Swarm reads the last two.
+        policy = keys("restart_policy", deploy["restart_policy"], known)
+        found["max_restarts"] = _restart_limit(policy.get("max_attempts", 0))
         condition = config.one_of("condition", policy.get("condition", "any"), _RESTART_CONDITIONS)
         found["restart"] = _RESTART_CONDITIONS[condition]
     return {field: value for field, value in found.items() if value}
 
 
-def _restart(value: Any) -> str:
+def _restart_limit(value: Any) -> int:
+    return config.whole_number("the limit", config.as_typed(scalar(value)), 0, 65535)
+
+
+def _restart(value: Any) -> Table:
     policy, _, limit = scalar(value).partition(":")
-    if limit not in ("", "0"):
-        raise refusal(f"a limit of {limit} restarts")
-    return _RESTARTS[config.one_of("policy", policy, _RESTARTS)]
+    restart = _RESTARTS[config.one_of("policy", policy, _RESTARTS)]
+    return {"restart": restart, "max_restarts": _restart_limit(limit or 0)}
 
 
 def _signal(value: Any) -> int:
@@ -176,7 +180,7 @@ _FIELDS: dict[str, Callable[[Any], Table]] = {
     "hostname": lambda value: {"hostname": scalar(value)},
     "init": lambda value: {"has_init": flag(value)},
     "healthcheck": _health,
-    "restart": lambda value: {"restart": _restart(value)},
+    "restart": _restart,
     "stop_signal": lambda value: {"stop_signal": _signal(value)},
     "stop_grace_period": lambda value: {"stop_timeout": values.duration(value)},
     "read_only": lambda value: {"is_read_only": flag(value)},

@@ -4,14 +4,11 @@ import hashlib
 import posixpath
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from agentenv._host.filetree import stays_inside
-from agentenv.errors import ArgumentError, GuestFileError
 from agentenv.machines.base import Machine
 from agentenv.machines.guest.copying import Entry, children_of, copy_entries, list_tree
-from agentenv.machines.guest.handles import Command, Handle
-from agentenv.machines.guest.waiting import in_this_thread, run_blocking
+from agentenv.machines.guest.handles import Command, run_unobserved
 from agentenv.tasks.containers import MAIN
 from agentenv.tasks.grading.artifacts import (
     MAX_CHANGED_BYTES,
@@ -30,19 +27,7 @@ def run_hooks(hooks: Sequence[Hook], machine: Machine) -> None:
         else:
             command = machine.client.state.layout.find(hook.service).command(hook.command)
         user = command.user if hook.user is None else hook.user
-        command = command._replace(
-            user=user, timeout=hook.timeout, has_input=False, ends_at_exit=True
-        )
-        with suppress(GuestFileError, ArgumentError):  # The policy may have ended that container.
-            run_blocking(_run(command, machine))
-
-
-async def _run(command: Command, machine: Machine) -> None:
-    await (handle := Handle(machine.streams, in_this_thread)).spawn(command)
-    try:
-        await handle.communicate(None, lambda _: None, lambda _: None)
-    finally:
-        await handle.close()
+        run_unobserved(command._replace(user=user, timeout=hook.timeout), machine.streams)
 
 
 def _kept(entry: Entry, path: str, artifact: Artifact, depth: int) -> Iterator[tuple[str, Entry]]:

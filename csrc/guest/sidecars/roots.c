@@ -179,9 +179,13 @@ static int clone_volumes(const char *settings, size_t length, bool are_policys, 
     return index > WIRE_MAX_VOLUMES ? fail_with(E2BIG, "mount the volumes") : 0;
 }
 
-static int mount_tmpfs(const char *path, const char *options)
+static int mount_tmpfs(const char *setting, unsigned long flags)
 {
-    return mount("tmpfs", path, "tmpfs", MS_NOSUID | MS_NODEV, options);
+    char path[PATH_MAX];
+    const char *space = strchrnul(setting, ' ');
+    scoped_memory char *options = strndup(setting, (size_t)(space - setting));
+    return find_mount_point(space + !!*space, true, path) ||
+           mount("tmpfs", path, "tmpfs", flags | MS_NOSUID | MS_NODEV, options);
 }
 
 static int apply(const char *setting, int **volume)
@@ -196,7 +200,8 @@ static int apply(const char *setting, int **volume)
         snprintf(path, sizeof path, "/proc/sys/%.*s", (int)(value - setting), setting);
         return write_file(path, value + !!*value);
     case 't':
-        return find_mount_point(setting, true, path) || mount_tmpfs(path, NULL);
+    case 'x':
+        return mount_tmpfs(setting, kind == 't' ? MS_NOEXEC : 0);
     case 'w':
     case 'r':
         return fstat(**volume, &source) ||
@@ -211,7 +216,7 @@ int roots_enter(unsigned number, const struct wire_sidecar *sidecar, const char 
     int volumes[WIRE_MAX_VOLUMES], *next_volume = volumes;
     size_t length = sidecar->settings_length;
     char shm[32];
-    sprintf(shm, "size=%um", sidecar->shm_mib);
+    sprintf(shm, "size=%um /dev/shm", sidecar->shm_mib);
     if (clone_volumes(settings, length, true, volumes) || root_return_to_stage())
         return -1;
     if (unshare(CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS) ||
@@ -220,7 +225,7 @@ int roots_enter(unsigned number, const struct wire_sidecar *sidecar, const char 
     if (clone_volumes(settings, length, false, volumes) || root_mount_kernel_files() ||
         root_switch("root") || kernel_files_hide_host())
         return -1;
-    if (mount_tmpfs("/dev/shm", shm))
+    if (mount_tmpfs(shm, 0))
         return fail("mount /dev/shm");
     for_each_string (setting, settings, length)
         if (apply(setting, &next_volume))

@@ -124,6 +124,8 @@ static void on_sidecar_exit(struct child *child)
     close_and_clear(&sidecar->pidfd);
     if (policy != WIRE_RESTART_ALWAYS && !(policy == WIRE_RESTART_ON_FAILURE && child->wait_status))
         return;
+    if (sidecar->settings.max_restarts && !--sidecar->settings.max_restarts)
+        sidecar->settings.restart = WIRE_RESTART_NEVER;
     bool was_steady = clock_now() - sidecar->started_at >= STEADY_AFTER_MS;
     int64_t ms = was_steady ? 0 : MIN(2 * sidecar->delay_ms, LONGEST_DELAY_MS);
     sidecar->delay_ms = ms = MAX(ms, FIRST_DELAY_MS);

@@ -81,7 +81,7 @@ def test_volumes_are_shared_and_filled_as_in_docker(load, make_envs):
           b:
             <<: *remote
             read_only: true
-            tmpfs: [/run/b]
+            tmpfs: ["/run/b:size=8k", "/run/c:exec"]
             shm_size: 1m
             volumes: ["own:/theirs"]
         volumes: {site: , own: }
@@ -92,13 +92,18 @@ def test_volumes_are_shared_and_filled_as_in_docker(load, make_envs):
     envs.reset()
     work = "echo new >/www/new; rm -rf /www/index /www/x; mv /www /w 2>&- || echo pinned; "
     work += (
-        "on b 'echo b >/theirs/file; touch /run/b/x; touch /x; head -c 2M /dev/zero >/dev/shm/x'"
+        "on b 'echo b >/theirs/file; touch /x; head -c 2M /dev/zero >/dev/shm/x'; "
+        "on b 'for x in /run/[bc]; do echo echo ran >$x/a; chmod +x $x/a; $x/a; done'; "
+        "on b 'head -c 9k /dev/zero >/run/b/big'"
     )
     assert envs.step(["cat /www/index /notes/one"] * 2)[0][0] == "from the image\nbound\n"
     output = envs.step([ON + work, ":"])[0][0]
     assert [line.split(": ")[-1] for line in output.splitlines()] == [
         "pinned",
         "Read-only file system",
+        "No space left on device",
+        "Permission denied",
+        "ran",
         "No space left on device",
     ]
     envs.fork(0, [1])
@@ -154,6 +159,22 @@ def test_a_process_gets_its_settings(load, play, many_ids):
     words = play(task, ON + "; ".join(actions))[0].split()
     assert words[:7] == ["box", "/new", str(65534 * many_ids), "init", "77", "CapBnd:", "0" * 16]
     assert (int(words[8], 16) & 3, words[9:]) == (2, ["NoNewPrivs:", "1", "back"])
+
+
+def test_restarts_end_at_their_limit(load, backend):
+    task = load("""
+        services:
+          a:
+            build: remote
+            command: [bash, -c, 'echo -n x >>/runs; cat /runs; echo; false']
+            healthcheck: {test: "false", start_period: 1h}
+            restart: on-failure:2
+    """)
+    with (
+        agentenv.make("Terminal-v0", tasks=[task], backend="namespace", warm_spares=False) as env,
+        pytest.raises(agentenv.TaskError, match=r"'a' exited.*\nx\nxx\nxxx(\n|$)"),
+    ):
+        env.reset()
 
 
 EVIDENCE = """
@@ -222,6 +243,7 @@ def test_the_machine_has_room_for_its_sidecars(load, backend):
         ("services: {main: {network_mode: host}}", "", "service main: network_mode"),
         ("services: {main: {volumes: ['/etc:/host']}}", "", "service main: volumes.*/etc"),
         ("services: {main: {read_only: true}}", "", "policy's container cannot have read_only"),
+        ("services: {main: {tmpfs: '/a:size=1m'}}", "", "cannot have a tmpfs with options"),
         ("services: {a: {build: .., command: x}}", "", "'a' has no image"),
         ("services: {}", "[[verifier.collect]]\nservice = 'db'\ncommand = 'x'", "service 'db'"),
         (
