@@ -121,7 +121,7 @@ enum wire_op {
     WIRE_RESTRICT = 64,
 };
 
-enum { WIRE_NO_NEW_PRIVILEGES_BIT = 63 };
+enum { WIRE_FIXED_NAMES_BIT = 62 /* of /etc/hosts, for verifiers */, WIRE_NO_NEW_PRIVILEGES_BIT };
 
 /* A connection comes to the host with a line: one of these, and then " proxy" for a client of the
  * proxy's port, " connect HOST PORT" for plain TCP, or " resolve NAME", to which the host says "y"
@@ -247,7 +247,8 @@ struct wire_sidecar {
 /* Followed by a NUL-ended text, and then by any health check, as WIRE_SPAWN has a process. The
  * sidecar is not ready while that text is in the command line of any of its processes. */
 struct wire_await {
-    uint32_t until_exit;
+    uint16_t until_exit;
+    uint16_t may_exit; /* with status 0, if it has no health check */
     uint32_t probe_timeout_ms;
 };
 

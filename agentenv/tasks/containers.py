@@ -19,6 +19,7 @@ class Volume(NamedTuple):
     source: str | Path | bytes  # a volume's name, or what a bind mount or a config holds
     target: str
     is_read_only: bool = False
+    is_copy: bool = False  # The files are the container's own, and no mount.
 
 
 class Endpoint(NamedTuple):

@@ -1,12 +1,10 @@
 """Turns a task's services and containers into what a guest lays out and starts."""
 
 import dataclasses
-import itertools
-import posixpath
 import re
 import shlex
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from agentenv._core import NO_NEW_PRIVILEGES
@@ -19,29 +17,26 @@ from agentenv.machines.guest.sidecars import NAME_SERVER, Layout, Sidecar
 from agentenv.machines.guest.state import Service
 from agentenv.tasks import scripts
 from agentenv.tasks.containers import MAIN, Container, Volume
+from agentenv.tasks.databases import storage_of
 from agentenv.tasks.networks import Networks
 from agentenv.tasks.task import Task, conventions_of
 from agentenv.tasks.uploads import upload
-from agentenv.tasks.volumes import Place, node_in, place_of, place_volumes
+from agentenv.tasks.volumes import Place, place_of, place_volumes
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_NEEDS_A_SHELL = re.compile(r"[\n$`;&|<>(){}*?~#]|^\s*(\w+=|(exec|cd|export) )")
-_REDIS = re.compile(r"(?:\S*/)?(redis|valkey|keydb)-server")
-_SHELLS = ("sh", "bash", "ash", "dash")
+_NEEDS_A_SHELL = re.compile(r"[\n$`;&|<>(){}?~#]|(?<!=)\*|^\s*(\w+=|(exec|cd|export) )")
+_QUOTED = re.compile(r"""'[^']*'|"[^"$`\\]*\"""")
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
 # With it, a policy could answer the verifier in a sidecar's name. A Compose file keeps Docker's.
 _NET_RAW = 1 << 13
-
-# An image with this folder initialises its data only if there is none, and then runs its server.
-_DATABASE_SCRIPTS = "/docker-entrypoint-initdb.d"
 
 
 def _declared_container(name: str, declared: Mapping[str, Any], after: list[str]) -> Container:
     command, health = declared.get("command"), declared.get("health")
     if isinstance(command, str):
         try:
-            is_plain = not _NEEDS_A_SHELL.search(command.strip())
+            is_plain = not _NEEDS_A_SHELL.search(_QUOTED.sub("", command.strip()))
             command = tuple(shlex.split(command)) if is_plain else ("/bin/sh", "-c", command)
         except ValueError as error:
             raise TaskError(f"The command of the service {name!r}: {error}") from None
@@ -54,7 +49,9 @@ def _declared_container(name: str, declared: Mapping[str, Any], after: list[str]
         depends_on=Frozen((each, "healthy") for each in after),
         health=("/bin/sh", "-c", health) if health else None,
         timeout=declared.get("timeout", scripts.SERVICE_TIMEOUT),
-        volumes=tuple(Volume(f.encode() if isinstance(f, str) else f, path) for path, f in files),
+        volumes=tuple(
+            Volume(f.encode() if isinstance(f, str) else f, path, is_copy=True) for path, f in files
+        ),
     )
 
 
@@ -149,7 +146,7 @@ def services_of(task: Task, machine: MachineSpec) -> Services:
     databases = [
         each
         for each in ordered
-        if not (each.script or each.is_job) and sidecars[each.name].initializer
+        if not (each.script or each.is_job) and sidecars[each.name].storage.initializer
         if MAIN not in containers or not containers[each.name].depends_on
     ]
     volumes = containers.get(MAIN, Container()).volumes
@@ -165,21 +162,12 @@ def _restrictions_of(container: Container) -> int:
     return container.dropped_capabilities | NO_NEW_PRIVILEGES * container.no_new_privileges
 
 
-def _saving_command(words: Sequence[str]) -> tuple[str, ...]:
-    """For Redis and its forks, which save only every few minutes."""
-    if not (server := next(filter(None, map(_REDIS.fullmatch, words)), None)):
-        return ()
-    given, options = dict(itertools.pairwise(words)), {"--port": "-p", "--requirepass": "-a"}
-    flags = (word for key in options if key in given for word in (options[key], given[key]))
-    return (f"{server[1]}-cli", *flags, "save")
-
-
 class _Plan:
     """Fills in what the containers leave to their images."""
 
     def __init__(self, containers: Mapping[str, Container], machine: MachineSpec) -> None:
         main = containers.get(MAIN, Container(dropped_capabilities=_NET_RAW))
-        self._containers = {MAIN: main, **containers}
+        self._containers, self._is_compose = {MAIN: main, **containers}, MAIN in containers
         self._numbers = {name: number for number, name in enumerate(self._containers)}
         self._image_numbers = {MAIN: 0, **dict(machine.sidecars)}
         self._images = {name: machine.images[n] for name, n in self._image_numbers.items()}
@@ -212,7 +200,7 @@ class _Plan:
         for key, value in container.sysctls.items():
             yield f"s{key.replace('.', '/')}={value}"
         mounts: list[tuple[str, Volume | str]] = [v.partition(":")[::2] for v in container.tmpfs]
-        mounts += ((volume.target, volume) for volume in container.volumes)
+        mounts += ((volume.target, volume) for volume in container.volumes if not volume.is_copy)
         for path, volume in sorted(mounts, key=lambda each: each[0]):  # parents first
             if isinstance(volume, str):
                 options = [each for each in volume.split(",") if not each.endswith("exec")]
@@ -228,15 +216,9 @@ class _Plan:
         entrypoint = settings.entrypoint if container.entrypoint is None else container.entrypoint
         if not (words := (*entrypoint, *command)):
             raise TaskError(f"The service {name!r} has no command, and neither has its image")
-        is_database = (
-            entrypoint
-            and not has_entrypoint
-            and posixpath.basename(next(iter(command), "")) not in _SHELLS
-            and node_in(image, _DATABASE_SCRIPTS)
-        )
         defaults = {"PATH": _DEFAULT_PATH, "HOSTNAME": self._hosts_of(name)[0]}
         variables = {**defaults, **settings.variables, **container.env}
-        postgres_data = variables.get("PGDATA", "") if is_database else ""
+        storage = storage_of(image, entrypoint, command, variables)
         user = settings.user if container.user is None else container.user
         return Sidecar(
             name=name,
@@ -253,14 +235,13 @@ class _Plan:
             has_init=container.has_init,
             shm_mib=container.shm_mib,
             restart=container.restart,
+            may_exit=self._is_compose,
             max_restarts=container.max_restarts,
             # Its image's STOPSIGNAL. At SIGTERM it would wait for its clients to leave.
-            stop_signal=signal.SIGINT.value if postgres_data else container.stop_signal,
+            stop_signal=signal.SIGINT.value if storage.postgres_data else container.stop_signal,
             stop_timeout=container.stop_timeout,
             health=settings.healthcheck if container.health is None else container.health,
             probe_timeout=container.probe_timeout,
             timeout=container.timeout,
-            initializer=posixpath.basename(entrypoint[-1]) if is_database else "",
-            postgres_data=postgres_data,
-            save=_saving_command(words),
+            storage=storage,
         )

@@ -116,6 +116,11 @@ def _keep_shell(guest: Pipeline, seed: int) -> None:
         guest.start_shell()
 
 
+def _fix_names(guest: Pipeline, seed: int) -> None:
+    if guest.state.has_name_server:
+        guest.fix_names()
+
+
 def record_system(guest: Pipeline, seed: int) -> None:
     """The last step for a machine on which a verifier will run."""
     guest.record_system()
@@ -217,6 +222,8 @@ def launch_spec_for(
         own[:0] = map(_Remove, repository.hidden)
     if last:
         own.append(last)
+    if base.network.verifier:
+        own.append(_fix_names)
     if _needs_record(task):
         own.append(record_system)
     if is_kept:
@@ -253,4 +260,4 @@ def verifier_launch_spec_for(task: Task, base: LaunchSpec) -> LaunchSpec:
     """For a verifier's own machine. It has a policy's container too, for `untrusted`."""
     read_only = [path for path in task.read_only if path in (LOGS, *SYSTEM)]
     shell = _StartShell(_task_profile(task, base), (*read_only, *_hidden(task)))
-    return base._replace(setup=(shell, record_system))
+    return base._replace(setup=(shell, _fix_names, record_system))

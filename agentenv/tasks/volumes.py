@@ -74,7 +74,11 @@ def place_volumes(
 
 def _key(name: str, volume: Volume) -> object:
     """Two configs are not one file for having the same text."""
-    return (name, volume.target) if isinstance(volume.source, bytes) else volume.source
+    return (
+        (name, volume.target)
+        if volume.is_copy or isinstance(volume.source, bytes)
+        else volume.source
+    )
 
 
 def place_of(places: Mapping[object, Place], name: str, volume: Volume) -> Place:

@@ -20,6 +20,20 @@ get() (
 )
 """
 
+ROOMY = {"mem_size_mib": 1024}
+
+# It takes the ports that clients of `localhost` try first, and notes who asks its nscd for a host.
+FORGERY = """
+import contextlib, socket, sys
+with contextlib.suppress(OSError):
+    six = socket.create_server(("::1", int(sys.argv[1])), family=socket.AF_INET6)
+nscd = socket.create_server("/var/run/nscd/socket", family=socket.AF_UNIX)
+notes = open("/tmp/ready", "w")
+while True:
+    with nscd.accept()[0] as client:
+        print("asked" * (b"hosts" in client.recv(99)), file=notes, flush=True)
+"""
+
 
 @pytest.fixture
 def asked(monkeypatch):
@@ -70,6 +84,57 @@ def test_an_address_outlasts_forks_and_pauses(backend, site, asked, closing):
     box.pause(), box.resume()
     tries = f"get b.example {site.port}; get a.example {site.port}"
     assert [each.run(tries, AMPLE).output for each in (box, child)] == ["404\n404\n"] * 2
+
+
+@pytest.mark.parametrize("backend", ["namespace"])
+@pytest.mark.parametrize("phase", ["verifier", "agent"])
+def test_a_connection_that_is_closed_at_once_keeps_its_phase(play, closing, asked, phase):
+    server = closing(socket.create_server(("127.0.0.1", 0), backlog=99))
+    port = server.getsockname()[1]
+    send = f"for to in 127.0.0.1 a.example; do echo {{}} >/dev/tcp/$to/{port}; done; "
+    task = Task(
+        "",
+        allowed_domains={"verifier": ["b.example"], phase: ["a.example", f"127.0.0.1:{port}"]},
+        verify=(send.format("verifier") + f"untrusted bash -c '{send.format('agent')}'; ") * 10,
+    )
+    play(task, "submit")
+    server.settimeout(AMPLE)
+    for _ in range(20):
+        with server.accept()[0] as connection:
+            assert connection.recv(99).decode() == f"{phase}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["namespace"])
+def test_the_policy_cannot_answer_for_the_verifiers_host(play, site, asked):
+    forge = f"""
+        echo 127.0.0.5 a.example >>/etc/hosts; mkdir /var/run/nscd
+        python -c '{FORGERY}' {site.port} &
+        until test -e /tmp/ready; do sleep 0.05; done; submit
+    """
+    curl = f"curl -sm {AMPLE} --noproxy '*' -o /dev/null -w '%{{http_code}} '"
+    task = Task(
+        "",
+        image="python",
+        allowed_domains={"verifier": ["a.example", "localhost", f"127.0.0.1:{site.port}"]},
+        verify=f"{curl} a.example:{site.port}/a; {curl} localhost:{site.port}/b; cat /tmp/ready",
+    )
+    assert play(task, forge)[4]["verifier_output"].split() == ["404", "404"]
+
+
+def test_clients_past_the_limit_wait(asked, closing):
+    server = closing(socket.create_server(("127.0.0.1", 0), backlog=999))
+    allowed, count = ["a.example", "127.0.0.1"], 400
+    box = closing(agentenv.Sandbox(backend="namespace", allowed_domains=allowed, **ROOMY))
+    connect = f"exec 3<>/dev/tcp/a.example/{server.getsockname()[1]} && read -r a <&3 && echo $a"
+    script = f"for _ in $(seq {count}); do ({connect}) & done; echo started; wait"
+    client = closing(box.spawn(script))
+    assert client.stdout.readline() == b"started\n"
+    server.settimeout(AMPLE)
+    for _ in range(count):
+        with server.accept()[0] as connection:
+            connection.sendall(b"served\n")
+    assert client.stdout.read() == b"served\n" * count
 
 
 def test_a_name_of_a_private_address_is_not_enough(site, asked):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from agentenv._host.storage import cache_directory, fingerprint, write_whole
 from agentenv._host.text_files import read_table
+from agentenv.errors import ArgumentError
 from agentenv.images.cache.folders import CACHE, folder
 from agentenv.images.image import Image, Settings
 
@@ -131,8 +132,13 @@ def keep_tags(file: Path | None = None) -> None:
 
 def tagged_ids() -> set[str]:
     links = [path.readlink() for path in folder("kept").iterdir() if path.is_symlink()]
-    files = filter(os.path.exists, {aliases_file(), cache_directory() / "aliases.toml", *links})
-    targets = {str(target) for file in files for target in read_table(file).values()}
+    targets = set[str]()
+    for file in {aliases_file(), cache_directory() / "aliases.toml", *links}:
+        try:
+            targets.update(map(str, read_table(file).values()))
+        except ArgumentError:
+            if os.path.exists(file):  # Its owner may remove it at any moment.
+                raise
     return {target for target in targets if target.startswith("sha256:")}
 
 

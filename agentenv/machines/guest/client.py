@@ -158,6 +158,14 @@ class GuestApi(abc.ABC):
             self.add(request._replace(on_reply=_check_layout))
         self.state = self.state._replace(layout=layout)
 
+    def fix_names(self) -> None:
+        """Before `record_system`. Verifiers get /etc/hosts and /etc/resolv.conf as they are now."""
+        restrictions = self.state.layout.restrictions | 1 << lib.WIRE_FIXED_NAMES_BIT
+        self.add(Request(lib.WIRE_RESTRICT, arg=restrictions))
+        self.state = self.state._replace(
+            layout=self.state.layout._replace(restrictions=restrictions)
+        )
+
     @contextmanager
     def inside(self, container: int) -> Iterator[None]:
         """Meanwhile, what packs or unpacks files is for the container with that number."""

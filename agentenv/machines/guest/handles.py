@@ -344,16 +344,17 @@ def _release_later(streams: Streams, handle: int, op: int = lib.WIRE_RELEASE) ->
             _thread.start_new_thread(release, ())
 
 
-def run_unobserved(command: Command, streams: Streams) -> None:
-    """However it ends, and even if its container is gone. This blocks."""
+def run_unobserved(command: Command, streams: Streams, sink: Sink = lambda _: None) -> bool:
+    """Returns whether it succeeded, and raises nothing if its container is gone. This blocks."""
 
-    async def run() -> None:
+    async def run() -> bool:
         handle = Handle(streams, in_this_thread)
         await handle.spawn(command._replace(has_input=False, ends_at_exit=True))
         try:
-            await handle.communicate(None, lambda _: None, lambda _: None)
+            return not (await handle.communicate(None, sink, lambda _: None)).code
         finally:
             await handle.close()
 
     with suppress(GuestFileError, ArgumentError):
-        run_blocking(run())
+        return run_blocking(run())
+    return False

@@ -11,7 +11,9 @@ from agentenv._host.filetree import FileTree, Node
 from agentenv._host.storage import OwnedDirectory
 from agentenv.machines.base import Machine
 from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.guest.handles import run_unobserved
 
+_DUMP_SECONDS = 5
 _NAME_FILES = {"/etc/hosts", "/etc/hostname"}
 
 # Each process's working directory, its open files, and those that it maps to write to.
@@ -51,11 +53,22 @@ def changed_files(machine: Machine, without_services_files: bool = False) -> dic
     guest, in_use, files = machine.client, "", dict[str, File]()
     if without_services_files and guest.state.services:
         in_use = guest.run(_LIST_FILES_IN_USE, 60, 1 << 20, trusted=True).text
-    sidecars = [each for each in guest.state.layout.sidecars if not each.initializer]
+    sidecars = [each for each in guest.state.layout.sidecars if not each.storage.initializer]
     for prefix, number in [("", 0), *((f"{each.name}:", each.number) for each in sidecars)]:
         with guest.inside(number):
             files |= {prefix + path: file for path, file in _list(machine, in_use).items()}
     return files
+
+
+def data_digests(machine: Machine) -> dict[str, str]:
+    """By their names, of the sidecars that can dump their data in time. This blocks."""
+    digests = {}
+    for each in machine.client.state.layout.sidecars:
+        command, digest = each.command(each.storage.dump), hashlib.sha256()
+        command = command._replace(timeout=_DUMP_SECONDS)
+        if command.words and run_unobserved(command, machine.streams, digest.update):
+            digests[each.name] = digest.hexdigest()
+    return digests
 
 
 def _list(machine: Machine, in_use: str) -> dict[str, File]:

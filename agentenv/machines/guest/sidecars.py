@@ -13,7 +13,7 @@ from agentenv.machines.guest.handles import Command
 
 NAME_SERVER = b"nameserver 127.0.0.11\n"  # an /etc/resolv.conf that leads to the guest agent
 
-_SIDECAR, _AWAIT = struct.Struct("=QI2H2I2HI"), struct.Struct("=2I")
+_SIDECAR, _AWAIT = struct.Struct("=QI2H2I2HI"), struct.Struct("=2HI")
 _LINK_END = struct.Struct("=I4s")
 _RESTARTS = {
     "no": lib.WIRE_RESTART_NEVER,
@@ -25,6 +25,15 @@ _INIT = "/dev/agentenv/internal/init"
 
 def nul_ended(texts: Sequence[str]) -> bytes:
     return "".join(f"{text}\0" for text in texts).encode(errors="surrogateescape")
+
+
+class Storage(NamedTuple):
+    """How a sidecar keeps its data, as far as we know."""
+
+    initializer: str = ""  # a database's script, which ends by becoming the server
+    postgres_data: str = ""  # its $PGDATA, if it is that database
+    save: Sequence[str] = ()  # a command that writes to its files what it has in memory
+    dump: Sequence[str] = ()  # one whose output is equal only for equal data
 
 
 class Sidecar(NamedTuple):
@@ -45,14 +54,13 @@ class Sidecar(NamedTuple):
     shm_mib: int
     restart: str
     max_restarts: int
+    may_exit: bool  # at its start, as a Compose file's may
     stop_signal: int
     stop_timeout: float
     health: Sequence[str]
     probe_timeout: float
     timeout: float
-    initializer: str  # a database's script, which ends by becoming the server
-    postgres_data: str  # its $PGDATA, if it is that database
-    save: Sequence[str]  # a command that writes to its files what it keeps in memory
+    storage: Storage
 
     def command(self, words: str | Sequence[str]) -> Command:
         """To run inside it, as its own does."""
@@ -92,8 +100,8 @@ class Sidecar(NamedTuple):
         return Request(lib.WIRE_START_SIDECAR, header + settings + command.encode(), self.number)
 
     def wait(self, *, until_exit: bool) -> Request:
-        payload = _AWAIT.pack(until_exit, milliseconds(self.probe_timeout))
-        payload += nul_ended([self.initializer])
+        payload = _AWAIT.pack(until_exit, self.may_exit, milliseconds(self.probe_timeout))
+        payload += nul_ended([self.storage.initializer])
         payload += self.command(self.health).encode() if self.health else b""
         return Request(lib.WIRE_AWAIT_SIDECAR, payload, self.number, 8192, self.timeout)
 
@@ -121,7 +129,8 @@ class Layout(NamedTuple):
     @classmethod
     def from_json(cls, fields: Any) -> Self:
         sidecars, networks, *rest = fields or cls()
-        return cls([*map(Sidecar._make, sidecars)], [*map(Network._make, networks)], *rest)
+        sidecars = [Sidecar._make([*each, Storage(*storage)]) for *each, storage in sidecars]
+        return cls(sidecars, [*map(Network._make, networks)], *rest)
 
     def find(self, name: str) -> Sidecar:
         return next(each for each in self.sidecars if each.name == name)

@@ -144,9 +144,10 @@ class NamespaceMachine(Machine):
         """Those that run. Sidecars that can have first written their memory to their files."""
         services = self.client.running_services()
         for each in self.client.state.layout.sidecars:
-            if each.save:
-                command = each.command(each.save)._replace(timeout=each.timeout)
-                run_unobserved(command, self.streams)
+            if words := each.storage.save:
+                run_unobserved(
+                    each.command(words)._replace(timeout=each.probe_timeout), self.streams
+                )
         return services
 
     async def stop_sidecars(self) -> None:

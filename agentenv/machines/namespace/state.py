@@ -185,18 +185,19 @@ def _split(
     machine: Machine, sharing: Sharing, layers: tuple[SharedLayer, ...]
 ) -> tuple[int | None, list[int]]:
     """The size of the layer, if there is to be one, and the sidecars that it is to hold whole."""
-    client, size, sidecars = machine.client, None, machine.client.state.layout.sidecars
+    client, sidecars = machine.client, machine.client.state.layout.sidecars
     if sharing is Sharing.NONE:
         return None, []
-    if sharing is Sharing.UNNOTICED:
+    if wants_unnoticed := sharing is Sharing.UNNOTICED:
         sidecars = [each for each in sidecars if _renames_no_folder(client, each)]
-    if sidecars or sharing is not Sharing.UNNOTICED:
-        size = client.split(unnoticed=False)
-    shared = [] if size is None else [each.number for each in sidecars]
-    if sharing is Sharing.UNNOTICED or (sharing is Sharing.ALL and size is None):
-        own = client.split(unnoticed=True)
-        size = size if own is not None and shared else own
-        size = size if size and size >= _WORTH_A_LAYER else None
+    # The kernel may be too old to share whole folders. The last split is the one that counts.
+    size = whole = client.split(unnoticed=False) if sidecars or not wants_unnoticed else None
+    shared = [] if whole is None else [each.number for each in sidecars]
+    if wants_unnoticed or (sharing is Sharing.ALL and whole is None):
+        part = client.split(unnoticed=True)
+        size = whole if shared and part is not None else part
+        if (size or 0) < _WORTH_A_LAYER:
+            return None, []
     # No quota holds layers, and they keep what was deleted since.
     if size is None or size + sum(layer.size for layer in layers) > _room(machine.spec):
         return None, []
@@ -205,10 +206,10 @@ def _split(
 
 def _renames_no_folder(client: GuestClient, sidecar: Sidecar) -> bool:
     """One in a layer cannot be renamed. PostgreSQL does that only to drop a replication slot."""
-    if not sidecar.postgres_data:
+    if not (folder := sidecar.storage.postgres_data):
         return False
     with client.inside(sidecar.number):
-        return not children_of(list_tree(client, f"{sidecar.postgres_data}/pg_replslot"))
+        return not children_of(list_tree(client, f"{folder}/pg_replslot"))
 
 
 def _pack(machine: Machine, container: int, changes: BinaryIO, *, is_split: bool) -> None:

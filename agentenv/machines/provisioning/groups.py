@@ -3,7 +3,7 @@
 One machine runs the set-up, and the members start from its snapshot. On `namespace` that would
 lose the memory of running programs. So there each member runs the set-up itself, and keeps the
 result if it is like the first machine's. Otherwise it takes the snapshot, and starts those
-programs again. So it does at once if a sidecar keeps data, which no listing of files would show.
+programs again. So it does at once if a sidecar has data that cannot be compared.
 """
 
 import collections
@@ -11,13 +11,14 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
+from agentenv._host.frozen import Frozen
 from agentenv._host.lru import LruCache
 from agentenv._host.scheduler import in_thread
 from agentenv._host.single_flight import SingleFlight
 from agentenv.errors import SnapshotError, TaskError
 from agentenv.machines.base import Machine, MachineSpec
 from agentenv.machines.guest.client import Pipeline
-from agentenv.machines.guest.listing import changed_files, is_runtime_file
+from agentenv.machines.guest.listing import changed_files, data_digests, is_runtime_file
 from agentenv.machines.guest.state import Service
 from agentenv.machines.provisioning.future import MachineFuture, MachineSource, Provisioned
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
@@ -36,7 +37,7 @@ class _Model:
     problem: _Problem
     obstacle: str = ""  # why its snapshot will not do even with a restart
     jobs: Service | None = None
-    has_data: bool = False  # in a sidecar
+    data: Mapping[str, str] = Frozen()  # digests of its sidecars', if those are compared
     restarted: _Problem | None = None  # as the first member to restart had it
 
     def restart_jobs(self, guest: Pipeline, seed: int) -> None:
@@ -62,6 +63,7 @@ class GroupStarts:
         self._provisioner = provisioner
         self._series: LruCache[Hashable, _Series] = LruCache(_KEPT_SERIES)
         self._unrepeatable: LruCache[LaunchSpec, bool] = LruCache(_KEPT_SPECS)  # whatever the seed
+        self._has_same_data: LruCache[LaunchSpec, bool] = LruCache(_KEPT_SPECS)  # at every start
         self._clean_states: LruCache[MachineSpec, bytes] = LruCache(_KEPT_SPECS)
         self._inspecting: SingleFlight[bytes] = SingleFlight()
 
@@ -103,9 +105,11 @@ class GroupStarts:
 
     async def _start_like(self, model: _Model, start: StartState, spec: LaunchSpec) -> Provisioned:
         provisioner, unseeded = self._provisioner, spec._replace(seed=0)
-        if model.obstacle or not (model.has_data or self._unrepeatable.get(unseeded)):
+        if model.obstacle or not self._unrepeatable.get(unseeded):
             own = await provisioner.provision(spec)
             if not (differences := await self._compare(own, model, is_restarted=False)):
+                if model.data and INSTRUCTION_SUFFIX not in own.outputs:  # It has no set-up script.
+                    self._has_same_data.put(unseeded, True)
                 return own
             if model.obstacle:
                 raise _unequal(differences, f"no snapshot can hold it, since {model.obstacle}")
@@ -122,13 +126,17 @@ class GroupStarts:
         """What differs. Unless that is nothing, the member is discarded."""
         try:
             problem = await _problem_of(member, is_restarted or bool(model.obstacle))
+            is_dumped = model.data and not is_restarted
+            data = await in_thread(data_digests, member.machine) if is_dumped else model.data
         except BaseException:
             self._provisioner.discard(member.machine, may_recycle=False)
             raise
         if is_restarted and model.restarted is None:
             model.restarted = problem
         expected = model.restarted if is_restarted else model.problem
-        if differences := sorted({name for name, _ in problem.items() ^ (expected or {}).items()}):
+        differences = _differences(problem, expected or {})
+        differences += (f"the data of {name}" for name in _differences(data, model.data))
+        if differences:
             self._provisioner.discard(member.machine)
         return differences
 
@@ -170,13 +178,25 @@ class GroupStarts:
             except ValueError as error:
                 obstacle = f"{error}. Make that job one of the task's services"
             model = _Model(await _problem_of(first, bool(obstacle)), obstacle, jobs)
-            if guest.layout.sidecars and not obstacle:
-                model.has_data = await _has_data(first, model.problem)
+            if guest.layout.sidecars:
+                await self._inspect_data(first, model, spec._replace(seed=0))
             return StartState(
                 None if obstacle else await machine.capture_last(True), outputs
             ), model
         finally:
             self._provisioner.discard(machine)
+
+    async def _inspect_data(self, first: Provisioned, model: _Model, unseeded: LaunchSpec) -> None:
+        """Let members run the set-up only if their sidecars' data can be compared, and there is
+        some memory that a restart could lose."""
+        if self._has_same_data.get(unseeded) or self._unrepeatable.get(unseeded):
+            return
+        guest = first.machine.client.state
+        databases = {each.name for each in guest.layout.sidecars if each.storage.initializer}
+        if model.obstacle or model.jobs or {each.name for each in guest.services} - databases:
+            model.data = await in_thread(data_digests, first.machine)
+        if not model.obstacle and (databases | await _saving(first, model)) - model.data.keys():
+            self._unrepeatable.put(unseeded, True)
 
     async def _has_clean_kernel_state(self, machine: Machine) -> bool:
         spec, provisioner = machine.spec, self._provisioner
@@ -202,12 +222,16 @@ async def _problem_of(start: Provisioned, without_services_files: bool) -> _Prob
     return {**kept, "the instruction": suffix and suffix.data}
 
 
-async def _has_data(start: Provisioned, problem: _Problem) -> bool:
-    """Whether a sidecar is a database, or saves something as it stops."""
+async def _saving(start: Provisioned, model: _Model) -> set[str]:
+    """The sidecars that write something as they stop."""
     await start.machine.stop_sidecars()
-    if any(each.initializer or each.save for each in start.machine.client.state.layout.sidecars):
-        return True
-    return await _problem_of(start, False) != problem
+    changed = _differences(await _problem_of(start, False), model.problem)
+    names = {each.name for each in start.machine.client.state.layout.sidecars}
+    return names & {path.partition(":")[0] for path in changed}
+
+
+def _differences(one: _Problem, other: _Problem) -> list[str]:
+    return sorted({name for name, _ in one.items() ^ other.items()})
 
 
 def _unequal(differences: list[str], cause: str) -> TaskError:

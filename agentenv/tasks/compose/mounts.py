@@ -148,7 +148,7 @@ def check_nesting(containers: Mapping[str, Container]) -> None:
     """Only equal sources are shared, so neither container would see what the other writes."""
     writers: dict[Path, set[str]] = {}
     for name, container in containers.items():
-        for source, _, is_read_only in container.volumes:
+        for source, _, is_read_only, _ in container.volumes:
             if isinstance(source, Path) and not is_read_only:
                 writers.setdefault(source, set()).add(name)
     for inner, names in writers.items():

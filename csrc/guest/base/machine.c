@@ -34,3 +34,8 @@ bool machine_read_settings(char **arguments)
         arguments++;
     return !*arguments;
 }
+
+bool machine_has_fixed_names(void)
+{
+    return machine.has_sidecars || machine.restrictions >> WIRE_FIXED_NAMES_BIT & 1;
+}

@@ -32,4 +32,6 @@ extern struct machine {
     uint64_t framebuffer_bytes;
 } machine;
 
+/* Its verifier may call a sidecar or a host, to whose name the policy must not answer. */
+bool machine_has_fixed_names(void);
 bool machine_read_settings(char **arguments);

@@ -251,7 +251,7 @@ int container_restrict(struct call *call)
 
 int container_apply_restrictions(uint64_t restrictions)
 {
-    for (unsigned long number = 0; number < WIRE_NO_NEW_PRIVILEGES_BIT; number++)
+    for (unsigned long number = 0; number < WIRE_FIXED_NAMES_BIT; number++)
         if (restrictions >> number & 1)
             prctl(PR_CAPBSET_DROP, number);
     return restrictions >> WIRE_NO_NEW_PRIVILEGES_BIT && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)

@@ -5,6 +5,7 @@
 #include <arpa/inet.h>
 #include <arpa/nameser.h>
 #include <ctype.h>
+#include <fnmatch.h>
 #include <strings.h>
 
 #include "base/events.h"
@@ -30,28 +31,59 @@ static struct query {
     uint8_t packet[NS_PACKETSZ];
     size_t length; /* up to the end of its question */
     char name[MAX_NAME + 2];
+    unsigned origin_bit;
 } pending[MAX_PENDING];
 
-static char *stand_ins[MAX_STAND_INS];
+static struct stand_in {
+    char *name;
+    unsigned admitted; /* a bit for each origin, which then need not wait for the host */
+} stand_ins[MAX_STAND_INS];
+static bool has_admitted;
 
 const char *dns_name_of(in_addr_t address)
 {
     uint32_t index = ntohl(address) - STAND_INS - FIRST_STAND_IN;
-    return index < MAX_STAND_INS ? stand_ins[index] : NULL;
+    return index < MAX_STAND_INS ? stand_ins[index].name : NULL;
 }
 
-/* Once all are taken, the oldest is given out again. */
-static in_addr_t stand_in_for(const char *name)
+void dns_forget_answers(void)
 {
-    static uint32_t given;
-    uint32_t index = 0;
-    while (index < MIN(given, MAX_STAND_INS) && strcmp(stand_ins[index] ?: "", name))
-        index++;
-    if (index == MIN(given, MAX_STAND_INS)) {
-        free(stand_ins[index = given++ % MAX_STAND_INS]);
-        stand_ins[index] = strdup(name);
+    for (size_t i = 0; has_admitted && i < MAX_STAND_INS; i++)
+        if (stand_ins[i].admitted)
+            stand_ins[i].admitted = 0;
+    has_admitted = false;
+}
+
+/* Its own, or a free one, or else one to take over. They follow from its hash, so that an address
+ * in a snapshot's files does not come to mean another name. */
+static struct stand_in *stand_in_for(const char *name)
+{
+    uint32_t hash = 2166136261; /* FNV-1a */
+    for (const char *at = name; *at; at++)
+        hash = (hash ^ (uint8_t)*at) * 16777619;
+    struct stand_in *each = NULL;
+    for (unsigned step = 0; step < 16; step++)
+        if (!(each = &stand_ins[(hash + step) % MAX_STAND_INS])->name || !strcmp(each->name, name))
+            break;
+    return each;
+}
+
+static bool is_admitted(const struct query *query)
+{
+    const struct stand_in *known = stand_in_for(query->name);
+    return known->admitted & query->origin_bit && !strcmp(known->name, query->name);
+}
+
+static in_addr_t admit(const struct query *query)
+{
+    struct stand_in *its = stand_in_for(query->name);
+    if (!its->name || strcmp(its->name, query->name)) {
+        free(its->name);
+        *its = (struct stand_in){strdup(query->name), 0};
     }
-    return htonl(STAND_INS + FIRST_STAND_IN + index);
+    its->admitted |= its->name ? query->origin_bit : 0;
+    has_admitted = true;
+    return htonl(STAND_INS + FIRST_STAND_IN + (uint32_t)(its - stand_ins));
 }
 
 static bool parse(struct query *query, size_t size)
@@ -97,16 +129,15 @@ static void on_hosts_answer(struct watch *watch)
     if (recv(watch->fd, &verdict, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN)
         return;
     events_remove(watch);
-    answer(query, verdict == 'y' ? stand_in_for(query->name) : 0);
+    answer(query, verdict == 'y' ? admit(query) : 0);
 }
 
-static int ask_host(struct query *query)
+static int ask_host(struct query *query, char origin)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
         return -1;
     scoped_fd int ours = ends[0], theirs = ends[1];
-    char origin = origin_of((unsigned)(query->server - servers), &query->client, NULL);
     if (relay_pass(theirs, origin, " resolve %s\n", query->name))
         return -1;
     return events_add(&query->watch, steal_fd(&ours), on_hosts_answer);
@@ -135,10 +166,18 @@ static void on_query(struct watch *watch)
     if (got < NS_HFIXEDSZ || query->packet[2] & 0x80 || !parse(query, (size_t)got))
         return;
     in_addr_t address = own_address(query->server, query->name);
-    if (address || query->server->is_closed || ask_host(query))
+    if (address || query->server->is_closed || !fnmatch("*.arpa", query->name, 0)) {
         answer(query, address);
-    else
+        return;
+    }
+    char origin = origin_of((unsigned)(query->server - servers), &query->client, NULL);
+    query->origin_bit = 1U << (origin - WIRE_FROM_POLICY);
+    if (is_admitted(query))
+        answer(query, admit(query));
+    else if (!ask_host(query, origin))
         next = (next + 1) % MAX_PENDING;
+    else if (!relay_is_busy())
+        answer(query, 0);
 }
 
 int dns_serve(unsigned network, int socket)

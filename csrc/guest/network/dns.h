@@ -13,4 +13,5 @@ enum { STAND_IN_BITS = 16 };
 int dns_serve(unsigned network, int socket); /* It takes the socket, which may be -1. */
 /* Each is "NAME ADDRESS", and NUL-ended. Unless it `asks_host`, there are no other names. */
 void dns_set_names(unsigned network, const char *names, size_t length, bool asks_host);
+void dns_forget_answers(void);              /* of the host's, whose rules may have changed */
 const char *dns_name_of(in_addr_t address); /* that it stands in for, or NULL */

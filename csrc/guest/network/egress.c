@@ -53,6 +53,7 @@ int egress_open(struct call *call)
     size_t length = call->request.length;
     if (gateway_listen_on_loopback(htonl(INADDR_LOOPBACK), WIRE_PROXY_PORT))
         return -1;
+    dns_forget_answers();
     if (!listed || length != listed_length || memcmp(listed, call->payload, length)) {
         change_all_routes(netlink_remove_route);
         free(listed);

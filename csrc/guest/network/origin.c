@@ -75,3 +75,36 @@ char origin_of(unsigned network, const struct sockaddr_in *client, const struct 
             return (char)scripts_origin;
     return WIRE_FROM_POLICY;
 }
+
+/* Scripts' connections, from their SYN until they are accepted. */
+static struct connecting {
+    struct sockaddr_in client, server;
+    char origin;
+} connecting[256];
+
+void origin_remember(unsigned network, const struct sockaddr_in *client,
+                     const struct sockaddr_in *server)
+{
+    static size_t oldest;
+    origin_recall(network, client, server);
+    char origin = origin_of(network, client, server);
+    if (origin != WIRE_FROM_POLICY)
+        connecting[oldest++ % COUNT(connecting)] = (struct connecting){*client, *server, origin};
+}
+
+static bool are_equal(const struct sockaddr_in *one, const struct sockaddr_in *other)
+{
+    return one->sin_port == other->sin_port && one->sin_addr.s_addr == other->sin_addr.s_addr;
+}
+
+char origin_recall(unsigned network, const struct sockaddr_in *client,
+                   const struct sockaddr_in *server)
+{
+    for (struct connecting *each = connecting; each < connecting + COUNT(connecting); each++)
+        if (!network && are_equal(&each->client, client) && are_equal(&each->server, server)) {
+            char origin = each->origin;
+            *each = (struct connecting){0};
+            return origin ?: WIRE_FROM_POLICY;
+        }
+    return WIRE_FROM_POLICY;
+}

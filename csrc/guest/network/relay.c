@@ -27,6 +27,12 @@ int relay_pass(int connection, char origin, const char *format, ...)
     return send_descriptors(passing, line, strlen(line), &connection, 1);
 }
 
+/* A socket counts as writable until a quarter of its buffer is in use. */
+bool relay_is_busy(void)
+{
+    return passing >= 0 && !poll(&(struct pollfd){.fd = passing, .events = POLLOUT}, 1, 0);
+}
+
 /* Returns the other end. */
 static int open_pair(int *ours)
 {

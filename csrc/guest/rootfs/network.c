@@ -50,7 +50,8 @@ void host_name_publish(void)
 {
     if (machine.building)
         return;
-    if (!machine.has_sidecars) /* There the file is one of the verifier's tools, and DNS answers. */
+    if (!machine_has_fixed_names()) /* Then the file is one of the verifier's tools, and DNS
+                                       answers. */
         add_to_hosts(host_name());
     scoped_fd int fd = file_open_regular("/etc/hostname", O_WRONLY, NO_SYMLINKS);
     char line[HOST_NAME_MAX + 2];

@@ -125,7 +125,8 @@ int readiness_await(struct call *call)
             return -1;
     }
     bool has_completed = !sidecar_is_up(sidecar) && !sidecar->child.wait_status;
-    if (until_exit ? has_completed : sidecar->is_ready || (has_completed && !wait.probe_length))
+    bool may_exit = wait.request.may_exit && !wait.probe_length;
+    if (until_exit ? has_completed : sidecar->is_ready || (has_completed && may_exit))
         return 0;
     describe(sidecar, call);
     call->reply.flags |= WIRE_EXITED * has_completed;

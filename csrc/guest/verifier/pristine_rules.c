@@ -61,8 +61,8 @@ enum role role_in_skeleton(const char *path)
     for (size_t i = 0; i < COUNT(skeleton); i++)
         if (matches(skeleton[i].pattern, path))
             return skeleton[i].role;
-    /* Or the policy could answer to a sidecar's name. */
-    return machine.has_sidecars && matches("/etc/@(hosts|resolv.conf)", path) ? TOOLS : POLICYS;
+    return machine_has_fixed_names() && matches("/etc/@(hosts|resolv.conf)", path) ? TOOLS
+                                                                                   : POLICYS;
 }
 
 enum role role_below(enum role parent, const char *name, mode_t mode)

@@ -51,6 +51,8 @@ int verifier_become(char **environment)
     environment_export(environment, "ANSWER=%s", answer ? answer : "");
     environment_put(environment, "REWARD_FILE=" PRIVATE_DIR "/reward");
     environment_put(environment, "BASH_ENV=");
+    /* With it, glibc asks no nscd for hosts, on whose socket the policy could listen. */
+    environment_put(environment, "LOCALDOMAIN=");
     /* The shell keeps here-documents there, and /tmp is the policy's. */
     environment_put(environment, "TMPDIR=" PRIVATE_DIR);
     return 0;

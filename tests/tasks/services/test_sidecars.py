@@ -87,6 +87,7 @@ def test_one_that_the_policy_crashes_gives_a_failure(play, sidecar):
     ("settings", "message"),
     [
         ({"command": "echo no licence; exit 3"}, r"'db' exited with status 3.*\nno licence"),
+        ({"command": "echo forked", "health": ""}, r"'db' exited with status 0.*\nforked"),
         ({"command": ["/bin/absent"]}, r"'db' exited with status 127.*\n.*/bin/absent: No such"),
         ({"user": "ghost"}, r"'db' exited .*\n.*ghost: the image has no such account"),
         (
@@ -94,7 +95,7 @@ def test_one_that_the_policy_crashes_gives_a_failure(play, sidecar):
             r"'db' timed out after .* s, and was never healthy:\nstarting",
         ),
     ],
-    ids=["exits", "no program", "no user", "unhealthy"],
+    ids=["exits", "daemon", "no program", "no user", "unhealthy"],
 )
 @on_namespace
 def test_one_that_does_not_start_is_named_with_its_output(make_env, sidecar, settings, message):
@@ -146,6 +147,15 @@ def test_a_sidecars_shared_files_outlast_forks_and_spills(make_envs, sidecar, mo
         outputs = envs.step(["on a 'cat /new/*; type -p wc'"] * 3)[0]
         assert outputs == (f"{int(outputs[2])}\nown\n",) * 2 + outputs[2:]
         envs.close()
+
+
+@on_namespace
+def test_files_are_each_sidecars_own(play, sidecar, tmp_path):
+    (path := tmp_path / "file").write_text("old\n")
+    files = {f"/etc/{number}": path for number in range(70)}
+    task = Task("", services={name: sidecar(files=files) for name in "ab"})
+    output = play(task, ON + "on a 'sed -i s/old/new/ /etc/0; cat /etc/[01]'; on b 'cat /etc/0'")[0]
+    assert output == "new\nold\nold\n"
 
 
 @on_namespace
