@@ -11,7 +11,8 @@ from agentenv._core.channel import Request
 from agentenv._core.results import milliseconds
 from agentenv.machines.guest.handles import Command
 
-NAME_SERVER = b"nameserver 127.0.0.11\n"  # an /etc/resolv.conf that leads to the guest agent
+# An /etc/resolv.conf that leads to the guest agent, which drops some queries of a large burst.
+NAME_SERVER = b"nameserver 127.0.0.11\noptions attempts:5\n"
 
 _SIDECAR, _AWAIT = struct.Struct("=QI2H2I2HI"), struct.Struct("=2HI")
 _LINK_END = struct.Struct("=I4s")

@@ -15,7 +15,7 @@
 #include "network/relay.h"
 #include "rootfs/network.h"
 
-enum { FIRST_STAND_IN = 256, MAX_STAND_INS = 16384, MAX_PENDING = 128, MAX_NAME = 253 };
+enum { FIRST_STAND_IN = 256, MAX_STAND_INS = 16384, MAX_PENDING = 256, MAX_NAME = 253 };
 
 static struct server {
     struct watch watch; /* first, so that it leads back here */
