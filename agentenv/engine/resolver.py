@@ -122,7 +122,8 @@ class TaskResolver:
         vm = dataclasses.replace(vm, backend=self.source.machine.backend)
 
         async def build() -> LaunchSpec:
-            source = await in_thread(find_source, vm, network, None, scripts, may_abandon=True)
+            own = self.source.machine
+            source = await in_thread(find_source, vm, network, None, scripts, own, may_abandon=True)
             self._sources.put(key, source)
             return source
 

@@ -14,7 +14,11 @@ from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 
 
 def find_source(
-    config: VmConfig, network: Rules, snapshot: Snapshot | None = None, scripts: Sequence[str] = ()
+    config: VmConfig,
+    network: Rules,
+    snapshot: Snapshot | None = None,
+    scripts: Sequence[str] = (),
+    mounts_of: MachineSpec | None = None,
 ) -> LaunchSpec:
     """The machine and its snapshot, with no network or set-up yet. This may build an image, to
     which each of the `scripts` adds a layer."""
@@ -31,7 +35,7 @@ def find_source(
     elif snapshot and (config.image or config.rootfs or config.kernel_image or config.mounts):
         raise ArgumentError("A snapshot brings its own image, mounts and kernel")
     if not snapshot:
-        return LaunchSpec(resolve(config, network.build, scripts))
+        return LaunchSpec(resolve(config, network.build, scripts, mounts_of))
 
     spec, state = contents_of(snapshot)
     for name in ("backend", "frame_shape", *QUOTA_CHECKS):

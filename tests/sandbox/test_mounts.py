@@ -78,3 +78,12 @@ def test_an_env_gives_its_mounts_to_every_task_and_its_verifier(make_envs, toolk
 def test_bad_mounts_are_refused(mounts, message):
     with pytest.raises(agentenv.AgentEnvError, match=message):
         agentenv.Sandbox(backend="namespace", mounts=mounts)
+
+
+@on_namespace
+def test_an_env_reads_a_mount_once_for_all_its_images(make_env, toolkit, tmp_path):
+    env = make_env(mounts={"/opt/agent": toolkit}, warm_spares=False)
+    (toolkit / "word").write_text("changed\n")
+    own = write_files(tmp_path / "own", {"Dockerfile": "FROM agentenv/minimal\nWORKDIR /own\n"})
+    env.reset(options={"task": Task("", image=own)})
+    assert env.step("pwd; /opt/agent/bin/greet")[0] == "/own\nhello\n"

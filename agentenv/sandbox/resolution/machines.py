@@ -32,8 +32,12 @@ def image_for(config: VmConfig, build_network: Allowlist | None = None) -> Image
 
 
 def resolve(
-    config: VmConfig, build_network: Allowlist | None = None, scripts: Sequence[str] = ()
+    config: VmConfig,
+    build_network: Allowlist | None = None,
+    scripts: Sequence[str] = (),
+    mounts_of: MachineSpec | None = None,
 ) -> MachineSpec:
+    """It takes the mounts' images from `mounts_of`, so that all of an env's tasks get the same."""
     if config.rootfs and config.image:
         raise ArgumentError("Give either image or rootfs, not both")
     if config.kernel_image and not config.kernel_image.is_file():
@@ -42,6 +46,10 @@ def resolve(
     image = disk_image(config.rootfs) if config.rootfs else image_for(config, build_network)
     if scripts:
         image = prepared(image, scripts, build_options(config, None))
-    names = dict.fromkeys([*(config.mounts or {}).values(), *config.sidecars.values()])
-    others = {name: find_image(name, build_options(config, build_network)) for name in names}
+    mounts, others = config.mounts or {}, {}
+    if mounts and mounts_of:
+        others = {mounts[path]: mounts_of.images[number] for path, number in mounts_of.mounts}
+    for name in (*mounts.values(), *config.sidecars.values()):
+        if name not in others:
+            others[name] = find_image(name, build_options(config, build_network))
     return selection.machine_spec(config, backend, image, others)
