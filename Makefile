@@ -88,7 +88,7 @@ test-isolated: .venv/trainers
 test-e2b: .venv/e2b-clients
 	tools/loopback-only $(PYTEST) tests/integrations/e2b -m "isolated and not heavy"
 
-test-harnesses: .venv/harnesses
+test-harnesses: .venv/harnesses .cache/agent-toolkit
 	[ ! -d $< ] || tools/loopback-only $</bin/python -m pytest tests/integrations/harnesses
 
 test-sanitized: .venv/dev
@@ -140,7 +140,7 @@ bench-namespace bench-firecracker: bench-%: measure-%
 bench-docs: .venv/dev
 	$(BIN)/python -m bench.report .benchmarks --write
 
-measure-namespace: image-browser image-e2b image-python
+measure-namespace: image-browser image-e2b image-python .cache/agent-toolkit
 	$(BIN)/pip install --quiet 'agentenv-microvm[mini-swe-agent,ray]'
 	$(BIN)/python -m bench.inputs
 	@mkdir -p .benchmarks && rm -f .benchmarks/namespace.json
@@ -200,6 +200,9 @@ $(BIN)/pip:
 # The oldest Python SDK that the E2B server supports, and the JavaScript one.
 .venv/e2b-clients: | .venv/dev
 	tools/e2b-clients $@
+
+.cache/agent-toolkit: examples/agent_toolkit.sh
+	rm -rf $@ && mkdir -p .cache && $< $@
 
 # Harbor needs a newer Python than agentenv does. With none, the harnesses' tests do not run.
 .venv/harnesses: $(NATIVE) pyproject.toml | $(BIN)/pip

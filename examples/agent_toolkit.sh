@@ -25,6 +25,15 @@ pip=(python -I -m pip install --quiet --no-compile --root-user-action=ignore)
 "${pip[@]}" litellm prompt_toolkit requests tenacity textual typer
 "${pip[@]}" --no-deps mini-swe-agent==2.4.6
 wait $!
+# No telemetry, and no calls to the model but those that work on the task.
+cat >qwen/settings.json <<'JSON'
+{
+  "$version": 4,
+  "general": { "enableAutoUpdate": false },
+  "memory": { "enableManagedAutoMemory": false },
+  "privacy": { "usageStatisticsEnabled": false }
+}
+JSON
 
 # On a read-only mount, Python would compile these again at every start.
 LITELLM_LOCAL_MODEL_COST_MAP=True MSWEA_SILENT_STARTUP=1 MSWEA_GLOBAL_CONFIG_DIR=etc python -I -c '

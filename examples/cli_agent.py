@@ -32,7 +32,8 @@ except ImportError:  # It was imported as a module of the package `examples`.
 
 # By their full paths, so that the task's own `python` and `node` stay what they were.
 AGENTS = {
-    "qwen-code": "QWEN_USAGE_STATISTICS_ENABLED=false /opt/agent/bin/node"
+    "qwen-code": "QWEN_CODE_SYSTEM_SETTINGS_PATH=/opt/agent/qwen/settings.json"
+    " QWEN_CODE_NO_RELAUNCH=1 /opt/agent/bin/node"
     " /opt/agent/qwen/node_modules/.bin/qwen --yolo --auth-type openai --model {model}"
     " --prompt={instruction}",
     "mini-swe-agent": "MSWEA_CONFIGURED=1 MSWEA_COST_TRACKING=ignore_errors"
@@ -47,7 +48,7 @@ def gateway(url: str, store: MemoryTraceStore) -> Iterator[str]:
     app = create_app(GatewayConfig(workers=[{"url": url}], sync_traces=True), store)
 
     async def for_guests(scope, receive, send):
-        """The gateway has no login, so guests get one route, and a session that they cannot pick."""
+        """The gateway has no login, so a guest gets one route, and only its own session."""
         if scope["type"] != "lifespan":
             episode = dict(scope["headers"]).get(b"agentenv-episode")
             if not episode or scope["path"] != "/v1/chat/completions":
@@ -55,7 +56,8 @@ def gateway(url: str, store: MemoryTraceStore) -> Iterator[str]:
             scope["path"] = f"/sessions/{episode.decode()}{scope['path']}"
         return await app(scope, receive, send)
 
-    server = uvicorn.Server(uvicorn.Config(for_guests, ws="none", log_level="warning"))
+    config = uvicorn.Config(for_guests, loop="asyncio", ws="none", log_config=None)
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
