@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from agentenv import Result, Task, aio
 from agentenv._core import ffi, lib
 from agentenv._host.storage import OwnedDirectory
 from agentenv.machines.namespace import cgroups
-from tests.support import AMPLE, agent_pid, descendants, run_until_begun
+from tests.support import AMPLE, agent_pid, descendants, program, run_until_begun
 
 on_namespace = pytest.mark.parametrize("backend", ["namespace"])
 
@@ -182,3 +184,18 @@ def test_a_shell_that_gets_no_cpu_is_not_taken_for_one_that_disobeys(cpu_quota):
     assert (result.timed_out, result.shell_lost) == (True, False)
     set_quota(1_000_000)
     assert box.run("echo $kept", AMPLE) == Result("yes\n", 0, False, False, 0)
+
+
+def test_an_image_with_only_busybox_has_a_lasting_shell(tmp_path):
+    path = program("busybox")
+    if not subprocess.run(["ldd", path], capture_output=True, check=False).returncode:
+        pytest.skip("needs a static busybox")
+    (folder := tmp_path / "root/bin").mkdir(parents=True)
+    shutil.copy(path, folder / "busybox")
+    for name in ("sh", "sleep"):
+        (folder / name).symlink_to("busybox")
+    with agentenv.Sandbox(folder.parent, backend="namespace") as box:
+        done = box.run("x=1; echo out; echo error >&2; false", AMPLE)
+        assert (done.output, done.exit_code) == ("out\nerror\n", 1)
+        assert box.run("sleep 1000", 0.2).timed_out
+        assert box.run("echo $x", AMPLE).output == "1\n"

@@ -18,12 +18,15 @@
 #define SOURCE_ACTION "\\command . " ACTION_PATH
 
 /* The shell undoes these redirections afterwards, and with them any `exec >&-`. */
-const char delivery_trigger[] = SOURCE_ACTION " </dev/null 2>&1 >&2\n";
+static const char trigger[] = SOURCE_ACTION " </dev/null 2>&1 >&2\n";
+/* BusyBox prints its prompts to stdout, so its output waits on the descriptor of bash's loop. */
+static const char busybox_trigger[] = SOURCE_ACTION " </dev/null >&247 2>&247 247>&-\n";
+const char *delivery_trigger;
 
 /* It takes the status to keep if there is no such builtin. */
 #define ENTER_LOOP                                                                                 \
     "\\builtin " LOOP_BUILTIN " 2>&- || { \\command exec 246>&- 247<&-; \\builtin return %d; }\n"
-_Static_assert(LOOP_PROMPTS_FD == 246 && LOOP_ACTIONS_FD == 247, "the line above names them");
+_Static_assert(LOOP_PROMPTS_FD == 246 && LOOP_ACTIONS_FD == 247, "the lines above name them");
 
 static int file = -1, loop[2] = {-1, -1};
 static bool has_loop;                      /* as far as we know */
@@ -73,6 +76,7 @@ static bool take_back(void)
 
 int delivery_send_setup(const struct shell_start *start)
 {
+    delivery_trigger = start->is_busybox ? busybox_trigger : trigger;
     send_to_loop("", 0); /* for the loop's first prompt */
     return start->is_bash ? store_loop_entry(start->setup, 0)
                           : store(start->setup, strlen(start->setup));

@@ -16,7 +16,7 @@ struct prompts {
 
 void prompts_read(struct prompts *prompts);
 
-extern const char delivery_trigger[]; /* the line for a shell at its own prompt */
+extern const char *delivery_trigger; /* the line for a shell at its own prompt */
 
 int delivery_open(struct shell_start *start); /* It sets the action's file and the loop's pipe. */
 int delivery_send_setup(const struct shell_start *start);

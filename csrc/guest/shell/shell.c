@@ -165,17 +165,18 @@ static int spawn(struct shell_start *start)
     shell_describe(start, &command);
     if ((shell.child.pid = zygote_fork(start, environment_get(command.environment, "HOSTNAME"))))
         return 0;
+    int aside = start->is_busybox ? start->output : -1;
     struct program program = {
         .path = *profile_user() ? AS_USER_PATH : command.path,
         .words = command.words,
         .environment = command.environment,
         .directory = profile_directory(),
         .descriptors = {{start->commands, STDIN_FILENO},
-                        {start->output, STDOUT_FILENO},
+                        {start->is_busybox ? start->prompts : start->output, STDOUT_FILENO},
                         {start->prompts, STDERR_FILENO},
                         {start->action_file, SCRIPT_FD},
                         {start->is_bash ? start->prompts : -1, LOOP_PROMPTS_FD},
-                        {start->is_bash ? start->loop : -1, LOOP_ACTIONS_FD}},
+                        {start->is_bash ? start->loop : aside, LOOP_ACTIONS_FD}},
         .place = WITH_POLICY,
         .mark = MARK_NONE, /* Its background jobs outlive it. */
     };

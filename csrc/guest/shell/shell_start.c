@@ -1,5 +1,6 @@
 /* How the policy's shell is started: its command, and what it must run first. */
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "../../preload/protocol.h"
 #include "container/children.h"
@@ -56,10 +57,18 @@ static bool needs_startup(char **environment)
            !access(own, F_OK);
 }
 
+static bool is_busybox(const char *path)
+{
+    struct stat shell, busybox;
+    return !stat(path, &shell) && !stat("/bin/busybox", &busybox) &&
+           shell.st_dev == busybox.st_dev && shell.st_ino == busybox.st_ino;
+}
+
 void shell_describe(struct shell_start *start, struct shell_command *command)
 {
     const char *path = command->path = profile_shell();
     start->is_bash = strstr(path, "bash");
+    start->is_busybox = !start->is_bash && is_busybox(path);
     char *user = (char *)profile_user(), **environment = command->environment;
     char *bash[] = {"--norc",  "--noprofile", "--noediting", "+H", "+o",
                     "history", "+m",          "-i",          NULL};

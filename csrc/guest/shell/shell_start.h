@@ -9,7 +9,7 @@ struct shell_start {
     int commands, output, prompts, action_file, loop;
     int exits; /* a pipe that gives its wait status, if it is not our child */
     /* shell_describe sets the rest. The shell is to get two lines, then `setup` as an action. */
-    bool is_bash;
+    bool is_bash, is_busybox;
     const char *prologue, *startup, *setup;
 };
 
