@@ -6,7 +6,7 @@ import agentenv
 from agentenv.builder.options import BuildOptions
 from agentenv.sandbox.resolution.images import find_image
 from bench.inputs import ROOT
-from bench.support import disk_use, time_starts
+from bench.support import time_starts
 
 TOOLKIT, PATH = ROOT / ".cache/agent-toolkit", "/opt/agent"
 
@@ -14,7 +14,7 @@ AGENT = f"{PATH}/bin/node {PATH}/qwen/node_modules/.bin/qwen --version"
 
 
 def start(stack, how, image, command):
-    """With no disk, its own files are in memory, which makes an upload as fast as it can be."""
+    """With no disk, its own files are in memory, so an upload waits for no device."""
     mounts = {PATH: image} if how == "mount" else None
     box = agentenv.Sandbox(backend="namespace", mem_size_mib="3G", mounts=mounts)
     stack.enter_context(box)
@@ -43,7 +43,7 @@ def test_machine_with_an_agent(benchmark, image, how):
         )
 
     time_starts(benchmark, start_and_measure, 3, "namespace")
-    benchmark.extra_info |= {"own_files": max(held), "toolkit": disk_use(TOOLKIT)}
+    benchmark.extra_info["own_files"] = max(held)
 
 
 @pytest.mark.parametrize("how", ["mount", "none"])

@@ -20,7 +20,7 @@ export PATH=$draft/bin:$PATH SSL_CERT_FILE=${SSL_CERT_FILE:-$draft/ssl/cacert.pe
 
 npm install --silent --no-audit --ignore-scripts --omit=optional --prefix qwen \
   @qwen-code/qwen-code@0.15.10 &
-# All that it requires but `datasets`, which only its benchmark runners import.
+# These bring all that mini-swe-agent requires but `datasets`, which only its benchmarks import.
 pip=(python -I -m pip install --quiet --no-compile --root-user-action=ignore)
 "${pip[@]}" litellm prompt_toolkit requests tenacity textual typer
 "${pip[@]}" --no-deps mini-swe-agent==2.4.6

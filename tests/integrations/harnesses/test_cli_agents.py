@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from pathlib import Path
 
 import pytest
@@ -39,7 +38,7 @@ def test_a_groups_transcripts_are_paired_with_their_rewards(agent, caplog):
             assert len(call["logprobs"]) == len(call["completion_token_ids"])
     assert failed["episode_id"] != solved["episode_id"]
     # An agent that tried any other host, as for telemetry, would have been refused.
-    assert [each.message for each in caplog.records if each.levelno >= logging.WARNING] == []
+    assert [each.message for each in caplog.records if each.name == "agentenv.network"] == []
 
 
 def test_an_agent_that_does_not_start_gets_no_reward(tmp_path, capsys):
