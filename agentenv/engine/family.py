@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from agentenv.engine.spaces import AnyText
 from agentenv.errors import ArgumentTypeError
-from agentenv.machines.guest.client import exports
+from agentenv.machines.guest.api import exports
 from agentenv.tasks.task import Task
 
 

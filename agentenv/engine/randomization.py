@@ -7,7 +7,7 @@ from typing import Any
 from agentenv._host import config
 from agentenv.engine.family import HookedFamily, Setting
 from agentenv.engine.seeds import KeyedRandom
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.tasks.task import Files
 from agentenv.tasks.uploads import upload
 

@@ -15,7 +15,7 @@ from agentenv.aio.sandbox import on_machine
 from agentenv.aio.waiting import off_loop
 from agentenv.errors import GuestFileError
 from agentenv.machines.base import Machine
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.network.variables import proxy_variables
 from agentenv.sandbox import base, sandbox, transfers

@@ -26,7 +26,9 @@ from agentenv.images.cache.folders import Lease, leasing
 from agentenv.images.image import Image
 from agentenv.machines.capabilities import CAPABILITIES, Capabilities
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import GuestClient, Pipeline, ServiceError
+from agentenv.machines.guest.api import ServiceError
+from agentenv.machines.guest.client import GuestClient
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.streams import Streams
 from agentenv.machines.network.arrivals import PHASES_BY_ORIGIN

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentenv._host.network_rules import Rules
 from agentenv.images.image import Settings
-from agentenv.machines.guest.client import exports, log_of
+from agentenv.machines.guest.api import exports, log_of
 from agentenv.machines.guest.state import Service
 from agentenv.machines.network.variables import proxy_variables
 

@@ -12,7 +12,7 @@ from agentenv._host.frozen import Frozen
 from agentenv.errors import TaskError
 from agentenv.images.image import Image
 from agentenv.machines.base import MachineSpec
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.sidecars import NAME_SERVER, Layout, Sidecar
 from agentenv.machines.guest.state import Service
 from agentenv.tasks import scripts

@@ -5,7 +5,7 @@ import hashlib
 import posixpath
 from collections.abc import Sequence
 
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.state import Service
 from agentenv.machines.network.variables import proxy_variables

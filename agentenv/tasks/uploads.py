@@ -8,7 +8,7 @@ from pathlib import Path
 from agentenv._host.filetree import Node, normalize_script
 from agentenv._host.storage import fingerprint
 from agentenv.images.formats.archives import read_host_path
-from agentenv.machines.guest.client import GuestApi
+from agentenv.machines.guest.api import GuestApi
 from agentenv.tasks.task import Files
 
 _SMALL_BYTES = 1 << 20

@@ -12,7 +12,7 @@ from agentenv.images.cache import store
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.tasks.containers import MAIN, Container, Volume
 from agentenv.tasks.uploads import upload
 

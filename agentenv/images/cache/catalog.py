@@ -136,8 +136,8 @@ def tagged_ids() -> set[str]:
     for file in {aliases_file(), cache_directory() / "aliases.toml", *links}:
         try:
             targets.update(map(str, read_table(file).values()))
-        except ArgumentError:
-            if os.path.exists(file):  # Its owner may remove it at any moment.
+        except ArgumentError as error:  # Its owner may remove it at any moment.
+            if os.path.exists(file) and not isinstance(error.__cause__, FileNotFoundError):
                 raise
     return {target for target in targets if target.startswith("sha256:")}
 

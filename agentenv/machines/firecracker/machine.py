@@ -20,7 +20,7 @@ from agentenv.machines.firecracker.devices import Device, guest_paths
 from agentenv.machines.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.machines.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.state import GuestState
 from agentenv.machines.network.proxy import Dial

@@ -15,8 +15,8 @@ from agentenv._host.userns.diagnosis import host_refusals
 from agentenv.errors import host_errors
 from agentenv.machines.base import HOST_DISK_FULL, Machine, MachineSpec, State
 from agentenv.machines.framebuffer import Framebuffer
-from agentenv.machines.guest.client import Pipeline
 from agentenv.machines.guest.handles import run_unobserved
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.cgroups import Cgroup, MemoryEvents

@@ -16,8 +16,9 @@ from agentenv._core.channel import Request
 from agentenv._host.storage import memory_file, nameless_file, path_of
 from agentenv.errors import MachineError, SnapshotError
 from agentenv.machines.base import Machine, MachineSpec, State
-from agentenv.machines.guest.client import GuestClient, Pipeline
+from agentenv.machines.guest.client import GuestClient
 from agentenv.machines.guest.copying import children_of, list_tree
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.sidecars import Sidecar
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.disks import outgrows_memory

@@ -17,8 +17,8 @@ from agentenv._host.scheduler import in_thread
 from agentenv._host.single_flight import SingleFlight
 from agentenv.errors import SnapshotError, TaskError
 from agentenv.machines.base import Machine, MachineSpec
-from agentenv.machines.guest.client import Pipeline
 from agentenv.machines.guest.listing import changed_files, data_digests, is_runtime_file
+from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.state import Service
 from agentenv.machines.provisioning.future import MachineFuture, MachineSource, Provisioned
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec

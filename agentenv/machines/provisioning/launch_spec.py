@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agentenv._host.network_rules import Rules
 from agentenv.machines.base import MachineSpec, State
-from agentenv.machines.guest.client import Pipeline
+from agentenv.machines.guest.pipeline import Pipeline
 
 SetupStep = Callable[[Pipeline, int], None]
 """Adds its calls to a pipeline, given the seed. Equal steps must add equal calls."""

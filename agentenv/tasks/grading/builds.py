@@ -10,7 +10,8 @@ import shlex
 from collections.abc import Callable, Collection, Iterable
 
 from agentenv.errors import TaskError
-from agentenv.machines.guest.client import GuestClient, describe_exit
+from agentenv.machines.guest.api import describe_exit
+from agentenv.machines.guest.client import GuestClient
 from agentenv.machines.guest.copying import list_tree
 from agentenv.tasks.grading.harness import Harness, Role, Versions
 from agentenv.tasks.task import Task, conventions_of

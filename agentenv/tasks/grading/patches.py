@@ -8,7 +8,8 @@ import stat
 from collections.abc import Iterable, Sequence
 
 from agentenv.errors import TaskError
-from agentenv.machines.guest.client import GuestClient, describe_exit
+from agentenv.machines.guest.api import describe_exit
+from agentenv.machines.guest.client import GuestClient
 from agentenv.machines.guest.copying import Entry, copy_entries
 from agentenv.tasks.grading.harness import Versions, upward
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from agentenv._core.channel import Reply
 from agentenv._host.frozen import Frozen
-from agentenv.machines.guest.client import describe_exit
+from agentenv.machines.guest.api import describe_exit
 from agentenv.tasks.grading.listed_tests import name_some, statuses
 from agentenv.tasks.grading.reports import Report, Score, check_score, read_reward_file
 from agentenv.tasks.task import Repository, Task, conventions_of, listed_tests

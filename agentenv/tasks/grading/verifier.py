@@ -18,7 +18,7 @@ from agentenv._host.lru import LruCache
 from agentenv._host.scheduler import in_thread, scheduler
 from agentenv.errors import MachineError, SnapshotError, TaskError
 from agentenv.machines.base import Machine
-from agentenv.machines.guest.client import Pipeline, WithheldError, paths_in
+from agentenv.machines.guest.pipeline import Pipeline, WithheldError, paths_in
 from agentenv.machines.provisioning.admission import Admission
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner

@@ -13,7 +13,7 @@ from typing import Any
 from agentenv._host import config
 from agentenv._host.text_files import read_text
 from agentenv.errors import ArgumentError
-from agentenv.machines.guest.client import exports
+from agentenv.machines.guest.api import exports
 from agentenv.tasks import fields, scripts
 from agentenv.tasks.compose import fields as compose
 from agentenv.tasks.containers import MAIN, Container

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv._host import config
 from agentenv.errors import ArgumentError
-from agentenv.machines.guest.client import exports
+from agentenv.machines.guest.api import exports
 from agentenv.tasks import fields
 from agentenv.tasks.compose.fields import NOT_FOR_THE_POLICY
 from agentenv.tasks.containers import MAIN, Container

@@ -13,11 +13,6 @@ static char *listed; /* as WIRE_EGRESS last had them */
 static size_t listed_length;
 static enum { ABSENT, OPEN, CLOSED } ways_out[GATEWAY];
 
-bool egress_is_closed(unsigned network)
-{
-    return ways_out[network] == CLOSED;
-}
-
 static int change_routes(unsigned network, int (*change)(const char *, in_addr_t, unsigned))
 {
     char address[INET_ADDRSTRLEN];
@@ -81,6 +76,7 @@ int egress_add_network(struct call *call)
         return -1;
     bool is_open = *call->payload, was_open = ways_out[network] == OPEN;
     ways_out[network] = is_open ? OPEN : CLOSED;
+    gateway_admit(network, is_open);
     dns_set_names(network, call->payload + 1, call->request.length - 1, is_open);
     if (is_open == was_open)
         return 0;

@@ -4,4 +4,3 @@
 
 int egress_open(struct call *call);
 int egress_add_network(struct call *call);
-bool egress_is_closed(unsigned network); /* Its containers have no way out. */

@@ -15,7 +15,6 @@
 
 #include "base/events.h"
 #include "network/dns.h"
-#include "network/egress.h"
 #include "network/gateway.h"
 #include "network/netlink.h"
 #include "network/networks.h"
@@ -37,6 +36,12 @@ static struct listener {
 } on_demand[MAX_PORTS], on_loopback[1 + MAX_LOOPBACK_PORTS], *const proxy_port = on_loopback;
 
 static struct watch syns[MAX_NETWORKS], loopback_syns;
+static bool is_closed[MAX_NETWORKS];
+
+void gateway_admit(unsigned network, bool has_way_out)
+{
+    is_closed[network] = !has_way_out;
+}
 
 static void on_connection(struct watch *watch)
 {
@@ -45,7 +50,7 @@ static void on_connection(struct watch *watch)
     scoped_fd int fd =
         accept4(watch->fd, (struct sockaddr *)&client, &(socklen_t){sizeof client}, SOCK_CLOEXEC);
     /* Routes alone would leave it the proxy, loopback's ports and others' stand-ins. */
-    if (egress_is_closed(listener->network) ||
+    if (is_closed[listener->network] ||
         getsockname(fd, (struct sockaddr *)&server, &(socklen_t){sizeof server}))
         return;
     char origin = origin_recall(listener->network, &client, &server);
