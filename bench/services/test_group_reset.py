@@ -1,6 +1,7 @@
 """From nothing to a group in which every member's app has answered from its own database."""
 
 import os
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -20,7 +21,7 @@ from tests.images.registries import Repository, running_registry
 from tests.support import has_only_loopback
 
 GROUP_SIZE, ROWS, ROUNDS = 2 if EMULATED else 8, 10_000, 3
-POLL = 0.5  # Seconds between Docker's health checks. More of them only slow it.
+POLL = 0.25  # Seconds between Docker's health checks. More of them only slow it.
 
 SCRIPT = "/docker-entrypoint-initdb.d/prices.sql"
 SQL = f"CREATE TABLE prices AS SELECT n AS id, md5(n::text) FROM generate_series(1, {ROWS}) n;"
@@ -102,7 +103,7 @@ class Containers:
         self._docker, self._removals = docker, removals
 
     def run(self, *words, health=""):
-        name = self._docker("run", "-d", *words).stdout.split()[-1]
+        self._docker("run", "-d", "--name", name := secrets.token_hex(8), *words)
         self._removals.callback(self._docker, "rm", "-f", name)
         if health:
             self._docker("exec", name, "sh", "-c", f"until {health}; do sleep {POLL}; done")
