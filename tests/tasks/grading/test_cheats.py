@@ -88,6 +88,7 @@ def test_a_cheat_scores_0_where_honest_work_scores_1(play, task, name):
     assert play(task, cheat.script, f"git checkout -q calc\n{task.solution}")[1] == 1
 
 
+@pytest.mark.heavy_when_emulated
 def test_nothing_that_the_policy_leaves_around_the_code_is_loaded(play, task):
     sabotage = """site=$(python -c 'import site; print(site.getsitepackages()[0])'); mkdir -p $site
         for folder in / . tests calc $site; do

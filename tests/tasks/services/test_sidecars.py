@@ -24,6 +24,7 @@ def sidecar(inetd):
     return sidecar
 
 
+@pytest.mark.heavy_when_emulated
 def test_each_has_its_own_root_processes_and_address(play, sidecar):
     services = {"a": sidecar(env={"WHO": "first"}, files={"/secret": "x"}), "b": sidecar()}
     task = Task("", services=services, verify=ON + 'test "$(on b "cat /work")" = done')
