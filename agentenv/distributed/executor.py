@@ -22,7 +22,8 @@ from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
-from agentenv.errors import AgentEnvError, MachineError, host_errors
+from agentenv.errors import AgentEnvError, MachineError, UsageError, host_errors
+from agentenv.sandbox.base import EpisodeSandbox
 
 # An env's episode uses images under its id, and its next episode under this and its id.
 _NEXT = "next"
@@ -107,6 +108,9 @@ class RayExecutor:
 
     def start_error(self, env_id: int) -> BaseException | None:
         return self._start_errors.get(env_id)
+
+    def sandbox(self, env_id: int) -> EpisodeSandbox:
+        raise UsageError("An env on Ray has no sandbox here, since its machine is on a node")
 
     def checkpoint(self, env_id: int, drop_processes: bool) -> tuple[int, bool]:
         """The node takes it when it makes the clones."""

@@ -7,14 +7,13 @@ so an interrupt while the engine waits loses no other env's result.
 
 import asyncio
 import itertools
-import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
-from agentenv._core import SlotState, SlotTable
+from agentenv._core import SlotState
 from agentenv._host import telemetry
 from agentenv.engine.episode_ids import default_ids
 from agentenv.engine.executor import Executor
@@ -44,26 +43,6 @@ class Checkpoint(NamedTuple):
     steps: int
     age_ms: int
     content: Any  # the executor's
-
-
-class _EpisodeClock(NamedTuple):
-    table: SlotTable
-    env_id: int
-    episode: Episode
-
-    def seconds_left(self) -> float:
-        table, env_id, episode = self
-        limit = episode.current.limits.episode_timeout
-        if not limit or not episode.machine or table.state(env_id) is SlotState.DONE:
-            return math.inf
-        return limit - (table.age_ms(env_id) - episode.step_began_ms) / 1000
-
-    def excuse(self, ms: int) -> None:
-        """Commands that ran side by side have waited for the same time."""
-        table, env_id, episode = self
-        if episode.machine:
-            table.postpone(env_id, max(min(ms, table.age_ms(env_id) - episode.age_ms), 0))
-            episode.age_ms = table.age_ms(env_id)
 
 
 class Engine:
@@ -384,16 +363,10 @@ class Engine:
 
     def sandbox(self, env_id: int) -> EpisodeSandbox:
         self.table.check_usable()
-        if not self.is_local:
-            raise UsageError("An env on Ray has no sandbox here, since its machine is on a node")
         is_starting = self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING)
         if is_starting or env_id in self._started:
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
-        if not (episode := self.episode(env_id)).machine:
-            raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
-        return EpisodeSandbox(
-            episode.future, _EpisodeClock(self.table, env_id, episode), episode.id
-        )
+        return self._executor.sandbox(env_id)
 
     def fork(
         self,

@@ -7,6 +7,7 @@ from agentenv._core import SlotTable
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.observation_buffer import Buffer
 from agentenv.engine.request import EpisodeRequest
+from agentenv.sandbox.base import EpisodeSandbox
 
 
 class Executor(Protocol):
@@ -40,6 +41,9 @@ class Executor(Protocol):
 
     def start_error(self, env_id: int) -> BaseException | None:
         """Why the episode did not start. Its first step is then a fault."""
+
+    def sandbox(self, env_id: int) -> EpisodeSandbox:
+        """Of an episode that has started."""
 
     def checkpoint(self, env_id: int, drop_processes: bool) -> Any:
         """The episode at this moment, for `clone`."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import resource
 import time
@@ -9,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
-from agentenv._core import Batch, SlotState, channel
+from agentenv._core import Batch, SlotState, SlotTable, channel
 from agentenv._core.channel import Reply
 from agentenv._core.jobs import Priority
 from agentenv._core.results import describe_fault, milliseconds
@@ -23,11 +24,12 @@ from agentenv.engine.randomization import FIRST_OUTPUT
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.resolver import TaskResolver
 from agentenv.engine.slot import EnvSlot
-from agentenv.errors import host_errors
+from agentenv.errors import UsageError, host_errors
 from agentenv.machines.base import Machine
 from agentenv.machines.provisioning.admission import Admission
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
+from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.tasks.episode import Episode, EpisodeSpec
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader
@@ -61,6 +63,26 @@ class _Checkpoint(NamedTuple):
     launch: LaunchSpec  # of its clones
     frame: bytes
     observation: Any
+
+
+class _EpisodeClock(NamedTuple):
+    table: SlotTable
+    env_id: int
+    episode: Episode
+
+    def seconds_left(self) -> float:
+        table, env_id, episode = self
+        limit = episode.current.limits.episode_timeout
+        if not limit or not episode.machine or table.state(env_id) is SlotState.DONE:
+            return math.inf
+        return limit - (table.age_ms(env_id) - episode.step_began_ms) / 1000
+
+    def excuse(self, ms: int) -> None:
+        """Commands that ran side by side have waited for the same time."""
+        table, env_id, episode = self
+        if episode.machine:
+            table.postpone(env_id, max(min(ms, table.age_ms(env_id) - episode.age_ms), 0))
+            episode.age_ms = table.age_ms(env_id)
 
 
 class LocalExecutor:
@@ -212,6 +234,13 @@ class LocalExecutor:
 
     def start_error(self, env_id: int) -> BaseException | None:
         return self.episode(env_id).start_error
+
+    def sandbox(self, env_id: int) -> EpisodeSandbox:
+        if not (episode := self.episode(env_id)).machine:
+            raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
+        return EpisodeSandbox(
+            episode.future, _EpisodeClock(self.table, env_id, episode), episode.id
+        )
 
     def collect(self, env_id: int) -> StepResult | None:
         episode, state = self.episode(env_id), self.table.state(env_id)
