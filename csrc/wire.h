@@ -57,7 +57,7 @@ enum wire_op {
     WIRE_PROFILE = 17, /* NUL-ended directory, user and NAME=VALUEs, for what starts from now on. */
     WIRE_SERVICE = 18, /* Like WIRE_SCRIPT, but WIRE_FREEZE does not name what it leaves running. */
     WIRE_STAGE = 19,   /* wire_records with relative paths, for the next verifier alone */
-    WIRE_ANSWER = 20,  /* Replies with what the policy submitted. With an arg, forgets it. */
+    WIRE_ANSWER = 20,  /* Replies with what the policy submitted. arg is a wire_answer. */
     WIRE_LISTEN = 21,  /* The reply carries a socket that passes on connections: see wire_origin. */
     WIRE_CLOCK = 22,   /* The reply's arg is the ms that actions took since the last such call. */
     WIRE_DRIVER =
@@ -119,6 +119,7 @@ enum wire_op {
     WIRE_FOCUS = 63,         /* WIRE_PACK and WIRE_UNPACK are for that container from now on. */
     /* For the policy and the services: arg has a bit for each capability to drop, and one more. */
     WIRE_RESTRICT = 64,
+    WIRE_BUSY = 65, /* The reply's arg is WIRE_FREEZE's, but nothing is stopped. */
 };
 
 enum { WIRE_FIXED_NAMES_BIT = 62 /* of /etc/hosts, for verifiers */, WIRE_NO_NEW_PRIVILEGES_BIT };
@@ -127,6 +128,8 @@ enum { WIRE_FIXED_NAMES_BIT = 62 /* of /etc/hosts, for verifiers */, WIRE_NO_NEW
  * proxy's port, " connect HOST PORT" for plain TCP, or " resolve NAME", to which the host says "y"
  * if the name may be used. */
 enum wire_origin { WIRE_FROM_POLICY = 48, WIRE_FROM_SCRIPT, WIRE_FROM_VERIFIER }; /* digits */
+
+enum wire_answer { WIRE_ANSWER_READ, WIRE_ANSWER_FORGET, WIRE_ANSWER_SET /* to the payload */ };
 
 enum wire_split { WIRE_SPLIT_ALL, WIRE_SPLIT_UNNOTICED /* Renames and hard links must work on. */ };
 

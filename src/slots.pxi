@@ -148,10 +148,10 @@ cdef class SlotTable:
             self._started_ms[env_id] += now - <int64_t>(self._ready_at[env_id] * 1000)
         self.ready[:] = [env_id for env_id in self.ready if self.pending[env_id]]
 
-    def resume(self, uint32_t env_id, int64_t steps, int64_t age_ms):
-        """Put an empty env in the middle of an episode, as a fork does."""
+    def resume(self, uint32_t env_id, int64_t steps, int64_t age_ms, bint is_over):
+        """Put an empty env in the middle of an episode, as a fork does, or at its end."""
         self.transition(env_id, RESETTING)
-        self.transition(env_id, READY)
+        self.transition(env_id, DONE if is_over else READY)
         self.deliver([env_id])
         self._steps[env_id], self._started_ms[env_id] = steps, now_ms() - age_ms
 

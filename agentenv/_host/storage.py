@@ -9,7 +9,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -108,15 +108,11 @@ def reflink(source: BinaryIO, target: BinaryIO) -> bool:
     return True
 
 
-def copy_sparse(source: BinaryIO, target: BinaryIO) -> None:
-    """Reflink or copy a file's data to a new, empty one, and leave its holes as holes."""
+def data_ranges(file: BinaryIO) -> Iterator[tuple[int, int]]:
+    """Where each stretch between its holes starts and ends."""
     # A descriptor of our own, because seeking would move an offset that other threads share.
-    with path_of(source).open("rb", buffering=0) as reader:
-        if reflink(reader, target):
-            return
-        size = os.fstat(reader.fileno()).st_size
-        target.truncate(size)
-        end = 0
+    with path_of(file).open("rb", buffering=0) as reader:
+        end, size = 0, os.fstat(reader.fileno()).st_size
         while end < size:
             try:
                 start = reader.seek(end, os.SEEK_DATA)
@@ -124,10 +120,18 @@ def copy_sparse(source: BinaryIO, target: BinaryIO) -> None:
                 if error.errno == errno.ENXIO:
                     return
                 raise
-            end = reader.seek(start, os.SEEK_HOLE)
-            target.seek(start)
-            while start < end:
-                start += os.sendfile(target.fileno(), reader.fileno(), start, end - start)
+            yield start, (end := reader.seek(start, os.SEEK_HOLE))
+
+
+def copy_sparse(source: BinaryIO, target: BinaryIO) -> None:
+    """Reflink or copy a file's data to a new, empty one, and leave its holes as holes."""
+    if reflink(source, target):
+        return
+    target.truncate(os.fstat(source.fileno()).st_size)
+    for start, end in data_ranges(source):
+        target.seek(start)
+        while start < end:
+            start += os.sendfile(target.fileno(), source.fileno(), start, end - start)
 
 
 def _remove_tree(path: Path) -> None:

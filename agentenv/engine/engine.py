@@ -8,14 +8,13 @@ so an interrupt while the engine waits loses no other env's result.
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
 from agentenv._core import SlotState
 from agentenv._host import telemetry
-from agentenv.engine.episode_ids import default_ids
 from agentenv.engine.executor import Executor
 from agentenv.engine.fault_injection import inject_fault
 from agentenv.engine.info_buffer import ONGOING, StepResult
@@ -24,7 +23,7 @@ from agentenv.engine.metrics import EnvMetrics
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
-from agentenv.engine.slot import EnvSlot
+from agentenv.engine.slot import EnvSlot, Position
 from agentenv.errors import ArgumentError, UsageError
 from agentenv.machines.base import Machine, MachineSpec
 from agentenv.machines.provisioning.launch_spec import Group
@@ -43,6 +42,7 @@ class Checkpoint(NamedTuple):
     steps: int
     age_ms: int
     content: Any  # the executor's
+    is_over: bool = False
 
 
 class Engine:
@@ -63,21 +63,21 @@ class Engine:
         like: "Engine | None" = None,
         warm: bool = True,
     ) -> None:
-        self.options, self._autoreset, self._group_size = options, autoreset, group_size
+        self.options, self._autoreset, self.group_size = options, autoreset, group_size
+        self.size = size
         seeds = [Seeds.random() for _ in range(size)]
         self._slots = [
             EnvSlot(env_id, size, group_size, seeds[env_id // (group_size or 1)])
             for env_id in range(size)
         ]
         shared = like._local if like else None  # noqa: SLF001 (of this class)
-        self._executor = executor or LocalExecutor(self._slots, options, shared)
-        self.table, self.buffer = self._executor.table, self._executor.buffer
-        self.backend, self.close = self._executor.backend, self._executor.close
+        self.executor = executor or LocalExecutor(self._slots, options, shared)
+        self.table, self.buffer = self.executor.table, self.executor.buffer
+        self.backend, self.close = self.executor.backend, self.executor.close
         self._metrics = EnvMetrics(options.family)
         self._fetches_ahead = warm and len(options.tasks) > 1
         self._started: set[int] = set()  # whose start the trainer has not got yet
         self._passing_groups = itertools.count()  # ids of those made by one reset
-        self._default_ids = default_ids()
         if group_size:
             self.buffer.add_group_column()
         if warm and options.warm_spares and not executor:
@@ -85,13 +85,13 @@ class Engine:
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self._executor, LocalExecutor)
+        return isinstance(self.executor, LocalExecutor)
 
     @property
     def _local(self) -> LocalExecutor:
         """For what can be done only to machines on this host."""
-        assert isinstance(self._executor, LocalExecutor)
-        return self._executor
+        assert isinstance(self.executor, LocalExecutor)
+        return self.executor
 
     @property
     def machine_spec(self) -> MachineSpec:
@@ -125,13 +125,13 @@ class Engine:
         self._local.grader.caller_loop = loop
 
     def make_spare(self, env_id: int, request: EpisodeRequest | None) -> None:
-        self._executor.prefetch(env_id, request)
+        self.executor.prefetch(env_id, request)
 
     def drop_spare(self, env_id: int) -> None:
         self._local.drop_spare(env_id)
 
     def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
-        self._executor.fetch_images(env_id, request)
+        self.executor.fetch_images(env_id, request)
 
     def async_reset(
         self, starts: Mapping[int, Start], group_size: int | None = None, *, regroup: bool = False
@@ -143,10 +143,10 @@ class Engine:
         to `regroup`: then all go to one that none of them has played.
         """
         self.table.check_usable()
-        if self._group_size and group_size not in (None, self._group_size):
-            raise ArgumentError(f"This env's group_size is {self._group_size}, not {group_size}")
-        if self._group_size:
-            requests = self._advance_groups(starts, self._group_size, regroup)
+        if self.group_size and group_size not in (None, self.group_size):
+            raise ArgumentError(f"This env's group_size is {self.group_size}, not {group_size}")
+        if self.group_size:
+            requests = self._advance_groups(starts, self.group_size, regroup)
         elif group_size and group_size > 1:
             requests = self._advance_alike(starts, group_size)
         else:
@@ -206,17 +206,17 @@ class Engine:
         """Begin this very episode. Its start comes with the result `last`, if there is one."""
         self._forget(env_id)
         slot = self._slots[env_id]
-        slot.request, slot.episode_id = request, episode_id or next(self._default_ids)
+        slot.request, slot.episode_id = request, episode_id or slot.new_id(request.seed)
         if last:
             self.buffer.results[env_id] = last
         self._metrics.start("reset", [env_id])
-        self._executor.start(env_id, request, slot.episode_id)
+        self.executor.start(env_id, request, slot.episode_id)
         self.table.transition(env_id, SlotState.RESETTING)
 
     def clear(self, env_id: int) -> None:
         """Drop the env's episode."""
         self._forget(env_id)
-        self._executor.drop(env_id)
+        self.executor.drop(env_id)
 
     def _forget(self, env_id: int) -> None:
         self.table.transition(env_id, SlotState.EMPTY)
@@ -234,7 +234,7 @@ class Engine:
             if not waiting:
                 break
             table.wait(len(table.ready) + len(waiting), None)
-        errors = {i: error for i in env_ids if (error := self._executor.start_error(i))}
+        errors = {i: error for i in env_ids if (error := self.executor.start_error(i))}
         for env_id, error in errors.items():
             self._report(env_id, StepResult.failed_start(error))
             self.clear(env_id)
@@ -334,7 +334,7 @@ class Engine:
 
     def _handle(self, env_id: int) -> None:
         state = self.table.state(env_id)
-        if state in _AT_REST or not (result := self._executor.collect(env_id)):
+        if state in _AT_REST or not (result := self.executor.collect(env_id)):
             return
         if state is SlotState.RESETTING:
             self._note_group(env_id)
@@ -350,7 +350,7 @@ class Engine:
         self.table.transition(env_id, SlotState.DONE if result.is_last else SlotState.READY)
 
     def _note_group(self, env_id: int) -> None:
-        if self._group_size and (group := self._slots[env_id].request.group):
+        if self.group_size and (group := self._slots[env_id].request.group):
             self.buffer.set_info(env_id, group=group.id)
 
     def _report(self, env_id: int, result: StepResult) -> None:
@@ -366,7 +366,7 @@ class Engine:
         is_starting = self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING)
         if is_starting or env_id in self._started:
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
-        return self._executor.sandbox(env_id)
+        return self.executor.sandbox(env_id)
 
     def fork(
         self,
@@ -374,7 +374,7 @@ class Engine:
         targets: Sequence[int],
         *,
         drop_processes: bool,
-        episode_ids: Iterable[str] = (),
+        episode_ids: Collection[str] = (),
     ) -> None:
         """Make the targets continue the source's episode. If this raises, they are as before."""
         self._check_fork(source, targets)
@@ -384,27 +384,39 @@ class Engine:
         self.table.check_usable()
         if not self.is_playing(source):
             raise UsageError(f"Env {source} must be in an episode, with no step in flight, to fork")
-        if self._executor.start_error(source):
+        if self.executor.start_error(source):
             raise UsageError(f"The episode of env {source} did not start, so it cannot fork")
         if pending := list(filter(self.table.is_pending, targets)):
             raise UsageError(f"Env {min(pending)} has a step in flight: call recv() first")
 
     def checkpoint(self, env_id: int, *, drop_processes: bool) -> Checkpoint:
         self._check_fork(env_id, ())
-        content = self._executor.checkpoint(env_id, drop_processes)
+        content = self.executor.checkpoint(env_id, drop_processes)
         steps, age_ms = int(self.table.steps[env_id]), self.table.age_ms(env_id)
         return Checkpoint(self._slots[env_id].request, steps, age_ms, content)
 
     def restore(
-        self, checkpoint: Checkpoint, env_ids: Sequence[int], episode_ids: Iterable[str] = ()
+        self, checkpoint: Checkpoint, env_ids: Sequence[int], episode_ids: Collection[str] = ()
     ) -> None:
         """The checkpoint may be another engine's, if this one is like it."""
-        named = dict(zip(env_ids, itertools.chain(episode_ids, self._default_ids), strict=False))
-        self._executor.clone(checkpoint.content, named)
+        defaults = (self._slots[env_id].new_id(checkpoint.request.seed) for env_id in env_ids)
+        named = dict(zip(env_ids, episode_ids or defaults, strict=True))
+        self.executor.clone(checkpoint.content, named)
         for env_id, episode_id in named.items():
-            self._forget(env_id)
-            slot = self._slots[env_id]
-            slot.request, slot.episode_id = checkpoint.request, episode_id
-            self._executor.adopt_clone(env_id, checkpoint.content)
-            self._note_group(env_id)
-            self.table.resume(env_id, checkpoint.steps, checkpoint.age_ms)
+            self.adopt(env_id, checkpoint, episode_id)
+
+    def adopt(self, env_id: int, checkpoint: Checkpoint, episode_id: str) -> None:
+        """Go on with the clone that the executor has started for this env."""
+        self._forget(env_id)
+        slot = self._slots[env_id]
+        slot.request, slot.episode_id = checkpoint.request, episode_id
+        self.executor.adopt_clone(env_id, checkpoint.content)
+        self._note_group(env_id)
+        self.table.resume(env_id, checkpoint.steps, checkpoint.age_ms, checkpoint.is_over)
+
+    def position(self, env_id: int) -> Position:
+        return Position(*(getattr(self._slots[env_id], name) for name in Position._fields))
+
+    def move_to(self, env_id: int, position: Position) -> None:
+        """Before the env adopts or starts that episode."""
+        vars(self._slots[env_id]).update(position._asdict())

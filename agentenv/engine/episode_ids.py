@@ -1,12 +1,10 @@
 """The names by which a trainer's servers and its recordings know episodes."""
 
 import hashlib
-import itertools
 import numbers
 import re
 import secrets
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from agentenv.errors import ArgumentError, ArgumentTypeError
 
@@ -26,11 +24,19 @@ def check_episode_id(value: Any) -> str | None:
     return text
 
 
-def default_ids() -> Iterator[str]:
-    """None can be guessed from another. Asking the kernel for each would give up the GIL."""
-    key = secrets.token_bytes(32)
+class EpisodeIds(NamedTuple):
+    """One env's default ids. None can be guessed from another, but they repeat after a load.
 
-    def id_of(number: int) -> str:
-        return hashlib.blake2s(b"%d" % number, key=key, digest_size=16).hexdigest()
+    Asking the kernel for each would give up the GIL.
+    """
 
-    return map(id_of, itertools.count())
+    key: str
+    used: int = 0
+
+    @classmethod
+    def random(cls) -> Self:
+        return cls(secrets.token_hex(16))
+
+    def upcoming(self, seed: int) -> str:
+        text = b"%d %d" % (self.used, seed)
+        return hashlib.blake2s(text, key=self.key.encode(), digest_size=16).hexdigest()

@@ -1,17 +1,43 @@
 """What the engine needs of the place where its machines run."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from agentenv._core import SlotTable
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.observation_buffer import Buffer
 from agentenv.engine.request import EpisodeRequest
+from agentenv.machines.parts import Chunk
+from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.sandbox.base import EpisodeSandbox
+from agentenv.sandbox.saving.items import Incoming, Item
+
+
+class Captures(Protocol):
+    """Envs' episodes and groups' starts, whose data can be had until it is closed."""
+
+    items: dict[int | Group, Item]  # A group's start may be gone.
+    errors: dict[int, Exception]  # why an episode is not among them
+
+    def read(self, chunks: Sequence[Chunk]) -> list[bytes]:
+        """Each compressed."""
+
+    def hold_layer(self, digest: str) -> None:
+        """In this host's cache."""
+
+    def close(self) -> None: ...
+
+
+class Revival(NamedTuple):
+    """A saved episode. With no machine among its facts, it is over."""
+
+    request: EpisodeRequest
+    episode_id: str
+    item: Item
 
 
 class Executor(Protocol):
-    """Runs episodes, on this host or on Ray. Only `checkpoint`, `clone` and `close` block.
+    """Runs episodes, on this host or on Ray. Only forking, saving, loading and `close` block.
 
     Actions reach it through its table, to which it posts an event when it has something to collect.
     """
@@ -50,6 +76,15 @@ class Executor(Protocol):
 
     def clone(self, checkpoint: Any, episode_ids: Mapping[int, str]) -> None:
         """Start a copy for each env, under its new id. If this raises, they are as before."""
+
+    def capture(self, env_ids: Sequence[int], groups: Sequence[Group]) -> Captures:
+        """For a save. These envs wait for an action, or their episodes are over."""
+
+    def revive(
+        self, revivals: Mapping[int, Revival], starts: Mapping[Group, Item], incoming: Incoming
+    ) -> dict[int, Any]:
+        """Like `clone`. Returns each env's checkpoint, or the error by which its machine refused
+        what the policy had left. The groups' members will get those `starts`."""
 
     def adopt_clone(self, env_id: int, checkpoint: Any) -> None:
         """Replace the env's episode by its copy."""

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -96,13 +96,15 @@ class FamilyBuffer(ObservationBuffer):
         step = Step(number, instruction, output, notice, self._frames[env_id])
         self._latest[env_id], self._steps[env_id] = self._family.observe(step), step
 
-    def save(self, env_id: int) -> Any:
-        return super().save(env_id), self._steps[env_id]
+    def save(self, env_id: int) -> dict[str, Any]:
+        step = self._steps[env_id]
+        seen = step.number, step.instruction, step.output.decode("latin-1"), step.notice
+        return super().save(env_id) | {"step": seen}
 
-    def load(self, env_id: int, saved: Any) -> None:
-        super().load(env_id, saved[0])
-        step = saved[1]
-        self._observe(env_id, step.number, step.instruction, step.output, step.notice)
+    def load(self, env_id: int, saved: Mapping[str, Any]) -> None:
+        super().load(env_id, saved)
+        number, instruction, output, notice = saved["step"]
+        self._observe(env_id, number, instruction, output.encode("latin-1"), notice)
 
     def observation(self, env_id: int) -> Any:
         return copy.deepcopy(self._latest[env_id])

@@ -6,16 +6,17 @@ import math
 import os
 import resource
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from agentenv._core import Batch, SlotState, SlotTable, channel
 from agentenv._core.channel import Reply
 from agentenv._core.jobs import Priority
-from agentenv._core.results import describe_fault, milliseconds
-from agentenv._host.scheduler import PRIORITY
+from agentenv._core.results import StepFailedError, describe_fault, milliseconds
+from agentenv._host.scheduler import PRIORITY, in_thread
 from agentenv._host.threads import Future
+from agentenv.engine.executor import Revival
 from agentenv.engine.family_buffer import FamilyBuffer
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.observation_buffer import ObservationBuffer
@@ -23,13 +24,21 @@ from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FIRST_OUTPUT
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.resolver import TaskResolver
+from agentenv.engine.saved_episode import (
+    LocalCaptures,
+    continue_episode,
+    frame_of,
+    read_start,
+    state_of,
+)
 from agentenv.engine.slot import EnvSlot
-from agentenv.errors import UsageError, host_errors
+from agentenv.errors import MachineError, SnapshotError, TaskError, UsageError, host_errors
 from agentenv.machines.base import Machine
 from agentenv.machines.provisioning.admission import Admission
-from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
+from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, Group, LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.sandbox.base import EpisodeSandbox
+from agentenv.sandbox.saving.items import Incoming, Item, read_machine
 from agentenv.tasks.episode import Episode, EpisodeSpec
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader
@@ -63,6 +72,7 @@ class _Checkpoint(NamedTuple):
     launch: LaunchSpec  # of its clones
     frame: bytes
     observation: Any
+    has_submitted: bool
 
 
 class _EpisodeClock(NamedTuple):
@@ -237,7 +247,7 @@ class LocalExecutor:
 
     def sandbox(self, env_id: int) -> EpisodeSandbox:
         if not (episode := self.episode(env_id)).machine:
-            raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
+            raise UsageError(f"The episode of env {env_id} has no machine, after a fault or a load")
         return EpisodeSandbox(
             episode.future, _EpisodeClock(self.table, env_id, episode), episode.id
         )
@@ -350,14 +360,23 @@ class LocalExecutor:
 
     def run_job(self, env_id: int, job: Callable[[Machine], Awaitable[_Result]]) -> _Result:
         """Lend the machine of an env that waits for an action, and wait for the job."""
-        episode, future = self.episode(env_id), Future[_Result]()
-        self.table.detach(env_id)
-        episode.future.use(job, future)
+        return self._run_jobs({env_id: job})[env_id].result()
+
+    def _run_jobs(
+        self, jobs: Mapping[int, Callable[[Machine], Awaitable[_Result]]]
+    ) -> dict[int, Future[_Result]]:
+        futures: dict[int, Future[_Result]] = {}
         try:
-            return future.result()
-        finally:  # After an interrupt too, since the job has the channel until it ends.
-            future.wait()
-            self._attach(env_id, episode)
+            for env_id, job in jobs.items():
+                self.table.detach(env_id)
+                futures[env_id] = self.episode(env_id).future.use(job)
+            for future in futures.values():
+                future.wait()
+        finally:  # After an interrupt too, since a job has the channel until it ends.
+            for env_id, future in futures.items():
+                future.wait()
+                self._attach(env_id, self.episode(env_id))
+        return futures
 
     def checkpoint(self, env_id: int, drop_processes: bool) -> _Checkpoint:
         episode = self.episode(env_id)
@@ -369,32 +388,106 @@ class LocalExecutor:
             return LaunchSpec(machine.spec, state, network), await machine.read_frame()
 
         launch, frame = self.run_job(env_id, capture)
-        return _Checkpoint(episode.copy(), launch, frame, self.buffer.save(env_id))
+        has_submitted = bool(episode.machine and episode.machine.streams.has_seen_submission)
+        return _Checkpoint(episode.copy(), launch, frame, self.buffer.save(env_id), has_submitted)
 
     def clone(self, checkpoint: _Checkpoint, episode_ids: Mapping[int, str]) -> None:
-        slots, futures = [self._slots[env_id] for env_id in episode_ids], []
-        try:
-            for slot, episode_id in zip(slots, episode_ids.values(), strict=True):
-                self._drop_clone(slot)
-                clone = checkpoint.episode.copy()
-                clone.id = episode_id
-                clone.future = self._provisioner.future(checkpoint.launch)
-                slot.clone = clone
+        with self._cloning(episode_ids):
+            clones = []
+            for env_id, episode_id in episode_ids.items():
+                clones.append(clone := checkpoint.episode.copy())
+                clone.id, clone.future = episode_id, self._provisioner.future(checkpoint.launch)
+                self._slots[env_id].clone = clone
                 clone.future.acquire()
-                futures.append(clone.future)
-            for future in futures:
-                future.result()
+            for clone in clones:
+                clone.future.result()
+
+    @contextmanager
+    def _cloning(self, env_ids: Collection[int]) -> Iterator[None]:
+        self.drop_clones(env_ids)
+        try:
+            yield
         except BaseException:
-            for slot in slots:
-                self._drop_clone(slot)
+            self.drop_clones(env_ids)
             raise
+
+    def drop_clones(self, env_ids: Iterable[int]) -> None:
+        for env_id in env_ids:
+            self._drop_clone(self._slots[env_id])
 
     def adopt_clone(self, env_id: int, checkpoint: _Checkpoint) -> None:
         self.table.detach(env_id)
         if (slot := self._slots[env_id]).episode:
             slot.episode.release()
         slot.episode, slot.clone = slot.clone, None
-        if (machine := (episode := self.episode(env_id)).machine) and machine.framebuffer:
-            machine.framebuffer.show(checkpoint.frame)
+        if machine := (episode := self.episode(env_id)).machine:
+            machine.streams.has_seen_submission = checkpoint.has_submitted
+            if machine.framebuffer:
+                machine.framebuffer.show(checkpoint.frame)
         self._begin(env_id, episode, b"")
-        self.buffer.load(env_id, checkpoint.observation)
+        if checkpoint.observation:
+            self.buffer.load(env_id, checkpoint.observation)
+
+    def capture(self, env_ids: Sequence[int], groups: Sequence[Group]) -> LocalCaptures:
+        captures, provisioner, jobs = LocalCaptures(), self._provisioner, {}
+        for env_id in env_ids:
+            facts, steps = {"observation": self.buffer.save(env_id)}, int(self.table.steps[env_id])
+            if self.table.state(env_id) is SlotState.DONE:
+                captures.items[env_id] = Item(facts)
+            else:
+                episode = self.episode(env_id)
+                jobs[env_id] = functools.partial(captures.of_episode, episode, steps, facts)
+        for env_id, future in self._run_jobs(jobs).items():
+            try:
+                captures.items[env_id] = future.result()
+            except (MachineError, SnapshotError) as error:
+                captures.errors[env_id] = error
+        for group in groups:
+            if start := provisioner.jobs.submit(provisioner.groups.start_of, group).result():
+                with suppress(SnapshotError), host_errors("save a group's start"):
+                    captures.items[group] = captures.of_start(start)
+        return captures
+
+    def revive(
+        self, revivals: Mapping[int, Revival], starts: Mapping[Group, Item], incoming: Incoming
+    ) -> dict[int, Any]:
+        provisioner, revived = self._provisioner, dict[int, Any]()
+        with self._cloning(revivals), host_errors("load the episodes"):
+            clones = {i: self._start_saved(i, each, incoming) for i, each in revivals.items()}
+            for env_id, clone in clones.items():
+                item = revivals[env_id].item
+                try:
+                    if "machine" in item.facts:
+                        clone.future.result()
+                except (StepFailedError, TaskError) as error:
+                    if not clone.future.spec:  # It never got as far as a machine.
+                        raise
+                    revived[env_id] = error
+                    continue
+                seen = item.facts.get("observation"), item.facts.get("has_submitted", False)
+                revived[env_id] = _Checkpoint(
+                    clone, clone.spec.launch, frame_of(item, incoming), *seen
+                )
+            members = [group for each in revivals.values() if (group := each.request.group)]
+            loaded = {group: read_start(item, incoming) for group, item in starts.items()}
+            provisioner.jobs.submit(provisioner.groups.rewind, members, loaded).result()
+        for env_id in revivals:
+            self.drop_spare(env_id)
+        return revived
+
+    def _start_saved(self, env_id: int, revival: Revival, incoming: Incoming) -> Episode:
+        (request, episode_id, item), resolver = revival, self._resolvers[env_id]
+        clone = Episode(request, resolver.unresolved(request), episode_id)
+
+        async def resolve() -> LaunchSpec:
+            machine = read_machine(item.facts["machine"], resolver.source.machine)
+            spec = await resolver.resolve(request, self._provisioner.jobs, machine)
+            continue_episode(clone, spec, item.facts)
+            with host_errors("load the episodes"):
+                state = await in_thread(state_of, item, incoming)
+            return LaunchSpec(machine, state, spec.launch.network, needs_services=False)
+
+        clone.future = self._provisioner.future(resolve)
+        self._slots[env_id].clone = clone
+        clone.future.acquire() if "machine" in item.facts else clone.release()
+        return clone

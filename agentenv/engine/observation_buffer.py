@@ -1,7 +1,7 @@
 """Builds observations from the rows that the batch reads replies into."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,19 +90,23 @@ class ObservationBuffer(Buffer):
         else:
             batch.append(env_id, text)
 
-    def save(self, env_id: int) -> Any:
-        """For `load`, into any env."""
-        batch = self._batch
-        columns = (*self._step_columns.values(), batch.lengths, batch.rows)
-        return [column[env_id].copy() for column in columns], batch.texts and batch.texts[env_id]
+    def save(self, env_id: int) -> dict[str, Any]:
+        """For `load`, into any env. JSON can hold it."""
+        texts = self._batch.texts
+        return {
+            **{key: column.item(env_id) for key, column in self._step_columns.items()},
+            "row": self.output(env_id).decode("latin-1"),
+            "text": texts and texts[env_id],
+        }
 
-    def load(self, env_id: int, saved: Any) -> None:
-        batch, (values, text) = self._batch, saved
-        columns = (*self._step_columns.values(), batch.lengths, batch.rows)
-        for column, value in zip(columns, values, strict=True):
-            column[env_id] = value
+    def load(self, env_id: int, saved: Mapping[str, Any]) -> None:
+        batch, row = self._batch, np.frombuffer(saved["row"].encode("latin-1"), np.uint8)
+        for key, column in self._step_columns.items():
+            column[env_id] = saved[key]
+        batch.rows[env_id, len(row) : batch.lengths[env_id]] = 0
+        batch.rows[env_id, : len(row)], batch.lengths[env_id] = row, len(row)
         if batch.texts:
-            batch.texts[env_id] = text
+            batch.texts[env_id] = saved["text"]
 
     def output(self, env_id: int) -> bytes:
         """What the last action printed."""

@@ -14,6 +14,7 @@ from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FirstObservation
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.seeds import task_index
+from agentenv.machines.base import MachineSpec
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.sandbox.source import find_source
 from agentenv.tasks.digest import digest_of, known_digest
@@ -51,15 +52,20 @@ class TaskResolver:
         network = options.security_policy.network_for(blank)
         self.blank = self._spec(blank, self.source._replace(network=network), None)
 
-    async def resolve(self, request: EpisodeRequest, jobs: JobGroup) -> EpisodeSpec:
-        """This may read a task's file, and pull or build its image, as one of `jobs`."""
+    async def resolve(
+        self, request: EpisodeRequest, jobs: JobGroup, saved: MachineSpec | None = None
+    ) -> EpisodeSpec:
+        """This may read a task's file, and pull or build its image, as one of `jobs`.
+
+        A `saved` episode keeps its machine's images, which a build might not give again.
+        """
         seed, task, group = request
         index = task_index(seed, len(self.options.tasks))
-        key = await _key_of(task) if task else index
+        key = await _key_of(task) if task else index, saved
 
         async def resolve_task() -> EpisodeSpec:
             adapted = await in_thread(self._load, task, index, may_abandon=True)
-            specs = [await self._resolve(each, jobs) for each in (adapted, *next_steps(adapted))]
+            specs = [await self._resolve(t, jobs, saved) for t in (adapted, *next_steps(adapted))]
             spec = specs[0]._replace(next_steps=tuple(specs[1:]))
             self._resolved.put(key, spec)
             return spec
@@ -72,12 +78,12 @@ class TaskResolver:
             launch = launch._replace(group=group)
         return spec._replace(launch=launch, seed=seed)
 
-    async def _resolve(self, task: Task, jobs: JobGroup) -> EpisodeSpec:
-        network = self.options.security_policy.network_for(task)
-        played, separate = (
-            await self._source(task, task.image, network, jobs, sidecar_images(task)),
-            None,
-        )
+    async def _resolve(self, task: Task, jobs: JobGroup, saved: MachineSpec | None) -> EpisodeSpec:
+        network, separate = self.options.security_policy.network_for(task), None
+        if saved and not (self.source.snapshot and not task.image):
+            played = LaunchSpec(saved, network=network)
+        else:
+            played = await self._source(task, task.image, network, jobs, sidecar_images(task))
         if task.verify_image:
             separate = await self._source(task, task.verify_image, network, jobs, Frozen())
         if task.files or containers_of(task):

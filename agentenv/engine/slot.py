@@ -1,12 +1,24 @@
 """All that is known of one env, but for its state and its step count, which the core keeps."""
 
 import math
+from typing import NamedTuple
 
+from agentenv.engine.episode_ids import EpisodeIds
 from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds
 from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.machines.provisioning.spares import Spares
 from agentenv.tasks.episode import Episode
+
+
+class Position(NamedTuple):
+    """Which episode an env plays, and what decides its later ones."""
+
+    request: EpisodeRequest
+    episode_id: str
+    seeds: Seeds
+    episode_count: int
+    ids: EpisodeIds
 
 
 class EnvSlot:
@@ -17,6 +29,7 @@ class EnvSlot:
         self.episode_count = 0
         self.request = EpisodeRequest(0)
         self.episode_id = ""
+        self.ids = EpisodeIds.random()
         self.prefetches = True
         self.prefetched_at = math.inf
         self._explicit_in_a_row = 0
@@ -37,6 +50,10 @@ class EnvSlot:
         self.seeds, self.episode_count = self.seeds.after(start.seed), self.episode_count + 1
         return self.request
 
+    def new_id(self, seed: int) -> str:
+        ids, self.ids = self.ids, EpisodeIds(self.ids.key, self.ids.used + 1)
+        return ids.upcoming(seed)
+
     def upcoming(self) -> EpisodeRequest | None:
         """The next episode, unless the trainer keeps choosing, so that it cannot be predicted."""
         if self._explicit_in_a_row > 1:
@@ -47,4 +64,5 @@ class EnvSlot:
         if not (size := self._group_size):
             return None
         index, member = divmod(self._env_id, size)
-        return Group(index, self.episode_count * (self._env_count // size) + index, member, size)
+        stride = self._env_count // size
+        return Group(index, self.episode_count * stride + index, member, size, stride)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from agentenv._core import channel, lib
 from agentenv._core.channel import Channel, Reply, Request
@@ -33,6 +33,7 @@ from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.streams import Streams
 from agentenv.machines.network.arrivals import PHASES_BY_ORIGIN
 from agentenv.machines.network.proxy import Dial, EgressProxy
+from agentenv.machines.parts import Part, SparsePart
 
 IMAGE_FILE = "image"
 HOST_DISK_FULL = "the disk that holds agentenv's cache has been full"
@@ -109,6 +110,7 @@ class State:
     def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any]) -> None:
         self.files = files
         self.facts = facts
+        self._parts = {name: SparsePart(file) for name, file in files.items()}
         weakref.finalize(self, _close_all, list(files.values()))
 
     @property
@@ -123,6 +125,20 @@ class State:
     def standalone(self) -> "State":
         """The same with all of it in its files, as it must be to be stored. This can block."""
         return self
+
+    def parts(self) -> dict[str, list[Part]]:
+        """Of its `standalone` files. They last as long as it does. This can block."""
+        return {name: [part] for name, part in self._parts.items()}
+
+
+class Capture(NamedTuple):
+    """A machine at one moment, for a save. It shares parts with the machine's earlier captures, and
+    lasts until the machine's next snapshot."""
+
+    parts: Mapping[str, Sequence[Part]]  # of each of a state's files
+    facts: Mapping[str, Any]
+    lost_processes: Sequence[str] = ()  # by name
+    owner: object = None  # of the parts' files
 
 
 def _close_all(files: list[BinaryIO]) -> None:
@@ -152,6 +168,9 @@ class Machine(abc.ABC):
         self.counted_cpu_seconds = 0.0  # of its process, which may have had earlier episodes
         self._launch: Launch | None = None
         self._holds_files = True  # of the host, whose removal can block
+        self._idle_capture: tuple[object, Capture] | None = (
+            None  # and what it had been asked by then
+        )
 
     @property
     def channel(self) -> Channel:
@@ -303,6 +322,21 @@ class Machine(abc.ABC):
     async def capture_last(self, drop_processes: bool) -> State:
         """Like `capture`, for a machine that is then discarded. It may be gone already."""
         return await in_thread(self.capture, drop_processes)
+
+    async def capture_for_save(self, steps: int) -> Capture:
+        """It leaves the machine running. One that has done nothing since needs no new capture."""
+        asked = steps, self.streams.idle_since
+        if self._idle_capture and self._idle_capture[0] == asked:
+            return self._idle_capture[1]
+        self._idle_capture = None
+        is_busy = await in_thread(self.client.is_busy)
+        with host_errors("take a snapshot"):
+            capture = await self._capture_for_save()
+        self._idle_capture = None if is_busy else (asked, capture)
+        return capture
+
+    @abc.abstractmethod
+    async def _capture_for_save(self) -> Capture: ...
 
     @abc.abstractmethod
     async def pause(self) -> None: ...

@@ -97,7 +97,7 @@ def test_dense_grading_and_forks_of_envs_reuse_the_last_snapshots_memory(closing
     with copying_no_base(machine_of(envs)):
         assert step(0, "echo 3 1<>file") == ("", 0.2)
 
-    machines = envs.unwrapped._engine._executor._provisioner._machines
+    machines = envs.unwrapped._engine.executor._provisioner._machines
     for _ in range(2):
         eventually(lambda: len(machines) == 2)
         with copying_no_base(machine_of(envs)):

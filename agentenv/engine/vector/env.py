@@ -1,4 +1,4 @@
-"""The engine as a `gymnasium.vector.VectorEnv`, with `async_reset`, `send`, `recv` and `fork`."""
+"""The engine as a `gymnasium.vector.VectorEnv`, which can also `send`, `fork` and `save`."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +11,8 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from agentenv._host import config
+from agentenv._host.config import StrPath
+from agentenv.engine import saving
 from agentenv.engine.engine import Engine
 from agentenv.engine.episode_ids import check_episode_id
 from agentenv.engine.executor import Executor
@@ -173,6 +175,50 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         if picked:
             self._engine.fork(source, picked, drop_processes=drops_processes(processes))
         observations, *_, info = self._describe(picked)
+        return observations, info
+
+    def save(
+        self,
+        url: StrPath,
+        env_ids: Iterable[int] | None = None,
+        *,
+        state: Iterable[Any] | None = None,
+        name: str = "",
+    ) -> None:
+        """Store these envs' episodes, or all, in a folder or at an fsspec URL. They play on.
+
+        It happens whole or not at all, and leaves other envs as they were last saved. `state` has
+        a value for each env, such as its messages, which `load` gives back as JSON would. Saves
+        with different `name`s share a URL's images, and nothing else.
+        """
+        picked = self._all if env_ids is None else self._env_ids(env_ids)
+        states = (
+            [None] * len(picked) if state is None else self._listed("state", state, len(picked))
+        )
+        saving.save(self._engine, url, name, dict(zip(picked, states, strict=True)))
+
+    def load(
+        self,
+        url: StrPath,
+        env_ids: Iterable[int] | None = None,
+        *,
+        tasks: Iterable[Task] | None = None,
+        name: str = "",
+    ) -> tuple[Any, Info]:
+        """In place of `reset`: put these envs, or all, where they were when they were saved.
+
+        Returns their observations and info as `recv` would, with `steps`, `done`, `state` and
+        `lost_processes`. `tasks` are those that `reset` was given, if the env lacks them. Raises
+        `FileNotFoundError` if nothing has been saved there.
+        """
+        picked = None if env_ids is None else self._env_ids(env_ids)
+        loaded = saving.load(self._engine, url, name, picked, tasks, continues_ids=True)
+        observations, *_, info = self._describe(list(loaded))
+        for key, kind in zip(
+            saving.Loaded._fields, (np.int64, np.bool_, object, object), strict=True
+        ):
+            info[key] = np.fromiter((getattr(each, key) for each in loaded.values()), kind)
+            info[f"_{key}"] = info["_task"].copy()
         return observations, info
 
     def sandbox(self, env_id: int) -> EpisodeSandbox:

@@ -1,11 +1,13 @@
 """An engine of one env, as a `gymnasium.Env`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import gymnasium
 
 from agentenv._host import config
+from agentenv._host.config import StrPath
+from agentenv.engine import saving
 from agentenv.engine.engine import Engine
 from agentenv.engine.episode_ids import check_episode_id
 from agentenv.engine.family import Family
@@ -16,6 +18,7 @@ from agentenv.engine.seeds import MAX_SEED
 from agentenv.engine.vector.time_limit import time_limit_around
 from agentenv.errors import ArgumentTypeError
 from agentenv.sandbox.base import EpisodeSandbox
+from agentenv.tasks.task import Task
 
 RENDER_FPS = 2
 
@@ -96,6 +99,17 @@ class MachineEnv(gymnasium.Env[Any, Any]):
         self._engine.send([0], [action])
         self._engine.wait(1)
         return self._engine.buffer.take_step(0)
+
+    def save(self, url: StrPath, *, state: Any = None, name: str = "") -> None:
+        """Store the episode, as a vector env's `save` does. Give each env its own `name`."""
+        saving.save(self._engine, url, name, {0: state})
+
+    def load(
+        self, url: StrPath, *, tasks: Iterable[Task] | None = None, name: str = ""
+    ) -> tuple[Any, Info]:
+        """In place of `reset`, as a vector env's `load` is."""
+        loaded = saving.load(self._engine, url, name, None, tasks, continues_ids=False)[0]
+        return self._engine.buffer.observation(0), self._engine.buffer.info(0) | loaded._asdict()
 
     def render(self) -> Any:
         return self._engine.buffer.frame(0) if self.render_mode else None

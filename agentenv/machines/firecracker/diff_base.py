@@ -15,6 +15,7 @@ from agentenv._host.storage import (
     path_of,
     reflink,
 )
+from agentenv.machines.parts import SparsePart
 
 
 class DiffBase:
@@ -31,6 +32,7 @@ class DiffBase:
         # Jails know their copies of a file by its time, and the kernel's own stamps are coarse.
         os.utime(memory.fileno(), ns=(now := time.time_ns(), now))
         self.file = _reopen(memory)
+        self.part = SparsePart(self.file)
 
     def reuse(self) -> BinaryIO | None:
         """The same file, to write on, if nothing uses it."""

@@ -15,7 +15,7 @@ from agentenv._core.jobs import GuestJob
 from agentenv._host.scheduler import in_thread
 from agentenv._host.storage import copy_sparse, memory_file, nameless_file, path_of
 from agentenv.errors import host_errors
-from agentenv.machines.base import HOST_DISK_FULL, IMAGE_FILE, Launcher, Machine, State
+from agentenv.machines.base import HOST_DISK_FULL, IMAGE_FILE, Capture, Launcher, Machine, State
 from agentenv.machines.firecracker.devices import Device, guest_paths
 from agentenv.machines.firecracker.diff_base import DiffBase, copy_memory
 from agentenv.machines.firecracker.vmm import DISK, FRAMEBUFFER, SCRATCH, Vmm
@@ -24,6 +24,7 @@ from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.state import GuestState
 from agentenv.machines.network.proxy import Dial
+from agentenv.machines.parts import DiffPart, keeps_exact_holes, stacked
 
 _HOST_RESERVE = 32 << 20
 
@@ -44,6 +45,7 @@ class FirecrackerMachine(Machine):
         self.has_gateway = state.facts.get("has_gateway", False)
         self._state = state  # Its process maps this one, so holding it keeps the file from reuse.
         self._base: DiffBase | None = None  # once that process has taken a snapshot
+        self._diffs: list[DiffPart] = []  # that saves have taken since, from the oldest
         self._running = ExitStack()
         if not self._awaits_image:
             self.client.state = GuestState.from_facts(state.facts)
@@ -95,7 +97,7 @@ class FirecrackerMachine(Machine):
         self._vmm.check_restore(job)
 
     def _drop_base(self) -> None:
-        base, self._base = self._base, None
+        base, self._base, self._diffs = self._base, None, []
         if base:
             base.close()
 
@@ -103,19 +105,27 @@ class FirecrackerMachine(Machine):
         """A file for the next snapshot's memory. For a diff, it holds the last one's."""
         last = self._base.file if self._base else self._state.files["memory"]
         if self._can_diff and not on_disk:
-            return undo.enter_context((self._base and self._base.reuse()) or copy_memory(last))
-        memory = undo.enter_context(nameless_file("memory") if on_disk else memory_file("memory"))
-        if self._can_diff:
+            memory = undo.enter_context((self._base and self._base.reuse()) or copy_memory(last))
+        else:
+            memory = undo.enter_context((nameless_file if on_disk else memory_file)("memory"))
+            if not self._can_diff:
+                return memory
             copy_sparse(last, memory)
+        for diff in self._diffs:
+            diff.write_to(memory)
         return memory
 
-    def _snapshot(self, *, on_disk: bool) -> State:
+    def _snapshot(self, *, on_disk: bool, only_diff: bool = False) -> State:
         """This leaves the VM paused. After a failure it runs on."""
         self.channel.settle()
+        self._idle_capture = None
         with host_errors("take a snapshot"), ExitStack() as undo:
             new_file = nameless_file if on_disk else memory_file
             files = {"vmstate": undo.enter_context(new_file("vmstate"))}
-            files["memory"] = self._open_memory(undo, on_disk=on_disk)
+            if only_diff:
+                files["memory"] = undo.enter_context(memory_file("memory"))
+            else:
+                files["memory"] = self._open_memory(undo, on_disk=on_disk)
             if image := self._state.files.get(IMAGE_FILE):
                 files[IMAGE_FILE] = undo.enter_context(path_of(image).open("rb"))
 
@@ -133,7 +143,8 @@ class FirecrackerMachine(Machine):
                     "host_kernel": platform.release(),
                 }
                 state = State(files, {**self._state.facts, **facts})
-                self._drop_base()
+                if not only_diff:
+                    self._drop_base()
                 if self._can_diff and not on_disk:
                     self._base = DiffBase(files["memory"])
             except BaseException:
@@ -165,6 +176,31 @@ class FirecrackerMachine(Machine):
             with host_errors("resume after a snapshot"):
                 self._carry_on()
         return state
+
+    async def _capture_for_save(self) -> Capture:
+        return await in_thread(self._capture_diff)
+
+    def _capture_diff(self) -> Capture:
+        """Its memory is that of its last snapshot, and the pages that have changed since."""
+        # A jail's files reach us through the cache's disk, which may not keep their holes exact.
+        if not (self._can_diff and keeps_exact_holes()) or self.spec.jailer:
+            state = self.capture(False)
+            return Capture(state.parts(), state.facts, owner=state)
+        try:
+            with self.streams.suspended():
+                state = self._snapshot(on_disk=True, only_diff=True)
+                self._carry_on()
+            with state.files["memory"] as diff:
+                self._diffs = stacked(self._diffs, DiffPart(diff))
+        except BaseException:
+            self._can_diff = False  # No later diff would have those pages.
+            raise
+        base = self._state.parts()
+        memory = [self._base.part] if self._base else base["memory"]
+        parts = state.parts() | {"memory": [*memory, *self._diffs]}
+        if IMAGE_FILE in base:
+            parts[IMAGE_FILE] = base[IMAGE_FILE]
+        return Capture(parts, state.facts, owner=state)
 
     async def pause(self) -> None:
         await in_thread(self._move_to_disk)
@@ -200,5 +236,5 @@ class FirecrackerMachine(Machine):
         self._running.close()
         if self.framebuffer:
             self.framebuffer.close()
-        self.framebuffer = None
+        self.framebuffer = self._idle_capture = None
         del self._state

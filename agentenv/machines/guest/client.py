@@ -21,6 +21,7 @@ from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.guest.streams import Streams
 
 _MAX_NAMES_BYTES = 64 << 20  # of one folder
+_LEAST_CHUNK_BYTES = 16 << 10  # Each counts as so many, to bound a guest that never ends.
 
 
 def _check_file(reply: Reply) -> Reply:
@@ -111,8 +112,8 @@ class GuestClient(GuestApi):
 
     def pack(self, max_bytes: int, *paths: str, is_split: bool = False) -> Iterator[bytes]:
         """The records of paths, or of all the machine's changes, or of those left by `split`."""
-        # Every chunk but the last is nearly full, so this bounds a guest that never ends.
-        for number in range(is_split, is_split + 1 + max_bytes // lib.WIRE_CHUNK):
+        number, size = int(is_split), 0
+        while size <= max_bytes:
             reply = self.channel.require(
                 lib.WIRE_PACK,
                 os.fsencode("\0".join(paths)),
@@ -123,6 +124,7 @@ class GuestClient(GuestApi):
             yield reply.data
             if not reply.has_more:
                 return
+            number, size = number + 1, size + max(len(reply.data), _LEAST_CHUNK_BYTES)
         raise MachineError(f"the guest has more than {max_bytes >> 20} MiB of files to send")
 
     def split(self, *, unnoticed: bool) -> int | None:
@@ -155,6 +157,11 @@ class GuestClient(GuestApi):
     def stop(self, name: str = "") -> None:
         """A sidecar, as Docker would. With no name, the policy's and the services' containers."""
         self.add(self.state.layout.find(name).stop() if name else Request(lib.WIRE_STOP))
+
+    def is_busy(self) -> bool:
+        """Whether anything runs besides the shell. An earlier release's saved VM cannot tell."""
+        reply = self.channel.request(lib.WIRE_BUSY)
+        return reply.failed or bool(reply.arg)
 
     def freeze(self) -> tuple[list[str], bool]:
         """Stop every process. Returns the names of those that are neither ours nor services, and

@@ -134,7 +134,7 @@ class Pipeline(GuestApi):
 
     def clear_answer(self) -> None:
         """Forget what the policy submitted, so that it can submit again."""
-        self.add(Request(lib.WIRE_ANSWER, arg=1))
+        self.add(Request(lib.WIRE_ANSWER, arg=lib.WIRE_ANSWER_FORGET))
 
     def end_shell(self) -> None:
         """The next action starts another, with the profile as it is then."""

@@ -16,6 +16,7 @@ from agentenv._host.scheduler import PRIORITY, run_guest_job
 from agentenv._host.storage import OwnedDirectory
 from agentenv.machines.guest.client import GuestClient
 from agentenv.machines.guest.state import GuestState
+from agentenv.machines.parts import Part
 
 
 class SharedLayer:
@@ -23,7 +24,8 @@ class SharedLayer:
 
     def __init__(self, process: Process, channel: Channel, size: int) -> None:
         self.size, self._process = size, process
-        self._client, self._lock = GuestClient(channel, GuestState()), threading.Lock()
+        self._client, self.lock = GuestClient(channel, GuestState()), threading.RLock()
+        self.parts: dict[int, Part] = {}  # each container's records, once a save has needed them
         weakref.finalize(self, _close, os.getpid(), process, channel)
 
     @classmethod
@@ -48,13 +50,13 @@ class SharedLayer:
 
     def mount(self, stack: ExitStack) -> int:
         """A mount for one machine, which `stack` closes."""
-        with self._lock:
+        with self.lock:
             fd = self._client.channel.receive_descriptor(lib.WIRE_MOUNT, "mount a shared layer")
         stack.callback(os.close, fd)
         return fd
 
     def pack(self, container: int, max_bytes: int, write: Callable[[bytes], object]) -> None:
-        with self._lock:
+        with self.lock:
             for payload in self._client.pack(max_bytes, str(container or "")):
                 write(payload)
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Protocol
 
 from agentenv._core import lib
@@ -13,7 +13,7 @@ from agentenv._core.results import error_of
 from agentenv._host.scheduler import in_thread
 from agentenv._host.userns.diagnosis import host_refusals
 from agentenv.errors import host_errors
-from agentenv.machines.base import HOST_DISK_FULL, Machine, MachineSpec, State
+from agentenv.machines.base import HOST_DISK_FULL, Capture, Machine, MachineSpec, State
 from agentenv.machines.framebuffer import Framebuffer
 from agentenv.machines.guest.handles import run_unobserved
 from agentenv.machines.guest.pipeline import Pipeline
@@ -22,9 +22,17 @@ from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.cgroups import Cgroup, MemoryEvents
 from agentenv.machines.namespace.layers import SharedLayer
 from agentenv.machines.namespace.ports import GuestPorts, PassingDialer
-from agentenv.machines.namespace.state import Captured, Sharing, capture, layers_of, restore
+from agentenv.machines.namespace.state import (
+    Captured,
+    LayeredState,
+    Sharing,
+    capture,
+    layers_of,
+    restore,
+)
 from agentenv.machines.namespace.supervisor import Supervisor
 from agentenv.machines.network.proxy import Dial
+from agentenv.machines.provisioning.leftovers import restart_of_jobs
 
 # The guest agent takes turns with them, and among so many its answers can be late.
 _MANY_PROCESSES = 128
@@ -168,6 +176,18 @@ class NamespaceMachine(Machine):
         with host_errors("take a snapshot"):
             return self._capture(drop_processes, Sharing.NONE).state
 
+    async def _capture_for_save(self) -> Capture:
+        def take() -> LayeredState:
+            services = self._saved_services()
+            return capture(self, self._layers, services, True, Sharing.NONE, on_disk=True).state
+
+        state = await in_thread(take)
+        facts = dict(state.facts)
+        with suppress(ValueError):
+            if state.lost_processes and (jobs := await restart_of_jobs(self)):
+                facts["services"] += (jobs,)
+        return Capture(await in_thread(state.parts), facts, state.lost_processes, state)
+
     async def _capture_sharing(self, drop_processes: bool, sharing: Sharing) -> tuple[State, bool]:
         """Also whether its files have become a layer. Then its episode must never run again."""
         if not self._may_seal or len(self._layers) == lib.WIRE_MAX_LAYERS:
@@ -245,4 +265,4 @@ class NamespaceMachine(Machine):
         if framebuffer := self.framebuffer:
             self.framebuffer = None
             framebuffer.close()
-        self._state, self._layers = None, ()
+        self._state, self._layers, self._idle_capture = None, (), None

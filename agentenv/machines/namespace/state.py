@@ -6,8 +6,7 @@ import mmap
 import os
 import re
 import shutil
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,8 +22,7 @@ from agentenv.machines.guest.sidecars import Sidecar
 from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.disks import outgrows_memory
 from agentenv.machines.namespace.layers import SharedLayer
-
-_LENGTH = struct.Struct("<I")
+from agentenv.machines.parts import FRAME_LENGTH, FramedPart, Part
 
 # A layer costs a process and a new machine. Each file counts as a page at least.
 _WORTH_A_LAYER = 1 << 20
@@ -77,6 +75,7 @@ class LayeredState(State):
     def __init__(self, files: Mapping[str, BinaryIO], facts: Mapping[str, Any], spec: MachineSpec):
         super().__init__(files, facts)
         self.layers: tuple[SharedLayer, ...] = ()
+        self.lost_processes: Sequence[str] = ()
         self._spec = spec
 
     @property
@@ -86,28 +85,52 @@ class LayeredState(State):
     def is_intact(self) -> bool:
         return all(layer.is_alive() for layer in self.layers)
 
-    def standalone(self) -> State:
-        if not self.layers:
-            return self
+    def _check_room(self) -> None:
         changes = _changes_of(GuestState.from_facts(self.facts))
         size = self.shared_bytes + sum(os.fstat(self.files[n].fileno()).st_size for n in changes)
-        if size > _room(self._spec):
+        if self.layers and size > _room(self._spec):
             raise SnapshotError(
                 f"The machine's own and shared files come to {size >> 20} MiB, with those since "
                 f"deleted or rewritten, and a snapshot has room for {_room(self._spec) >> 20} MiB"
             )
-        with ExitStack() as undo, _packing():
+
+    def _pack_layer(self, layer: SharedLayer, container: int, file: BinaryIO) -> None:
+        with _packing():
+            layer.pack(container, self._spec.max_changed_bytes, functools.partial(_append, file))
+
+    def standalone(self) -> State:
+        if not self.layers:
+            return self
+        self._check_room()
+        changes = _changes_of(GuestState.from_facts(self.facts))
+        with ExitStack() as undo:
             whole = self.files.keys() - changes.keys()
             files = {name: undo.enter_context(_reopen(self.files[name])) for name in whole}
             for name, container in changes.items():
                 files[name] = file = undo.enter_context(_new_file(self._spec, name))
                 for layer in self.layers:
-                    write = functools.partial(_append, file)
-                    layer.pack(container, self._spec.max_changed_bytes, write)
+                    self._pack_layer(layer, container, file)
                 with _reopen(self.files[name]) as own:
                     shutil.copyfileobj(own, file)
             undo.pop_all()
         return State(files, self.facts)
+
+    def parts(self) -> dict[str, list[Part]]:
+        self._check_room()
+        parts = super().parts()
+        for name, container in _changes_of(GuestState.from_facts(self.facts)).items():
+            parts[name] = [self._part_of(layer, container) for layer in self.layers]
+            parts[name].append(FramedPart(_reopen(self.files[name])))
+        return parts
+
+    def _part_of(self, layer: SharedLayer, container: int) -> Part:
+        """It is packed once, for all machines that have the layer."""
+        with layer.lock:
+            if container not in layer.parts:
+                part = FramedPart(file := nameless_file("layer"))
+                self._pack_layer(layer, container, file)
+                layer.parts[container] = part
+            return layer.parts[container]
 
 
 def _changes_of(guest: GuestState) -> dict[str, int]:
@@ -142,6 +165,8 @@ def capture(
     services: tuple[Service, ...],
     drop_processes: bool,
     sharing: Sharing,
+    *,
+    on_disk: bool = False,
 ) -> Captured:
     """Its clones will start those `services`."""
     client, shell = machine.client, b""
@@ -154,7 +179,8 @@ def capture(
 
     with ExitStack() as undo:
         names = "shell", *(changes := _changes_of(client.state))
-        files = {name: undo.enter_context(_new_file(machine.spec, name)) for name in names}
+        new_file = nameless_file if on_disk else functools.partial(_new_file, machine.spec)
+        files = {name: undo.enter_context(new_file(name)) for name in names}
         files["shell"].write(shell)
         with ExitStack() as frozen:
             frozen.callback(client.thaw)
@@ -164,6 +190,7 @@ def capture(
                     f"The namespace backend cannot carry processes, and these are running: "
                     f'{", ".join(others)}. End them, or pass processes="drop".'
                 )
+            answer = client.channel.require(lib.WIRE_ANSWER, limit=lib.WIRE_MAX_ANSWER)
             if sharing is Sharing.ALL_IF_ALONE and not is_alone:
                 sharing = Sharing.NONE
             with _packing():
@@ -177,8 +204,9 @@ def capture(
                     frozen.pop_all()
         undo.pop_all()
     facts = client.state._replace(services=services)._asdict()
+    facts["answer"] = os.fsdecode(answer.data) if answer.submitted else None
     state = LayeredState(files, {**facts, "layers": machine.held.layers}, machine.spec)
-    state.layers = layers
+    state.layers, state.lost_processes = layers, others
     return Captured(state, scratch, size or 0)
 
 
@@ -228,7 +256,7 @@ def _packing() -> Iterator[None]:
 
 
 def _append(changes: BinaryIO, payload: bytes) -> None:
-    changes.write(_LENGTH.pack(len(payload)) + payload)
+    changes.write(FRAME_LENGTH.pack(len(payload)) + payload)
 
 
 def _reopen(file: BinaryIO) -> BinaryIO:
@@ -240,8 +268,8 @@ def _unpack(changes: BinaryIO) -> Iterator[Request]:
     if not (size := os.fstat(changes.fileno()).st_size):
         return
     mapped, offset = memoryview(mmap.mmap(changes.fileno(), size, prot=mmap.PROT_READ)), 0
-    while (start := offset + _LENGTH.size) <= size:
-        offset = start + min(_LENGTH.unpack_from(mapped, offset)[0], lib.WIRE_CHUNK)
+    while (start := offset + FRAME_LENGTH.size) <= size:
+        offset = start + min(FRAME_LENGTH.unpack_from(mapped, offset)[0], lib.WIRE_CHUNK)
         yield Request(lib.WIRE_UNPACK, mapped[start:offset])
 
 
@@ -260,6 +288,8 @@ def restore(pipeline: Pipeline, state: State, spec: MachineSpec) -> tuple[Servic
         pipeline.start_shell(guest.read_only, startup_files=False)
         pipeline.add(Request(lib.WIRE_RUN, _ABORT_TRAP.sub(b"", shell)))
         pipeline.clear_clock()
+    if (answer := state.facts.get("answer")) is not None:
+        pipeline.add(Request(lib.WIRE_ANSWER, os.fsencode(answer), lib.WIRE_ANSWER_SET))
     if guest.driver:
         pipeline.start_driver(guest.driver)
     return guest.services

@@ -8,8 +8,9 @@ programs again. So it does at once if a sidecar has data that cannot be compared
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from agentenv._host.frozen import Frozen
 from agentenv._host.lru import LruCache
@@ -21,17 +22,17 @@ from agentenv.machines.guest.listing import changed_files, data_digests, is_runt
 from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.state import Service
 from agentenv.machines.provisioning.future import MachineFuture, MachineSource, Provisioned
-from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, LaunchSpec
+from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, Group, LaunchSpec
 from agentenv.machines.provisioning.leftovers import kernel_state, restart_of_jobs
 from agentenv.machines.provisioning.snapshot_cache import SnapshotCache, StartState
 
 _KEPT_SERIES, _KEPT_SPECS = 1 << 16, 1024
 
-_Problem = Mapping[str, Hashable]  # each file of a start, and its instruction
+_Problem = Mapping[str, str]  # each file of a start, and its instruction
 
 
 @dataclasses.dataclass
-class _Model:
+class Model:
     """A start that its snapshot does not wholly hold."""
 
     problem: _Problem
@@ -45,15 +46,25 @@ class _Model:
             guest.start_services([self.jobs])
 
 
+class GroupStart(NamedTuple):
+    """All that a member needs to start as the others did, on a machine with those `layers`."""
+
+    start: StartState
+    model: Model | None
+    layers: tuple[str, ...]
+
+
+_Key = tuple[int, tuple[object, Hashable, LaunchSpec]]  # a group's id, and whose start it is
+
+
 @dataclasses.dataclass
 class _Series:
     """One set of envs: the newest group that each member has asked for, and the groups' keys."""
 
     newest: dict[int, int] = dataclasses.field(default_factory=dict)
-    waiting: collections.Counter[tuple[int, Hashable]] = dataclasses.field(
-        default_factory=collections.Counter
-    )
-    models: dict[Hashable, _Model] = dataclasses.field(default_factory=dict)
+    waiting: collections.Counter[_Key] = dataclasses.field(default_factory=collections.Counter)
+    models: dict[Hashable, Model] = dataclasses.field(default_factory=dict)
+    loaded: dict[int, GroupStart] = dataclasses.field(default_factory=dict)  # by the groups' ids
 
 
 class GroupStarts:
@@ -74,16 +85,15 @@ class GroupStarts:
     async def provision(self, spec: LaunchSpec, spare: MachineFuture | None) -> Provisioned:
         assert spec.group
         provisioner, group, alone = self._provisioner, spec.group, spec.alone
-        key, series = (
-            (group.id, (self, group.series, alone)),
-            self._series.get(group.series) or _Series(),
-        )
-        self._forget(self._series.put(group.series, series))
+        key, series = (group.id, (self, group.series, alone)), self._series_of(group)
         series.newest[group.member] = max(group.id, series.newest.get(group.member, 0))
         series.waiting[key] += 1
 
         async def set_up() -> StartState:
-            start, model = await self._set_up(alone, spare)
+            if (loaded := series.loaded.get(group.id)) and loaded.layers == spec.machine.layers:
+                start, model, _ = loaded
+            else:
+                start, model = await self._set_up(alone, spare)
             if model:
                 series.models[key] = model
             return start
@@ -93,7 +103,7 @@ class GroupStarts:
             model = series.models.get(key)
         finally:
             series.waiting[key] -= 1
-            self._drop_passed(series, group.size)
+            self._drop_passed(series, group)
         if model:
             return await self._start_like(model, start, alone)
         machine, _ = await provisioner.provision(
@@ -103,7 +113,28 @@ class GroupStarts:
             machine.framebuffer.show(start.frame)
         return Provisioned(machine, start.outputs)
 
-    async def _start_like(self, model: _Model, start: StartState, spec: LaunchSpec) -> Provisioned:
+    def _series_of(self, group: Group) -> _Series:
+        series = self._series.get(group.series) or _Series()
+        self._forget(self._series.put(group.series, series))
+        return series
+
+    async def start_of(self, group: Group) -> GroupStart | None:
+        """For a save. Nothing, if its members need none, or it is gone."""
+        series = self._series_of(group)
+        for key in [key for key in series.waiting if key[0] == group.id]:
+            if start := await self._snapshots.peek(key):
+                return GroupStart(start, series.models.get(key), key[1][2].machine.layers)
+        return series.loaded.get(group.id)
+
+    async def rewind(self, members: Iterable[Group], starts: Mapping[Group, GroupStart]) -> None:
+        """After a load, which has put those members back in those groups."""
+        for group in members:
+            self._series_of(group).newest[group.member] = group.id
+        for group, start in starts.items():
+            (series := self._series_of(group)).loaded[group.id] = start
+            self._drop(series, group.id.__eq__)
+
+    async def _start_like(self, model: Model, start: StartState, spec: LaunchSpec) -> Provisioned:
         provisioner, unseeded = self._provisioner, spec._replace(seed=0)
         if model.obstacle or not self._unrepeatable.get(unseeded):
             own = await provisioner.provision(spec)
@@ -120,9 +151,7 @@ class GroupStarts:
             raise _unequal(differences, "its services write those anew each time they start")
         return member
 
-    async def _compare(
-        self, member: Provisioned, model: _Model, *, is_restarted: bool
-    ) -> list[str]:
+    async def _compare(self, member: Provisioned, model: Model, *, is_restarted: bool) -> list[str]:
         """What differs. Unless that is nothing, the member is discarded."""
         try:
             problem = await _problem_of(member, is_restarted or bool(model.obstacle))
@@ -140,11 +169,16 @@ class GroupStarts:
             self._provisioner.discard(member.machine)
         return differences
 
-    def _drop_passed(self, series: _Series, size: int) -> None:
-        reached = min(series.newest.values()) if len(series.newest) == size else -1
-        for key in [
-            key for key, count in series.waiting.items() if key[0] <= reached and not count
-        ]:
+    def _drop_passed(self, series: _Series, group: Group) -> None:
+        """In a lasting group, a member may have asked only for its spare, and a save would still
+        need that start."""
+        has_all = len(series.newest) == group.size
+        passed = min(series.newest.values()) - group.stride if has_all else -1
+        self._drop(series, passed.__ge__)
+        series.loaded = {id_: start for id_, start in series.loaded.items() if id_ > passed}
+
+    def _drop(self, series: _Series, is_unwanted: Callable[[int], bool]) -> None:
+        for key in [key for key, n in series.waiting.items() if is_unwanted(key[0]) and not n]:
             del series.waiting[key]
             series.models.pop(key, None)
             self._snapshots.discard(key)
@@ -159,7 +193,7 @@ class GroupStarts:
 
     async def _set_up(
         self, spec: LaunchSpec, spare: MachineFuture | None
-    ) -> tuple[StartState, _Model | None]:
+    ) -> tuple[StartState, Model | None]:
         """With no model, the snapshot holds all of the start."""
         machine, outputs = first = await self._provisioner.provision(spec, spare)
         try:
@@ -177,7 +211,7 @@ class GroupStarts:
                 jobs = None if obstacle else await restart_of_jobs(machine)
             except ValueError as error:
                 obstacle = f"{error}. Make that job one of the task's services"
-            model = _Model(await _problem_of(first, bool(obstacle)), obstacle, jobs)
+            model = Model(await _problem_of(first, bool(obstacle)), obstacle, jobs)
             if guest.layout.sidecars:
                 await self._inspect_data(first, model, spec._replace(seed=0))
             return StartState(
@@ -186,7 +220,7 @@ class GroupStarts:
         finally:
             self._provisioner.discard(machine)
 
-    async def _inspect_data(self, first: Provisioned, model: _Model, unseeded: LaunchSpec) -> None:
+    async def _inspect_data(self, first: Provisioned, model: Model, unseeded: LaunchSpec) -> None:
         """Let members run the set-up only if their sidecars' data can be compared, and there is
         some memory that a restart could lose."""
         if self._has_same_data.get(unseeded) or self._unrepeatable.get(unseeded):
@@ -218,11 +252,11 @@ class GroupStarts:
 async def _problem_of(start: Provisioned, without_services_files: bool) -> _Problem:
     files = await in_thread(changed_files, start.machine, without_services_files)
     suffix = start.outputs.get(INSTRUCTION_SUFFIX)
-    kept = {path: file for path, file in files.items() if not is_runtime_file(path)}
-    return {**kept, "the instruction": suffix and suffix.data}
+    kept = {path: ascii(tuple(file)) for path, file in files.items() if not is_runtime_file(path)}
+    return {**kept, "the instruction": ascii(suffix and suffix.data)}
 
 
-async def _saving(start: Provisioned, model: _Model) -> set[str]:
+async def _saving(start: Provisioned, model: Model) -> set[str]:
     """The sidecars that write something as they stop."""
     await start.machine.stop_sidecars()
     changed = _differences(await _problem_of(start, False), model.problem)

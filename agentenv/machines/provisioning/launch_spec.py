@@ -21,6 +21,7 @@ class Group(NamedTuple):
     id: int
     member: int
     size: int
+    stride: int = 0  # from one id to the next, if those envs are a group for good
 
 
 class LaunchSpec(NamedTuple):

@@ -28,9 +28,15 @@ done
 
 _COUNT_PORTS = "$(cat /proc/net/tcp /proc/net/tcp6 2>&- | grep -c ':0000 0A ')"
 
-# The guest agent's children outside the containers.
-_LIST_JOBS = rf"""
-exec 2>/dev/null; echo {_COUNT_PORTS}
+# The guest agent's children outside the containers, after the number of ports they listen on.
+_LIST_JOBS = r"""
+exec 2>/dev/null
+held=$(for job in /proc/[0-9]*; do
+    test $job != /proc/1 && test $job/ns/pid -ef /proc/1/ns/pid && ls -l $job/fd
+done)
+cat /proc/net/tcp /proc/net/tcp6 | while read -r _ _ _ state _ _ _ _ _ inode _; do
+    case $state$held in 0A*"socket:[$inode]"*) echo ;; esac
+done | grep -c ''
 for job in /proc/[0-9]*; do
     test $job != /proc/$$ && test $job/ns/pid -ef /proc/1/ns/pid || continue
     grep -q '^PPid:.1$' $job/status || continue
@@ -58,7 +64,7 @@ async def restart_of_jobs(machine: Machine) -> Service | None:
     Raises ValueError if one is a part of the script, whose state only its process has.
     """
     ports, *jobs = os.fsdecode(await _inspect(machine, _LIST_JOBS)).split("\x1e")
-    lines = []
+    lines = [f"ports=$(({_COUNT_PORTS} + {int(ports)}))"]
     for job in jobs:
         ids, directory, command, variables = job.split("\x1f")
         words = command.split("\0")[:-1]
@@ -70,5 +76,5 @@ async def restart_of_jobs(machine: Machine) -> Service | None:
         ]
         start = shlex.join(["as-user", user, "env", "-i", *kept, *words])
         lines.append(f"cd {shlex.quote(directory)}; {start} >/dev/null 2>&1 &")
-    lines.append(f"until test {_COUNT_PORTS} -ge {int(ports)}; do sleep 0.05; done")
+    lines.append(f"until test {_COUNT_PORTS} -ge $ports; do sleep 0.05; done")
     return Service("the set-up's jobs", "\n".join(lines), _RESTART_SECONDS) if jobs else None

@@ -57,7 +57,7 @@ class Provisioner:
         self._machines: dict[Machine, Launcher] = {}
         self._teardowns: dict[Machine, asyncio.Task[None]] = {}
         self._idle = IdleMachines(self._destroy)
-        self._groups = GroupStarts(self)
+        self.groups = GroupStarts(self)
         self._launch_seconds = 0.0  # the least that one has taken
         self._urgent_starts = 0
         with host_errors("start a machine"):
@@ -104,7 +104,7 @@ class Provisioner:
         if spare and spare.spec == spec and (taken := await spare.take()):
             return taken
         if spec.group:
-            return await self._groups.provision(spec, spare)
+            return await self.groups.provision(spec, spare)
         taken = await spare.take() if spare and spare.spec == spec.clean else None
         self._urgent_starts += (is_urgent := PRIORITY.get().is_urgent)
         try:
@@ -242,7 +242,7 @@ class Provisioner:
                 self._destroy(machine)
             while self._teardowns:
                 await asyncio.wait(self._teardowns.values())
-            self._groups.close()
+            self.groups.close()
             for spec, _ in self._kept.clear():
                 self._launchers.release(spec)
             await self._launchers.close()

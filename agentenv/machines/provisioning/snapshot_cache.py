@@ -126,6 +126,11 @@ class SnapshotCache:
             start = None
         return start or await self._making.run(key, find, jobs)
 
+    async def peek(self, key: Hashable) -> StartState | None:
+        """Without making it."""
+        start, spilled = self._memory.get(key) or self._spilling.get(key), self._disk.get(key)
+        return start or (await in_thread(spilled.read) if spilled else None)
+
     def discard(self, key: Hashable) -> None:
         self._making.cancel(key)
         self._memory.pop(key)

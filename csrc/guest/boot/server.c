@@ -70,6 +70,7 @@ static int (*const handlers[])(struct call *) = {
     [WIRE_START_SIDECAR] = sidecar_start,
     [WIRE_AWAIT_SIDECAR] = readiness_await,
     [WIRE_STOP] = sidecar_stop,
+    [WIRE_BUSY] = snapshot_count_processes,
     [WIRE_RUNNING] = sidecar_list_running,
     [WIRE_FOCUS] = roots_focus,
     [WIRE_RESTRICT] = container_restrict,

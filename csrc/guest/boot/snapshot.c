@@ -25,6 +25,15 @@ static bool is_service(struct process process, const struct process_list *servic
            process_list_has(services, process.parent);
 }
 
+int snapshot_count_processes(struct call *call)
+{
+    scoped_processes struct process_list all = processes_list();
+    call->reply.arg = handles_count();
+    for (size_t i = 0; i < all.count; i++)
+        call->reply.arg += !container_is_init_or_shell(all.items[i].pid);
+    return 0;
+}
+
 int snapshot_freeze(struct call *call)
 {
     static char names[WIRE_MIN_OUTPUT];

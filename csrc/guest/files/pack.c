@@ -47,6 +47,11 @@ static uint64_t shared_bytes;
 static char chunk[WIRE_CHUNK];
 static size_t chunk_length;
 
+/* A snapshot's chunks end where its files' names and sizes say, within about this many bytes. So a
+ * change leaves the chunks of other files as they were, and a save need not store those again. */
+enum { STABLE_CHUNK_BYTES = 128 << 10, ENTRY_BYTES = 256 };
+static bool has_stable_chunks;
+
 static const char *guests_path(const char *source, char path[2 * PATH_MAX])
 {
     const char *parent = *source == 's' ? "/dev/shm" : *source == 'p' ? PRISTINE_LINK : "";
@@ -204,6 +209,7 @@ static void forget_plan(void)
 {
     while (step_count)
         drop_step();
+    has_stable_chunks = false;
     tdestroy(originals, free);
     originals = NULL;
 }
@@ -283,12 +289,32 @@ static bool has_room_for(const struct step *step)
     return sizeof chunk - chunk_length > 4 * PATH_MAX + value;
 }
 
+/* The larger a file, the likelier it has chunks of its own. */
+static bool is_boundary(const struct step *step)
+{
+    if (!has_stable_chunks ||
+        (step->kind != WIRE_RECORD_CREATE && step->kind != WIRE_RECORD_FINISH))
+        return false;
+    uint32_t hash = 2166136261; /* FNV-1a */
+    for (const char *letter = step->path; *letter; letter++)
+        hash = (hash ^ (uint8_t)*letter) * 16777619;
+    int64_t bytes = MIN(step->status.st_size, step->status.st_blocks * 512);
+    return hash % STABLE_CHUNK_BYTES < ENTRY_BYTES + (S_ISREG(step->status.st_mode) ? bytes : 0);
+}
+
 static int emit_chunk(struct call *call)
 {
     chunk_length = 0;
-    while (step_count && has_room_for(&steps[step_count - 1]))
-        if (steps[step_count - 1].kind == UNVISITED ? visit_next() : emit_next())
+    while (step_count && has_room_for(&steps[step_count - 1])) {
+        const struct step *step = &steps[step_count - 1];
+        bool is_cut = is_boundary(step), is_finish = step->kind == WIRE_RECORD_FINISH;
+        if (is_cut && !is_finish && chunk_length)
+            break;
+        if (step->kind == UNVISITED ? visit_next() : emit_next())
             return -1;
+        if (is_cut && is_finish)
+            break;
+    }
 
     call->output = chunk;
     call->reply.length = (uint32_t)chunk_length;
@@ -312,6 +338,7 @@ int archive_pack(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
+        has_stable_chunks = !*call->payload && !machine.owns_kernel;
         if (*call->payload ? plan_paths(call->payload, call->request.length)
                            : plan_other_changes() || plan_children("upper", plan_visit))
             return -1;
@@ -323,6 +350,7 @@ int archive_pack_layer(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
+        has_stable_chunks = true;
         if (plan_children("upper", plan_visit))
             return -1;
     }

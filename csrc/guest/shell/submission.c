@@ -1,4 +1,5 @@
 /* Receives the answer that the `submit` command sends. The first one stands. */
+#include <stdio.h>
 #include <sys/un.h>
 
 #include "shell/submission.h"
@@ -7,6 +8,7 @@
 
 static int inbox = -1;
 static bool submitted;
+static char received[WIRE_MAX_ANSWER + 1];
 
 /* An abstract socket: it has no file that the policy could delete. */
 static int open_submit_socket(int (*attach)(int, const struct sockaddr *, socklen_t))
@@ -27,15 +29,22 @@ int submission_open(void)
 
 const char *submission_answer(void)
 {
-    static char answer[WIRE_MAX_ANSWER + 1];
-    if (!submitted)
-        submitted = recv(inbox, answer, WIRE_MAX_ANSWER, 0) >= 0;
-    return submitted ? answer : NULL;
+    ssize_t length = submitted ? -1 : recv(inbox, received, WIRE_MAX_ANSWER, 0);
+    if (length >= 0) {
+        received[length] = '\0';
+        submitted = true;
+    }
+    return submitted ? received : NULL;
 }
 
 int submission_read(struct call *call)
 {
-    if (call->request.arg) {
+    if (call->request.arg == WIRE_ANSWER_SET) {
+        snprintf(received, sizeof received, "%s", call->payload);
+        submitted = true;
+        return 0;
+    }
+    if (call->request.arg == WIRE_ANSWER_FORGET) {
         submitted = false;
         /* Bounded, since the policy's jobs may go on sending. */
         for (int left = 4096; left && recv(inbox, NULL, 0, 0) >= 0; left--)
@@ -43,6 +52,7 @@ int submission_read(struct call *call)
         return 0;
     }
     const char *answer = submission_answer();
+    call->reply.flags = answer ? WIRE_SUBMITTED : 0;
     call->output = answer;
     call->reply.length = answer ? (uint32_t)MIN(strlen(answer), call->request.reply_limit) : 0;
     return 0;

@@ -1,0 +1,331 @@
+"""Saves an engine's envs, and loads them. Its executor deals with their machines.
+
+A save has an item for each env, under its id, and one for each group's start that some members
+have played and others have yet to play.
+"""
+
+import enum
+import json
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+from agentenv._core import SlotState
+from agentenv._host.storage import fingerprint
+from agentenv.engine.engine import Checkpoint, Engine
+from agentenv.engine.episode_ids import EpisodeIds
+from agentenv.engine.executor import Revival
+from agentenv.engine.request import EpisodeRequest, Start
+from agentenv.engine.seeds import Seeds, task_index
+from agentenv.engine.slot import Position
+from agentenv.errors import ArgumentError, ArgumentTypeError, SnapshotError, UsageError
+from agentenv.images.cache.folders import Lease
+from agentenv.machines.provisioning.launch_spec import Group
+from agentenv.sandbox.saving.items import Facts, Item
+from agentenv.sandbox.saving.store import NoSaveError, Save
+from agentenv.tasks.digest import portable_digest_of
+from agentenv.tasks.loading import files_of
+from agentenv.tasks.task import Task
+
+_KIND = "episodes"
+_ENVS_NAMED = 8
+
+
+class _Phase(enum.StrEnum):
+    NO_EPISODE = enum.auto()
+    NOT_BEGUN = enum.auto()  # There is no machine to go on from, so it starts anew.
+    PLAYING = enum.auto()
+    OVER = enum.auto()
+
+
+class Loaded(NamedTuple):
+    """What `load` adds to an env's info."""
+
+    steps: int = 0
+    done: bool = False
+    lost_processes: tuple[str, ...] = ()
+    state: Any = None
+
+
+def save(engine: Engine, url: Any, name: Any, states: Mapping[int, Any]) -> None:
+    """Save the envs that `states` has. The others stay as they were last saved."""
+    table = engine.table
+    table.check_usable()
+    if pending := list(filter(table.is_pending, states)):
+        raise UsageError(
+            f"Env {min(pending)} has a step in flight: call recv(), or leave it out of env_ids"
+        )
+    try:
+        states = dict(zip(states, json.loads(json.dumps(list(states.values()))), strict=True))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"state must be something that JSON can hold: {error}") from None
+    ages = {i: table.age_ms(i) for i in range(engine.size) if engine.is_playing(i)}
+    try:
+        facts = {i: _describe(engine, i, ages.get(i, 0), state) for i, state in states.items()}
+        _write(engine, Save(_KIND, url, name), facts)
+    finally:
+        for env_id, age in ages.items():  # Saving is not the policy's time.
+            table.set_age_ms(env_id, age)
+
+
+def _options_of(engine: Engine) -> Facts:
+    """Those without which an episode would not go on as it began."""
+    options = engine.options
+    return {
+        "backend": engine.backend,
+        "env": type(options.family).__qualname__,
+        "frame_shape": list(options.family.frame_shape or ()),
+        "group_size": engine.group_size,
+        "obs_type": options.obs_type,
+        "max_observation_bytes": options.max_observation_bytes,
+        "variation": list(options.variation),
+        "surprises": dict(options.surprises),
+    }
+
+
+def _describe(engine: Engine, env_id: int, age_ms: int, state: Any) -> Facts:
+    position, table = engine.position(env_id), engine.table
+    seed, task, group = position.request
+    facts = {
+        "phase": _Phase.NO_EPISODE,
+        "options": _options_of(engine),
+        "seeds": position.seeds,
+        "episode_count": position.episode_count,
+        "ids": position.ids,
+        "state": state,
+    }
+    if table.state(env_id) is SlotState.EMPTY:
+        return facts
+    phase, digest = _Phase.OVER, ""
+    if table.state(env_id) is not SlotState.DONE:
+        phase = _Phase.NOT_BEGUN if engine.executor.start_error(env_id) else _Phase.PLAYING
+    if phase is _Phase.PLAYING:
+        tasks = engine.options.tasks
+        digest = portable_digest_of(task or tasks[task_index(seed, len(tasks))])
+    return facts | {
+        "phase": phase,
+        "episode_id": position.episode_id,
+        "seed": seed,
+        "task": position.request.task_name(engine.options.tasks),
+        "task_digest": digest,
+        "group": group,
+        "steps": int(table.steps[env_id]),
+        "age_ms": age_ms,
+    }
+
+
+def _write(engine: Engine, target: Save, facts: dict[int, Facts]) -> None:
+    is_partial = len(facts) < engine.size
+    with target.updating(needs_earlier=is_partial):
+        kept = {
+            key for key in target.keys if is_partial and key.isdigit() and int(key) not in facts
+        }
+        others = target.facts(kept if engine.group_size else ())
+        starts = _awaited_starts([*facts.values(), *others.values()])
+        kept |= starts.keys() & target.keys
+        wanted = {key: group for key, group in starts.items() if key not in kept}
+
+        played = [i for i, each in facts.items() if each["phase"] in (_Phase.PLAYING, _Phase.OVER)]
+        with closing(engine.executor.capture(played, list(wanted.values()))) as captures:
+            items = {key: captures.items[g] for key, g in wanted.items() if g in captures.items}
+            failures = {}
+            for env_id, own in facts.items():
+                item = captures.items.get(env_id, Item({}))
+                if own["phase"] == _Phase.PLAYING and env_id in captures.errors:
+                    failures[env_id] = captures.errors[env_id]
+                    if _is_saved(target, env_id, own["episode_id"]):
+                        kept.add(str(env_id))
+                        continue
+                    own |= {"phase": _Phase.NOT_BEGUN, "state": None}
+                items[str(env_id)] = item._replace(facts=own | {"played": item.facts})
+            target.write(items, captures.read, captures.hold_layer, kept)
+    _warn(failures, "could not be saved, and would go on from an earlier save or from the start")
+
+
+def _is_saved(target: Save, env_id: int, episode_id: str) -> bool:
+    key = str(env_id)
+    return key in target.keys and target.facts([key])[key].get("episode_id") == episode_id
+
+
+def _warn(failures: Mapping[int, Exception], what: str) -> None:
+    if failures:
+        env_ids = ", ".join(map(str, list(failures)[:_ENVS_NAMED]))
+        more = f" and {len(failures) - _ENVS_NAMED} more" if len(failures) > _ENVS_NAMED else ""
+        cause = next(iter(failures.values()))
+        message = f"The episodes of these envs {what}: {env_ids}{more}. {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _group_of(facts: Facts) -> Group | None:
+    if not (group := facts.get("group")):
+        return None
+    series, *rest = group
+    return Group(tuple(series) if isinstance(series, list) else series, *rest)
+
+
+def _awaited_starts(envs: Iterable[Facts]) -> dict[str, Group]:
+    """By their keys. A set-up need not repeat, so members that lag must get the others' start."""
+    series: dict[Any, list[tuple[int, Group, int]]] = {}
+    for facts in envs:
+        if (group := _group_of(facts)) and group.stride:
+            series.setdefault(group.series, []).append((group.id, group, facts["seeds"][0]))
+    starts = {}
+    for members in series.values():
+        newest, group, root = max(members)
+        passed = min(members)[0] - (group.stride if len(members) < group.size else 0)
+        for group_id in range(newest, passed, -group.stride):
+            starts[f"start-{fingerprint(root, group_id)}"] = group._replace(id=group_id, member=0)
+    return starts
+
+
+def load(
+    engine: Engine,
+    url: Any,
+    name: Any,
+    env_ids: Sequence[int] | None,
+    tasks: Iterable[Task] | None,
+    *,
+    continues_ids: bool,
+) -> dict[int, Loaded]:
+    """Put these envs, or all, where they were saved. If it refuses, they are as before.
+
+    Unless it `continues_ids`, later episodes get new ids, since many envs may load one save.
+    """
+    engine.table.check_usable()
+    source, candidates = Save(_KIND, url, name), _listed(tasks)
+    source.open()
+    saved = sorted(int(key) for key in source.keys if key.isdigit())
+    if env_ids is None and saved and saved[-1] >= engine.size:
+        raise SnapshotError(
+            f"The save at {source.url} needs {saved[-1] + 1} envs, and this has {engine.size}"
+        )
+    if lacking := set(env_ids or ()) - set(saved):
+        raise NoSaveError(f"Env {min(lacking)} has not been saved at {source.url}")
+    every = {int(key): each for key, each in source.facts([*map(str, saved)]).items()}
+    facts = every if env_ids is None else {env_id: every[env_id] for env_id in env_ids}
+    positions = {}
+    for env_id, own in facts.items():
+        _check_options(engine, own["options"], source.url)
+        positions[env_id] = position = _position_of(engine, env_id, own, candidates)
+        if not continues_ids:
+            positions[env_id] = position._replace(ids=engine.position(env_id).ids)
+
+    series = {group.series for each in facts.values() if (group := _group_of(each))}
+    starts = {k: g for k, g in _awaited_starts(every.values()).items() if g.series in series}
+    revived = _revive(engine, source, facts, positions, starts)
+    loaded = dict.fromkeys(range(engine.size) if env_ids is None else env_ids, Loaded())
+    for env_id, own in facts.items():
+        engine.move_to(env_id, position := positions[env_id])
+        if env_id not in revived:
+            is_at_start = own["phase"] != _Phase.PLAYING or not own["steps"]
+            loaded[env_id] = Loaded(state=own["state"] if is_at_start else None)
+            continue
+        steps, is_over = own["steps"], own["phase"] == _Phase.OVER
+        checkpoint = Checkpoint(position.request, steps, own["age_ms"], revived[env_id], is_over)
+        engine.adopt(env_id, checkpoint, position.episode_id)
+        lost = tuple(own["played"].get("lost_processes", ()))
+        loaded[env_id] = Loaded(steps, is_over, lost, own["state"])
+    _start_the_rest(engine, [env_id for env_id in loaded if env_id not in revived], positions)
+    for env_id in revived:
+        engine.prefetch(env_id)
+    return loaded
+
+
+def _listed(tasks: Any) -> list[Task]:
+    listed = [tasks] if not isinstance(tasks, Iterable) else list(tasks)
+    if not all(each is None or isinstance(each, Task) for each in listed):
+        raise ArgumentTypeError(f"tasks must be a Task or a list of them, not {tasks!r:.80}")
+    return list(filter(None, listed))
+
+
+def _check_options(engine: Engine, saved: Facts, url: str) -> None:
+    for name, ours in _options_of(engine).items():
+        if (theirs := saved[name]) != ours:
+            raise SnapshotError(
+                f"The save at {url} has the {name} {theirs!r}, and this is {ours!r}"
+            )
+
+
+def _position_of(engine: Engine, env_id: int, facts: Facts, candidates: list[Task]) -> Position:
+    request = EpisodeRequest(0)
+    if facts["phase"] != _Phase.NO_EPISODE:
+        task = _find_task(engine, env_id, facts, candidates)
+        request = EpisodeRequest(facts["seed"], task, _group_of(facts))
+    seeds, ids = Seeds(*facts["seeds"]), EpisodeIds(*facts["ids"])
+    return Position(request, facts.get("episode_id", ""), seeds, facts["episode_count"], ids)
+
+
+def _find_task(engine: Engine, env_id: int, facts: Facts, candidates: list[Task]) -> Task | None:
+    """Nothing, if it is the one that the seed chooses."""
+    tasks, name, digest = engine.options.tasks, facts["task"], facts["task_digest"]
+
+    def is_it(task: Task) -> bool:
+        return not digest or portable_digest_of(task) == digest
+
+    is_chosen = EpisodeRequest(facts["seed"]).task_name(tasks) == name
+    if is_chosen and (not digest or is_it(tasks[task_index(facts["seed"], len(tasks))])):
+        return None
+    named = [task for task in candidates if task.name == name]
+    if not (files := files_of(tasks)):
+        named += (task for task in tasks if task.name == name)
+    elif not any(map(is_it, named)):
+        with suppress(ArgumentError):
+            named.append(files.find(name))
+    if task := next(filter(is_it, named), None):
+        return task
+    if facts["phase"] == _Phase.OVER:
+        return Task("", name=name)
+    if named:
+        raise SnapshotError(f"The task {name!r} of env {env_id} has changed since it was saved")
+    raise SnapshotError(
+        f"Env {env_id} was saved in the task {name!r}, which this env lacks. If `reset` was given "
+        "that task, give it to `load` too, in `tasks`."
+    )
+
+
+def _revive(
+    engine: Engine,
+    source: Save,
+    facts: Mapping[int, Facts],
+    positions: Mapping[int, Position],
+    starts: Mapping[str, Group],
+) -> dict[int, Any]:
+    """What each env is to adopt, if it has an episode to go on with."""
+    played = {
+        str(env_id): each["played"]
+        for env_id, each in facts.items()
+        if each["phase"] in (_Phase.PLAYING, _Phase.OVER)
+    }
+    with closing(Lease()) as lease:
+        items, incoming = source.fetch(played | source.facts(source.keys & starts.keys()), lease)
+        revivals = {
+            env_id: Revival(position.request, position.episode_id, items[str(env_id)])
+            for env_id, position in positions.items()
+            if str(env_id) in items
+        }
+        groups = {group: items[key] for key, group in starts.items() if key in items}
+        revived = engine.executor.revive(revivals, groups, incoming)
+    failures = {env_id: each for env_id, each in revived.items() if isinstance(each, Exception)}
+    _warn(failures, "start anew, since no machine can start from what the policy left")
+    return {env_id: each for env_id, each in revived.items() if env_id not in failures}
+
+
+def _start_the_rest(engine: Engine, env_ids: list[int], saved: Mapping[int, Position]) -> None:
+    """One that was not saved begins its next episode, or else joins the rest of its group."""
+    size, new = engine.group_size or 1, {}
+    for env_id in env_ids:
+        first = env_id - env_id % size
+        members = (saved[i] for i in (env_id, *range(first, first + size)) if i in saved)
+        if not (position := next((each for each in members if each.episode_id), None)):
+            new[env_id] = Start()
+        elif position is saved.get(env_id):
+            engine.start(env_id, position.request, episode_id=position.episode_id)
+        else:
+            group = position.request.group
+            assert group
+            request = position.request._replace(group=group._replace(member=env_id - first))
+            engine.move_to(env_id, position._replace(ids=engine.position(env_id).ids))
+            engine.start(env_id, request)
+    engine.async_reset(new)
+    engine.finish_reset(env_ids)

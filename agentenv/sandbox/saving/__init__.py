@@ -1,0 +1,1 @@
+"""Saves: machines and facts about them, in a folder or an object store."""
