@@ -27,6 +27,7 @@ JAIL_USER = 65530  # from a range that neither Debian nor systemd gives out
 _NOTHING: Any = Frozen()
 
 ALIASES = {"timeout": "step_timeout", "cpu_limit": "vcpus", "mem_limit": "mem_size_mib"}
+_SCHEME = re.compile(r"[\w+:.-]+://")
 _FILE_SUFFIX = re.compile(
     r"\.(tar|tgz|gz|zst|xz|bz2|toml|ya?ml|[Dd]ockerfile)$|(Docker|Container)file$"
 )
@@ -143,6 +144,13 @@ def as_path(name: str, value: Any) -> Path:
     return Path(os.path.expanduser(value)).absolute()
 
 
+def as_location(name: str, value: Any) -> Path | str:
+    """A path of this host, or else an fsspec URL."""
+    if not (isinstance(value, str) and _SCHEME.match(value)):
+        return as_path(name, value)
+    return as_path(name, value.removeprefix("file://")) if value.startswith("file://") else value
+
+
 def _numbers(name: str, value: Any, least: int, most: int) -> tuple[int, ...]:
     if isinstance(value, str | bytes) or not isinstance(value, Collection) or not len(value):
         raise ArgumentTypeError(f"{name} must be a list of whole numbers, not {_shown(value)}")
@@ -238,7 +246,7 @@ class VmConfig:
     mounts: Mapping[str, str] | None = option(_mounts)
     kernel_image: Path | None = option(as_path, path=True)
     rootfs: Path | None = option(as_path, path=True)
-    snapshot_path: Path | None = option(as_path, path=True)
+    snapshot_path: Path | str | None = option(as_location, path=True)
     frame_shape: tuple[int, ...] | None = option(_frame_shape)  # An env's is its family's.
     sidecars: Mapping[str, str] = _NOTHING  # the images of a task's services, by their names
 
@@ -286,7 +294,8 @@ def gather_options(arguments: Mapping[str, Any], known: Collection[str]) -> dict
                 elif folder and name == "mounts" and isinstance(value, Mapping):
                     value = {path: image_beside(folder, image) for path, image in value.items()}
                 elif folder and name in _PATH_OPTIONS and isinstance(value, str):
-                    value = folder / Path(os.path.expanduser(value))
+                    is_url = _SCHEME.match(value)
+                    value = value if is_url else folder / Path(os.path.expanduser(value))
                 options[name], origins[name] = value, f"{key} in {origin}"
 
     add(arguments, "the arguments", [*known, "config", "vm_config"], None)

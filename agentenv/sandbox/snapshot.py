@@ -7,13 +7,16 @@ import os
 import platform
 import re
 import warnings
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from agentenv._host.config import StrPath, VmConfig, as_path
+from agentenv._host.config import StrPath, VmConfig, as_location
+from agentenv._host.object_store import ObjectStore, open_store
 from agentenv._host.storage import (
     OwnedDirectory,
+    cache_directory,
     copy_sparse,
     path_of,
     publish,
@@ -29,11 +32,14 @@ from agentenv.images.formats.erofs import DIGEST_LENGTH
 from agentenv.images.image import Image, Settings
 from agentenv.machines.base import IMAGE_FILE, Machine, MachineSpec, State
 from agentenv.machines.capabilities import CAPABILITIES
+from agentenv.sandbox.saving.items import Outgoing, describe_machine, read_machine
+from agentenv.sandbox.saving.store import MANIFEST, NoSaveError, Save
 
 # In 1, the image is always one file: a tar archive, or Firecracker's disk. 2 has only one image.
 FORMAT = 3
 
 _MANIFEST = "snapshot.json"
+_KIND, _KEY = "a snapshot", "snapshot"  # At a URL it is a save, since no folder is renamed there.
 _MAX_MANIFEST_BYTES = 1 << 20
 _SETTINGS = ("backend", "vcpus", "mem_size_mib", "disk_mib", "max_processes", "frame_shape")
 _OPTIONAL = re.compile(r"scratch|sidecar-\d+")
@@ -64,8 +70,20 @@ class Snapshot:
         """Write a folder that holds everything, the image too. It appears whole or not at all.
 
         An earlier snapshot at `path` is replaced. Anything else there is left alone, and raises.
+        `path` may be an fsspec URL, to which only what it lacks is sent.
         """
-        self._save(as_path("path", path).resolve(), with_layers=True)
+        if isinstance(location := as_location("path", path), Path):
+            self._save(location.resolve(), with_layers=True)
+            return
+        target = Save(_KIND, location)
+        with target.updating(needs_earlier=False), closing(Outgoing()) as outgoing:
+            held = self._held()
+            facts = {"machine": describe_machine(held), "guest": self._state.facts}
+            item = outgoing.item(facts, self._state.parts(), held.layers, self)
+            target.write({_KEY: item}, outgoing.read, lambda _: None)
+
+    def _held(self) -> MachineSpec:
+        return self._spec.with_images([store.hold(each, self._lease) for each in self._spec.images])
 
     def _save(self, target: Path, *, with_layers: bool) -> Image:
         with host_errors(f"save the snapshot to {target}"):
@@ -83,8 +101,7 @@ class Snapshot:
         for name, file in self._state.files.items():
             with (folder / name).open("wb", buffering=0) as copy:
                 copy_sparse(file, copy)
-        held = self._spec.with_images([store.hold(each, self._lease) for each in self._spec.images])
-        image = held.image
+        image = (held := self._held()).image
         for digest in set(held.layers if with_layers else ()):
             with (folder / f"layer-{digest}").open("wb") as saved:
                 saved.writelines(whole_file(layer_folder(digest)))
@@ -106,7 +123,31 @@ class Snapshot:
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Open a saved snapshot, after checking every file against its recorded hash."""
-        return cls._load(as_path("path", path), with_layers=True)
+        location = as_location("path", path)
+        if isinstance(location, Path) and not (location / MANIFEST).exists():
+            return cls._load(location, with_layers=True)
+        try:
+            (source := Save(_KIND, location)).open()
+        except NoSaveError:
+            if not (snapshot := cls._load_copy_of_folder(open_store("path", location))):
+                raise
+            return snapshot
+        with host_errors(f"load the snapshot at {source.url}"), closing(Lease()) as lease:
+            items, incoming = source.fetch(source.facts([_KEY]), lease)
+            facts, files, _ = items[_KEY]
+            _warn_of_kernel(source.url, facts["guest"])
+            return cls(read_machine(facts["machine"]), incoming.state(files, facts["guest"]))
+
+    @classmethod
+    def _load_copy_of_folder(cls, objects: ObjectStore) -> Self | None:
+        with host_errors(f"load the snapshot at {objects.url}"):
+            if _MANIFEST not in (names := objects.sizes("")):
+                return None
+            with OwnedDirectory(cache_directory()) as copy:
+                for name in filter(_is_ours, names):
+                    with (copy.path / name).open("wb") as file:
+                        file.writelines(objects.chunks(name))
+                return cls._load(copy.path, with_layers=True)
 
     @classmethod
     def _load(cls, folder: Path, *, with_layers: bool) -> Self:
@@ -147,13 +188,7 @@ class Snapshot:
         ) as error:
             raise SnapshotError(f"{folder} is no usable snapshot: {error}") from error
 
-        if (theirs := content["facts"].get("host_kernel")) not in (None, platform.release()):
-            warnings.warn(
-                f"{folder} was saved under the host kernel {theirs}, and this is "
-                f"{platform.release()}. Firecracker does not promise that it runs here.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        _warn_of_kernel(folder, content["facts"])
         saved = State({n: files.pop(n) for n in set(layers) if with_layers}, {})
         if with_layers and not layers:
             images = [_one_file_image(files, content, image_settings)]
@@ -163,6 +198,16 @@ class Snapshot:
         settings = {name: getattr(config, name) for name in _SETTINGS}
         spec = MachineSpec(image=images[0], **settings, **uses).with_images(images)
         return cls(spec, State(files, content["facts"]))
+
+
+def _warn_of_kernel(location: object, facts: Mapping[str, Any]) -> None:
+    if (theirs := facts.get("host_kernel")) not in (None, platform.release()):
+        warnings.warn(
+            f"{location} was saved under the host kernel {theirs}, and this is "
+            f"{platform.release()}. Firecracker does not promise that it runs here.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _with_layers_in(saved: State, image: Image) -> Image:
@@ -222,10 +267,13 @@ def _read_manifest(path: Path) -> Any:
     return manifest["content"]
 
 
+def _is_ours(name: str) -> bool:
+    known = {_MANIFEST, IMAGE_FILE}.union(*(each.snapshot_files for each in CAPABILITIES.values()))
+    return name in known or bool(_LAYER.fullmatch(name) or _OPTIONAL.fullmatch(name))
+
+
 def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
-    backends = (each.snapshot_files for each in CAPABILITIES.values())
-    names, known = set(os.listdir(path)), {_MANIFEST, IMAGE_FILE}.union(*backends)
-    are_ours = all(_LAYER.fullmatch(name) or _OPTIONAL.fullmatch(name) for name in names - known)
-    return not names or (_MANIFEST in names and are_ours)
+    names = os.listdir(path)
+    return not names or (_MANIFEST in names and all(map(_is_ours, names)))

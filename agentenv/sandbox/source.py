@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from agentenv._host.config import QUOTA_CHECKS, VmConfig
 from agentenv._host.network_rules import Rules
@@ -10,6 +12,7 @@ from agentenv.machines.base import MachineSpec
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import temporary_machine
 from agentenv.sandbox.resolution.machines import resolve
+from agentenv.sandbox.saving.store import NoSaveError
 from agentenv.sandbox.snapshot import Snapshot, contents_of, snapshot_of
 
 
@@ -29,9 +32,9 @@ def find_source(
     if path := config.snapshot_path:
         if snapshot:
             raise ArgumentError("Give either snapshot or snapshot_path, not both")
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        if not (snapshot := _saved_at(path)):
             _snapshot_clean_machine(resolve(config, network.build)).save(path)
-        snapshot = Snapshot.load(path)
+            snapshot = Snapshot.load(path)
     elif snapshot and (config.image or config.rootfs or config.kernel_image or config.mounts):
         raise ArgumentError("A snapshot brings its own image, mounts and kernel")
     if not snapshot:
@@ -50,6 +53,16 @@ def find_source(
     chosen = {name: value for name, value in given.items() if value is not None}
     spec = dataclasses.replace(spec, cpu_affinity=config.cpu_affinity, **chosen)
     return LaunchSpec(spec, state)
+
+
+def _saved_at(path: Path | str) -> Snapshot | None:
+    if isinstance(path, Path) and (
+        not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    ):
+        return None
+    with suppress(NoSaveError):
+        return Snapshot.load(path)
+    return None
 
 
 def _snapshot_clean_machine(spec: MachineSpec) -> Snapshot:

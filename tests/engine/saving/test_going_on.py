@@ -169,14 +169,16 @@ def test_processes_go_on_or_else_the_caller_learns_of_their_loss(make_envs, back
 @pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("kind", ["service", "job"])
 def test_the_tasks_servers_answer_after_a_load(make_env, inetd, tmp_path, kind):
-    serve, ask = "/app/inetd 4000 cat /app/page", "cat </dev/tcp/127.0.0.1/4000"
+    serve, ask = "/app/inetd 4000 'cat /app/page'", "cat </dev/tcp/127.0.0.1/4000"
     start = {"setup": f"{serve} >/dev/null 2>&1 & until {ask}; do sleep 0.05; done"}
     if kind == "service":
         start = {"services": {"web": {"command": serve, "health": ask}}}
     task = agentenv.Task("", files={"inetd": inetd, "page": "old"}, **start)
     env = make_env(tasks=[task], warm_spares=False)
     env.reset()
-    env.step("echo new >page; ./inetd 4001 true & until : </dev/tcp/127.0.0.1/4001; do :; done")
+    env.step(
+        "echo new >page; ./inetd 4001 true & until : </dev/tcp/127.0.0.1/4001; do sleep 0.05; done"
+    )
     for _ in range(2):
         env.save(tmp_path)
         env.load(tmp_path)
