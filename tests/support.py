@@ -23,6 +23,8 @@ BRIEFLY = 3 if EMULATED else 0.5
 # A limit that no working command reaches.
 AMPLE = 120
 
+NODES_BRIDGE = "ray-nodes"
+
 # Leaves a process in `$!` that has much memory to free, and so outlives its killing by a moment.
 SLOW_TO_EXIT = "exec 5< <(exec dd if=/dev/zero bs=100M); head -c1 <&5 >/dev/null"
 
@@ -74,7 +76,9 @@ def read_until(stream, wanted):
 
 
 def has_only_loopback():
-    return len(Path("/proc/net/route").read_text().splitlines()) <= 1
+    """But for the bridge to a test's own Ray nodes."""
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    return all(route.split()[0] == NODES_BRIDGE for route in routes)
 
 
 def name_for_loopback(monkeypatch):
@@ -166,7 +170,9 @@ class Site(http.server.ThreadingHTTPServer):
 
     daemon_threads = False
 
-    def __init__(self, folder, tls=None, handler=http.server.SimpleHTTPRequestHandler):
+    def __init__(
+        self, folder, tls=None, handler=http.server.SimpleHTTPRequestHandler, ip="127.0.0.1"
+    ):
         self.folder, self.requests = folder, []
         folder.mkdir(exist_ok=True)
 
@@ -180,9 +186,9 @@ class Site(http.server.ThreadingHTTPServer):
             def log_message(self, *_):
                 pass
 
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__((ip, 0), Handler)
         self.port = self.server_address[1]
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.port}"
+        self.url = f"http{'s' * bool(tls)}://{ip}:{self.port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self._thread = threading.Thread(target=self.serve_forever, args=[0.01])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import agentenv
+from tests.distributed.nodes import TRAINER_IP
 from tests.engine.echo import Echo
 from tests.support import AMPLE, eventually, guide_code, start_python, write_files
 from tests.tasks.services.remote import ON, SERVE
@@ -249,7 +250,7 @@ def test_groups_and_forks_keep_a_generated_instruction(make_remote):
 
 
 def test_a_server_is_told_the_ids_that_the_trainer_has(make_remote, closing, tmp_path):
-    echo = closing(Echo(tmp_path / "echo"))
+    echo = closing(Echo(tmp_path / "echo", TRAINER_IP))
     envs = make_remote(2, tasks=[TASK], allowed_domains=echo.hosts)
     envs.reset(options={"episode_id": ["a", "b"]})
     assert envs.step([echo.call] * 2)[0] == ("a", "b")

@@ -20,6 +20,6 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 class Echo(Site):
     """In a guest, its `call` prints the episode id that it was told."""
 
-    def __init__(self, folder):
-        super().__init__(folder, handler=_Handler)
-        self.hosts, self.call = [f"127.0.0.1:{self.port}"], _CALL.replace("URL", f"{self.url}/")
+    def __init__(self, folder, ip="127.0.0.1"):
+        super().__init__(folder, handler=_Handler, ip=ip)
+        self.hosts, self.call = [f"{ip}:{self.port}"], _CALL.replace("URL", f"{self.url}/")
