@@ -19,6 +19,8 @@ from agentenv.distributed.buffer import RemoteBuffer
 from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
 from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate
 from agentenv.distributed.node_client import NodeClient, NodeLostError
+from agentenv.distributed.node_sandboxes import MachineFacts
+from agentenv.distributed.sandbox import RemoteEpisode, RemoteSandbox, RemoteStreams
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
@@ -51,6 +53,7 @@ class RayExecutor:
         self._epochs = [0] * size  # Each start or drop makes what is on its way stale.
         self._start_errors: dict[int, BaseException | None] = {}
         self._clones: dict[int, StepReport] = {}
+        self._episodes: dict[int, RemoteEpisode] = {}  # those that have a machine
         with host_errors("make the env"), ExitStack() as undo:
             self._cluster = Cluster(size, options, cluster, quotas)
             undo.callback(self._cluster.close)
@@ -65,10 +68,13 @@ class RayExecutor:
         return node.node_id if node and not node.lost else None
 
     def close(self) -> None:
+        for env_id in list(self._episodes):
+            self._close_sandbox(env_id)
         self._router.close()
         self._finalizer.detach()
 
     def start(self, env_id: int, request: EpisodeRequest, episode_id: str) -> None:
+        self._close_sandbox(env_id)
         self._epochs[env_id] += 1
         self._post(self._router.start, env_id, self._epochs[env_id], request, episode_id)
 
@@ -79,6 +85,7 @@ class RayExecutor:
         self._post(self._router.prefetch, env_id, request, False)
 
     def drop(self, env_id: int) -> None:
+        self._close_sandbox(env_id)
         self._epochs[env_id] += 1
         self._post(self._router.drop, env_id)
 
@@ -105,12 +112,31 @@ class RayExecutor:
         self.buffer.store(report)
         if report.instruction is not None:
             self._start_errors[report.env_id] = report.start_error
+            self._close_sandbox(report.env_id)
+        if report.machine:
+            self._note_machine(report.env_id, report.machine, report.result)
+        elif report.result.is_last:
+            self._close_sandbox(report.env_id)
+
+    def _note_machine(self, env_id: int, facts: MachineFacts, result: StepResult) -> None:
+        if episode := self._episodes.get(env_id):
+            episode.facts = facts
+            episode.streams.has_seen_submission &= result.is_last  # A next step starts afresh.
+        else:
+            streams = RemoteStreams(self._router.homes[env_id], facts.key, self._router.jobs)
+            self._episodes[env_id] = RemoteEpisode(self.table, env_id, streams, facts)
+
+    def _close_sandbox(self, env_id: int) -> None:
+        if episode := self._episodes.pop(env_id, None):
+            episode.streams.close()
 
     def start_error(self, env_id: int) -> BaseException | None:
         return self._start_errors.get(env_id)
 
     def sandbox(self, env_id: int) -> EpisodeSandbox:
-        raise UsageError("An env on Ray has no sandbox here, since its machine is on a node")
+        if not (episode := self._episodes.get(env_id)):
+            raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
+        return RemoteSandbox(episode)
 
     def checkpoint(self, env_id: int, drop_processes: bool) -> tuple[int, bool]:
         """The node takes it when it makes the clones."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from agentenv.distributed.node_sandboxes import MachineFacts
 from agentenv.engine.info_buffer import Info, StepResult
 from agentenv.engine.request import EpisodeRequest
 from agentenv.errors import AgentEnvError
@@ -68,3 +69,4 @@ class StepReport(NamedTuple):
     start_error: BaseException | None = None
     frame: Any = None  # for `render`
     age_ms: int = 0  # of the episode, less what its machine has waited
+    machine: MachineFacts | None = None  # if it has one: at its start, its end, or a task's step

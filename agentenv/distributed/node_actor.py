@@ -24,6 +24,8 @@ from agentenv.distributed.messages import (
     TakeStep,
     Vacate,
 )
+from agentenv.distributed.node_sandboxes import NodeSandboxes
+from agentenv.distributed.relay import Answers, RelayServer, Requests
 from agentenv.engine.engine import Engine
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import host_errors
@@ -93,6 +95,8 @@ class NodeActor:
             options, family=family, vm=vm, tasks=self._tasks, warm_spares=False, surprises={}
         )
         self._engine = Engine(size, options, warm=False)
+        self._sandboxes = NodeSandboxes(self._engine)
+        self._relay = RelayServer(self._sandboxes.answer)
 
         alike = collections.defaultdict(list)
         for env_id, limits in enumerate(quotas):
@@ -140,11 +144,13 @@ class NodeActor:
                 engine.table.set_age_ms(env_id, age_ms)
                 engine.table.send([env_id], [line])
             case StartEpisode(request, explicit, episode_id):
+                self._sandboxes.forget(env_id)
                 task = self._blobs.explicit_task(*explicit) if explicit else None
                 engine.start(env_id, request._replace(task=task), episode_id=episode_id)
             case Prefetch(upcoming):
                 engine.make_spare(env_id, upcoming)
             case Vacate(has_moved):
+                self._sandboxes.forget(env_id)
                 engine.clear(env_id)
                 if has_moved:
                     engine.drop_spare(env_id)
@@ -157,7 +163,12 @@ class NodeActor:
             self._engine.fork(
                 source, list(targets), drop_processes=drop_processes, episode_ids=targets.values()
             )
+            for env_id in targets:
+                self._sandboxes.forget(env_id)
             return [self._report(env_id, is_start=True) for env_id in targets]
+
+    def relay(self, turn: int, requests: Requests) -> Answers:
+        return self._relay.serve(turn, requests)
 
     def _report(self, env_id: int, *, is_start: bool = False) -> StepReport:
         engine, buffer = self._engine, self._engine.buffer
@@ -173,8 +184,10 @@ class NodeActor:
         if is_start or not engine.table.steps[env_id]:
             episode = engine.episode(env_id)
             instruction, error = episode.spec.instruction, episode.start_error
-            return report._replace(instruction=instruction, start_error=error)
-        return report
+            report = report._replace(instruction=instruction, start_error=error)
+        elif not report.result.is_last and report.result.instruction is None:
+            return report
+        return report._replace(machine=self._sandboxes.describe(env_id))
 
     def usage(self) -> Usage:
         return machine_metrics.usage()
@@ -182,5 +195,7 @@ class NodeActor:
     def close(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.close()
+        if hasattr(self, "_relay"):
+            self._relay.close()
         self._images.close()
         self._blobs.close()

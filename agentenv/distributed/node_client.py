@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from agentenv.distributed.messages import Command, StepReport
+from agentenv.distributed.relay import RelayClient
 from agentenv.errors import AgentEnvError, MachineError
 
 # One waits there for results, and the next makes it return.
@@ -34,6 +35,7 @@ class NodeClient:
         self.has: set[object] = set()  # blobs, and the indexes of tasks
         self.lost: NodeLostError | None = None
         self.awaits_all: Callable[[], bool] = lambda: False  # If the trainer does, the node may.
+        self.relay = RelayClient(functools.partial(self._call, "relay"))  # for sandboxes
         self._commands: list[tuple[int, Command]] = []
         self._awaited: dict[int, tuple[int, OnReport]] = {}  # each with its first valid exchange
         self._next_number = self._exchanges = 0
@@ -45,6 +47,10 @@ class NodeClient:
     def get(self, call: Any) -> Any:
         with self._translated():
             return ray.get(call)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        with self._translated():
+            return await getattr(self.actor, method).remote(*arguments)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -15,6 +15,8 @@ from agentenv.sandbox.files import DEFAULT_MAX_BYTES, FileInfo
 from agentenv.sandbox.forwarding import forwarded
 from agentenv.sandbox.process import Control, Process
 
+EPISODE_IS_GONE = "This sandbox's episode is gone: ask the env for its sandbox again"
+
 
 class BaseSandbox:
     """Any thread may make these calls. Each acts inside the policy's container, as the policy's
@@ -113,7 +115,7 @@ class BaseSandbox:
 
     def forward(self, port: int) -> AbstractContextManager[int]:
         """Within `with`, a TCP port of the guest's loopback is at this port of 127.0.0.1."""
-        return forwarded(self._access.machine, port)
+        return forwarded(self._access, port)
 
 
 class EpisodeClock(Protocol):
@@ -139,7 +141,7 @@ class EpisodeSandbox(BaseSandbox):
 
     def _machine(self) -> Machine:
         if self._future.is_released or not (machine := self._future.machine):
-            raise UsageError("This sandbox's episode is gone: ask the env for its sandbox again")
+            raise UsageError(EPISODE_IS_GONE)
         return machine
 
     @property
@@ -150,7 +152,7 @@ class EpisodeSandbox(BaseSandbox):
     @property
     def submitted(self) -> bool:
         """Whether `submit` had been run at its last call. If so, the next step is the last."""
-        return self._machine().streams.has_seen_submission
+        return self._access.guest().streams.has_seen_submission
 
 
 def access_to(sandbox: BaseSandbox) -> Access:

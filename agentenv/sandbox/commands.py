@@ -15,6 +15,7 @@ from agentenv.machines.base import Machine
 from agentenv.machines.guest.handles import Command, Exit, Handle, Sink
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.sidecars import Sidecar
+from agentenv.machines.guest.streams import Streams
 from agentenv.machines.guest.waiting import Wait
 
 Data: TypeAlias = bytes | bytearray | memoryview | str
@@ -77,6 +78,14 @@ class OutOfTimeError(UsageError):
     """An episode has passed its `episode_timeout`, and is yet to be graded."""
 
 
+class Guest(NamedTuple):
+    """All that a sandbox's calls need of a machine, which may be on another host."""
+
+    streams: Streams
+    profile: Profile
+    handle_type: type[Handle] = Handle
+
+
 class Access(NamedTuple):
     """The way into a sandbox's policy container. `machine` raises if there is none now."""
 
@@ -88,6 +97,15 @@ class Access(NamedTuple):
     # Runs a job that needs the machine's one channel. An episode's is its engine's.
     in_turn: Callable[[Callable[[Machine], Any]], Awaitable[Any]] | None = None
     sidecar: Sidecar | None = None  # It leads into this container instead.
+    remote: Callable[[], Guest] | None = None  # in place of `machine`, for one on another host
+
+    def guest(self) -> Guest:
+        if self.remote:
+            return self.remote()
+        return Guest((machine := self.machine()).streams, machine.client.state.profile)
+
+    def _new_handle(self) -> Handle:
+        return (guest := self.guest()).handle_type(guest.streams, self.wait)
 
     def check_time(self) -> float:
         """Returns the seconds left."""
@@ -99,7 +117,7 @@ class Access(NamedTuple):
     def _profile(self) -> Profile:
         if self.sidecar:
             return Profile(self.sidecar.directory, self.sidecar.user)
-        return self.machine().client.state.profile
+        return self.guest().profile
 
     def resolve(self, path: StrPath) -> str:
         return self._profile.resolve(path)
@@ -142,21 +160,20 @@ class Access(NamedTuple):
 
     async def start(self, command: Command) -> Handle:
         self.check_time()
-        await (handle := Handle(self.machine().streams, self.wait)).spawn(command)
+        await (handle := self._new_handle()).spawn(command)
         return handle
 
     async def run(
         self, command: Command, inputs: Iterable[memoryview] | None, stdout: Sink, stderr: Sink
     ) -> Exit:
         """Run it to its end. If this raises, the process is killed."""
-        has_input = inputs is not None
         if (left := self.check_time()) < (command.timeout or config.MAX_SECONDS):
             command = command._replace(timeout=left)
-        handle = await self.start(command._replace(has_input=has_input, ends_at_exit=True))
+        command = command._replace(has_input=inputs is not None, ends_at_exit=True)
+        handle = self._new_handle()
         try:
-            return await handle.communicate(inputs, stdout, stderr)
+            return await handle.run(command, inputs, stdout, stderr)
         finally:
-            await handle.close()
             if handle.waited_ms:
                 self.on_wait(handle.waited_ms)
 

@@ -3,15 +3,17 @@
 import asyncio
 import socket
 import struct
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 from agentenv._host import config
 from agentenv.errors import AgentEnvError, GuestFileError, host_errors
 from agentenv.machines.base import Machine
 from agentenv.machines.guest.handles import Handle, Stream
+from agentenv.machines.guest.streams import Streams
 from agentenv.machines.guest.waiting import on_event_loop
 from agentenv.machines.network.acceptor import Acceptor
+from agentenv.sandbox.commands import Access
 
 MAX_CONNECTIONS = 128
 
@@ -20,15 +22,15 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 @contextmanager
-def forwarded(machine: Callable[[], Machine], port: int) -> Iterator[int]:
+def forwarded(access: Access, port: int) -> Iterator[int]:
     """Gives the host's port. Each connection goes to the machine of that moment."""
     port = config.whole_number("port", port, 1, 65535)
-    machine().streams.check_usable()
+    access.guest().streams.check_usable()
 
     async def serve(client: socket.socket) -> None:
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            await _carry(client, await _connect(machine(), port))
+            await _carry(client, await _connect(access.guest().streams, port))
         except* (AgentEnvError, OSError):  # A client must not take this for an orderly end.
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
@@ -50,7 +52,7 @@ async def connected(machine: Machine, port: int) -> AsyncIterator[socket.socket]
 
     with near, far:
         far.setblocking(False)
-        carrier = asyncio.create_task(carry(await _connect(machine, port)))
+        carrier = asyncio.create_task(carry(await _connect(machine.streams, port)))
         try:
             yield near
         finally:
@@ -58,11 +60,11 @@ async def connected(machine: Machine, port: int) -> AsyncIterator[socket.socket]
             await asyncio.wait([carrier])
 
 
-async def _connect(machine: Machine, port: int) -> Handle:
+async def _connect(streams: Streams, port: int) -> Handle:
     with suppress(GuestFileError):
-        await (handle := Handle(machine.streams, on_event_loop)).connect(port, is_ipv6=False)
+        await (handle := Handle(streams, on_event_loop)).connect(port, is_ipv6=False)
         return handle
-    await (handle := Handle(machine.streams, on_event_loop)).connect(port, is_ipv6=True)
+    await (handle := Handle(streams, on_event_loop)).connect(port, is_ipv6=True)
     return handle
 
 

@@ -20,15 +20,6 @@ pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("ignore")]
 TASK = agentenv.Task("", setup="echo $AGENTENV_SEED >seed", verify='test "$ANSWER" = yes')
 
 
-@pytest.fixture
-def make_remote(nodes, closing):
-    from agentenv import distributed
-
-    return lambda size, **options: closing(
-        distributed.make_vec("Terminal-v0", size, **{"step_timeout": AMPLE} | options)
-    )
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -105,6 +105,19 @@ def _exit_of(reply: Reply) -> Exit | None:
     return Exit(STATUS_TIMED_OUT if reply.timed_out else code, reply.timed_out)
 
 
+class Progress(NamedTuple):
+    """All that a handle in another process needs, to go on in this one's place."""
+
+    id: int
+    pid: int
+    offsets: tuple[int, ...]
+    ended: frozenset[Stream]
+    exit: Exit | None
+    is_closed: bool
+    waited_ms: int
+    timing: tuple[float, float, int]
+
+
 class Handle:
     """Making it starts nothing. Each stream is for one caller at a time, and the rest for any.
 
@@ -129,6 +142,26 @@ class Handle:
     @property
     def timed_out(self) -> bool:
         return bool(self.exit and self.exit.timed_out)
+
+    @property
+    def progress(self) -> Progress:
+        streams = tuple(self._offsets), frozenset(self._ended)
+        timing = self._timeout, self._deadline, self._overdue_exchanges
+        return Progress(
+            self.id, self.pid, *streams, self.exit, self.is_closed, self.waited_ms, timing
+        )
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        _, self.pid, offsets, ended, self.exit, self.is_closed, self.waited_ms, timing = progress
+        self._offsets, self._ended = list(offsets), set(ended)
+        self._timeout, self._deadline, self._overdue_exchanges = timing
+        if self.is_closed:
+            self.disown()
+
+    def disown(self) -> None:
+        """Neither closing nor dropping it will reach the guest."""
+        self._finalizer.detach()
 
     async def _call(
         self,
@@ -160,10 +193,13 @@ class Handle:
             raise
 
     async def spawn(self, command: Command) -> None:
-        self.pid = (await self._open(lib.WIRE_SPAWN, command.encode())).status
-        if command.timeout:
-            self._timeout = command.timeout
-            self._deadline = self._streams.clock() + command.timeout + channel.GRACE_SECONDS
+        await self.spawn_encoded(command.encode(), command.timeout)
+
+    async def spawn_encoded(self, command: bytes, timeout: float | None) -> None:
+        self.pid = (await self._open(lib.WIRE_SPAWN, command)).status
+        if timeout:
+            self._timeout = timeout
+            self._deadline = self._streams.clock() + timeout + channel.GRACE_SECONDS
 
     async def inherit(self, pid: int) -> None:
         """Go on with a handle of the machine that this one is a clone of. The output that was
@@ -296,6 +332,16 @@ class Handle:
         assert self.exit
         return self.exit
 
+    async def run(
+        self, command: Command, inputs: Iterable[memoryview] | None, stdout: Sink, stderr: Sink
+    ) -> Exit:
+        """From its start to its end. If this raises, the process is killed."""
+        await self.spawn(command)
+        try:
+            return await self.communicate(inputs, stdout, stderr)
+        finally:
+            await self.close()
+
     async def next_output(self, room: memoryview) -> tuple[Stream, int] | None:
         """Wait for output on either stream. Nothing, once both have ended and it has exited."""
         while wanted := self._unfinished():
@@ -346,15 +392,8 @@ def _release_later(streams: Streams, handle: int, op: int = lib.WIRE_RELEASE) ->
 
 def run_unobserved(command: Command, streams: Streams, sink: Sink = lambda _: None) -> bool:
     """Returns whether it succeeded, and raises nothing if its container is gone. This blocks."""
-
-    async def run() -> bool:
-        handle = Handle(streams, in_this_thread)
-        await handle.spawn(command._replace(has_input=False, ends_at_exit=True))
-        try:
-            return not (await handle.communicate(None, sink, lambda _: None)).code
-        finally:
-            await handle.close()
-
+    command = command._replace(has_input=False, ends_at_exit=True)
     with suppress(GuestFileError, ArgumentError):
-        return run_blocking(run())
+        handle = Handle(streams, in_this_thread)
+        return not run_blocking(handle.run(command, None, sink, lambda _: None)).code
     return False

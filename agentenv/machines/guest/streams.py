@@ -25,6 +25,7 @@ _POLL_SECONDS = 1.0  # A longer wait counts as this, so a stopped trainer never 
 _RETRY_SECONDS = 0.005
 _MAX_GREETING_BYTES = 32
 
+MACHINE_IS_GONE = "The machine is gone: it was closed or reset"
 _TOO_OLD = (
     "This machine comes from a snapshot that an earlier release saved, and runs that release's "
     "guest agent, which cannot do this. `run`, `read`, `write` and steps work as before. For the "
@@ -140,9 +141,13 @@ class Streams:
         if dialer:
             dialer.close()
 
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise UsageError("The sandbox belongs to the parent process; make one in this process")
+
     def check_usable(self) -> None:
         if self.is_closed:
-            raise UsageError("The machine is gone: it was closed or reset")
+            raise UsageError(MACHINE_IS_GONE)
         if not self._dialer:
             raise OldAgentError(_TOO_OLD)
 
@@ -202,8 +207,7 @@ class Streams:
 
         Raises `PausedError` if it has been suspended for `patience` seconds.
         """
-        if self._pid != os.getpid():
-            raise UsageError("The sandbox belongs to the parent process; make one in this process")
+        self._check_process()
         start, timeout = time.monotonic(), call.timeout
         while True:
             connection, is_sound = await self._take(call, wait, start + patience), False
