@@ -19,7 +19,7 @@ from agentenv._host.single_flight import SingleFlight
 from agentenv._host.storage import OwnedDirectory, cache_directory
 from agentenv.distributed.image_transfer import ImageSender
 from agentenv.distributed.messages import VOLUME_SOURCES, BlobRef, PackedTask
-from agentenv.distributed.node_client import NodeClient, NodeLostError
+from agentenv.distributed.node_client import NodeClient
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.seeds import task_index
@@ -34,12 +34,17 @@ from agentenv.tasks.task import Task, next_steps, with_conventions
 
 KEPT_EXPLICIT_TASKS = 1024
 
+_KEPT_LISTED_TASKS = 4096
 _CHUNK_BYTES = 16 << 20
 
 
-class _Packed(NamedTuple):
+class Parcel(NamedTuple):
+    """A task that is ready to be sent, and its images."""
+
     task: PackedTask
     images: frozenset[Image] = frozenset()
+    listed_at: int | None = None  # its index among the env's tasks
+    number: int | None = None  # or else that by which a node knows it again
 
 
 class BlobSender:
@@ -53,12 +58,13 @@ class BlobSender:
         self._blobs: dict[Path, BlobRef] = {}
         self._machine: list[BlobRef | Image] = []
         self._images: dict[Hashable, Image] = {}  # by what they were made from
-        self._listed: dict[int, frozenset[Image]] = {}  # by the task's index
+        self._listed: LruCache[int, Parcel] = LruCache(_KEPT_LISTED_TASKS)  # by index
+        self._listing: SingleFlight[Parcel] = SingleFlight(keeps_failures=False)
         self._image_senders: dict[NodeClient, ImageSender] = {}
         self._packing: SingleFlight[Any] = SingleFlight()
         self._sending: SingleFlight[None] = SingleFlight(keeps_failures=False)
         # By the task's id, and with the task, so that no other can get that id.
-        self._explicit: LruCache[int, tuple[int, _Packed, Task]] = LruCache(KEPT_EXPLICIT_TASKS)
+        self._explicit: LruCache[int, tuple[Parcel, Task]] = LruCache(KEPT_EXPLICIT_TASKS)
         self._numbers = itertools.count()
 
     def pack_machine(self) -> dict[str, Any]:
@@ -108,39 +114,46 @@ class BlobSender:
             client.ask("unpack", blob)
         client.has.add(blob)
 
-    async def send_task(
-        self, client: NodeClient, request: EpisodeRequest, user: Hashable, jobs: JobGroup
-    ) -> tuple[int, PackedTask] | None:
-        """Bring the node all that the request needs, with images that replace the `user`'s last.
-        An explicit task is returned, to go along."""
+    async def pack(self, request: EpisodeRequest, jobs: JobGroup) -> Parcel:
+        """All that the request needs. A listed task that cannot be had carries its error."""
         if task := request.task:
             if not (known := self._explicit.get(id(task))):
-                packed = await self._pack(lambda: task, jobs)
-                known = self._explicit.get(id(task)) or (next(self._numbers), packed, task)
-                self._explicit.put(id(task), known)
-            await self._send_blobs(client, known[1].task, jobs)
-            explicit, images = (known[0], known[1].task), known[1].images
-        else:
-            if (index := task_index(request.seed, len(self._options.tasks))) not in client.has:
-                await self._sending.run(
-                    (client, index), lambda: self._send_listed(client, index, jobs), jobs
+                parcel = (await self._pack(lambda: task, jobs))._replace(number=next(self._numbers))
+                self._explicit.put(
+                    id(task), known := self._explicit.get(id(task)) or (parcel, task)
                 )
-            explicit, images = None, self._listed.get(index, frozenset())
-        await self.images_on(client).provide(user, images, jobs)
-        return explicit
+            return known[0]
+        index = task_index(request.seed, len(self._options.tasks))
+        pack = functools.partial(self._pack_listed, index, jobs)
+        return self._listed.get(index) or await self._listing.run(index, pack, jobs)
 
-    async def _send_listed(self, client: NodeClient, index: int, jobs: JobGroup) -> None:
+    async def _pack_listed(self, index: int, jobs: JobGroup) -> Parcel:
         tasks = self._options.tasks
         try:
-            packed, self._listed[index] = await self._pack(lambda: tasks[index], jobs)
-            await self._send_blobs(client, packed, jobs)
-        except NodeLostError:
-            raise
+            parcel = (await self._pack(lambda: tasks[index], jobs))._replace(listed_at=index)
         except AgentEnvError as error:
-            packed = PackedTask(Task("", name=name_at(tasks, index)), {}, error)
-        await in_thread(client.ask, "add_task", index, packed, may_abandon=True)
-        if not packed.error:
-            client.has.add(index)
+            return Parcel(
+                PackedTask(Task("", name=name_at(tasks, index)), {}, error), listed_at=index
+            )
+        self._listed.put(index, parcel)
+        return parcel
+
+    async def send(
+        self, client: NodeClient, parcel: Parcel, user: Hashable, jobs: JobGroup
+    ) -> None:
+        """Its images replace the `user`'s last. An explicit task is left to go with its start."""
+        if parcel.listed_at is None:
+            await self._send_blobs(client, parcel.task, jobs)
+        elif parcel.listed_at not in client.has:
+            send = functools.partial(self._send_listed, client, parcel, jobs)
+            await self._sending.run((client, parcel.listed_at), send, jobs)
+        await self.images_on(client).provide(user, parcel.images, jobs)
+
+    async def _send_listed(self, client: NodeClient, parcel: Parcel, jobs: JobGroup) -> None:
+        await self._send_blobs(client, parcel.task, jobs)
+        await in_thread(client.ask, "add_task", parcel.listed_at, parcel.task, may_abandon=True)
+        if not parcel.task.error:
+            client.has.add(parcel.listed_at)
 
     async def _send_blobs(self, client: NodeClient, packed: PackedTask, jobs: JobGroup) -> None:
         blobs = {blob for each in (packed, *packed.next_steps) for blob in _blobs_in(each.fields)}
@@ -148,13 +161,13 @@ class BlobSender:
             send = functools.partial(in_thread, self._send_blob, client, blob, may_abandon=True)
             await self._sending.run((client, blob), send, jobs)
 
-    async def _pack(self, load: Callable[[], Task], jobs: JobGroup) -> _Packed:
+    async def _pack(self, load: Callable[[], Task], jobs: JobGroup) -> Parcel:
         task = await in_thread(self._adapt, load, may_abandon=True)
         first, *later = [await self._pack_one(each, jobs) for each in (task, *next_steps(task))]
         packed = first.task._replace(next_steps=tuple(each.task for each in later))
-        return _Packed(packed, first.images.union(*(each.images for each in later)))
+        return Parcel(packed, first.images.union(*(each.images for each in later)))
 
-    async def _pack_one(self, task: Task, jobs: JobGroup) -> _Packed:
+    async def _pack_one(self, task: Task, jobs: JobGroup) -> Parcel:
         async def once(key: Hashable, pack: Callable[..., Any], *arguments: Any) -> Any:
             job = functools.partial(in_thread, pack, *arguments, may_abandon=True)
             return await self._packing.run(key, job, jobs)
@@ -194,7 +207,7 @@ class BlobSender:
         services = {k: {**v, "files": {}} if "files" in v else v for k, v in task.services.items()}
         bare = dataclasses.replace(task, files={}, tests={}, solution=solution, services=services)
         bare = with_conventions(bare, containers=Frozen(containers))
-        return _Packed(PackedTask(bare, fields), frozenset(images))
+        return Parcel(PackedTask(bare, fields), frozenset(images))
 
     def _adapt(self, load: Callable[[], Task]) -> Task:
         self._options.check_task(original := load())

@@ -184,6 +184,7 @@ class Cluster:
         try:
             self.sender.send_machine(client)
             backend = client.ask("open", *self._opening)
+            client.layers.update(client.ask("cached_layers"))
         except NodeLostError:
             raise
         except AgentEnvError as error:

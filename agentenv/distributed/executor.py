@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from agentenv._core import SlotState, SlotTable
-from agentenv._host.lru import LruCache
 from agentenv._host.scheduler import JobGroup, close_unattended, in_thread
 from agentenv._host.single_flight import SingleFlight
 from agentenv.distributed.buffer import RemoteBuffer
@@ -20,12 +19,15 @@ from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
 from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate
 from agentenv.distributed.node_client import NodeClient, NodeLostError
 from agentenv.distributed.node_sandboxes import MachineFacts
+from agentenv.distributed.placement import Placement
 from agentenv.distributed.sandbox import RemoteEpisode, RemoteSandbox, RemoteStreams
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
 from agentenv.errors import AgentEnvError, MachineError, UsageError, host_errors
+from agentenv.images.image import Image
 from agentenv.sandbox.base import EpisodeSandbox
+from agentenv.tasks.task import conventions_of
 
 # An env's episode uses images under its id, and its next episode under this and its id.
 _NEXT = "next"
@@ -157,15 +159,6 @@ class RayExecutor:
         self._store(self._clones.pop(env_id))
 
 
-def _choose_node(nodes: list[NodeClient], current: NodeClient | None, count: int) -> NodeClient:
-    """For `count` envs' next episode. Envs are spread in proportion to the nodes' CPUs."""
-    best = min(nodes, key=lambda node: (len(node.env_ids) + count) / node.cpus)
-    if not current or current not in nodes:
-        return best
-    gains = (len(best.env_ids) + count) / best.cpus < len(current.env_ids) / current.cpus
-    return best if gains else current
-
-
 class _Router:
     """Places episodes on nodes, and passes on their commands, on the scheduler's thread."""
 
@@ -179,7 +172,7 @@ class _Router:
         self._epochs = [0] * size
         self._preparing: dict[int, asyncio.Task[None]] = {}  # a start or a prefetch, for each env
         self._failed_starts: dict[int, Exception] = {}  # those that reached no node
-        self._groups: LruCache[object, NodeClient] = LruCache(size + (1 << 16))
+        self._placement = Placement(size)
         self._polling: SingleFlight[None] = SingleFlight()
 
     def close(self) -> None:
@@ -226,8 +219,10 @@ class _Router:
         outcome: StepReport | Exception = NodeLostError()
         while isinstance(outcome, NodeLostError):  # No one has seen it, so it starts elsewhere.
             try:
-                node = await self._place(env_id, request)
-                explicit = await self._cluster.sender.send_task(node, request, env_id, self.jobs)
+                parcel = await self._cluster.sender.pack(request, self.jobs)
+                node = await self._choose(env_id, request, parcel.images, is_ahead=False)
+                self._move(env_id, node, parcel.images)
+                await self._cluster.sender.send(node, parcel, env_id, self.jobs)
             except NodeLostError:
                 continue
             except Exception as error:
@@ -236,6 +231,7 @@ class _Router:
                 outcome = self._failed_starts[env_id] = error
                 break
             reports: asyncio.Queue[StepReport | Exception] = asyncio.Queue()
+            explicit = None if parcel.number is None else (parcel.number, parcel.task)
             start = StartEpisode(request._replace(task=None), explicit, episode_id)
             node.send(env_id, start, reports.put_nowait)
             outcome = await reports.get()
@@ -243,43 +239,57 @@ class _Router:
         self.table.post(env_id)
 
     def prefetch(self, env_id: int, request: EpisodeRequest | None, warms: bool = True) -> None:
-        async def send(node: NodeClient) -> None:
-            if request:
-                await self._cluster.sender.send_task(node, request, (_NEXT, env_id), self.jobs)
-            if warms:
+        """On the node where that episode is to run."""
+
+        async def send(request: EpisodeRequest) -> None:
+            parcel = await self._cluster.sender.pack(request, self.jobs)
+            node = await self._choose(env_id, request, parcel.images, is_ahead=True)
+            self._assign(env_id, node, parcel.images)
+            await self._cluster.sender.send(node, parcel, (_NEXT, env_id), self.jobs)
+            # A node makes no spare beside a repository's episode, but sees only its own episodes.
+            is_wanted = (
+                node is self.homes[env_id] or not conventions_of(parcel.task.task).repository
+            )
+            if warms and is_wanted:
                 node.send(env_id, Prefetch(request))
 
-        if home := self.homes.get(env_id):
-            self._preparing[env_id] = self.jobs.spawn(functools.partial(send, home))
+        if not (home := self.homes.get(env_id)):
+            return
+        if request:
+            self._preparing[env_id] = self.jobs.spawn(functools.partial(send, request))
+        elif warms:
+            home.send(env_id, Prefetch(None))
 
-    async def _place(self, env_id: int, request: EpisodeRequest) -> NodeClient:
-        """A group stays together, so that its members can share a snapshot."""
-        cluster, group = self._cluster, request.group
-        while not (nodes := cluster.live_nodes()):
+    async def _choose(
+        self, env_id: int, request: EpisodeRequest, images: frozenset[Image], *, is_ahead: bool
+    ) -> NodeClient:
+        while not (nodes := self._cluster.live_nodes()):
             await self._poll()
-        if cluster.is_poll_due():
+        if self._cluster.is_poll_due():
             self.jobs.spawn(self._poll)
-        node = self._groups.get(group[:2]) if group else None
-        if not node or node.lost:
-            node = _choose_node(nodes, self.homes.get(env_id), group.size if group else 1)
-            if group:
-                self._groups.put(group[:2], node)
-        self._move(env_id, node)
-        return node
+        return self._placement.choose(nodes, env_id, request, images, is_ahead=is_ahead)
 
     async def _poll(self) -> None:
         poll = functools.partial(in_thread, self._cluster.await_a_node, may_abandon=True)
         await self._polling.run(self._cluster, poll, self.jobs)
 
-    def _move(self, env_id: int, node: NodeClient) -> None:
+    def _assign(self, env_id: int, node: NodeClient, images: frozenset[Image]) -> None:
+        """A node that was to have its next episode lets go of its spare."""
+        if (old := self._placement.node_of(env_id)) and old not in (node, self.homes.get(env_id)):
+            self._vacate(env_id, old)
+        self._placement.assign(env_id, node, images)
+
+    def _move(self, env_id: int, node: NodeClient, images: frozenset[Image]) -> None:
+        self._assign(env_id, node, images)
         if (old := self.homes.get(env_id)) and old is not node:
-            old.env_ids.remove(env_id)
-            old.send(env_id, Vacate(has_moved=True))
-            for user in (env_id, (_NEXT, env_id)):
-                self._cluster.sender.images_on(old).set_needs(user)
+            self._vacate(env_id, old)
         self.homes[env_id] = node
-        node.env_ids.add(env_id)
         node.awaits_all = lambda: self.table.awaits_all
+
+    def _vacate(self, env_id: int, node: NodeClient) -> None:
+        node.send(env_id, Vacate(has_moved=True))
+        for user in (env_id, (_NEXT, env_id)):
+            self._cluster.sender.images_on(node).set_needs(user)
 
     async def fork(
         self,
@@ -297,7 +307,7 @@ class _Router:
         for env_id, epoch in epochs.items():
             if self._epochs[env_id] <= epoch:
                 self._forget(env_id)
-                self._move(env_id, node)
+                self._move(env_id, node, images.needs_of(source))
                 images.set_needs(env_id, images.needs_of(source))
                 self._epochs[env_id] = epoch
             elif self.homes.get(env_id) is not node:  # It has been reset since.

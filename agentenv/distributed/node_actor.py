@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ from agentenv.distributed.relay import Answers, RelayServer, Requests
 from agentenv.engine.engine import Engine
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import host_errors
+from agentenv.images.cache.folders import folder
 from agentenv.images.image import Image
 from agentenv.machines.usage import machine_metrics
 
@@ -64,6 +66,10 @@ class NodeActor:
     def unpack(self, blob: BlobRef) -> None:
         with host_errors("take in a file"):
             self._blobs.unpack(blob)
+
+    def cached_layers(self) -> list[str]:
+        with host_errors("open the node's cache"):
+            return os.listdir(folder("layers"))
 
     def hold_image(self, number: int, image_id: str, image: Image) -> list[str]:
         with host_errors("open the node's cache"):

@@ -31,7 +31,7 @@ class NodeClient:
 
     def __init__(self, actor: Any, node_id: str, cpus: float) -> None:
         self.actor, self.node_id, self.cpus = actor, node_id, cpus
-        self.env_ids: set[int] = set()
+        self.layers: set[str] = set()  # that it had, or is to get. It may have evicted some.
         self.has: set[object] = set()  # blobs, and the indexes of tasks
         self.lost: NodeLostError | None = None
         self.awaits_all: Callable[[], bool] = lambda: False  # If the trainer does, the node may.

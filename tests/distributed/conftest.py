@@ -10,7 +10,7 @@ def nothing_is_left(monkeypatch):
     monkeypatch.setenv("AGENTENV_BACKEND", "namespace")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def nodes():
     with cluster(2) as nodes:
         yield nodes

@@ -40,6 +40,7 @@ class Nodes:
     def __init__(self, address, folder):
         self.address, self.folder = address, folder
         self.running, self.caches, self.ips, self._links = {}, {}, {}, {}
+        self.namespaces = ExitStack()
         self.private = folder / "trainer"  # No node sees what is in here.
         self.private.mkdir()
 
@@ -69,7 +70,9 @@ class Nodes:
         )
         with process.stdin, process.stdout:
             process.stdout.readline()
+            self.namespaces.callback(os.close, os.open(f"/proc/{process.pid}/ns/net", os.O_RDONLY))
             _ip(f"link add {link} up master {NODES_BRIDGE} type veth peer eth0 netns {process.pid}")
+        self.namespaces.callback(_ip, f"link delete {link}")  # The kernel would, but only later.
         (node,) = eventually(
             lambda: [each["NodeID"] for each in ray.nodes() if each["NodeManagerAddress"] == ip]
         )
@@ -82,7 +85,7 @@ class Nodes:
         _ip(f"link set {self._links[node]} down")
 
     def kill(self, node):
-        """Its init, and with that all of its processes."""
+        """Its init, and with that all of its processes. Its address then refuses connections."""
         with self.running.pop(node) as process:
             for init in descendants(process.pid)[:1]:  # One that was cut off ends by itself.
                 os.kill(init, 9)
@@ -112,6 +115,7 @@ def cluster(count):
         )
         undo.callback(ray.shutdown)
         nodes = Nodes(head.address_info["gcs_address"], folder)
+        undo.enter_context(nodes.namespaces)
         undo.callback(lambda: [nodes.kill(node) for node in list(nodes.running)])
         for _ in range(count):
             nodes.add()

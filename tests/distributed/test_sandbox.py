@@ -216,8 +216,6 @@ def test_closing_the_env_ends_its_calls(make_remote):
 
 @pytest.mark.parametrize("lose", ["kill", pytest.param("cut", marks=pytest.mark.heavy)])
 def test_a_lost_node_fails_only_its_own_calls(make_remote, nodes, lose):
-    while len(nodes.running) < 2:
-        nodes.add()
     (envs := make_remote(2, tasks=[TASK])).reset()
     box, victim = envs.sandbox(0), envs.nodes[0]
     with ThreadPoolExecutor() as threads, box.spawn(["cat"]) as process:
@@ -231,3 +229,6 @@ def test_a_lost_node_fails_only_its_own_calls(make_remote, nodes, lose):
     assert envs.step(["true"] * 2)[3].tolist() == [True, False]
     with pytest.raises(agentenv.UsageError, match="no machine"):
         envs.sandbox(0)
+    if lose == "cut":
+        nodes.kill(victim)
+    nodes.add()
