@@ -12,7 +12,8 @@ from agentenv._host import config
 from agentenv._host.threads import Future
 from agentenv.aio.base import EpisodeSandbox
 from agentenv.aio.waiting import POLL_SECONDS, Opening, off_loop, until_done, until_ready
-from agentenv.engine.engine import Checkpoint, Engine
+from agentenv.engine.engine import Engine
+from agentenv.engine.executor import Checkpoint
 from agentenv.engine.info_buffer import Info
 from agentenv.engine.vector.single import read_start
 from agentenv.envs.pool import pool

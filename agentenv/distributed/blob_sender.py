@@ -46,6 +46,11 @@ class Parcel(NamedTuple):
     listed_at: int | None = None  # its index among the env's tasks
     number: int | None = None  # or else that by which a node knows it again
 
+    @property
+    def explicit(self) -> tuple[int, PackedTask] | None:
+        """What goes with its start."""
+        return None if self.number is None else (self.number, self.task)
+
 
 class BlobSender:
     """Its coroutines are jobs of the scheduler, and its plain methods block."""
@@ -72,9 +77,11 @@ class BlobSender:
         vm = self._options.vm
         paths = {"rootfs": vm.rootfs, "snapshot_path": vm.snapshot_path}
         packed: dict[str, Any] = {
-            name: self._pack_path(path) for name, path in paths.items() if path
+            name: self._pack_path(path) for name, path in paths.items() if isinstance(path, Path)
         }
         self._machine += packed.values()
+        if isinstance(vm.snapshot_path, str):  # Each node reads a URL for itself.
+            packed["snapshot_path"] = vm.snapshot_path
 
         def pack_image(own: VmConfig) -> str:
             self._machine.append(

@@ -4,45 +4,32 @@ The engine names each episode's seed, so an env can move to another node between
 node's loss can neither repeat an episode nor hide one.
 """
 
-import asyncio
-import functools
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from agentenv._core import SlotState, SlotTable
-from agentenv._host.scheduler import JobGroup, close_unattended, in_thread
-from agentenv._host.single_flight import SingleFlight
+from agentenv._core import SlotState
+from agentenv._host.scheduler import close_unattended
 from agentenv.distributed.buffer import RemoteBuffer
 from agentenv.distributed.cluster import Cluster, ClusterOptions, NoNodeError
-from agentenv.distributed.messages import Prefetch, StartEpisode, StepReport, TakeStep, Vacate
-from agentenv.distributed.node_client import NodeClient, NodeLostError
+from agentenv.distributed.messages import StepReport
 from agentenv.distributed.node_sandboxes import MachineFacts
-from agentenv.distributed.placement import Placement
+from agentenv.distributed.router import Router
 from agentenv.distributed.sandbox import RemoteEpisode, RemoteSandbox, RemoteStreams
+from agentenv.distributed.saving import RemoteCaptures
+from agentenv.engine.executor import Revival
 from agentenv.engine.info_buffer import StepResult
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import EpisodeRequest
-from agentenv.errors import AgentEnvError, MachineError, UsageError, host_errors
-from agentenv.images.image import Image
+from agentenv.errors import AgentEnvError, UsageError, host_errors
+from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.sandbox.base import EpisodeSandbox
-from agentenv.tasks.task import conventions_of
-
-# An env's episode uses images under its id, and its next episode under this and its id.
-_NEXT = "next"
-
-
-class _Arrival(NamedTuple):
-    """A report, or why there is none, and the episode and the step that it is of."""
-
-    epoch: int
-    step: int
-    outcome: StepReport | Exception
+from agentenv.sandbox.saving.items import Incoming, Item
 
 
 class RayExecutor:
-    """See `Executor`. Its calls post to a `_Router`, which does all the talking to Ray."""
+    """See `Executor`. Its calls post to a `Router`, which does all the talking to Ray."""
 
     def __init__(
         self,
@@ -59,7 +46,7 @@ class RayExecutor:
         with host_errors("make the env"), ExitStack() as undo:
             self._cluster = Cluster(size, options, cluster, quotas)
             undo.callback(self._cluster.close)
-            self._router = router = _Router(size, self._cluster)
+            self._router = router = Router(size, self._cluster)
             undo.pop_all()
         self.backend, self.table = self._cluster.backend, router.table
         self._post = router.jobs.scheduler.post
@@ -137,7 +124,7 @@ class RayExecutor:
 
     def sandbox(self, env_id: int) -> EpisodeSandbox:
         if not (episode := self._episodes.get(env_id)):
-            raise UsageError(f"The episode of env {env_id} has no machine, after a fault")
+            raise UsageError(f"The episode of env {env_id} has no machine, after a fault or a load")
         return RemoteSandbox(episode)
 
     def checkpoint(self, env_id: int, drop_processes: bool) -> tuple[int, bool]:
@@ -145,171 +132,37 @@ class RayExecutor:
         return env_id, drop_processes
 
     def clone(self, checkpoint: tuple[int, bool], episode_ids: Mapping[int, str]) -> None:
-        router, epochs = self._router, {env_id: self._epochs[env_id] for env_id in episode_ids}
+        with self._replacing(episode_ids) as epochs:
+            fork = self._router.jobs.submit(self._router.fork, *checkpoint, epochs, episode_ids)
+            self._clones = {report.env_id: report for report in fork.result()}
+
+    @contextmanager
+    def _replacing(self, env_ids: Collection[int]) -> Iterator[dict[int, int]]:
         try:
-            reports = router.jobs.submit(router.fork, *checkpoint, epochs, episode_ids).result()
-        except KeyboardInterrupt:  # The node may yet replace their episodes.
-            for env_id in episode_ids:
+            yield {env_id: self._epochs[env_id] for env_id in env_ids}
+        except KeyboardInterrupt:  # The nodes may yet replace their episodes.
+            for env_id in env_ids:
                 self.table.transition(env_id, SlotState.EMPTY)
             raise
-        self._clones = {report.env_id: report for report in reports}
 
-    def adopt_clone(self, env_id: int, checkpoint: tuple[int, bool]) -> None:
+    def capture(self, env_ids: Sequence[int], groups: Sequence[Group]) -> RemoteCaptures:
+        submit = self._router.jobs.submit
+        with ExitStack() as undo:
+            captures = RemoteCaptures(lambda: submit(self._router.finish_transfer).result())
+            undo.callback(captures.close)
+            submit(self._router.capture, env_ids, groups, captures).result()
+            undo.pop_all()
+        return captures
+
+    def revive(
+        self, revivals: Mapping[int, Revival], starts: Mapping[Group, Item], incoming: Incoming
+    ) -> dict[int, Any]:
+        with self._replacing(revivals) as epochs:
+            load = self._router.jobs.submit(self._router.load, revivals, starts, incoming, epochs)
+            outcomes = load.result()
+        self._clones = {i: each for i, each in outcomes.items() if isinstance(each, StepReport)}
+        return outcomes
+
+    def adopt_clone(self, env_id: int, checkpoint: object) -> None:
         self._router.arrivals.pop(env_id, None)
         self._store(self._clones.pop(env_id))
-
-
-class _Router:
-    """Places episodes on nodes, and passes on their commands, on the scheduler's thread."""
-
-    def __init__(self, size: int, cluster: Cluster) -> None:
-        self.jobs = JobGroup()
-        self.table = SlotTable(size, functools.partial(self.jobs.scheduler.post, self._step))
-        self.homes: dict[int, NodeClient] = {}
-        self.requests: dict[int, EpisodeRequest] = {}
-        self.arrivals: dict[int, _Arrival] = {}
-        self._cluster = cluster
-        self._epochs = [0] * size
-        self._preparing: dict[int, asyncio.Task[None]] = {}  # a start or a prefetch, for each env
-        self._failed_starts: dict[int, Exception] = {}  # those that reached no node
-        self._placement = Placement(size)
-        self._polling: SingleFlight[None] = SingleFlight()
-
-    def close(self) -> None:
-        """From another thread."""
-        self.table.close()
-        self.jobs.close()
-        self._cluster.close()
-
-    def _arrive(self, env_id: int, epoch: int, outcome: StepReport | Exception) -> None:
-        self.arrivals[env_id] = _Arrival(epoch, int(self.table.steps[env_id]), outcome)
-        self.table.post(env_id)
-
-    def _step(self, env_ids: list[int], lines: list[str]) -> None:
-        for env_id, line in zip(env_ids, lines, strict=True):
-            on_report = functools.partial(self._arrive, env_id, self._epochs[env_id])
-            if error := self._failed_starts.get(env_id):
-                on_report(error)
-            else:
-                step = TakeStep(line, self.table.age_ms(env_id))
-                self.homes[env_id].send(env_id, step, on_report)
-
-    def drop(self, env_id: int) -> None:
-        self._forget(env_id)
-        if node := self.homes.get(env_id):
-            node.send(env_id, Vacate(has_moved=False))
-
-    def _forget(self, env_id: int) -> None:
-        self._failed_starts.pop(env_id, None)
-        if task := self._preparing.pop(env_id, None):
-            task.cancel()
-        if node := self.homes.get(env_id):
-            node.forget(env_id)
-
-    def start(self, env_id: int, epoch: int, request: EpisodeRequest, episode_id: str) -> None:
-        self._forget(env_id)
-        self._epochs[env_id], self.requests[env_id] = epoch, request
-        self._preparing[env_id] = self.jobs.spawn(
-            lambda: self._start(env_id, epoch, request, episode_id)
-        )
-
-    async def _start(
-        self, env_id: int, epoch: int, request: EpisodeRequest, episode_id: str
-    ) -> None:
-        outcome: StepReport | Exception = NodeLostError()
-        while isinstance(outcome, NodeLostError):  # No one has seen it, so it starts elsewhere.
-            try:
-                parcel = await self._cluster.sender.pack(request, self.jobs)
-                node = await self._choose(env_id, request, parcel.images, is_ahead=False)
-                self._move(env_id, node, parcel.images)
-                await self._cluster.sender.send(node, parcel, env_id, self.jobs)
-            except NodeLostError:
-                continue
-            except Exception as error:
-                if node_held := self.homes.get(env_id):
-                    node_held.send(env_id, Vacate(has_moved=False))
-                outcome = self._failed_starts[env_id] = error
-                break
-            reports: asyncio.Queue[StepReport | Exception] = asyncio.Queue()
-            explicit = None if parcel.number is None else (parcel.number, parcel.task)
-            start = StartEpisode(request._replace(task=None), explicit, episode_id)
-            node.send(env_id, start, reports.put_nowait)
-            outcome = await reports.get()
-        self.arrivals[env_id] = _Arrival(epoch, 0, outcome)
-        self.table.post(env_id)
-
-    def prefetch(self, env_id: int, request: EpisodeRequest | None, warms: bool = True) -> None:
-        """On the node where that episode is to run."""
-
-        async def send(request: EpisodeRequest) -> None:
-            parcel = await self._cluster.sender.pack(request, self.jobs)
-            node = await self._choose(env_id, request, parcel.images, is_ahead=True)
-            self._assign(env_id, node, parcel.images)
-            await self._cluster.sender.send(node, parcel, (_NEXT, env_id), self.jobs)
-            # A node makes no spare beside a repository's episode, but sees only its own episodes.
-            is_wanted = (
-                node is self.homes[env_id] or not conventions_of(parcel.task.task).repository
-            )
-            if warms and is_wanted:
-                node.send(env_id, Prefetch(request))
-
-        if not (home := self.homes.get(env_id)):
-            return
-        if request:
-            self._preparing[env_id] = self.jobs.spawn(functools.partial(send, request))
-        elif warms:
-            home.send(env_id, Prefetch(None))
-
-    async def _choose(
-        self, env_id: int, request: EpisodeRequest, images: frozenset[Image], *, is_ahead: bool
-    ) -> NodeClient:
-        while not (nodes := self._cluster.live_nodes()):
-            await self._poll()
-        if self._cluster.is_poll_due():
-            self.jobs.spawn(self._poll)
-        return self._placement.choose(nodes, env_id, request, images, is_ahead=is_ahead)
-
-    async def _poll(self) -> None:
-        poll = functools.partial(in_thread, self._cluster.await_a_node, may_abandon=True)
-        await self._polling.run(self._cluster, poll, self.jobs)
-
-    def _assign(self, env_id: int, node: NodeClient, images: frozenset[Image]) -> None:
-        """A node that was to have its next episode lets go of its spare."""
-        if (old := self._placement.node_of(env_id)) and old not in (node, self.homes.get(env_id)):
-            self._vacate(env_id, old)
-        self._placement.assign(env_id, node, images)
-
-    def _move(self, env_id: int, node: NodeClient, images: frozenset[Image]) -> None:
-        self._assign(env_id, node, images)
-        if (old := self.homes.get(env_id)) and old is not node:
-            self._vacate(env_id, old)
-        self.homes[env_id] = node
-        node.awaits_all = lambda: self.table.awaits_all
-
-    def _vacate(self, env_id: int, node: NodeClient) -> None:
-        node.send(env_id, Vacate(has_moved=True))
-        for user in (env_id, (_NEXT, env_id)):
-            self._cluster.sender.images_on(node).set_needs(user)
-
-    async def fork(
-        self,
-        source: int,
-        drop_processes: bool,
-        epochs: Mapping[int, int],
-        episode_ids: Mapping[int, str],
-    ) -> list[StepReport]:
-        """The targets move to the source's node."""
-        images = self._cluster.sender.images_on(node := self.homes[source])
-        try:
-            reports = await node.fork(source, dict(episode_ids), drop_processes)
-        except NodeLostError as error:
-            raise MachineError(str(error)) from None
-        for env_id, epoch in epochs.items():
-            if self._epochs[env_id] <= epoch:
-                self._forget(env_id)
-                self._move(env_id, node, images.needs_of(source))
-                images.set_needs(env_id, images.needs_of(source))
-                self._epochs[env_id] = epoch
-            elif self.homes.get(env_id) is not node:  # It has been reset since.
-                node.send(env_id, Vacate(has_moved=True))
-        return reports

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,12 +27,17 @@ from agentenv.distributed.messages import (
 )
 from agentenv.distributed.node_sandboxes import NodeSandboxes
 from agentenv.distributed.relay import Answers, RelayServer, Requests
+from agentenv.distributed.saving import Captured, NodeSaves
 from agentenv.engine.engine import Engine
+from agentenv.engine.executor import Revival
 from agentenv.engine.options import EnvOptions
 from agentenv.errors import host_errors
 from agentenv.images.cache.folders import folder
 from agentenv.images.image import Image
+from agentenv.machines.parts import Chunk
+from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.machines.usage import machine_metrics
+from agentenv.sandbox.saving.items import Item
 
 # For a trainer that needs them all, results are gathered for at most this long.
 _GATHER_SECONDS = 0.2
@@ -101,7 +106,7 @@ class NodeActor:
             options, family=family, vm=vm, tasks=self._tasks, warm_spares=False, surprises={}
         )
         self._engine = Engine(size, options, warm=False)
-        self._sandboxes = NodeSandboxes(self._engine)
+        self._sandboxes, self._saves = NodeSandboxes(self._engine), NodeSaves(self._engine)
         self._relay = RelayServer(self._sandboxes.answer)
 
         alike = collections.defaultdict(list)
@@ -169,9 +174,47 @@ class NodeActor:
             self._engine.fork(
                 source, list(targets), drop_processes=drop_processes, episode_ids=targets.values()
             )
-            for env_id in targets:
-                self._sandboxes.forget(env_id)
-            return [self._report(env_id, is_start=True) for env_id in targets]
+            return self._report_adopted(targets)
+
+    def _report_adopted(self, env_ids: Collection[int]) -> list[StepReport]:
+        for env_id in env_ids:
+            self._sandboxes.forget(env_id)
+        return [self._report(env_id, is_start=True) for env_id in env_ids]
+
+    def capture(self, number: int, env_ids: list[int], groups: list[Group]) -> Captured:
+        with self._in_turn(number):
+            return self._saves.capture(env_ids, groups)
+
+    def read_chunks(self, chunks: list[Chunk]) -> list[bytes]:
+        return self._saves.read(chunks)
+
+    def read_layer(self, digest: str) -> bytes:
+        return self._saves.read_layer(digest)
+
+    def receive_chunks(self, chunks: list[Chunk], data: list[bytes]) -> None:
+        self._saves.receive(chunks, data)
+
+    def revive(
+        self,
+        number: int,
+        revivals: dict[int, Revival],
+        explicit: dict[int, tuple[int, PackedTask] | None],
+        starts: dict[Group, Item],
+    ) -> dict[int, Exception]:
+        with self._in_turn(number):
+            for env_id, packed in explicit.items():
+                task = self._blobs.explicit_task(*packed) if packed else None
+                revivals[env_id] = revivals[env_id].with_task(task)
+            return self._saves.revive(revivals, starts)
+
+    def adopt(self, number: int, env_ids: list[int]) -> list[StepReport]:
+        with self._in_turn(number):
+            self._saves.adopt(env_ids)
+            return self._report_adopted(env_ids)
+
+    def finish_transfer(self, number: int) -> None:
+        with self._in_turn(number):
+            self._saves.finish()
 
     def relay(self, turn: int, requests: Requests) -> Answers:
         return self._relay.serve(turn, requests)

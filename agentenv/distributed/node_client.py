@@ -122,12 +122,9 @@ class NodeClient:
                 awaited[1](report)
         self._flush()
 
-    async def fork(
-        self, source: int, targets: dict[int, str], drop_processes: bool
-    ) -> list[StepReport]:
+    async def in_turn(self, method: str, *arguments: Any) -> Any:
+        """Make a call that uses the node's engine, after the commands so far."""
+        if self.lost:
+            raise NodeLostError(str(self.lost))
         self._flush(at_once=True)
-        with self._translated():
-            reports: list[StepReport] = await self.actor.fork.remote(
-                self._take_number(), source, targets, drop_processes
-            )
-        return reports
+        return await self._call(method, self._take_number(), *arguments)

@@ -7,6 +7,7 @@ from agentenv._host.lru import LruCache
 from agentenv.distributed.node_client import NodeClient
 from agentenv.engine.request import EpisodeRequest
 from agentenv.images.image import Image
+from agentenv.machines.provisioning.launch_spec import Group
 
 # To save sending an image, a node takes this much more than its share of the envs.
 _SLACK = 0.25
@@ -27,6 +28,10 @@ class Placement:
 
     def node_of(self, env_id: int) -> NodeClient | None:
         return self._nodes.get(env_id)
+
+    def node_of_group(self, group: Group) -> NodeClient | None:
+        """Where its members have started."""
+        return self._groups.get((group[:2], False))
 
     def assign(self, env_id: int, node: NodeClient, images: frozenset[Image]) -> None:
         if old := self._nodes.get(env_id):

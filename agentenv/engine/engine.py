@@ -9,13 +9,13 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
 from agentenv._core import SlotState
 from agentenv._host import telemetry
-from agentenv.engine.executor import Executor
+from agentenv.engine.executor import Checkpoint, Executor
 from agentenv.engine.fault_injection import inject_fault
 from agentenv.engine.info_buffer import ONGOING, StepResult
 from agentenv.engine.local import LocalExecutor
@@ -33,16 +33,6 @@ from agentenv.tasks.episode import Episode
 _Result = TypeVar("_Result")
 
 _AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)
-
-
-class Checkpoint(NamedTuple):
-    """An episode at one moment, from which envs can go on."""
-
-    request: EpisodeRequest
-    steps: int
-    age_ms: int
-    content: Any  # the executor's
-    is_over: bool = False
 
 
 class Engine:
@@ -129,6 +119,9 @@ class Engine:
 
     def drop_spare(self, env_id: int) -> None:
         self._local.drop_spare(env_id)
+
+    def drop_clones(self, env_ids: Iterable[int]) -> None:
+        self._local.drop_clones(env_ids)
 
     def fetch_images(self, env_id: int, request: EpisodeRequest) -> None:
         self.executor.fetch_images(env_id, request)

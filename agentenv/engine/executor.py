@@ -11,6 +11,17 @@ from agentenv.machines.parts import Chunk
 from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.sandbox.saving.items import Incoming, Item
+from agentenv.tasks.task import Task
+
+
+class Checkpoint(NamedTuple):
+    """An episode at one moment, from which envs can go on."""
+
+    request: EpisodeRequest
+    steps: int
+    age_ms: int
+    content: Any  # the executor's
+    is_over: bool = False
 
 
 class Captures(Protocol):
@@ -29,11 +40,14 @@ class Captures(Protocol):
 
 
 class Revival(NamedTuple):
-    """A saved episode. With no machine among its facts, it is over."""
+    """A saved episode. Its checkpoint's content is an `Item`."""
 
-    request: EpisodeRequest
+    checkpoint: Checkpoint
     episode_id: str
-    item: Item
+
+    def with_task(self, task: Task | None) -> "Revival":
+        request = self.checkpoint.request._replace(task=task)
+        return Revival(self.checkpoint._replace(request=request), self.episode_id)
 
 
 class Executor(Protocol):

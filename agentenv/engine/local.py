@@ -455,9 +455,9 @@ class LocalExecutor:
         with self._cloning(revivals), host_errors("load the episodes"):
             clones = {i: self._start_saved(i, each, incoming) for i, each in revivals.items()}
             for env_id, clone in clones.items():
-                item = revivals[env_id].item
+                *_, item, is_over = revivals[env_id].checkpoint
                 try:
-                    if "machine" in item.facts:
+                    if not is_over:
                         clone.future.result()
                 except (StepFailedError, TaskError) as error:
                     if not clone.future.spec:  # It never got as far as a machine.
@@ -468,7 +468,7 @@ class LocalExecutor:
                 revived[env_id] = _Checkpoint(
                     clone, clone.spec.launch, frame_of(item, incoming), *seen
                 )
-            members = [group for each in revivals.values() if (group := each.request.group)]
+            members = [group for each, _ in revivals.values() if (group := each.request.group)]
             loaded = {group: read_start(item, incoming) for group, item in starts.items()}
             provisioner.jobs.submit(provisioner.groups.rewind, members, loaded).result()
         for env_id in revivals:
@@ -476,7 +476,7 @@ class LocalExecutor:
         return revived
 
     def _start_saved(self, env_id: int, revival: Revival, incoming: Incoming) -> Episode:
-        (request, episode_id, item), resolver = revival, self._resolvers[env_id]
+        ((request, *_, item, is_over), episode_id), resolver = revival, self._resolvers[env_id]
         clone = Episode(request, resolver.unresolved(request), episode_id)
 
         async def resolve() -> LaunchSpec:
@@ -489,5 +489,5 @@ class LocalExecutor:
 
         clone.future = self._provisioner.future(resolve)
         self._slots[env_id].clone = clone
-        clone.future.acquire() if "machine" in item.facts else clone.release()
+        clone.release() if is_over else clone.future.acquire()
         return clone

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from agentenv._core import SlotState
 from agentenv._host.storage import fingerprint
-from agentenv.engine.engine import Checkpoint, Engine
+from agentenv.engine.engine import Engine
 from agentenv.engine.episode_ids import EpisodeIds
-from agentenv.engine.executor import Revival
+from agentenv.engine.executor import Checkpoint, Revival
 from agentenv.engine.request import EpisodeRequest, Start
 from agentenv.engine.seeds import Seeds, task_index
 from agentenv.engine.slot import Position
@@ -221,11 +221,9 @@ def load(
             is_at_start = own["phase"] != _Phase.PLAYING or not own["steps"]
             loaded[env_id] = Loaded(state=own["state"] if is_at_start else None)
             continue
-        steps, is_over = own["steps"], own["phase"] == _Phase.OVER
-        checkpoint = Checkpoint(position.request, steps, own["age_ms"], revived[env_id], is_over)
-        engine.adopt(env_id, checkpoint, position.episode_id)
+        engine.adopt(env_id, checkpoint := revived[env_id], position.episode_id)
         lost = tuple(own["played"].get("lost_processes", ()))
-        loaded[env_id] = Loaded(steps, is_over, lost, own["state"])
+        loaded[env_id] = Loaded(checkpoint.steps, checkpoint.is_over, lost, own["state"])
     _start_the_rest(engine, [env_id for env_id in loaded if env_id not in revived], positions)
     for env_id in revived:
         engine.prefetch(env_id)
@@ -290,7 +288,7 @@ def _revive(
     facts: Mapping[int, Facts],
     positions: Mapping[int, Position],
     starts: Mapping[str, Group],
-) -> dict[int, Any]:
+) -> dict[int, Checkpoint]:
     """What each env is to adopt, if it has an episode to go on with."""
     played = {
         str(env_id): each["played"]
@@ -299,16 +297,26 @@ def _revive(
     }
     with closing(Lease()) as lease:
         items, incoming = source.fetch(played | source.facts(source.keys & starts.keys()), lease)
-        revivals = {
-            env_id: Revival(position.request, position.episode_id, items[str(env_id)])
-            for env_id, position in positions.items()
-            if str(env_id) in items
-        }
+        revivals = {}
+        for env_id in map(int, played):
+            own, (request, episode_id, *_) = facts[env_id], positions[env_id]
+            checkpoint = Checkpoint(
+                request,
+                own["steps"],
+                own["age_ms"],
+                items[str(env_id)],
+                own["phase"] == _Phase.OVER,
+            )
+            revivals[env_id] = Revival(checkpoint, episode_id)
         groups = {group: items[key] for key, group in starts.items() if key in items}
         revived = engine.executor.revive(revivals, groups, incoming)
     failures = {env_id: each for env_id, each in revived.items() if isinstance(each, Exception)}
     _warn(failures, "start anew, since no machine can start from what the policy left")
-    return {env_id: each for env_id, each in revived.items() if env_id not in failures}
+    return {
+        env_id: revivals[env_id].checkpoint._replace(content=content)
+        for env_id, content in revived.items()
+        if env_id not in failures
+    }
 
 
 def _start_the_rest(engine: Engine, env_ids: list[int], saved: Mapping[int, Position]) -> None:
