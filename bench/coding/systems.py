@@ -108,4 +108,4 @@ class Docker:
                 log = self(*words, input=script, check=False).stdout
                 return float(not conventions_of(task).repository.judge.rule(log, task).unmet)
 
-            yield SimpleNamespace(run=run, grade=grade)
+            yield SimpleNamespace(run=run, grade=grade, commit=lambda: self("commit", name))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agentenv.evaluation.trajectories import read_rows
-from tests.support import free_port
+from tests.support import free_port, reap_orphans
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +38,33 @@ def test_grpo_forks_each_group_and_changes_the_weights(tmp_path):
     assert {episode["reward"] for episode in episodes} == {0, 1}
     original = AutoModelForCausalLM.from_pretrained(MODEL)
     assert not trained.model.norm.weight.equal(original.model.norm.weight.float())
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(1800)
+def test_grpo_goes_on_after_a_kill_as_if_there_had_been_none(tmp_path):
+    def run(name, last_line=""):
+        argv = [sys.executable, EXAMPLES / "grpo.py", tmp_path / name, "--groups=8"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as trainer:
+            lines = []
+            for line in trainer.stdout:
+                lines.append(line)
+                if last_line and line.startswith(last_line):
+                    trainer.kill()
+        return lines
+
+    def episodes(name):
+        rows = read_rows(tmp_path / name)
+        return sorted(
+            (row["seed"], [s["action"] for s in row["steps"][1:]], row["reward"]) for row in rows
+        )
+
+    undisturbed = run("undisturbed")
+    run("killed", "Group 6")
+    reap_orphans()
+    assert run("killed") == undisturbed[5:]
+    assert episodes("killed") == episodes("undisturbed")
+    assert len(episodes("killed")) == 64
 
 
 @pytest.mark.isolated
