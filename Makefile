@@ -82,7 +82,7 @@ test-portability:
 test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker and not heavy"
 
-test-isolated: .venv/trainers
+test-isolated: .venv/trainers .cache/seaweedfs
 	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/integrations/e2b
 
 test-e2b: .venv/e2b-clients
@@ -203,6 +203,11 @@ $(BIN)/pip:
 
 .cache/agent-toolkit: examples/agent_toolkit.sh
 	rm -rf $@ && mkdir -p .cache && $< $@
+
+# The S3 server of tests/s3.py. Where conda-forge has no build of it, its tests are skipped.
+.cache/seaweedfs:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs || \
+		{ rm -rf $@; [ "$$(uname -m)" != x86_64 ]; }
 
 # Harbor needs a newer Python than agentenv does. With none, the harnesses' tests do not run.
 .venv/harnesses: $(NATIVE) pyproject.toml | $(BIN)/pip

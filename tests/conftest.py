@@ -17,6 +17,7 @@ from agentenv._host.userns.ids import choose_id_map
 from agentenv.machines.firecracker import templates
 from agentenv.machines.firecracker.host import find_firecracker, find_kernel, require_kvm
 from agentenv.machines.namespace.cgroups import find_parents
+from tests.s3 import location, s3, s3_server  # noqa: F401
 from tests.support import AMPLE, EMULATED, Site, descendants, eventually, has_only_loopback
 
 PR_SET_CHILD_SUBREAPER = 36
