@@ -4,17 +4,17 @@ import abc
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Generator, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from agentenv._host.config import as_path
-from agentenv.errors import AgentEnvError, ArgumentError, needs_extra
+from agentenv.errors import needs_extra
+
+CHUNK_BYTES = 16 << 20
 
 _SCHEME = re.compile(r"[\w+:.-]+://")
-_DRAFT = ".draft"
-_CHUNK_BYTES = 16 << 20
 
 
 class ObjectStore(abc.ABC):
@@ -24,11 +24,12 @@ class ObjectStore(abc.ABC):
 
     @abc.abstractmethod
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        """The object appears whole or not at all, and outlasts a power cut."""
+        """The object appears whole or not at all, and outlasts a power cut. A killed process
+        may leave a `draft_of` it, which `sizes` lists."""
 
     @abc.abstractmethod
     def read(self, name: str, start: int, size: int) -> bytes:
-        """Less where the object ends."""
+        """Less only where the object ends. A missing one raises `FileNotFoundError`."""
 
     @abc.abstractmethod
     def sizes(self, folder: str) -> dict[str, int]:
@@ -38,9 +39,9 @@ class ObjectStore(abc.ABC):
     def remove(self, names: Collection[str]) -> None:
         """Some may be gone already."""
 
-    def chunks(self, name: str) -> Iterator[bytes]:
+    def chunks(self, name: str) -> Generator[bytes, None, None]:
         start = 0
-        while len(chunk := self.read(name, start, _CHUNK_BYTES)) == _CHUNK_BYTES:
+        while len(chunk := self.read(name, start, CHUNK_BYTES)) == CHUNK_BYTES:
             yield chunk
             start += len(chunk)
         yield chunk
@@ -57,16 +58,27 @@ def open_store(option: str, location: Any) -> ObjectStore:
     if location.startswith("file://"):
         return Folder(as_path(option, location.removeprefix("file://")))
     with needs_extra("remote"):
-        import fsspec
-
-        try:
-            return _FsspecStore(location, *fsspec.url_to_fs(location))
-        except ValueError as error:
-            raise ArgumentError(f"{option} is no URL that fsspec knows: {error}") from None
+        from agentenv._host.fsspec_store import open_url
+    return open_url(option, location)
 
 
-def _draft_of(name: str) -> str:
-    return f"{name}.{secrets.token_hex(6)}{_DRAFT}"
+def draft_of(name: str) -> str:
+    return f"{name}.{secrets.token_hex(6)}.draft"
+
+
+def _sync(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _make(folder: Path) -> None:
+    if not folder.is_dir():
+        _make(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
 
 
 class Folder(ObjectStore):
@@ -76,8 +88,8 @@ class Folder(ObjectStore):
         self.path, self.url = path, str(path)
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        target, draft = self.path / name, self.path / _draft_of(name)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        target, draft = self.path / name, self.path / draft_of(name)
+        _make(target.parent)
         try:
             with draft.open("xb") as file:
                 file.writelines(chunks)
@@ -87,16 +99,12 @@ class Folder(ObjectStore):
         except BaseException:
             draft.unlink(missing_ok=True)
             raise
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync(target.parent)
 
     def read(self, name: str, start: int, size: int) -> bytes:
-        with (self.path / name).open("rb", buffering=0) as file:
-            size = max(min(size, os.fstat(file.fileno()).st_size - start), 0)
-            return os.pread(file.fileno(), size, start)
+        with (self.path / name).open("rb") as file:
+            left = os.fstat(file.fileno()).st_size - file.seek(start)
+            return file.read(max(min(size, left), 0))
 
     def sizes(self, folder: str) -> dict[str, int]:
         sizes = {}
@@ -110,54 +118,3 @@ class Folder(ObjectStore):
     def remove(self, names: Collection[str]) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
-
-
-class _FsspecStore(ObjectStore):
-    def __init__(self, url: str, files: Any, root: str) -> None:
-        self.url, self._files, self._root = url, files, root.rstrip("/")
-
-    @contextmanager
-    def _request(self, name: str) -> Iterator[str]:
-        """Drivers raise their own libraries' errors, and keep listings that others outdate."""
-        self._files.invalidate_cache()
-        try:
-            yield f"{self._root}/{name}".rstrip("/")
-        except (OSError, AgentEnvError):
-            raise
-        except Exception as error:
-            raise OSError(f"{type(error).__name__}: {error}") from error
-
-    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        # An object store, whose drivers are the asynchronous ones, shows only finished uploads.
-        is_atomic = self._files.async_impl
-        with self._request(name) as target:
-            path = target if is_atomic else _draft_of(target)
-            if not is_atomic:
-                self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            file = self._files.open(path, "wb", autocommit=False)
-            try:
-                with file:
-                    for chunk in chunks:
-                        file.write(chunk)
-                file.commit()
-            except BaseException:
-                with suppress(Exception):
-                    file.discard()
-                raise
-            if not is_atomic:
-                self._files.mv(path, target)
-
-    def read(self, name: str, start: int, size: int) -> bytes:
-        with self._request(name) as path:
-            return bytes(self._files.cat_file(path, start, start + size))
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        with suppress(FileNotFoundError), self._request(folder) as path:
-            files = (each for each in self._files.ls(path, detail=True) if each["type"] == "file")
-            return {each["name"].rpartition("/")[2]: each["size"] for each in files}
-        return {}
-
-    def remove(self, names: Collection[str]) -> None:
-        for name in names:
-            with suppress(FileNotFoundError), self._request(name) as path:
-                self._files.rm_file(path)
