@@ -123,6 +123,8 @@ fuzz: .venv/dev
 soak: .venv/dev
 	$(BIN)/python -m bench.soak namespace 100000
 	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
+	$(BIN)/python -m bench.preemption namespace 1000
+	tools/with-firecracker $(BIN)/python -m bench.preemption firecracker 1000
 	$(MAKE) image-python
 	$(BIN)/python -m bench.loaded_host namespace 1000
 	tools/loopback-only $(BIN)/python -m bench.many_images namespace 1000

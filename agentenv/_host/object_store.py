@@ -2,19 +2,16 @@
 
 import abc
 import os
-import re
 import secrets
 from collections.abc import Collection, Generator, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agentenv._host.config import as_path
+from agentenv._host.config import as_location
 from agentenv.errors import needs_extra
 
 CHUNK_BYTES = 16 << 20
-
-_SCHEME = re.compile(r"[\w+:.-]+://")
 
 
 class ObjectStore(abc.ABC):
@@ -47,16 +44,10 @@ class ObjectStore(abc.ABC):
         yield chunk
 
 
-def is_url(location: Any) -> bool:
-    return isinstance(location, str) and bool(_SCHEME.match(location))
-
-
 def open_store(option: str, location: Any) -> ObjectStore:
     """This makes no request. `option` names the argument, for errors."""
-    if not is_url(location):
-        return Folder(as_path(option, location))
-    if location.startswith("file://"):
-        return Folder(as_path(option, location.removeprefix("file://")))
+    if isinstance(location := as_location(option, location), Path):
+        return Folder(location)
     with needs_extra("remote"):
         from agentenv._host.fsspec_store import open_url
     return open_url(option, location)
@@ -64,6 +55,10 @@ def open_store(option: str, location: Any) -> ObjectStore:
 
 def draft_of(name: str) -> str:
     return f"{name}.{secrets.token_hex(6)}.draft"
+
+
+def is_draft_of(name: str, other: str) -> bool:
+    return other.startswith(f"{name}.") and other.endswith(".draft")
 
 
 def _sync(folder: Path) -> None:

@@ -21,11 +21,13 @@ from agentenv.images.cache.folders import leasing
 from agentenv.images.image import Image
 from agentenv.images.sources import minimal_image
 from agentenv.sandbox.resolution.images import find_image
+from agentenv.sandbox.saving.store import Save
 from agentenv.sandbox.snapshot import _digest
 from tests.images.layers import assert_is_sound, minimal_tar
 from tests.support import run_python
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
+V3 = Path(__file__).with_name("v3")
 V2_FINAL = Path(__file__).with_name("v2-final")  # what 0f472ef writes, where V2 lacks it or differs
 
 
@@ -171,6 +173,40 @@ def test_the_manifest_of_a_firecracker_snapshot(tmp_path):
     assert (saved.backend, saved._spec.mem_size_mib) == ("firecracker", 256)
     assert list(saved._spec.image.layers) == content["layers"]
     assert saved._state.facts == content["facts"]
+
+
+@pytest.fixture
+def on_this_hosts_image(monkeypatch):
+    """To keep the samples of saves small they lack their layer, so this host's takes its place."""
+    with leasing():
+        (ours,) = minimal_image().layers
+    theirs, read = "fedb52c83f6d6e9379039a8470b3b77a40981e3f1c1006e6", Save._read_json
+    monkeypatch.setattr(
+        Save, "_read_json", lambda *a: json.loads(json.dumps(read(*a)).replace(theirs, ours))
+    )
+
+
+@pytest.mark.usefixtures("on_this_hosts_image")
+def test_saved_episodes(tmp_path):
+    """Env 0 has finished its second episode, whose start env 1 has yet to play."""
+    task = shutil.copytree(V3 / "task", tmp_path / "task")
+    with agentenv.make_vec("Terminal-v0", 2, tasks=task, group_size=2) as envs:
+        shown, info = envs.load(V3 / "episodes")
+        assert shown == ("3040619285\n", "é\n")
+        assert [info[key].tolist() for key in ("done", "steps", "state", "lost_processes")] == [
+            [True, False],
+            [1, 3],
+            [None, {"said": ["hello"]}],
+            [(), ("sleep",)],
+        ]
+        assert envs.step(["", "submit $kept"])[1].tolist() == [0, 0.5]
+        assert envs.step(["true", ""])[4]["seed"][1] == 1891481226
+        assert envs.step(["true", "cat number"])[0][1] == "3040619285\n"
+
+
+@pytest.mark.usefixtures("on_this_hosts_image")
+def test_a_snapshot_as_it_is_saved_at_a_url():
+    assert_is_the_samples_machine(agentenv.Snapshot.load(V3 / "snapshot-at-url"))
 
 
 def open_sample():

@@ -24,7 +24,7 @@ import zstandard
 
 from agentenv._host import config
 from agentenv._host.lru import LruCache
-from agentenv._host.object_store import open_store
+from agentenv._host.object_store import is_draft_of, open_store
 from agentenv._host.storage import fingerprint
 from agentenv._host.threads import map_in_threads
 from agentenv.errors import ArgumentError, ImageError, SnapshotError, host_errors
@@ -279,12 +279,14 @@ class Save:
             )
         self._objects.write(self._prefix + MANIFEST, [json.dumps(manifest).encode()])
 
-        indexes |= {key: self._earlier[key] for key in kept}
-        used = {place.pack for index in indexes.values() for place in index.places.values()}
-        used |= {record.place.pack for entry in entries.values() for record in entry}
+        earlier = _packs_of(self._entries, self._earlier)
+        used = _packs_of(entries, indexes | {key: self._earlier[key] for key in kept})
+        unused = [f"packs/{name}" for name in packs.keys() - used if _HEX.match(name)]
         with suppress(OSError):  # The next save tries again.
-            unused = (name for name in packs.keys() - used if _HEX.match(name))
-            self._objects.remove([f"{self._prefix}packs/{name}" for name in unused])
+            if packs.keys() - earlier:  # A save was killed, perhaps in its last write.
+                names = self._objects.sizes(self._prefix.rstrip("/"))
+                unused += (name for name in names if is_draft_of(MANIFEST, name))
+            self._objects.remove([self._prefix + name for name in unused])
 
     def _reusable(
         self, packs: Mapping[str, int], wanted: Collection[str], kept: Collection[str]
@@ -308,7 +310,8 @@ class Save:
     def _add_layers(self, digests: set[str], hold: Callable[[str], object]) -> None:
         def add(digest: str) -> None:
             with exclusive(fingerprint(self._objects.url, digest)):  # Saves with names share it.
-                if digest not in self._objects.sizes("layers"):
+                if digest not in (names := self._objects.sizes("layers")):
+                    self._objects.remove([f"layers/{n}" for n in names if is_draft_of(digest, n)])
                     hold(digest)
                     self._objects.write(f"layers/{digest}", layer.whole_file(layer_folder(digest)))
 
@@ -359,6 +362,11 @@ class Save:
 
 class _ForeignError(SnapshotError):
     """It is sound, and must not be replaced."""
+
+
+def _packs_of(entries: Mapping[str, _Entry], indexes: Mapping[str, _Index]) -> set[str]:
+    packs = {place.pack for index in indexes.values() for place in index.places.values()}
+    return packs | {record.place.pack for entry in entries.values() for record in entry}
 
 
 def _sha256(content: Any) -> str:

@@ -236,7 +236,7 @@ def test_bad_calls_name_their_cause(envs, tmp_path):
     with pytest.raises(agentenv.ArgumentTypeError, match="url must be"):
         envs.save(None)
     (tmp_path / "file").touch()
-    with pytest.raises(agentenv.HostError, match="Not a directory"):
+    with pytest.raises(agentenv.HostError, match=r"save (to|at) .*/file: "):
         envs.save(tmp_path / "file")
     envs.send(["true"], [1])
     with pytest.raises(agentenv.UsageError, match="Env 1 has a step in flight"):
