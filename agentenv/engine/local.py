@@ -14,7 +14,7 @@ from agentenv._core import Batch, SlotState, SlotTable, channel
 from agentenv._core.channel import Reply
 from agentenv._core.jobs import Priority
 from agentenv._core.results import StepFailedError, describe_fault, milliseconds
-from agentenv._host.scheduler import PRIORITY, in_thread
+from agentenv._host.scheduler import PRIORITY
 from agentenv._host.threads import Future
 from agentenv.engine.executor import Revival
 from agentenv.engine.family_buffer import FamilyBuffer
@@ -24,12 +24,11 @@ from agentenv.engine.options import EnvOptions
 from agentenv.engine.randomization import FIRST_OUTPUT
 from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.resolver import TaskResolver
-from agentenv.engine.saved_episode import (
+from agentenv.engine.saving.local import (
     LocalCaptures,
-    continue_episode,
     frame_of,
     read_start,
-    state_of,
+    revived_episode,
 )
 from agentenv.engine.slot import EnvSlot
 from agentenv.errors import MachineError, SnapshotError, TaskError, UsageError, host_errors
@@ -38,7 +37,7 @@ from agentenv.machines.provisioning.admission import Admission
 from agentenv.machines.provisioning.launch_spec import INSTRUCTION_SUFFIX, Group, LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.sandbox.base import EpisodeSandbox
-from agentenv.sandbox.saving.items import Incoming, Item, read_machine
+from agentenv.sandbox.saving.items import Incoming, Item
 from agentenv.tasks.episode import Episode, EpisodeSpec
 from agentenv.tasks.grading.callables import RewardRunner
 from agentenv.tasks.grading.grader import Grader
@@ -451,9 +450,12 @@ class LocalExecutor:
     def revive(
         self, revivals: Mapping[int, Revival], starts: Mapping[Group, Item], incoming: Incoming
     ) -> dict[int, Any]:
-        provisioner, revived = self._provisioner, dict[int, Any]()
+        provisioner, clones, revived = self._provisioner, {}, dict[int, Any]()
         with self._cloning(revivals), host_errors("load the episodes"):
-            clones = {i: self._start_saved(i, each, incoming) for i, each in revivals.items()}
+            for env_id, revival in revivals.items():
+                clone = revived_episode(revival, self._resolvers[env_id], provisioner, incoming)
+                self._slots[env_id].clone = clones[env_id] = clone
+                clone.release() if revival.checkpoint.is_over else clone.future.acquire()
             for env_id, clone in clones.items():
                 *_, item, is_over = revivals[env_id].checkpoint
                 try:
@@ -474,20 +476,3 @@ class LocalExecutor:
         for env_id in revivals:
             self.drop_spare(env_id)
         return revived
-
-    def _start_saved(self, env_id: int, revival: Revival, incoming: Incoming) -> Episode:
-        ((request, *_, item, is_over), episode_id), resolver = revival, self._resolvers[env_id]
-        clone = Episode(request, resolver.unresolved(request), episode_id)
-
-        async def resolve() -> LaunchSpec:
-            machine = read_machine(item.facts["machine"], resolver.source.machine)
-            spec = await resolver.resolve(request, self._provisioner.jobs, machine)
-            continue_episode(clone, spec, item.facts)
-            with host_errors("load the episodes"):
-                state = await in_thread(state_of, item, incoming)
-            return LaunchSpec(machine, state, spec.launch.network, needs_services=False)
-
-        clone.future = self._provisioner.future(resolve)
-        self._slots[env_id].clone = clone
-        clone.release() if is_over else clone.future.acquire()
-        return clone

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from agentenv._host import config
 from agentenv._host.config import StrPath
-from agentenv.engine import saving
 from agentenv.engine.engine import Engine
 from agentenv.engine.episode_ids import check_episode_id
 from agentenv.engine.executor import Executor
@@ -20,6 +19,8 @@ from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info, scatter
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import Start
+from agentenv.engine.saving.load import Loaded, load
+from agentenv.engine.saving.save import save
 from agentenv.engine.vector.single import RENDER_FPS, check_seed, read_reset_options
 from agentenv.errors import ArgumentError, ArgumentTypeError, UsageError
 from agentenv.sandbox.base import EpisodeSandbox
@@ -195,7 +196,7 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         states = (
             [None] * len(picked) if state is None else self._listed("state", state, len(picked))
         )
-        saving.save(self._engine, url, name, dict(zip(picked, states, strict=True)))
+        save(self._engine, url, name, dict(zip(picked, states, strict=True)))
 
     def load(
         self,
@@ -212,11 +213,9 @@ class MachineVectorEnv(gymnasium.vector.VectorEnv):
         `FileNotFoundError` if nothing has been saved there.
         """
         picked = None if env_ids is None else self._env_ids(env_ids)
-        loaded = saving.load(self._engine, url, name, picked, tasks, continues_ids=True)
+        loaded = load(self._engine, url, name, picked, tasks, continues_ids=True)
         observations, *_, info = self._describe(list(loaded))
-        for key, kind in zip(
-            saving.Loaded._fields, (np.int64, np.bool_, object, object), strict=True
-        ):
+        for key, kind in zip(Loaded._fields, (np.int64, np.bool_, object, object), strict=True):
             info[key] = np.fromiter((getattr(each, key) for each in loaded.values()), kind)
             info[f"_{key}"] = info["_task"].copy()
         return observations, info

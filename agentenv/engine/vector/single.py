@@ -7,13 +7,14 @@ import gymnasium
 
 from agentenv._host import config
 from agentenv._host.config import StrPath
-from agentenv.engine import saving
 from agentenv.engine.engine import Engine
 from agentenv.engine.episode_ids import check_episode_id
 from agentenv.engine.family import Family
 from agentenv.engine.info_buffer import Info
 from agentenv.engine.options import EnvOptions
 from agentenv.engine.request import Start
+from agentenv.engine.saving.load import load
+from agentenv.engine.saving.save import save
 from agentenv.engine.seeds import MAX_SEED
 from agentenv.engine.vector.time_limit import time_limit_around
 from agentenv.errors import ArgumentTypeError
@@ -102,13 +103,13 @@ class MachineEnv(gymnasium.Env[Any, Any]):
 
     def save(self, url: StrPath, *, state: Any = None, name: str = "") -> None:
         """Store the episode, as a vector env's `save` does. Give each env its own `name`."""
-        saving.save(self._engine, url, name, {0: state})
+        save(self._engine, url, name, {0: state})
 
     def load(
         self, url: StrPath, *, tasks: Iterable[Task] | None = None, name: str = ""
     ) -> tuple[Any, Info]:
         """In place of `reset`, as a vector env's `load` is."""
-        loaded = saving.load(self._engine, url, name, None, tasks, continues_ids=False)[0]
+        loaded = load(self._engine, url, name, None, tasks, continues_ids=False)[0]
         return self._engine.buffer.observation(0), self._engine.buffer.info(0) | loaded._asdict()
 
     def render(self) -> Any:

@@ -8,13 +8,24 @@ from agentenv._host.config import Limits
 from agentenv._host.frozen import Frozen
 from agentenv._host.scheduler import in_thread
 from agentenv._host.storage import memory_file
+from agentenv.engine.executor import Revival
+from agentenv.engine.resolver import TaskResolver
+from agentenv.errors import host_errors
 from agentenv.machines.base import Machine, State
 from agentenv.machines.guest.state import Service
 from agentenv.machines.parts import Part, SparsePart
 from agentenv.machines.provisioning.groups import GroupStart, Model
-from agentenv.machines.provisioning.launch_spec import Group
+from agentenv.machines.provisioning.launch_spec import Group, LaunchSpec
+from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.machines.provisioning.snapshot_cache import StartState
-from agentenv.sandbox.saving.items import Facts, Incoming, Item, Outgoing, describe_machine
+from agentenv.sandbox.saving.items import (
+    Facts,
+    Incoming,
+    Item,
+    Outgoing,
+    describe_machine,
+    read_machine,
+)
 from agentenv.tasks.episode import Episode, EpisodeSpec
 from agentenv.tasks.grading.scores import Grade
 
@@ -85,8 +96,26 @@ class LocalCaptures(Outgoing):
         return self.item(facts, {**parts, _FRAME: [SparsePart(file)]}, layers, (owner, pixels))
 
 
-def continue_episode(episode: Episode, spec: EpisodeSpec, facts: Facts) -> None:
-    """Give a new one the spec of its task, and the saved one's progress."""
+def revived_episode(
+    revival: Revival, resolver: TaskResolver, provisioner: Provisioner, incoming: Incoming
+) -> Episode:
+    """Its machine has yet to be acquired."""
+    (request, *_, item, _), episode_id = revival
+    episode = Episode(request, resolver.unresolved(request), episode_id)
+
+    async def resolve() -> LaunchSpec:
+        machine = read_machine(item.facts["machine"], resolver.source.machine)
+        spec = await resolver.resolve(request, provisioner.jobs, machine)
+        _continue(episode, spec, item.facts)
+        with host_errors("load the episodes"):
+            state = await in_thread(_state_of, item, incoming)
+        return LaunchSpec(machine, state, spec.launch.network, needs_services=False)
+
+    episode.future = provisioner.future(resolve)
+    return episode
+
+
+def _continue(episode: Episode, spec: EpisodeSpec, facts: Facts) -> None:
     episode.spec = spec._replace(instruction=facts["instruction"], limits=Limits(**facts["limits"]))
     for name in _PROGRESS:
         setattr(episode, name, facts[name])
@@ -96,7 +125,7 @@ def continue_episode(episode: Episode, spec: EpisodeSpec, facts: Facts) -> None:
     )
 
 
-def state_of(item: Item, incoming: Incoming) -> State:
+def _state_of(item: Item, incoming: Incoming) -> State:
     """This blocks, as do those below."""
     files = {name: file for name, file in item.files.items() if name != _FRAME}
     return incoming.state(files, item.facts["guest"])
@@ -111,7 +140,7 @@ def frame_of(item: Item, incoming: Incoming) -> bytes:
 
 def read_start(item: Item, incoming: Incoming) -> GroupStart:
     facts = item.facts
-    state = state_of(item, incoming) if facts["guest"] else None
+    state = _state_of(item, incoming) if facts["guest"] else None
     outputs = {
         key: Reply(flags, status, arg, data.encode("latin-1"))
         for key, (flags, status, arg, data) in facts["outputs"].items()

@@ -1,42 +1,31 @@
-"""Saves an engine's envs, and loads them. Its executor deals with their machines.
+"""Checks a save against an engine, starts its machines, and only then replaces the episodes."""
 
-A save has an item for each env, under its id, and one for each group's start that some members
-have played and others have yet to play.
-"""
-
-import enum
-import json
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from agentenv._core import SlotState
-from agentenv._host.storage import fingerprint
 from agentenv.engine.engine import Engine
 from agentenv.engine.episode_ids import EpisodeIds
 from agentenv.engine.executor import Checkpoint, Revival
 from agentenv.engine.request import EpisodeRequest, Start
+from agentenv.engine.saving.contents import (
+    KIND,
+    Phase,
+    awaited_starts,
+    group_of,
+    options_of,
+    warn_of,
+)
 from agentenv.engine.seeds import Seeds, task_index
 from agentenv.engine.slot import Position
-from agentenv.errors import ArgumentError, ArgumentTypeError, SnapshotError, UsageError
+from agentenv.errors import ArgumentError, ArgumentTypeError, SnapshotError
 from agentenv.images.cache.folders import Lease
 from agentenv.machines.provisioning.launch_spec import Group
-from agentenv.sandbox.saving.items import Facts, Item
+from agentenv.sandbox.saving.items import Facts
 from agentenv.sandbox.saving.store import NoSaveError, Save
 from agentenv.tasks.digest import portable_digest_of
 from agentenv.tasks.loading import files_of
 from agentenv.tasks.task import Task
-
-_KIND = "episodes"
-_ENVS_NAMED = 8
-
-
-class _Phase(enum.StrEnum):
-    NO_EPISODE = enum.auto()
-    NOT_BEGUN = enum.auto()  # There is no machine to go on from, so it starts anew.
-    PLAYING = enum.auto()
-    OVER = enum.auto()
 
 
 class Loaded(NamedTuple):
@@ -46,137 +35,6 @@ class Loaded(NamedTuple):
     done: bool = False
     lost_processes: tuple[str, ...] = ()
     state: Any = None
-
-
-def save(engine: Engine, url: Any, name: Any, states: Mapping[int, Any]) -> None:
-    """Save the envs that `states` has. The others stay as they were last saved."""
-    table = engine.table
-    table.check_usable()
-    if pending := list(filter(table.is_pending, states)):
-        raise UsageError(
-            f"Env {min(pending)} has a step in flight: call recv(), or leave it out of env_ids"
-        )
-    try:
-        states = dict(zip(states, json.loads(json.dumps(list(states.values()))), strict=True))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentTypeError(f"state must be something that JSON can hold: {error}") from None
-    ages = {i: table.age_ms(i) for i in range(engine.size) if engine.is_playing(i)}
-    try:
-        facts = {i: _describe(engine, i, ages.get(i, 0), state) for i, state in states.items()}
-        _write(engine, Save(_KIND, url, name), facts)
-    finally:
-        for env_id, age in ages.items():  # Saving is not the policy's time.
-            table.set_age_ms(env_id, age)
-
-
-def _options_of(engine: Engine) -> Facts:
-    """Those without which an episode would not go on as it began."""
-    options = engine.options
-    return {
-        "backend": engine.backend,
-        "env": type(options.family).__qualname__,
-        "frame_shape": list(options.family.frame_shape or ()),
-        "group_size": engine.group_size,
-        "obs_type": options.obs_type,
-        "max_observation_bytes": options.max_observation_bytes,
-        "variation": list(options.variation),
-        "surprises": dict(options.surprises),
-    }
-
-
-def _describe(engine: Engine, env_id: int, age_ms: int, state: Any) -> Facts:
-    position, table = engine.position(env_id), engine.table
-    seed, task, group = position.request
-    facts = {
-        "phase": _Phase.NO_EPISODE,
-        "options": _options_of(engine),
-        "seeds": position.seeds,
-        "episode_count": position.episode_count,
-        "ids": position.ids,
-        "state": state,
-    }
-    if table.state(env_id) is SlotState.EMPTY:
-        return facts
-    phase, digest = _Phase.OVER, ""
-    if table.state(env_id) is not SlotState.DONE:
-        phase = _Phase.NOT_BEGUN if engine.executor.start_error(env_id) else _Phase.PLAYING
-    if phase is _Phase.PLAYING:
-        tasks = engine.options.tasks
-        digest = portable_digest_of(task or tasks[task_index(seed, len(tasks))])
-    return facts | {
-        "phase": phase,
-        "episode_id": position.episode_id,
-        "seed": seed,
-        "task": position.request.task_name(engine.options.tasks),
-        "task_digest": digest,
-        "group": group,
-        "steps": int(table.steps[env_id]),
-        "age_ms": age_ms,
-    }
-
-
-def _write(engine: Engine, target: Save, facts: dict[int, Facts]) -> None:
-    is_partial = len(facts) < engine.size
-    with target.updating(needs_earlier=is_partial):
-        kept = {
-            key for key in target.keys if is_partial and key.isdigit() and int(key) not in facts
-        }
-        others = target.facts(kept if engine.group_size else ())
-        starts = _awaited_starts([*facts.values(), *others.values()])
-        kept |= starts.keys() & target.keys
-        wanted = {key: group for key, group in starts.items() if key not in kept}
-
-        played = [i for i, each in facts.items() if each["phase"] in (_Phase.PLAYING, _Phase.OVER)]
-        with closing(engine.executor.capture(played, list(wanted.values()))) as captures:
-            items = {key: captures.items[g] for key, g in wanted.items() if g in captures.items}
-            failures = {}
-            for env_id, own in facts.items():
-                item = captures.items.get(env_id, Item({}))
-                if own["phase"] == _Phase.PLAYING and env_id in captures.errors:
-                    failures[env_id] = captures.errors[env_id]
-                    if _is_saved(target, env_id, own["episode_id"]):
-                        kept.add(str(env_id))
-                        continue
-                    own |= {"phase": _Phase.NOT_BEGUN, "state": None}
-                items[str(env_id)] = item._replace(facts=own | {"played": item.facts})
-            target.write(items, captures.read, captures.hold_layer, kept)
-    _warn(failures, "could not be saved, and would go on from an earlier save or from the start")
-
-
-def _is_saved(target: Save, env_id: int, episode_id: str) -> bool:
-    key = str(env_id)
-    return key in target.keys and target.facts([key])[key].get("episode_id") == episode_id
-
-
-def _warn(failures: Mapping[int, Exception], what: str) -> None:
-    if failures:
-        env_ids = ", ".join(map(str, list(failures)[:_ENVS_NAMED]))
-        more = f" and {len(failures) - _ENVS_NAMED} more" if len(failures) > _ENVS_NAMED else ""
-        cause = next(iter(failures.values()))
-        message = f"The episodes of these envs {what}: {env_ids}{more}. {cause}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _group_of(facts: Facts) -> Group | None:
-    if not (group := facts.get("group")):
-        return None
-    series, *rest = group
-    return Group(tuple(series) if isinstance(series, list) else series, *rest)
-
-
-def _awaited_starts(envs: Iterable[Facts]) -> dict[str, Group]:
-    """By their keys. A set-up need not repeat, so members that lag must get the others' start."""
-    series: dict[Any, list[tuple[int, Group, int]]] = {}
-    for facts in envs:
-        if (group := _group_of(facts)) and group.stride:
-            series.setdefault(group.series, []).append((group.id, group, facts["seeds"][0]))
-    starts = {}
-    for members in series.values():
-        newest, group, root = max(members)
-        passed = min(members)[0] - (group.stride if len(members) < group.size else 0)
-        for group_id in range(newest, passed, -group.stride):
-            starts[f"start-{fingerprint(root, group_id)}"] = group._replace(id=group_id, member=0)
-    return starts
 
 
 def load(
@@ -193,7 +51,7 @@ def load(
     Unless it `continues_ids`, later episodes get new ids, since many envs may load one save.
     """
     engine.table.check_usable()
-    source, candidates = Save(_KIND, url, name), _listed(tasks)
+    source, candidates = Save(KIND, url, name), _listed(tasks)
     source.open()
     saved = sorted(int(key) for key in source.keys if key.isdigit())
     if env_ids is None and saved and saved[-1] >= engine.size:
@@ -211,14 +69,14 @@ def load(
         if not continues_ids:
             positions[env_id] = position._replace(ids=engine.position(env_id).ids)
 
-    series = {group.series for each in facts.values() if (group := _group_of(each))}
-    starts = {k: g for k, g in _awaited_starts(every.values()).items() if g.series in series}
+    series = {group.series for each in facts.values() if (group := group_of(each))}
+    starts = {k: g for k, g in awaited_starts(every.values()).items() if g.series in series}
     revived = _revive(engine, source, facts, positions, starts)
     loaded = dict.fromkeys(range(engine.size) if env_ids is None else env_ids, Loaded())
     for env_id, own in facts.items():
         engine.move_to(env_id, position := positions[env_id])
         if env_id not in revived:
-            is_at_start = own["phase"] != _Phase.PLAYING or not own["steps"]
+            is_at_start = own["phase"] != Phase.PLAYING or not own["steps"]
             loaded[env_id] = Loaded(state=own["state"] if is_at_start else None)
             continue
         engine.adopt(env_id, checkpoint := revived[env_id], position.episode_id)
@@ -238,7 +96,7 @@ def _listed(tasks: Any) -> list[Task]:
 
 
 def _check_options(engine: Engine, saved: Facts, url: str) -> None:
-    for name, ours in _options_of(engine).items():
+    for name, ours in options_of(engine).items():
         if (theirs := saved[name]) != ours:
             raise SnapshotError(
                 f"The save at {url} has the {name} {theirs!r}, and this is {ours!r}"
@@ -247,9 +105,9 @@ def _check_options(engine: Engine, saved: Facts, url: str) -> None:
 
 def _position_of(engine: Engine, env_id: int, facts: Facts, candidates: list[Task]) -> Position:
     request = EpisodeRequest(0)
-    if facts["phase"] != _Phase.NO_EPISODE:
+    if facts["phase"] != Phase.NO_EPISODE:
         task = _find_task(engine, env_id, facts, candidates)
-        request = EpisodeRequest(facts["seed"], task, _group_of(facts))
+        request = EpisodeRequest(facts["seed"], task, group_of(facts))
     seeds, ids = Seeds(*facts["seeds"]), EpisodeIds(*facts["ids"])
     return Position(request, facts.get("episode_id", ""), seeds, facts["episode_count"], ids)
 
@@ -272,7 +130,7 @@ def _find_task(engine: Engine, env_id: int, facts: Facts, candidates: list[Task]
             named.append(files.find(name))
     if task := next(filter(is_it, named), None):
         return task
-    if facts["phase"] == _Phase.OVER:
+    if facts["phase"] == Phase.OVER:
         return Task("", name=name)
     if named:
         raise SnapshotError(f"The task {name!r} of env {env_id} has changed since it was saved")
@@ -293,7 +151,7 @@ def _revive(
     played = {
         str(env_id): each["played"]
         for env_id, each in facts.items()
-        if each["phase"] in (_Phase.PLAYING, _Phase.OVER)
+        if each["phase"] in (Phase.PLAYING, Phase.OVER)
     }
     with closing(Lease()) as lease:
         items, incoming = source.fetch(played | source.facts(source.keys & starts.keys()), lease)
@@ -305,13 +163,13 @@ def _revive(
                 own["steps"],
                 own["age_ms"],
                 items[str(env_id)],
-                own["phase"] == _Phase.OVER,
+                own["phase"] == Phase.OVER,
             )
             revivals[env_id] = Revival(checkpoint, episode_id)
         groups = {group: items[key] for key, group in starts.items() if key in items}
         revived = engine.executor.revive(revivals, groups, incoming)
     failures = {env_id: each for env_id, each in revived.items() if isinstance(each, Exception)}
-    _warn(failures, "start anew, since no machine can start from what the policy left")
+    warn_of(failures, "start anew, since no machine can start from what the policy left")
     return {
         env_id: revivals[env_id].checkpoint._replace(content=content)
         for env_id, content in revived.items()

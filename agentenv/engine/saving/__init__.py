@@ -1,0 +1,1 @@
+"""Saves an engine's envs, and loads them. Its executor deals with their machines."""
