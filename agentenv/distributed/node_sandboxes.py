@@ -1,14 +1,16 @@
 """A node's end of its episodes' sandboxes, and what the trainer asks of it."""
 
+import asyncio
 import itertools
+import time
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from agentenv._core.channel import Reply
 from agentenv.engine.engine import Engine
-from agentenv.errors import UsageError
-from agentenv.machines.guest.handles import Handle, Progress, Sink, Stream
+from agentenv.errors import AgentEnvError, UsageError
+from agentenv.machines.guest.handles import CHUNK, Handle, Progress, Sink, Stream
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.streams import MACHINE_IS_GONE, Call, Streams
 from agentenv.machines.guest.waiting import on_event_loop
@@ -16,6 +18,9 @@ from agentenv.sandbox.base import access_to
 from agentenv.sandbox.commands import Access
 
 BATCH_BYTES = 4 << 20
+
+# After a read of this much, more is likely to follow. It is gathered until a gap, or for this long.
+_BURST_BYTES, _GAP_SECONDS, _GATHER_SECONDS = 1 << 14, 0.005, 0.05
 
 
 class MachineFacts(NamedTuple):
@@ -54,7 +59,20 @@ class Advanced(NamedTuple):
     progress: Progress
     taken: int
     outputs: list[tuple[Stream, bytes]]
-    has_seen_submission: bool
+
+
+class Read(NamedTuple):
+    """Its answer is some output, or none at the stream's end."""
+
+    progress: Progress
+    stream: Stream
+
+
+class Write(NamedTuple):
+    """See `Handle.write`."""
+
+    progress: Progress
+    data: bytes
 
 
 class Excuse(NamedTuple):
@@ -63,7 +81,15 @@ class Excuse(NamedTuple):
     ms: int
 
 
-Request = MakeCall | Advance | Excuse
+Request = MakeCall | Advance | Read | Write | Excuse
+
+
+class Answer(NamedTuple):
+    """With news of the machine's `Streams`."""
+
+    value: Any
+    clock: float
+    has_seen_submission: bool
 
 
 class NodeSandboxes:
@@ -88,19 +114,38 @@ class NodeSandboxes:
         limit = self._engine.table.age_ms(env_id) + access.seconds_left() * 1000
         return MachineFacts(key, box.episode_id, guest.profile, limit)
 
-    async def answer(self, addressed: tuple[int, Request]) -> tuple[object, float]:
-        """With the clock of the machine's streams."""
+    async def answer(self, addressed: tuple[int, Request]) -> Answer:
         key, request = addressed
         if not (known := self._open.get(key)):
             raise UsageError(MACHINE_IS_GONE)
         access, streams = known
+        value: object = None
         match request:
             case MakeCall():
-                return await _make_call(streams, request), streams.clock()
-            case Advance():
-                return await _advance(streams, request), streams.clock()
+                value = await _make_call(streams, request)
+            case Advance(progress):
+                with _standing_in(streams, progress) as handle:
+                    value = await _advance(handle, request)
+            case Read(progress, stream):
+                with _standing_in(streams, progress) as handle:
+                    value = await _read(handle, stream)
+            case Write(progress, data):
+                with _standing_in(streams, progress) as handle:
+                    await handle.write(memoryview(data))
             case Excuse(ms):
-                return access.on_wait(ms), streams.clock()
+                access.on_wait(ms)
+        return Answer(value, streams.clock(), streams.has_seen_submission)
+
+
+@contextmanager
+def _standing_in(streams: Streams, progress: Progress) -> Iterator[Handle]:
+    """For the trainer's handle, which stays the one to release it."""
+    handle = Handle(streams, on_event_loop, progress.id)
+    handle.progress = progress
+    try:
+        yield handle
+    finally:
+        handle.disown()
 
 
 async def _make_call(streams: Streams, request: MakeCall) -> Reply:
@@ -111,11 +156,22 @@ async def _make_call(streams: Streams, request: MakeCall) -> Reply:
     return reply._replace(data=bytes(room[:length]))
 
 
+async def _read(handle: Handle, stream: Stream) -> bytes:
+    room = memoryview(bytearray(CHUNK))
+    output = bytearray(room[: (length := await handle.read_into(stream, room))])
+    deadline = time.monotonic() + _GATHER_SECONDS
+    with suppress(TimeoutError, AgentEnvError):  # The next read meets an error again.
+        while length >= _BURST_BYTES and len(output) < BATCH_BYTES and time.monotonic() < deadline:
+            async with asyncio.timeout(_GAP_SECONDS):
+                output += room[: (length := await handle.read_into(stream, room))]
+    return bytes(output)
+
+
 class _BatchIsOver(Exception):  # noqa: N818 (no error)
     """It leaves `communicate` between two exchanges, from where that can go on."""
 
 
-async def _advance(streams: Streams, request: Advance) -> Advanced:
+async def _advance(handle: Handle, request: Advance) -> Advanced:
     outputs: list[tuple[Stream, bytes]] = []
     room = BATCH_BYTES
 
@@ -134,16 +190,11 @@ async def _advance(streams: Streams, request: Advance) -> Advanced:
 
         return add
 
-    handle = Handle(streams, on_event_loop, request.progress.id)
-    handle.progress = request.progress
-    try:
-        if not handle.pid:
-            await handle.spawn_encoded(request.command, request.timeout)
-        with suppress(_BatchIsOver):
-            pieces = None if request.data is None else inputs(request.data)
-            await handle.communicate(pieces, sink(Stream.STDOUT), sink(Stream.STDERR))
-            await handle.close()
-    finally:
-        handle.disown()  # The trainer's handle closes it, after an error too.
+    if not handle.pid:
+        await handle.spawn_encoded(request.command, request.timeout)
+    with suppress(_BatchIsOver):
+        pieces = None if request.data is None else inputs(request.data)
+        await handle.communicate(pieces, sink(Stream.STDOUT), sink(Stream.STDERR))
+        await handle.close()
     taken = handle.progress.offsets[Stream.STDIN] - request.progress.offsets[Stream.STDIN]
-    return Advanced(handle.progress, taken, outputs, streams.has_seen_submission)
+    return Advanced(handle.progress, taken, outputs)

@@ -9,6 +9,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from agentenv._core import SlotState, SlotTable
@@ -20,12 +21,15 @@ from agentenv.distributed.node_sandboxes import (
     BATCH_BYTES,
     Advance,
     Advanced,
+    Answer,
     Excuse,
     MachineFacts,
     MakeCall,
+    Read,
     Request,
+    Write,
 )
-from agentenv.errors import MachineError, UsageError
+from agentenv.errors import AgentEnvError, MachineError, UsageError
 from agentenv.machines.guest.handles import Command, Exit, Handle, Sink, Stream
 from agentenv.machines.guest.streams import MACHINE_IS_GONE, Call, Streams
 from agentenv.machines.guest.waiting import Wait, in_this_thread
@@ -59,40 +63,79 @@ class RemoteStreams(Streams):
         room[: len(reply.data)] = reply.data
         return reply._replace(data=b""), len(reply.data)
 
-    def post(self, request: Request, number: int | None = None) -> Future[Any]:
+    def post(self, request: Request, number: int | None = None) -> Future[Answer | Exception]:
+        self._check_process()
+        self.check_usable()
         number = next(_numbers) if number is None else number
         return self._jobs.submit(self._node.relay.ask, number, (self._key, request), self._jobs)
 
     async def ask(self, request: Request, wait: Wait) -> Any:
-        self._check_process()
-        self.check_usable()
+        """If the caller is interrupted or cancelled, so is the request."""
         number = next(_numbers)
+        posted = self.post(request, number)
         try:
-            answer = await _result_of(self.post(request, number), wait)
-        except BaseException:
-            self._jobs.submit(self._node.relay.cancel, number, self._jobs)
-            raise
-        if isinstance(answer, Exception):
+            return await self.answer_to(posted, wait)
+        finally:
+            if not posted.done:
+                self._jobs.submit(self._node.relay.cancel, number, self._jobs)
+
+    async def answer_to(self, posted: Future[Answer | Exception], wait: Wait) -> Any:
+        if wait is not in_this_thread:
+            loop, done = asyncio.get_running_loop(), asyncio.Event()
+            posted.on_done = lambda: loop.is_closed() or loop.call_soon_threadsafe(done.set)
+            if not posted.done:
+                await done.wait()
+        if isinstance(answer := posted.result(), Exception):
             self.check_usable()
             raise answer
-        value, clock = answer
-        self._clock_offset = clock - time.monotonic()
-        return value
-
-
-async def _result_of(future: Future[Any], wait: Wait) -> Any:
-    if wait is not in_this_thread:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-        future.on_done = lambda: loop.is_closed() or loop.call_soon_threadsafe(done.set)
-        if not future.done:
-            await done.wait()
-    return future.result()
+        self._clock_offset = answer.clock - time.monotonic()
+        self.has_seen_submission |= answer.has_seen_submission
+        return answer.value
 
 
 class _RemoteHandle(Handle):
-    """To save round trips, the node serves a whole `run`, or a batch of its data at a time."""
+    """To save round trips, the node makes the exchanges for a batch of data at a time."""
 
     _streams: RemoteStreams
+
+    def __init__(self, streams: RemoteStreams, wait: Wait) -> None:
+        super().__init__(streams, wait)
+        self._unread = dict.fromkeys(Stream, memoryview(b""))
+        # One outlasts an interrupt, since the guest does not keep what the node has gathered.
+        self._reads: dict[Stream, Future[Answer | Exception]] = {}
+
+    async def read_into(self, stream: Stream, room: memoryview) -> int:
+        if room and not (self._unread[stream] or stream in self._ended or self.is_closed):
+            await self._read(stream)
+        data = self._unread[stream][: 0 if self.is_closed else len(room)]
+        room[: len(data)], self._unread[stream] = data, self._unread[stream][len(data) :]
+        return len(data)
+
+    async def _read(self, stream: Stream) -> None:
+        try:
+            if stream not in self._reads:
+                self._reads[stream] = self._streams.post(Read(self.progress, stream))
+            data = await self._streams.answer_to(self._reads[stream], self._wait)
+        except AgentEnvError:
+            self._reads.pop(stream, None)
+            if self.is_closed:
+                return
+            raise
+        del self._reads[stream]
+        self._unread[stream] = memoryview(data)
+        self._offsets[stream] += len(data)
+        if not data:
+            self._ended.add(stream)
+
+    async def write(self, data: memoryview) -> None:
+        for batch, _ in _batches([data]):
+            request = Write(self.progress, batch)
+            self._offsets[Stream.STDIN] += len(batch)  # Even an interrupted call may deliver some.
+            try:
+                await self._streams.ask(request, self._wait)
+            except MachineError:
+                self._check_open()
+                raise
 
     async def run(
         self, command: Command, inputs: Iterable[memoryview] | None, stdout: Sink, stderr: Sink
@@ -107,7 +150,6 @@ class _RemoteHandle(Handle):
                 request = Advance(self.progress, encoded, command.timeout, given, is_last)
                 done: Advanced = await self._streams.ask(request, self._wait)
                 self.progress, data = done.progress, data[done.taken :]
-                self._streams.has_seen_submission |= done.has_seen_submission
                 for stream, output in done.outputs:
                     (stderr if stream is Stream.STDERR else stdout)(memoryview(output))
         finally:
@@ -157,7 +199,8 @@ class RemoteEpisode:
         table.postpone(env_id, max(min(ms, table.age_ms(env_id) - self._excused_at_ms), 0))
         self._excused_at_ms = table.age_ms(env_id)
         if table.state(env_id) is SlotState.STEPPING:  # Then the node keeps the clock.
-            self.streams.post(Excuse(ms))
+            with suppress(AgentEnvError):
+                self.streams.post(Excuse(ms))
 
 
 class RemoteSandbox(EpisodeSandbox):

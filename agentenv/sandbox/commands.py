@@ -5,7 +5,7 @@ import errno
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from agentenv._core import MIN_OUTPUT
 from agentenv._host import config
@@ -85,6 +85,13 @@ class Guest(NamedTuple):
     profile: Profile
     handle_type: type[Handle] = Handle
 
+    @classmethod
+    def of(cls, machine: Machine) -> Self:
+        return cls(machine.streams, machine.client.state.profile)
+
+    def new_handle(self, wait: Wait) -> Handle:
+        return self.handle_type(self.streams, wait)
+
 
 class Access(NamedTuple):
     """The way into a sandbox's policy container. `machine` raises if there is none now."""
@@ -100,12 +107,7 @@ class Access(NamedTuple):
     remote: Callable[[], Guest] | None = None  # in place of `machine`, for one on another host
 
     def guest(self) -> Guest:
-        if self.remote:
-            return self.remote()
-        return Guest((machine := self.machine()).streams, machine.client.state.profile)
-
-    def _new_handle(self) -> Handle:
-        return (guest := self.guest()).handle_type(guest.streams, self.wait)
+        return self.remote() if self.remote else Guest.of(self.machine())
 
     def check_time(self) -> float:
         """Returns the seconds left."""
@@ -160,7 +162,7 @@ class Access(NamedTuple):
 
     async def start(self, command: Command) -> Handle:
         self.check_time()
-        await (handle := self._new_handle()).spawn(command)
+        await (handle := self.guest().new_handle(self.wait)).spawn(command)
         return handle
 
     async def run(
@@ -170,7 +172,7 @@ class Access(NamedTuple):
         if (left := self.check_time()) < (command.timeout or config.MAX_SECONDS):
             command = command._replace(timeout=left)
         command = command._replace(has_input=inputs is not None, ends_at_exit=True)
-        handle = self._new_handle()
+        handle = self.guest().new_handle(self.wait)
         try:
             return await handle.run(command, inputs, stdout, stderr)
         finally:

@@ -9,15 +9,14 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from agentenv._host import config
 from agentenv.errors import AgentEnvError, GuestFileError, host_errors
 from agentenv.machines.base import Machine
-from agentenv.machines.guest.handles import Handle, Stream
-from agentenv.machines.guest.streams import Streams
+from agentenv.machines.guest.handles import CHUNK, Handle, Stream
 from agentenv.machines.guest.waiting import on_event_loop
 from agentenv.machines.network.acceptor import Acceptor
-from agentenv.sandbox.commands import Access
+from agentenv.sandbox.commands import Access, Guest
 
 MAX_CONNECTIONS = 128
 
-_CHUNK = 1 << 16
+_MOST_READ_BYTES = 1 << 20  # To a machine on another host, each write is a round trip.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -30,7 +29,7 @@ def forwarded(access: Access, port: int) -> Iterator[int]:
     async def serve(client: socket.socket) -> None:
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            await _carry(client, await _connect(access.guest().streams, port))
+            await _carry(client, await _connect(access.guest(), port))
         except* (AgentEnvError, OSError):  # A client must not take this for an orderly end.
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
@@ -52,7 +51,7 @@ async def connected(machine: Machine, port: int) -> AsyncIterator[socket.socket]
 
     with near, far:
         far.setblocking(False)
-        carrier = asyncio.create_task(carry(await _connect(machine.streams, port)))
+        carrier = asyncio.create_task(carry(await _connect(Guest.of(machine), port)))
         try:
             yield near
         finally:
@@ -60,11 +59,11 @@ async def connected(machine: Machine, port: int) -> AsyncIterator[socket.socket]
             await asyncio.wait([carrier])
 
 
-async def _connect(streams: Streams, port: int) -> Handle:
+async def _connect(guest: Guest, port: int) -> Handle:
     with suppress(GuestFileError):
-        await (handle := Handle(streams, on_event_loop)).connect(port, is_ipv6=False)
+        await (handle := guest.new_handle(on_event_loop)).connect(port, is_ipv6=False)
         return handle
-    await (handle := Handle(streams, on_event_loop)).connect(port, is_ipv6=True)
+    await (handle := guest.new_handle(on_event_loop)).connect(port, is_ipv6=True)
     return handle
 
 
@@ -74,12 +73,12 @@ async def _carry(client: socket.socket, handle: Handle) -> None:
 
     async def inward() -> None:
         with suppress(GuestFileError):  # A server may answer without reading all.
-            while data := await loop.sock_recv(client, _CHUNK):
+            while data := await loop.sock_recv(client, _MOST_READ_BYTES):
                 await handle.write(memoryview(data))
             await handle.close_stream(Stream.STDIN)
 
     async def outward() -> None:
-        room = memoryview(bytearray(_CHUNK))
+        room = memoryview(bytearray(CHUNK))
         while length := await handle.read_into(Stream.STDOUT, room):
             await loop.sock_sendall(client, room[:length])
         client.shutdown(socket.SHUT_WR)

@@ -95,7 +95,7 @@ def test_images_and_tasks_reach_each_node_once(make_remote, nodes, monkeypatch):
     )
 
     def counting(client, method, *arguments):
-        sent[client.node_id, method, arguments[0]] += 1
+        sent[client.node_id, method, arguments[:1]] += 1
         return ask(client, method, *arguments)
 
     def layers():

@@ -187,6 +187,19 @@ def test_an_interrupt_kills_the_process(box):
     eventually(lambda: not box.run(SLEEPERS).output)
 
 
+def test_an_interrupted_read_loses_no_output(envs, box):
+    def interrupt():
+        eventually(lambda: waiting_calls(envs))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with box.spawn("read; seq 999999") as process, ThreadPoolExecutor() as threads:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            threads.submit(interrupt)
+            process.stdout.read(1)
+        process.stdin.write("\n")
+        assert list(map(int, process.stdout)) == list(range(1, 1_000_000))
+
+
 def test_large_data_travels_in_batches(box, nodes):
     data, source, back = os.urandom(60 << 20), nodes.private / "large", nodes.private / "back"
     source.write_bytes(data)

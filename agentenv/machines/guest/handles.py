@@ -163,6 +163,10 @@ class Handle:
         """Neither closing nor dropping it will reach the guest."""
         self._finalizer.detach()
 
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise UsageError("The process is closed")
+
     async def _call(
         self,
         op: int,
@@ -174,9 +178,8 @@ class Handle:
         room = room or memoryview(bytearray(ERROR_BYTES))
         call = Call(op, self.id, payload, room, timeout)
         reply, length = await self._streams.call(call, self._wait, patience)
-        if reply.failed and self.is_closed:
-            raise UsageError("The process is closed")
         if reply.failed:
+            self._check_open()
             text = bytes(room[: min(length, ERROR_BYTES)]).decode(errors="replace")
             if op == lib.WIRE_EXCHANGE:
                 raise MachineError(f"the guest failed a stream: {text}")
