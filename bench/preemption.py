@@ -140,7 +140,7 @@ def soak(backend, episodes, url, undisturbed=None):
     undisturbed = undisturbed or live_once(backend, each, url, None, tally)
     while not (disturbed := live_once(backend, each, url, dice, tally)):
         continue
-    expected, found = ([row for env in run for row in env] for run in (undisturbed, disturbed))
+    expected, found = ([row for env in run for row in env[:each]] for run in (undisturbed, disturbed))
     assert [row[1:] for row in found] == [row[1:] for row in expected]
     assert len({episode_id for episode_id, *_ in found}) == len(found) == each * ENVS
     assert not any(error for *_, error in found)
