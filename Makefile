@@ -123,8 +123,10 @@ fuzz: .venv/dev
 soak: .venv/dev
 	$(BIN)/python -m bench.soak namespace 100000
 	tools/with-firecracker $(BIN)/python -m bench.soak firecracker 1000
-	$(BIN)/python -m bench.preemption namespace 1000
-	tools/with-firecracker $(BIN)/python -m bench.preemption firecracker 1000
+	rm -f .cache/undisturbed.json
+	$(BIN)/python -m bench.preemption namespace 1000 --reference .cache/undisturbed.json
+	tools/with-firecracker $(BIN)/python -m bench.preemption firecracker 1000 \
+		--reference .cache/undisturbed.json
 	$(MAKE) image-python
 	$(BIN)/python -m bench.loaded_host namespace 1000
 	tools/loopback-only $(BIN)/python -m bench.many_images namespace 1000

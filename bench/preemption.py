@@ -48,6 +48,7 @@ TASKS = [
         limits={"max_episode_steps": 3},
     ),
 ]
+TASKS += TASKS[:1] * 9  # The others take a second machine, which is slow under emulation.
 
 
 def act(seed, steps):
@@ -59,7 +60,7 @@ def act(seed, steps):
     return "echo $((++count)) >>log; head -c 64K /dev/urandom >>data"
 
 
-def train(backend, episodes_each, url, saves):
+def train(backend, episodes_each, seed, url, saves):
     """Prints when it saves, and at last each env's episodes."""
     options = {"tasks": TASKS, "autoreset_mode": "SameStep", "step_timeout": 600}
     with agentenv.make_vec("Terminal-v0", ENVS, backend=backend, **options) as envs:
@@ -67,7 +68,7 @@ def train(backend, episodes_each, url, saves):
             info = envs.load(url)[1]
             states = list(info["state"])
         except FileNotFoundError:
-            info = envs.reset(seed=0)[1]
+            info = envs.reset(seed=seed)[1]
             states = [{"steps": 0, "reward": 0, "ended": []} for _ in range(ENVS)]
 
         def save(env_ids):
@@ -99,9 +100,9 @@ def train(backend, episodes_each, url, saves):
     print("ended", json.dumps([state["ended"] for state in states]), flush=True)
 
 
-def live_once(backend, episodes_each, url, dice, tally):
+def live_once(run, url, dice, tally):
     """Returns the episodes, if the trainer got to its end. With no `dice`, it is left alone."""
-    code = f"from bench.preemption import train; train{backend, episodes_each, url, bool(dice)}"
+    code = f"from bench.preemption import train; train{*run, url, bool(dice)}"
     trainer = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
     began, saves, last, timer = time.monotonic(), 0, "", None
     aim = dice and dice.choices(["start", "save", "anywhere"], [1, 5, 4])[0]
@@ -134,13 +135,20 @@ def live_once(backend, episodes_each, url, dice, tally):
     return None
 
 
-def soak(backend, episodes, url, undisturbed=None):
+def soak(backend, episodes, url, seed=0, reference=None):
     """Returns how often it killed the trainer, and when."""
     each, dice, tally = -(-episodes // ENVS), random.Random(), collections.Counter()
-    undisturbed = undisturbed or live_once(backend, each, url, None, tally)
-    while not (disturbed := live_once(backend, each, url, dice, tally)):
+    if reference and reference.exists():
+        undisturbed = json.loads(reference.read_text())
+    else:
+        undisturbed = live_once((backend, each, seed), url, None, tally)
+        if reference:
+            reference.write_text(json.dumps(undisturbed))
+    while not (disturbed := live_once((backend, each, seed), url, dice, tally)):
         continue
-    expected, found = ([row for env in run for row in env[:each]] for run in (undisturbed, disturbed))
+    expected, found = (
+        [row for env in run for row in env[:each]] for run in (undisturbed, disturbed)
+    )
     assert [row[1:] for row in found] == [row[1:] for row in expected]
     assert len({episode_id for episode_id, *_ in found}) == len(found) == each * ENVS
     assert not any(error for *_, error in found)
@@ -153,21 +161,13 @@ def main():
     parser.add_argument("backend")
     parser.add_argument("episodes", type=int)
     parser.add_argument("--url", help="where to save, in place of a temporary folder")
-    parser.add_argument(
-        "--undisturbed", type=Path, help="keeps that run's results, for any backend"
-    )
-    given, undisturbed = parser.parse_args(), None
-    if path := given.undisturbed:
-        if not path.exists():
-            each = -(-given.episodes // ENVS)
-            path.write_text(
-                json.dumps(
-                    live_once(given.backend, each, f"{path}.none", None, collections.Counter())
-                )
-            )
-        undisturbed = json.loads(path.read_text())
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--reference", type=Path, help="keeps the undisturbed run, for any backend")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        kills = soak(given.backend, given.episodes, given.url or folder, undisturbed)
+        kills = soak(
+            given.backend, given.episodes, given.url or folder, given.seed, given.reference
+        )
     print(f"{given.episodes} episodes on {given.backend} ended as they do undisturbed: {kills}")
 
 

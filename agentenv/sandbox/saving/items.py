@@ -1,6 +1,7 @@
 """One thing in a save, such as an episode: as it leaves a machine, and as it becomes one again."""
 
 import dataclasses
+import itertools
 import os
 import threading
 import weakref
@@ -11,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import zstandard
 
 from agentenv._host.config import QUOTA_CHECKS
-from agentenv._host.storage import nameless_file, path_of
+from agentenv._host.storage import copy_sparse, nameless_file, path_of
 from agentenv.images.image import Image, Settings
 from agentenv.machines.base import MachineSpec, State
 from agentenv.machines.parts import APPENDED, Chunk, Part, write_chunk
@@ -111,7 +112,10 @@ class Incoming:
         with lock:
             if not made:
                 whole = self._opened.enter_context(nameless_file("saved"))
-                for chunk in file.chunks:
+                if (base := _lowest_part_of(file)).chunks:
+                    with self.open(base) as shared:
+                        copy_sparse(shared, whole)
+                for chunk in file.chunks[len(base.chunks) :]:
                     write_chunk(whole, chunk.offset, decompress(chunk, *self.read([chunk])))
                 whole.truncate(file.size)
                 made.append(whole)
@@ -122,6 +126,13 @@ class Incoming:
             opened = {name: undo.enter_context(self.open(file)) for name, file in files.items()}
             undo.pop_all()
         return State(opened, facts)
+
+
+def _lowest_part_of(file: File) -> File:
+    """If others lie over it. VMs have that of their template in common."""
+    pairs = enumerate(itertools.pairwise(chunk.offset for chunk in file.chunks), 1)
+    count = next((at for at, (one, other) in pairs if APPENDED < other <= one), 0)
+    return File(file.size, file.chunks[:count])
 
 
 def describe_machine(spec: MachineSpec) -> Facts:
