@@ -219,6 +219,21 @@ class Engine:
 
     def finish_reset(self, env_ids: Sequence[int]) -> None:
         """Wait for these envs' starts. If one failed this raises, but the others are playing."""
+        self._await_starts(env_ids)
+        errors = {i: error for i in env_ids if (error := self.executor.start_error(i))}
+        for env_id, error in errors.items():
+            self._report(env_id, StepResult.failed_start(error))
+            self.clear(env_id)
+        self._deliver([env_id for env_id in env_ids if env_id not in errors])
+        if errors:
+            raise next(iter(errors.values()))
+
+    def finish_autoreset(self, env_ids: list[int]) -> None:
+        """Like `finish_reset`, but a start that failed is left to truncate its first step."""
+        self._await_starts(env_ids)
+        self._deliver(env_ids)
+
+    def _await_starts(self, env_ids: Sequence[int]) -> None:
         waiting, table = list(env_ids), self.table
         while True:
             self._handle_events()
@@ -227,13 +242,6 @@ class Engine:
             if not waiting:
                 break
             table.wait(len(table.ready) + len(waiting), None)
-        errors = {i: error for i in env_ids if (error := self.executor.start_error(i))}
-        for env_id, error in errors.items():
-            self._report(env_id, StepResult.failed_start(error))
-            self.clear(env_id)
-        self._deliver([env_id for env_id in env_ids if env_id not in errors])
-        if errors:
-            raise next(iter(errors.values()))
 
     def reset(self, starts: Mapping[int, Start]) -> None:
         self.async_reset(starts)

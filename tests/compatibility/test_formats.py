@@ -192,7 +192,7 @@ def test_saved_episodes(tmp_path):
     task = shutil.copytree(V3 / "task", tmp_path / "task")
     with agentenv.make_vec("Terminal-v0", 2, tasks=task, group_size=2) as envs:
         shown, info = envs.load(V3 / "episodes")
-        assert shown == ("3040619285\n", "é\n")
+        assert shown == ("3493019394\n", "é\n")
         assert [info[key].tolist() for key in ("done", "steps", "state", "lost_processes")] == [
             [True, False],
             [1, 3],
@@ -201,7 +201,7 @@ def test_saved_episodes(tmp_path):
         ]
         assert envs.step(["", "submit $kept"])[1].tolist() == [0, 0.5]
         assert envs.step(["true", ""])[4]["seed"][1] == 1891481226
-        assert envs.step(["true", "cat number"])[0][1] == "3040619285\n"
+        assert envs.step(["true", "cat number"])[0][1] == "3493019394\n"
 
 
 @pytest.mark.usefixtures("on_this_hosts_image")

@@ -7,12 +7,17 @@ played and others have yet to play.
 import enum
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from agentenv._host.storage import fingerprint
 from agentenv.engine.engine import Engine
+from agentenv.engine.request import EpisodeRequest
+from agentenv.engine.seeds import task_index
+from agentenv.errors import TaskError
 from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.sandbox.saving.items import Facts
+from agentenv.tasks.digest import portable_digest_of
 
 KIND = "episodes"
 _ENVS_NAMED = 8
@@ -33,11 +38,20 @@ def options_of(engine: Engine) -> Facts:
         "env": type(options.family).__qualname__,
         "frame_shape": list(options.family.frame_shape or ()),
         "group_size": engine.group_size,
+        "num_envs": engine.group_size and engine.size,  # Groups' ids depend on it.
         "obs_type": options.obs_type,
         "max_observation_bytes": options.max_observation_bytes,
         "variation": list(options.variation),
         "surprises": dict(options.surprises),
     }
+
+
+def task_digest(engine: Engine, request: EpisodeRequest) -> str:
+    """Empty if its files are gone, which need not keep its episode from going on."""
+    tasks = engine.options.tasks
+    with suppress(TaskError):
+        return portable_digest_of(request.task or tasks[task_index(request.seed, len(tasks))])
+    return ""
 
 
 def warn_of(failures: Mapping[int, Exception], what: str) -> None:

@@ -14,6 +14,7 @@ from agentenv.engine.saving.contents import (
     awaited_starts,
     group_of,
     options_of,
+    task_digest,
     warn_of,
 )
 from agentenv.engine.seeds import Seeds, task_index
@@ -166,7 +167,13 @@ def _revive(
                 own["phase"] == Phase.OVER,
             )
             revivals[env_id] = Revival(checkpoint, episode_id)
-        groups = {group: items[key] for key, group in starts.items() if key in items}
+        groups = {
+            group: start
+            for key, group in starts.items()
+            if (start := items.get(key))
+            and start.facts["task_digest"]
+            == task_digest(engine, EpisodeRequest(start.facts["seed"]))
+        }
         revived = engine.executor.revive(revivals, groups, incoming)
     failures = {env_id: each for env_id, each in revived.items() if isinstance(each, Exception)}
     warn_of(failures, "start anew, since no machine can start from what the policy left")
@@ -194,4 +201,4 @@ def _start_the_rest(engine: Engine, env_ids: list[int], saved: Mapping[int, Posi
             engine.move_to(env_id, position._replace(ids=engine.position(env_id).ids))
             engine.start(env_id, request)
     engine.async_reset(new)
-    engine.finish_reset(env_ids)
+    engine.finish_autoreset(env_ids)

@@ -70,13 +70,14 @@ class LocalCaptures(Outgoing):
 
     def of_start(self, group_start: GroupStart) -> Item:
         """This blocks."""
-        (state, outputs, frame), model, layers = group_start
+        (state, outputs, frame), model, seed, layers = group_start
         facts = {
             "guest": state and state.facts,
             "outputs": {
                 key: (*each[:3], each.data.decode("latin-1")) for key, each in outputs.items()
             },
             "model": model and vars(model) | {"data": dict(model.data)},
+            "seed": seed,
             "layers": layers,
         }
         return self._with_frame(facts, state.parts() if state else {}, frame, (), state)
@@ -148,4 +149,4 @@ def read_start(item: Item, incoming: Incoming) -> GroupStart:
     if model := facts["model"]:
         model = Model(**model | {"jobs": model["jobs"] and Service(*model["jobs"])})
     start = StartState(state, outputs, frame_of(item, incoming))
-    return GroupStart(start, model, tuple(facts["layers"]))
+    return GroupStart(start, model, facts["seed"], tuple(facts["layers"]))

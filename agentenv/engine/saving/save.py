@@ -7,12 +7,18 @@ from typing import Any
 
 from agentenv._core import SlotState
 from agentenv.engine.engine import Engine
-from agentenv.engine.saving.contents import KIND, Phase, awaited_starts, options_of, warn_of
-from agentenv.engine.seeds import task_index
+from agentenv.engine.request import EpisodeRequest
+from agentenv.engine.saving.contents import (
+    KIND,
+    Phase,
+    awaited_starts,
+    options_of,
+    task_digest,
+    warn_of,
+)
 from agentenv.errors import ArgumentTypeError, UsageError
 from agentenv.sandbox.saving.items import Facts, Item
 from agentenv.sandbox.saving.store import Save
-from agentenv.tasks.digest import portable_digest_of
 
 
 def save(engine: Engine, url: Any, name: Any, states: Mapping[int, Any]) -> None:
@@ -23,6 +29,8 @@ def save(engine: Engine, url: Any, name: Any, states: Mapping[int, Any]) -> None
         raise UsageError(
             f"Env {min(pending)} has a step in flight: call recv(), or leave it out of env_ids"
         )
+    if all(table.state(env_id) is SlotState.EMPTY for env_id in range(engine.size)):
+        raise UsageError("There is no episode to save: call reset() or load() first")
     try:
         states = dict(zip(states, json.loads(json.dumps(list(states.values()))), strict=True))
     except (TypeError, ValueError, RecursionError) as error:
@@ -38,7 +46,7 @@ def save(engine: Engine, url: Any, name: Any, states: Mapping[int, Any]) -> None
 
 def _describe(engine: Engine, env_id: int, age_ms: int, state: Any) -> Facts:
     position, table = engine.position(env_id), engine.table
-    seed, task, group = position.request
+    seed, _, group = position.request
     facts = {
         "phase": Phase.NO_EPISODE,
         "options": options_of(engine),
@@ -49,18 +57,15 @@ def _describe(engine: Engine, env_id: int, age_ms: int, state: Any) -> Facts:
     }
     if table.state(env_id) is SlotState.EMPTY:
         return facts
-    phase, digest = Phase.OVER, ""
+    phase = Phase.OVER
     if table.state(env_id) is not SlotState.DONE:
         phase = Phase.NOT_BEGUN if engine.executor.start_error(env_id) else Phase.PLAYING
-    if phase is Phase.PLAYING:
-        tasks = engine.options.tasks
-        digest = portable_digest_of(task or tasks[task_index(seed, len(tasks))])
     return facts | {
         "phase": phase,
         "episode_id": position.episode_id,
         "seed": seed,
         "task": position.request.task_name(engine.options.tasks),
-        "task_digest": digest,
+        "task_digest": "" if phase is Phase.OVER else task_digest(engine, position.request),
         "group": group,
         "steps": int(table.steps[env_id]),
         "age_ms": age_ms,
@@ -75,12 +80,16 @@ def _write(engine: Engine, target: Save, facts: dict[int, Facts]) -> None:
         }
         others = target.facts(kept if engine.group_size else ())
         starts = awaited_starts([*facts.values(), *others.values()])
-        kept |= starts.keys() & target.keys
-        wanted = {key: group for key, group in starts.items() if key not in kept}
 
         played = [i for i, each in facts.items() if each["phase"] in (Phase.PLAYING, Phase.OVER)]
-        with closing(engine.executor.capture(played, list(wanted.values()))) as captures:
-            items = {key: captures.items[g] for key, g in wanted.items() if g in captures.items}
+        with closing(engine.executor.capture(played, list(starts.values()))) as captures:
+            items = {}
+            for key, group in starts.items():
+                if start := captures.items.get(group):
+                    digest = task_digest(engine, EpisodeRequest(start.facts["seed"]))
+                    items[key] = start._replace(facts=start.facts | {"task_digest": digest})
+                elif is_partial and key in target.keys:  # Its members have since played on.
+                    kept.add(key)
             failures = {}
             for env_id, own in facts.items():
                 item = captures.items.get(env_id, Item({}))

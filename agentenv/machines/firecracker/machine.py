@@ -24,7 +24,7 @@ from agentenv.machines.guest.pipeline import Pipeline
 from agentenv.machines.guest.profile import Profile
 from agentenv.machines.guest.state import GuestState
 from agentenv.machines.network.proxy import Dial
-from agentenv.machines.parts import DiffPart, keeps_exact_holes, stacked
+from agentenv.machines.parts import DiffPart, SparsePart, keeps_exact_holes, stacked
 
 _HOST_RESERVE = 32 << 20
 
@@ -111,6 +111,8 @@ class FirecrackerMachine(Machine):
             if not self._can_diff:
                 return memory
             copy_sparse(last, memory)
+        if self._base:  # Even if the snapshot fails, that file may no longer be what was hashed.
+            self._base.part = SparsePart(self._base.file)
         for diff in self._diffs:
             diff.write_to(memory)
         return memory

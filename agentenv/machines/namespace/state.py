@@ -41,11 +41,15 @@ _DESCRIBE_SHELL = rb"""(
     fi
     \builtin shopt -p
     \builtin printf 'cd -- %q\n' "$(\builtin pwd)"
+    for ((__name = ${#DIRSTACK[@]} - 1; __name > 0; __name--)); do
+        \builtin printf '\\builtin pushd -n -- %q >/dev/null\n' "${DIRSTACK[__name]}"
+    done
     \builtin umask -p
     \builtin compgen -v | while IFS= \builtin read -r __name; do
         case $__name in
         BASH | BASH_[ACLSV]* | BASH_REMATCH | BASHOPTS | BASHPID | SHELLOPTS | _ | __name) ;;
-        __status | EPOCH*TIME | EPOCHSECONDS | SECONDS | RANDOM | SRANDOM | HOSTNAME | LINENO) ;;
+        __status | EPOCH*TIME | EPOCHSECONDS | SECONDS | RANDOM | SRANDOM | LINENO) ;;
+        HOSTNAME) case $HOSTNAME in agentenv-*) ;; *) \builtin declare -p HOSTNAME ;; esac ;;
         UID | EUID | PPID | GROUPS | FUNCNAME | PIPESTATUS | DIRSTACK | HISTCMD) ;;
         PROMPT_COMMAND | PS1) ;;
         *) \builtin declare -p "$__name" ;;

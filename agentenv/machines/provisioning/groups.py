@@ -47,10 +47,11 @@ class Model:
 
 
 class GroupStart(NamedTuple):
-    """All that a member needs to start as the others did, on a machine with those `layers`."""
+    """All that a member needs to start as the others did, with that seed and those layers."""
 
     start: StartState
     model: Model | None
+    seed: int
     layers: tuple[str, ...]
 
 
@@ -90,8 +91,9 @@ class GroupStarts:
         series.waiting[key] += 1
 
         async def set_up() -> StartState:
-            if (loaded := series.loaded.get(group.id)) and loaded.layers == spec.machine.layers:
-                start, model, _ = loaded
+            loaded = series.loaded.get(group.id)
+            if loaded and (loaded.seed, loaded.layers) == (spec.seed, spec.machine.layers):
+                start, model, *_ = loaded
             else:
                 start, model = await self._set_up(alone, spare)
             if model:
@@ -121,15 +123,17 @@ class GroupStarts:
     async def start_of(self, group: Group) -> GroupStart | None:
         """For a save. Nothing, if its members need none, or it is gone."""
         series = self._series_of(group)
-        for key in [key for key in series.waiting if key[0] == group.id]:
+        for key in [key for key in reversed(series.waiting) if key[0] == group.id]:
             if start := await self._snapshots.peek(key):
-                return GroupStart(start, series.models.get(key), key[1][2].machine.layers)
+                *_, spec = key[1]
+                return GroupStart(start, series.models.get(key), spec.seed, spec.machine.layers)
         return series.loaded.get(group.id)
 
     async def rewind(self, members: Iterable[Group], starts: Mapping[Group, GroupStart]) -> None:
         """After a load, which has put those members back in those groups."""
         for group in members:
-            self._series_of(group).newest[group.member] = group.id
+            (series := self._series_of(group)).newest[group.member] = group.id
+            series.loaded.clear()
         for group, start in starts.items():
             (series := self._series_of(group)).loaded[group.id] = start
             self._drop(series, group.id.__eq__)

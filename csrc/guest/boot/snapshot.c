@@ -111,9 +111,10 @@ int snapshot_renew_identity(struct call *call)
     handles_abandon();
     if (host_name_set(hello.identity))
         return -1;
-    char assignments[128];
-    snprintf(assignments, sizeof assignments, "RANDOM=%u HOSTNAME=%s", hello.shell_seed,
-             host_name());
+    char assignments[256];
+    snprintf(assignments, sizeof assignments,
+             "RANDOM=%u; case ${HOSTNAME-} in " HOST_PREFIX "* | '') HOSTNAME=%s; esac",
+             hello.shell_seed, host_name());
     /* A shell that does not take them must not live on as a twin of its parent's. */
     if (shell_pid() && action_run_quietly(assignments))
         shell_kill();

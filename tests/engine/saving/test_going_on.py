@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import agentenv
-from tests.support import AMPLE, kill_machine, run_python
+from tests.support import AMPLE, kill_machine, run_python, write_files
 from tests.tasks.steps_task import write_steps_task
 
 # Its start is no function of the seed, so only a save can repeat it.
@@ -77,7 +77,7 @@ def test_what_follows_a_load_is_what_followed_the_save(make_envs, tmp_path, mode
     assert play(envs) == first
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 def test_a_dense_task_is_not_paid_twice(make_env, tmp_path):
     task = agentenv.Task("", verify='echo 0.$(ls | wc -l) >"$REWARD_FILE"', dense=True)
     env = make_env(tasks=[task], warm_spares=False)
@@ -93,6 +93,7 @@ def test_a_dense_task_is_not_paid_twice(make_env, tmp_path):
     assert env.step("touch f")[1] == pytest.approx(0.1)
 
 
+@pytest.mark.heavy_when_emulated
 def test_time_that_was_spent_stays_spent(make_env, tmp_path):
     task = agentenv.Task("", verify="true", time_penalty=1, limits={"episode_timeout": 5000})
     env = make_env(tasks=[task], warm_spares=False)
@@ -109,6 +110,7 @@ def test_time_that_was_spent_stays_spent(make_env, tmp_path):
     assert reward <= 0.8
 
 
+@pytest.mark.heavy_when_emulated
 def test_an_answer_that_was_submitted_through_the_sandbox_stands(make_envs, tmp_path):
     envs = make_envs(2, warm_spares=False)
     envs.reset()
@@ -140,6 +142,7 @@ def test_a_task_with_steps_keeps_its_grades_and_needs_no_build(make_env, tmp_pat
     assert finish(later) == expected
 
 
+@pytest.mark.heavy_when_emulated
 def test_the_verifiers_tools_stay_the_tasks(make_env, tmp_path):
     setup = "printf '#!/bin/sh\\ntest -e done' >/usr/bin/judge; chmod +x /usr/bin/judge"
     env = make_env(tasks=[agentenv.Task("", setup=setup, verify="judge")], warm_spares=False)
@@ -151,6 +154,7 @@ def test_the_verifiers_tools_stay_the_tasks(make_env, tmp_path):
         assert env.step(action)[1] == reward
 
 
+@pytest.mark.heavy_when_emulated
 def test_processes_go_on_or_else_the_caller_learns_of_their_loss(make_envs, backend, tmp_path):
     task = agentenv.Task("", services={"clock": {"command": "exec sleep 777"}})
     envs = make_envs(2, tasks=[task], warm_spares=False)
@@ -166,7 +170,7 @@ def test_processes_go_on_or_else_the_caller_learns_of_their_loss(make_envs, back
     assert jobs == ("0\n" if backend == "namespace" else "1\n")
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 @pytest.mark.parametrize("kind", ["service", "job"])
 def test_the_tasks_servers_answer_after_a_load(make_env, inetd, tmp_path, kind):
     serve, ask = "/app/inetd 4000 'cat /app/page'", "cat </dev/tcp/127.0.0.1/4000"
@@ -209,7 +213,7 @@ def test_a_member_that_lags_gets_its_groups_start(make_envs, tmp_path, warm_spar
             assert (shown[1], info["group"][1]) == start
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 def test_envs_are_saved_and_loaded_in_part(make_envs, tmp_path):
     envs = make_envs(3, warm_spares=False)
     envs.reset()
@@ -242,7 +246,7 @@ def test_members_that_were_not_saved_join_their_group(make_envs, tmp_path):
     assert later.step(["ls", "cat number"])[0] == ("", number)
 
 
-@pytest.mark.slow_when_emulated
+@pytest.mark.heavy_when_emulated
 def test_a_dead_machine_costs_neither_the_save_nor_its_earlier_one(make_envs, tmp_path):
     envs = make_envs(2, warm_spares=False)
     _, started = envs.reset()
@@ -282,6 +286,7 @@ def test_one_policy_cannot_spoil_the_others_save(tmp_path, sabotage):
         assert (shown[1], info["error"].tolist()) == ("kept\n", ["", ""])
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_task_that_reset_was_given_is_given_to_load(make_env, tmp_path):
     env = make_env(warm_spares=False)
     env.reset(seed=3, options={"task": NUMBER})
@@ -292,6 +297,7 @@ def test_a_task_that_reset_was_given_is_given_to_load(make_env, tmp_path):
     assert env.step("submit $(<number) 3")[1] == 0.875
 
 
+@pytest.mark.heavy_when_emulated
 def test_envs_that_load_one_save_name_their_later_episodes_apart(make_env, tmp_path):
     envs = [make_env(warm_spares=False) for _ in range(2)]
     envs[0].reset()
@@ -300,3 +306,102 @@ def test_envs_that_load_one_save_name_their_later_episodes_apart(make_env, tmp_p
     assert envs[0].sandbox.episode_id == envs[1].sandbox.episode_id
     assert envs[0].reset()[1]["seed"] == envs[1].reset()[1]["seed"]
     assert envs[0].sandbox.episode_id != envs[1].sandbox.episode_id
+
+
+@pytest.mark.heavy_when_emulated
+def test_the_shell_keeps_its_variation_and_its_directories(make_env, tmp_path):
+    env = make_env(variation=["names"], warm_spares=False)
+    env.reset()
+    env.step("pushd /tmp; pushd /usr")
+    before = env.step(describe := "echo $HOSTNAME $USER; dirs")[0]
+    env.save(tmp_path)
+    env.load(tmp_path)
+    assert env.step(describe)[0] == before
+
+
+@pytest.fixture
+def make_on_namespace(closing):
+    options = {"backend": "namespace", "step_timeout": AMPLE, "autoreset_mode": "SameStep"}
+    return lambda size, **more: closing(agentenv.make_vec("Terminal-v0", size, **options | more))
+
+
+def test_a_start_that_failed_fails_alone_after_a_load_too(make_on_namespace, tmp_path):
+    envs = make_on_namespace(2, tasks=[agentenv.Task("", setup="((AGENTENV_SEED < 2))")])
+    envs.reset(seed=0)
+    envs.step(["submit", "x=kept"])
+    envs.save(tmp_path, state=["ab"] * 2)
+    assert envs.load(tmp_path)[1]["state"].tolist() == ["ab", "ab"]
+    shown, *_, info = envs.step(["true", "echo $x"])
+    assert (info["final_info"]["failure_reason"][0], shown[1]) == ("setup_fault", "kept\n")
+
+
+def test_a_groups_start_never_comes_from_another_run(make_on_namespace, tmp_path):
+    def save_a_run(seed, name, leads):
+        envs.reset(seed=seed)
+        envs.step(["submit" if leads else "true", "true"])
+        envs.save(tmp_path, name=name)
+
+    task = dataclasses.replace(NUMBER, setup="echo $AGENTENV_SEED $SRANDOM >number")
+    for run in [(1, "a", True), (1, "a", True), (2, "b", False)]:
+        envs = make_on_namespace(2, tasks=[task], group_size=2)
+        save_a_run(*run)
+    for names, actions in [("a", ["true", "submit"]), ("ab", ["submit"] * 2)]:
+        for name in names:
+            envs.load(tmp_path, name=name)
+        envs.step(actions)
+        (first, second), *_, info = envs.step(["cat number"] * 2)
+        assert (first, int(first.split()[0])) == (second, info["seed"][0])
+    with pytest.raises(agentenv.SnapshotError, match="num_envs 2, and this is 4"):
+        make_on_namespace(4, tasks=[task], group_size=2).load(tmp_path, name="a")
+
+
+def test_a_task_whose_files_are_gone_is_saved_all_the_same(make_on_namespace, tmp_path):
+    (file := tmp_path / "file").write_text("there")
+    envs = make_on_namespace(1, tasks=[agentenv.Task("", files={"file": file})], warm_spares=False)
+    envs.reset()
+    file.unlink()
+    envs.save(tmp_path)
+    file.write_text("back")
+    envs.load(tmp_path)
+    assert envs.step(["cat file"])[0] == ("there",)
+
+
+def test_an_env_with_no_episode_replaces_no_save(make_on_namespace, tmp_path):
+    with pytest.raises(agentenv.UsageError, match="no episode to save"):
+        make_on_namespace(1, warm_spares=False).save(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "kind", ["array", "disk", "mounts", "user", "copy_on_write", "snapshot_path", "network"]
+)
+@pytest.mark.heavy_when_emulated
+def test_with_each_option_a_load_repeats_what_followed(make_envs, tmp_path, site, kind):
+    kit = write_files(tmp_path / "kit", {"tool": "mounted"})
+    (site.folder / "page").write_text("served")
+    address = f"127.0.0.1:{site.server_port}"
+    task = agentenv.Task("", prepare="head -c 2M /dev/urandom >/usr/prepared", verify="test -e a")
+    options = {
+        "array": {"obs_type": "array", "surprises": {"failure": 0.3}},
+        "disk": {"disk_mib": 64},
+        "mounts": {"mounts": {"/opt/kit": kit}},
+        "user": {
+            "tasks": [dataclasses.replace(task, user="ada", accounts=["ada"], files={"f": ""})]
+        },
+        "copy_on_write": {"copy_on_write": True},
+        "snapshot_path": {"snapshot_path": tmp_path / "clean"},
+        "network": {"allowed_domains": [address]},
+    }[kind]
+    envs, later = (make_envs(1, **{"tasks": [task], "warm_spares": False} | options) for _ in "ab")
+    envs.reset(seed=1)
+    shown = envs.step(["echo é | tee a; rm /usr/bin/yes"])[0]
+    envs.save(tmp_path / "save")
+    assert listed(later.load(tmp_path / "save")[0]) == listed(shown)
+    fetch = (
+        f"exec 3<>/dev/tcp/{address.replace(':', '/')}; printf 'GET /page\\r\\n\\r\\n' >&3; cat <&3"
+    )
+    for action in (
+        "id -un; cat a /opt/kit/tool; cksum /usr/prepared; ls /usr/bin/yes",
+        fetch,
+        "submit",
+    ):
+        assert listed(later.step([action])) == listed(envs.step([action]))

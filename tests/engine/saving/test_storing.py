@@ -63,6 +63,7 @@ def test_a_save_stores_only_what_has_changed(make_env, backend, tmp_path):
     assert env.step(describe)[0] == expected
 
 
+@pytest.mark.heavy_when_emulated
 def test_an_idle_machine_is_not_captured_again_but_a_busy_one_is(make_env, tmp_path, monkeypatch):
     captures, make = [], base.Capture.__new__
     monkeypatch.setattr(
@@ -175,6 +176,7 @@ def test_a_damaged_file_is_refused_by_name_and_can_be_replaced(envs, tmp_path, d
         assert is_unharmed(envs)
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_changed_task_is_refused_by_name(make_envs, tmp_path):
     tests = write_files(tmp_path / "tests", {"check": "true"})
     task = agentenv.Task("", name="mine", tests={"all": tests}, verify="sh /tests/all/check")
