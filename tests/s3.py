@@ -173,6 +173,9 @@ def _start_seaweedfs(folder, until):
     log = until.enter_context((folder / "log").open("w"))
     argv = ["setpriv", "--pdeathsig=KILL", *argv]
     server = subprocess.Popen(argv, cwd=folder, env=_KEYS, stdout=log, stderr=log)
+    for part in parts:  # No option moves these.
+        path = Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock")
+        until.callback(path.unlink, missing_ok=True)
     until.callback(until.enter_context(server).kill)
 
     def is_listening():
