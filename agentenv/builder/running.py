@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agentenv._host.filetree import FileTree, Node
 from agentenv._host.network_rules import Rules
+from agentenv._host.userns.ids import choose_id_map
 from agentenv.builder.mounting import Mounting
 from agentenv.builder.mounts import Files
 from agentenv.builder.options import BuildOptions
@@ -55,6 +56,13 @@ def run(step: Run, base: Image, options: BuildOptions, tree: FileTree, place: Pa
         client.download(tree, place / "changes", spec.max_changed_bytes)
     mounting.restore(tree)
     tree.remove("/dev/shm")
+
+
+def conditions(step: Run, options: BuildOptions) -> object:
+    """What can make the same step give other files on another host."""
+    hosts = options.network.entries if options.network and step.has_network else ()
+    has_one_id = options.backend == "namespace" and choose_id_map().count == 1
+    return options.backend, has_one_id, sorted(set(map(repr, hosts)))
 
 
 def _execute(step: Run, client: GuestClient) -> None:

@@ -11,10 +11,10 @@ from tqdm import tqdm
 from agentenv._host.filetree import FileTree
 from agentenv.builder import migration
 from agentenv.builder.options import BuildOptions
-from agentenv.builder.running import run
+from agentenv.builder.running import conditions, run
 from agentenv.builder.steps import Folder, Run, Step
 from agentenv.errors import ImageError, MachineError, TaskError
-from agentenv.images.cache import store
+from agentenv.images.cache import remote, store
 from agentenv.images.cache.draft import Draft, files_of
 from agentenv.images.image import Image, Settings
 from agentenv.images.oci import MAX_LAYERS
@@ -67,22 +67,29 @@ class Stage:
     def _take(self, base: Image | None, step: Step) -> Image:
         if isinstance(step, Run):
             base = base or self._empty()
-            return self._cached(base, step.key, functools.partial(run, step, base, self._options))
+            return self._cached(base, step, functools.partial(run, step, base, self._options))
         if isinstance(step, Folder) and base and files_of(base).get(step.path):
             return base
-        return self._cached(base, step.key, lambda tree, _: step.apply(tree))
+        return self._cached(base, step, lambda tree, _: step.apply(tree))
 
     def _empty(self) -> Image:
         return self._cached(None, None, lambda *_: None)
 
     def _cached(
-        self, base: Image | None, key: object, change: Callable[[FileTree, Path], None]
+        self, base: Image | None, step: Step | None, change: Callable[[FileTree, Path], None]
     ) -> Image:
-        return store.cached(
-            ("step", base and base.digest, key),
-            lambda: _derive(base, change),
-            refresh=self._options.refresh,
-        )
+        key, options = ("step", base and base.digest, step and step.key), self._options
+
+        def shared_key() -> object:
+            if options.secrets:  # A command may write one down, and any later step may copy that.
+                return None
+            return key, isinstance(step, Run) and conditions(step, options)
+
+        def get() -> Image:
+            make = functools.partial(_derive, base, change)
+            return remote.take_or_make(shared_key, make, base=base, refresh=options.refresh)
+
+        return store.cached(key, get, refresh=options.refresh)
 
 
 def _derive(base: Image | None, change: Callable[[FileTree, Path], None]) -> Image:

@@ -10,7 +10,7 @@ from agentenv._host.single_flight import SingleFlight
 from agentenv._host.storage import fingerprint
 from agentenv._host.workers import is_cancelled, stop_if_cancelled
 from agentenv.distributed.node_client import NodeClient
-from agentenv.images.cache import layer, store
+from agentenv.images.cache import layer, remote, store
 from agentenv.images.cache.folders import Lease, exclusive, layer_folder, leasing
 from agentenv.images.image import Image
 
@@ -25,9 +25,17 @@ class ImageReceiver:
         self._incoming: dict[int, layer.IncomingLayer] = {}
 
     def hold(self, number: int, image_id: str, image: Image) -> list[str]:
-        """Returns the layers that the cache lacks."""
+        """Returns the layers that the cache lacks. The first call tries the remote cache."""
+        is_first = number not in self._leases
         lease, store.received[image_id] = self._leases.setdefault(number, Lease()), image
-        return [digest for digest in image.layers if not lease.hold(layer_folder(digest))]
+
+        def lacking() -> list[str]:
+            return [digest for digest in image.layers if not lease.hold(layer_folder(digest))]
+
+        if is_first:
+            with leasing(lease):
+                remote.take_layers(lacking())
+        return lacking()
 
     def receive(self, number: int, digest: str, chunks: list[bytes]) -> None:
         """The next part of a layer. An empty one ends it."""

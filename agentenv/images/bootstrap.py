@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentenv._host.filetree import Node
 from agentenv.errors import HostError, ImageError
-from agentenv.images.cache import store
+from agentenv.images.cache import remote, store
 from agentenv.images.cache.staging import Staging
 from agentenv.images.formats.archives import read_tar
 from agentenv.images.image import Image, Settings
@@ -109,5 +109,15 @@ def bootstrap(suite: str, packages: Sequence[str] = (), *, refresh: bool = False
             tree.put("/etc/hostname", Node.file(b""))
             return store.add(tree, Settings())
 
-    label = "" if packages else f"debootstrap:{suite}"
-    return store.cached(("bootstrap", suite, tuple(packages)), make, label=label, refresh=refresh)
+    def shared_key() -> object:
+        """The image lists the sources, so it would give away a login that one of them has."""
+        sources = _host_sources(suite)
+        return None if any("@" in each for each in sources) else (key, _OPTIONS, sorted(sources))
+
+    key, label = ("bootstrap", suite, tuple(packages)), "" if packages else f"debootstrap:{suite}"
+    return store.cached(
+        key,
+        lambda: remote.take_or_make(shared_key, make, refresh=refresh),
+        label=label,
+        refresh=refresh,
+    )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from agentenv._host.filetree import FileTree, Node
 from agentenv._host.threads import Future, in_daemon_thread, read_ahead
 from agentenv.errors import ImageError
-from agentenv.images.cache import store
+from agentenv.images.cache import remote, store
 from agentenv.images.cache.draft import Draft
 from agentenv.images.formats.archives import DAMAGE, Member, add_members, decompressed, reading
 from agentenv.images.image import Image, Settings
@@ -131,12 +131,15 @@ def _assemble(configuration: Any, blobs: Sequence[_Blob]) -> Image:
             add_members(tree := draft.start_from(base), members, is_layer=True)
             return draft.commit(tree)
 
+    def stack_up_to(number: int) -> Image:
+        key, make = ("layers", diff_ids[: number + 1]), partial(add_layer, number)
+        return store.cached(key, lambda: remote.take_or_make(lambda: key, make))
+
     try:
         for number in range(len(blobs)):
             if number >= LAYERS_AT_ONCE:
                 stacks[number - LAYERS_AT_ONCE].result()
-            key = ("layers", diff_ids[: number + 1])
-            stacks.append(in_daemon_thread(store.cached, key, partial(add_layer, number)))
+            stacks.append(in_daemon_thread(stack_up_to, number))
         images = [stack.result() for stack in stacks]
     finally:
         is_given_up.set()
