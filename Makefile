@@ -83,7 +83,7 @@ test-slow-rest: .venv/trainers
 	$(PYTEST) tests -m "slow and not firecracker and not heavy"
 
 test-isolated: .venv/trainers .cache/seaweedfs
-	tools/loopback-only $(PYTEST) tests -m isolated --ignore tests/integrations/e2b
+	tools/loopback-only $(PYTEST) tests -m "isolated and not heavy" --ignore tests/integrations/e2b
 
 test-e2b: .venv/e2b-clients
 	tools/loopback-only $(PYTEST) tests/integrations/e2b -m "isolated and not heavy"
@@ -105,7 +105,7 @@ test-as-user: .venv/dev
 	tools/as-ordinary-user $(PYTEST) $(AS_USER) $(OF_IDS)
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) $(OF_IDS)
 
-release-check: .venv/trainers .venv/e2b-clients
+release-check: .venv/trainers .venv/e2b-clients .cache/seaweedfs
 	EVERY_WAY=1 PYTHON=$(PYTHON) tools/check-install
 	PYTHONPATH=.venv/e2b-clients/2.20 tools/loopback-only $(PYTEST) tests/integrations/e2b \
 		-m "isolated and not heavy and not new_sdk" --ignore tests/integrations/e2b/test_clients.py
@@ -113,7 +113,8 @@ release-check: .venv/trainers .venv/e2b-clients
 	tools/as-ordinary-user --single-id $(PYTEST) $(AS_USER) tests/machines tests/builder \
 		tests/integrations/e2b tests/images tests/sandbox tests/tasks
 	$(BIN)/python -m bench.inputs --releases
-	$(PYTEST) tests -m "not firecracker and heavy"
+	$(PYTEST) tests -m "not firecracker and heavy and not isolated"
+	tools/loopback-only $(PYTEST) tests -m "not firecracker and heavy and isolated"
 	tools/with-firecracker --split $(PYTEST) tests -m "firecracker and heavy"
 
 fuzz: .venv/dev
