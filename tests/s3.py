@@ -188,9 +188,10 @@ def _start_seaweedfs(folder, until):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
+def s3_server(request, tmp_path_factory):
     """None where it may not run, so that the folder's half of a test still does."""
-    if not (has_only_loopback() and WEED.exists()):
+    is_wanted = any(test.get_closest_marker("isolated") for test in request.session.items)
+    if not (is_wanted and has_only_loopback() and WEED.exists()):
         yield None
         return
     import s3fs
