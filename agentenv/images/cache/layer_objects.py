@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 import zstandard
 
 from agentenv._host.object_store import ObjectStore
-from agentenv._host.threads import read_ahead
 from agentenv._host.workers import stop_if_cancelled
 from agentenv.errors import ImageError
 from agentenv.images.cache import layer, store
@@ -35,11 +34,8 @@ def _compressed(digest: str) -> Iterator[bytes]:
 def take_layer(objects: ObjectStore, digest: str, folder: str = "layers") -> None:
     """Unless the cache has it. The current lease then holds it. One that is missing raises
     `FileNotFoundError`, and one that is damaged `ImageError`."""
-    with (
-        closing(objects.chunks(f"{folder}/{digest}")) as stored,
-        closing(read_ahead(decompressed(stored))) as plain,
-    ):
+    with closing(objects.chunks(f"{folder}/{digest}")) as stored:
         try:
-            store.receive_layer(digest, plain)
+            store.receive_layer(digest, decompressed(stored))
         except DAMAGE as error:
             raise ImageError(f"The layer {digest} is damaged: {error}") from error
