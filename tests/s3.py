@@ -204,7 +204,8 @@ def s3_server(request, tmp_path_factory):
             for name, value in proxy.variables.items():
                 patch.setenv(name, value)
             (files := s3fs.S3FileSystem()).mkdir(BUCKET)
-            files.pipe_file(f"{BUCKET}/first", bytes(1 << 20))  # It waits for the volumes.
+            for _ in range(2):  # The second waits until the master has warmed up, for 15 s.
+                files.pipe_file(f"{BUCKET}/first", b"x")
         _settle(proxy)
         yield proxy
 
