@@ -10,6 +10,7 @@ import pytest
 
 import agentenv
 from agentenv._core import ffi, lib
+from agentenv._host.object_store import Folder
 from agentenv._host.storage import sha256_of
 from agentenv._host.userns.ids import choose_id_map
 from agentenv.builder.options import BuildOptions
@@ -18,7 +19,8 @@ from agentenv.evaluation.trajectories import read_rows
 from agentenv.images.cache import catalog, inventory, store
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.folders import leasing
-from agentenv.images.image import Image
+from agentenv.images.cache.layer_objects import take_layer
+from agentenv.images.image import Image, Settings
 from agentenv.images.sources import minimal_image
 from agentenv.sandbox.resolution.images import find_image
 from agentenv.sandbox.saving.store import Save
@@ -207,6 +209,14 @@ def test_saved_episodes(tmp_path):
 @pytest.mark.usefixtures("on_this_hosts_image")
 def test_a_snapshot_as_it_is_saved_at_a_url():
     assert_is_the_samples_machine(agentenv.Snapshot.load(V3 / "snapshot-at-url"))
+
+
+def test_layers_as_saves_and_the_remote_cache_store_them(own_cache):
+    layers = json.loads((V2 / "snapshot/snapshot.json").read_text())["content"]["layers"]
+    with leasing():
+        for digest in layers:
+            take_layer(Folder(V3), digest)
+        assert_are_the_samples_files(Image.of(layers, Settings()))
 
 
 def open_sample():

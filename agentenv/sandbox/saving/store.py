@@ -3,7 +3,7 @@
     save.json           each item's key, and where its facts and its index are
     packs/ID            chunks, each compressed by itself: of files, facts and indexes
     named/NAME/         the same two, for each save that has a name
-    layers/DIGEST       images' layers, for all of those saves
+    layers/DIGEST       images' layers, compressed, for all of those saves
 
 An index lists an item's files, their chunks, and where each of those is. Everything is known by its
 hash. A save adds packs with the chunks that are new, then replaces `save.json`, which is its one
@@ -28,8 +28,8 @@ from agentenv._host.object_store import is_draft_of, open_store
 from agentenv._host.storage import fingerprint
 from agentenv._host.threads import map_in_threads
 from agentenv.errors import ArgumentError, ImageError, SnapshotError, host_errors
-from agentenv.images.cache import layer, store
-from agentenv.images.cache.folders import Lease, exclusive, layer_folder, leasing
+from agentenv.images.cache import layer_objects
+from agentenv.images.cache.folders import Lease, exclusive, leasing
 from agentenv.machines.parts import Chunk, digest_of
 from agentenv.sandbox.saving.items import (
     Facts,
@@ -224,7 +224,7 @@ class Save:
                 if not _HEX.fullmatch(digest):
                     raise FileNotFoundError
                 with leasing(lease):
-                    store.receive_layer(digest, self._objects.chunks(f"layers/{digest}"))
+                    layer_objects.take_layer(self._objects, digest)
             except FileNotFoundError:
                 raise self._damage(f"layers/{digest} is missing") from None
             except ImageError as error:
@@ -313,7 +313,7 @@ class Save:
                 if digest not in (names := self._objects.sizes("layers")):
                     self._objects.remove([f"layers/{n}" for n in names if is_draft_of(digest, n)])
                     hold(digest)
-                    self._objects.write(f"layers/{digest}", layer.whole_file(layer_folder(digest)))
+                    layer_objects.put_layer(self._objects, digest)
 
         if digests:
             in_parallel(add, digests - self._objects.sizes("layers").keys())
