@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
@@ -29,10 +29,20 @@ from agentenv.machines.base import Machine, MachineSpec
 from agentenv.machines.provisioning.launch_spec import Group
 from agentenv.sandbox.base import EpisodeSandbox
 from agentenv.tasks.episode import Episode
+from agentenv.tasks.grading.grader import Grader
 
 _Result = TypeVar("_Result")
 
 _AT_REST = (SlotState.EMPTY, SlotState.READY, SlotState.DONE)
+
+
+class Record(Protocol):
+    """An episode's part of a recording. The engine has it, so that `unwrapped` misses nothing."""
+
+    def wrap(self, sandbox: EpisodeSandbox) -> EpisodeSandbox: ...
+
+    def place(self) -> dict[str, Any]:
+        """How far it has got, as JSON. A save holds this, so the two cannot disagree."""
 
 
 class Engine:
@@ -68,6 +78,9 @@ class Engine:
         self._fetches_ahead = warm and len(options.tasks) > 1
         self._started: set[int] = set()  # whose start the trainer has not got yet
         self._passing_groups = itertools.count()  # ids of those made by one reset
+        self.records: dict[int, Record] = {}  # of the envs' current episodes
+        # Of the last load: each env's saved place, and whether its episode had to start anew.
+        self.loaded_places: dict[int, tuple[dict[str, Any] | None, bool]] = {}
         if group_size:
             self.buffer.add_group_column()
         if warm and options.warm_spares and not executor:
@@ -87,6 +100,10 @@ class Engine:
     def machine_spec(self) -> MachineSpec:
         """Of the tasks that name no image and no quota."""
         return self._local.resolver.blank.launch.machine
+
+    @property
+    def grader(self) -> Grader:
+        return self._local.grader
 
     def episode(self, env_id: int) -> Episode:
         return self._local.episode(env_id)
@@ -112,7 +129,7 @@ class Engine:
 
     def lend_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         """For reward callables, where a coroutine steps the env."""
-        self._local.grader.caller_loop = loop
+        self.grader.caller_loop = loop
 
     def make_spare(self, env_id: int, request: EpisodeRequest | None) -> None:
         self.executor.prefetch(env_id, request)
@@ -216,6 +233,7 @@ class Engine:
         self.buffer.results.pop(env_id, None)
         self._started.discard(env_id)
         self._metrics.forget(env_id)
+        self.records.pop(env_id, None)
 
     def finish_reset(self, env_ids: Sequence[int]) -> None:
         """Wait for these envs' starts. If one failed this raises, but the others are playing."""
@@ -367,7 +385,8 @@ class Engine:
         is_starting = self.table.state(env_id) in (SlotState.EMPTY, SlotState.RESETTING)
         if is_starting or env_id in self._started:
             raise UsageError(f"Env {env_id} has no episode yet: reset it, and wait for its start")
-        return self.executor.sandbox(env_id)
+        sandbox, record = self.executor.sandbox(env_id), self.records.get(env_id)
+        return record.wrap(sandbox) if record else sandbox
 
     def fork(
         self,

@@ -74,6 +74,7 @@ def load(
     starts = {k: g for k, g in awaited_starts(every.values()).items() if g.series in series}
     revived = _revive(engine, source, facts, positions, starts)
     loaded = dict.fromkeys(range(engine.size) if env_ids is None else env_ids, Loaded())
+    engine.loaded_places = {i: (facts.get(i, {}).get("place"), i not in revived) for i in loaded}
     for env_id, own in facts.items():
         engine.move_to(env_id, position := positions[env_id])
         if env_id not in revived:

@@ -69,6 +69,7 @@ def _describe(engine: Engine, env_id: int, age_ms: int, state: Any) -> Facts:
         "group": group,
         "steps": int(table.steps[env_id]),
         "age_ms": age_ms,
+        "place": record.place() if (record := engine.records.get(env_id)) else None,
     }
 
 
