@@ -1,7 +1,7 @@
 """A pool whose envs are stepped by coroutines."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -18,21 +18,21 @@ from agentenv.engine.info_buffer import Info
 from agentenv.engine.vector.single import read_start
 from agentenv.envs.pool import pool
 from agentenv.envs.pool.lease import EnvLease
-from agentenv.envs.pool.lender import Lender
+from agentenv.envs.pool.lender import Lender, Lending, lender_of
 from agentenv.errors import UsageError
 from agentenv.sandbox.sandbox import Processes, drops_processes
+from agentenv.tasks.task import Task
 
 
-class Pool(Opening):
+class Pool(Opening, Lending):
     """It takes the options of `agentenv.Pool`."""
 
     def __init__(self, env_id: str, size: int = 8, **options: Any) -> None:
         self._options = {"env_id": env_id, "size": size, **options}
-        self._lender: Lender | None = None
 
     async def _open(self) -> None:
         def start() -> None:
-            self._lender = pool.lender_of(pool.Pool(**self._options))
+            self._lender = lender_of(pool.Pool(**self._options))
 
         await off_loop(start)
 
@@ -48,7 +48,7 @@ class Pool(Opening):
 
 
 class Env(Opening):
-    """Gymnasium's `reset` and `step`. After a cancelled one, it needs a reset."""
+    """Gymnasium's `reset` and `step`. After a cancelled one, or `load`, it needs a reset."""
 
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
@@ -150,6 +150,18 @@ class Env(Opening):
                     raise error
             undo.pop_all()
         return children
+
+    async def save(self, url: config.StrPath, *, state: Any = None, name: str = "") -> None:
+        """As a single env's. A cancellation takes effect once it has ended, and harms nothing."""
+        async with self._in_use(survives_cancellation=True):
+            await off_loop(self._leased.env.save, url, state=state, name=name)
+
+    async def load(
+        self, url: config.StrPath, *, tasks: Iterable[Task] | None = None, name: str = ""
+    ) -> tuple[Any, Info]:
+        """In place of `reset`, as a single env's."""
+        async with self._in_use():
+            return await off_loop(self._leased.env.load, url, tasks=tasks, name=name)
 
     async def _restore(self, checkpoint: Checkpoint) -> None:
         async with self._in_use() as engine:

@@ -14,11 +14,11 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from agentenv.engine.randomization import HARMLESS_VARIATIONS
 from agentenv.engine.vector.env import MachineVectorEnv
 from agentenv.engine.vector.single import MachineEnv, engine_of
-from agentenv.engine.vector.wrapper import OpenVectorWrapper
+from agentenv.engine.vector.wrapper import OpenVectorWrapper, OpenWrapper
 from agentenv.errors import ArgumentError, ArgumentTypeError
 
 
-class _Wrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _Wrapper(OpenWrapper):
     @property
     def spec(self) -> Any:  # type: ignore[override]
         """The inner one makes this env again."""

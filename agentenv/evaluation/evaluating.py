@@ -19,7 +19,8 @@ from agentenv.engine.request import EpisodeRequest
 from agentenv.engine.vector.single import MachineEnv, check_seed, engine_of, last_actions
 from agentenv.envs.registration import EnvFactory
 from agentenv.errors import ArgumentError, ArgumentTypeError, ImageError, MachineError, TaskError
-from agentenv.evaluation.recording import RecordedEpisode, describe
+from agentenv.evaluation.recorded_episode import RecordedEpisode, Seat, SingleRecord
+from agentenv.evaluation.recording import describe
 from agentenv.evaluation.statistics import SUMMARISED, summarise
 from agentenv.evaluation.trajectories import Row, Writer, group_of_attempts, read_rows
 from agentenv.tasks.loading import name_at
@@ -64,32 +65,28 @@ def _play(
 ) -> None:
     tasks = engine_of(env).options.tasks
     name, began = name_at(tasks, index), time.monotonic()
-
-    def begin(observation: Any) -> RecordedEpisode:
-        about = {"task": name, "seed": seed}
-        episode = RecordedEpisode(writer, observation, about, time.monotonic() - began)
-        episode.group = group_of_attempts(name, seed)
-        return episode
-
+    about, group = {"task": name, "seed": seed}, group_of_attempts(name, seed)
     try:
         task = tasks[index]
         if policy == "solution" and not task.solution:
             raise TaskError(f"The task {task.name!r} has no solution")
         observation, _ = env.reset(seed=seed, options={"task": task})
     except (TaskError, ImageError, MachineError) as error:
-        begin("").finish(True, StepResult.failed_start(error)._asdict())
+        info, seconds = StepResult.failed_start(error)._asdict(), time.monotonic() - began
+        RecordedEpisode.new(writer, Seat(), about, group=group).finish(
+            "", "", 0, True, info, seconds
+        )
         return
     env.action_space.seed(seed + (attempt << 64))
-    episode, sent = begin(observation), None
-    episode.id = engine_of(env).episode_id(0)
-    with closing(_moves(policy, env, task, observation)) as moves:
+    record, sent = SingleRecord(writer, engine_of(env)), None
+    with closing(record), closing(_moves(policy, env, task, observation)) as moves:
+        record.start(observation, about, began, seed, group)
         while True:
             action = moves.send(sent)
-            sent_at = time.monotonic()
-            sent, reward, terminated, truncated, info = env.step(action)
-            episode.add(action, sent, reward, info, time.monotonic() - sent_at)
+            sent_at, step = time.monotonic(), env.step(action)
+            record.add(action, step, sent_at)
+            sent, _, terminated, truncated, _ = step
             if terminated or truncated:
-                episode.finish(truncated, info)
                 return
 
 

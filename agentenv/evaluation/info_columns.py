@@ -77,4 +77,5 @@ def outcome_columns(info: Mapping[str, Any]) -> Row:
         "reward_parts": _as_json_object(info.get("reward_parts"), _as_number),
         "verifier_output": as_text(info.get("verifier_output")),
         "tests": _as_json_object(info.get("tests"), str),
+        "patch": as_text(info.get("patch")),
     }

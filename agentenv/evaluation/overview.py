@@ -10,8 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from agentenv.errors import ArgumentError
+from agentenv.evaluation.recorded_episode import is_unfinished, locate_all
 from agentenv.evaluation.statistics import SUMMARISED, summarise
-from agentenv.evaluation.trajectories import Row, group_of_attempts, locate_episodes, read_header
+from agentenv.evaluation.trajectories import Row, group_of_attempts, read_header
 
 _Item = TypeVar("_Item")
 
@@ -69,12 +70,13 @@ class Overview:
         self.folder, self.task = folder, task
         self.header = read_header(folder)
         self.is_evaluation = "policy" in self.header
-        self.episodes: list[Row] = [
-            self._summary(episode) | {"number": number, "location": location}
-            for number, (location, episode) in enumerate(locate_episodes(folder))
-            if task in (None, episode["task"])
-        ]
-        if task is not None and not self.episodes:
+        self.episodes: list[Row] = []
+        self.unfinished: list[Row] = []  # They count in no figure and no group.
+        for number, (location, episode) in enumerate(locate_all(folder)):
+            if task in (None, episode["task"]):
+                kind = self.unfinished if is_unfinished(episode) else self.episodes
+                kind.append(self._summary(episode) | {"number": number, "location": location})
+        if task is not None and not (self.episodes or self.unfinished):
             raise ArgumentError(f"{folder} has no episode of the task {task!r}")
         self.figures = summarise(self.episodes, _MAX_K if self.is_evaluation else 0)
         # CartPole, for one, never says whether an episode succeeded.

@@ -1,13 +1,12 @@
-"""Wrappers that write each finished episode of any Gymnasium env to a recording."""
+"""Wrappers that write the episodes of any Gymnasium env, or of a pool, to a recording."""
 
 import copy
 import functools
-import itertools
 import json
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, SupportsFloat, overload
+from typing import Any, Self, SupportsFloat, overload
 
 import gymnasium
 import numpy as np
@@ -15,24 +14,27 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from agentenv._host import config
 from agentenv._host.storage import sha256_of
+from agentenv.engine.engine import Engine
+from agentenv.engine.local import allow_envs
 from agentenv.engine.vector.env import MachineVectorEnv
 from agentenv.engine.vector.single import MachineEnv, engine_of
-from agentenv.engine.vector.wrapper import OpenVectorWrapper
+from agentenv.engine.vector.wrapper import OpenVectorWrapper, OpenWrapper
+from agentenv.envs.pool.lender import Lending, lender_of
+from agentenv.envs.pool.pool import Pool
 from agentenv.envs.registration import is_registered
 from agentenv.errors import AgentEnvError, ArgumentTypeError
-from agentenv.evaluation.info_columns import (
-    STEP_KEYS,
-    as_integer,
-    as_text,
-    outcome_columns,
-    step_columns,
+from agentenv.evaluation.async_recording import AsyncPoolRecorder
+from agentenv.evaluation.info_columns import STEP_KEYS, as_integer
+from agentenv.evaluation.recorded_episode import (
+    Info,
+    RecordedEpisode,
+    Seat,
+    SingleRecord,
+    after_load,
 )
-from agentenv.evaluation.trajectories import Row, Writer, as_columns, finite_or_none
+from agentenv.evaluation.trajectories import Row, Writer
 from agentenv.tasks.loading import files_of
 
-Info = dict[str, Any]
-
-_STEP_KEYS_AND_MASKS = (*STEP_KEYS, *(f"_{key}" for key in STEP_KEYS))
 _FILES = ("tasks", "policy_file", "config", "vm_config")
 
 # They change no episode, so a recording may be continued without them.
@@ -74,59 +76,9 @@ def describe(spec: gymnasium.envs.registration.EnvSpec | None) -> Row:
     return about | {"files": hashes} if hashes else about
 
 
-class RecordedEpisode:
-    """The steps of an episode, until it is written at its end.
-
-    `seconds` is how long the reset or a step took, with any grading.
-    """
-
-    def __init__(
-        self, writer: Writer, observation: Any, info: Info, seconds: float, seed: int | None = None
-    ) -> None:
-        self._writer = writer
-        self._about = {
-            "task": str(info.get("task", "")),
-            "seed": as_integer(info.get("seed", seed)),
-        }
-        # Every env counts its groups from 0, so the writer's id tells them apart.
-        group = info.get("group")
-        is_grouped = isinstance(group, int | np.integer | str) and group != ""
-        self.group = as_text(f"{writer.id}:{group}") if is_grouped else ""
-        self.id = ""
-        self._steps: tuple[Row, ...] = ()  # shared with its forks
-        self.add("", observation, 0, {}, seconds)
-
-    def add(
-        self, action: Any, observation: Any, reward: SupportsFloat, info: Info, seconds: float
-    ) -> None:
-        step = {
-            **as_columns("action", action),
-            **as_columns("observation", observation, self._writer.keep_frame),
-            "reward": finite_or_none(float(reward)),
-            **step_columns(info),
-            "seconds": round(float(seconds), 6),
-        }
-        self._steps += (step,)
-
-    def finish(self, truncated: bool, info: Info) -> Row:
-        row = {
-            **self._about,
-            "episode_id": self.id,
-            "group": self.group,
-            "reward": float(sum(step["reward"] or 0 for step in self._steps)),
-            "truncated": bool(truncated),
-            **outcome_columns(info),
-            "length": len(self._steps) - 1,
-            "steps": self._steps,
-        }
-        self._writer.append("episodes", row)
-        return row
-
-
-def episode_id_of(env: Any, env_id: int = 0) -> str:
+def _engine_in(env: Any) -> Engine | None:
     """Another library's env has none."""
-    is_ours = isinstance(env.unwrapped, MachineEnv | MachineVectorEnv)
-    return engine_of(env).episode_id(env_id) if is_ours else ""
+    return engine_of(env) if isinstance(env.unwrapped, MachineEnv | MachineVectorEnv) else None
 
 
 class _Logging:
@@ -135,41 +87,66 @@ class _Logging:
 
     def log(self, **scalars: SupportsFloat) -> None:
         """Keep the trainer's own figures, such as `loss=0.3`, beside the episodes."""
-        for name, value in scalars.items():
-            self._writer.append("scalars", {"name": name, "value": finite_or_none(float(value))})
+        self._writer.log(scalars)
 
 
-class Recorder(_Logging, gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Records a single env."""
+class Recorder(_Logging, OpenWrapper):
+    """Records a single env. One that `is_borrowed` shares its writer with the pool's others."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], writer: Writer) -> None:
-        gymnasium.Wrapper.__init__(self, env)
-        self._writer = writer
-        self._episode: RecordedEpisode | None = None
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], writer: Writer, *, is_borrowed: bool = False
+    ) -> None:
+        OpenWrapper.__init__(self, env)
+        self._writer, self._is_borrowed = writer, is_borrowed
+        self._record = SingleRecord(writer, _engine_in(env))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        self._episode, began = None, time.monotonic()
-        observation, info = self.env.reset(seed=seed, options=options)
-        seconds = time.monotonic() - began
-        self._episode = RecordedEpisode(self._writer, observation, info, seconds, seed)
-        self._episode.id = episode_id_of(self.env)
+        with self._record.replacing() as began:
+            observation, info = self.env.reset(seed=seed, options=options)
+        self._record.start(observation, info, began, seed)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
-        began = time.monotonic()
-        step = observation, reward, terminated, truncated, info = self.env.step(action)
-        episode, self._episode = self._episode, None  # If a write fails, it is dropped.
-        if episode:
-            episode.add(action, observation, reward, info, time.monotonic() - began)
-            if terminated or truncated:
-                episode.finish(truncated, info)
-            else:
-                self._episode = episode
+        began, step = time.monotonic(), self.env.step(action)
+        self._record.add(action, step, began)
         return step
+
+    def load(self, url: config.StrPath, **options: Any) -> tuple[Any, Info]:
+        """The episode continues its record from the moment of the save."""
+        with self._record.replacing():
+            observation, info = super().load(url, **options)
+        self._record.load(observation, info)
+        return observation, info
+
+    def close(self) -> None:
+        self._record.close()
+        if not self._is_borrowed:
+            self._writer.close()
+        super().close()
+
+
+class PoolRecorder(_Logging):
+    """Records every env that it lends."""
+
+    def __init__(self, pool: Pool, writer: Writer) -> None:
+        self._pool, self._writer = pool, writer
+
+    def acquire(self, timeout: float | None = None) -> Recorder:
+        return Recorder(self._pool.acquire(timeout), self._writer, is_borrowed=True)
+
+    def release(self, env: gymnasium.Env[Any, Any]) -> None:
+        self._pool.release(env.env if isinstance(env, Recorder) else env)
+        env.close()
 
     def close(self) -> None:
         self._writer.close()
-        super().close()
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def item_of(space: gymnasium.Space[Any], batch: Any, at: int) -> Any:
@@ -192,7 +169,8 @@ def info_of(info: Info, at: int) -> Info:
 
 def _step_info_of(info: Info, at: int) -> Info:
     """Only what a step stores, since this runs for every env at every step."""
-    return info_of({key: info[key] for key in _STEP_KEYS_AND_MASKS if key in info}, at)
+    masks = ((key, info.get(f"_{key}")) for key in STEP_KEYS)
+    return {key: info[key][at] for key, mask in masks if mask is not None and mask[at]}
 
 
 def _for_each(env_ids: Iterable[int], note: Callable[[int, int], None]) -> None:
@@ -208,22 +186,20 @@ def _for_each(env_ids: Iterable[int], note: Callable[[int, int], None]) -> None:
 
 
 class VectorRecorder(_Logging, OpenVectorWrapper):
-    """It has `async_reset`, `send`, `recv` and `fork` too, for envs that have them.
+    """It has `async_reset`, `send`, `recv`, `fork`, `save` and `load`, for envs that have them.
 
-    An episode with a step that cannot be written is dropped, and the error is raised once the
-    other envs' steps are noted.
+    If a step cannot be written, the error is raised once the other envs' steps are noted.
     """
 
     def __init__(self, envs: VectorEnv, writer: Writer) -> None:
         OpenVectorWrapper.__init__(self, envs)
-        self._writer = writer
+        allow_envs(self.num_envs)  # Each episode's journal is an open file.
+        self._writer, self._inner_engine = writer, _engine_in(envs)
         # None for an episode that is not recorded. An env that is missing is about to start one.
         self._episodes: dict[int, RecordedEpisode | None] = {}
         self._actions: dict[int, Any] = {}
         self._sent_at: dict[int, float] = {}
-        # Forks, and groups made by one reset, have no number in the info.
-        self._group_names = (f"{writer.id}/{number}" for number in itertools.count())
-        self._next_groups: dict[int, str] = {}
+        self._next_groups: dict[int, str] = {}  # One that a reset made has no number in the info.
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         mask = (options or {}).get("reset_mask")  # Gymnasium's own envs remove it.
@@ -233,7 +209,8 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
             observations, info = self.env.reset(seed=seed, options=options)
         except BaseException as error:
             if not isinstance(error, ValueError | TypeError):  # Some of the envs may have started.
-                self._episodes.update(dict.fromkeys(env_ids))
+                for env_id in env_ids:
+                    self._drop(env_id)
             raise
         seconds = time.monotonic() - began
         self._note_groups(env_ids, options)
@@ -257,7 +234,8 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         picked = range(self.num_envs) if listed is None else listed
         self._note_groups(picked, options)
         for env_id in picked:
-            self._episodes.pop(env_id, None)
+            self._drop(env_id)
+            del self._episodes[env_id]
             self._sent_at[env_id] = began
 
     def step(self, actions: Any) -> Any:
@@ -282,55 +260,95 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
         observations, info = self._inner("fork")(source, env_ids, **options)
-        for env_id in info["env_id"].tolist():
-            if (episode := self._episodes.get(source)) and not episode.group:
-                episode.group = next(self._group_names)
-            self._episodes[env_id] = clone = copy.copy(episode)
-            if clone:
-                clone.id = episode_id_of(self.env, env_id)
+        episode = self._episodes.get(source)
+
+        def clone(_: int, env_id: int) -> None:
+            self._drop(env_id)
+            if episode and episode.is_open:
+                self._episodes[env_id] = fork = episode.fork(self._seat(env_id))
+                fork.start(None, 0)
+
+        _for_each(info["env_id"].tolist(), clone)
+        return observations, info
+
+    def load(
+        self, url: config.StrPath, env_ids: Iterable[int] | None = None, **options: Any
+    ) -> Any:
+        """Each episode continues its record from the moment of the save."""
+        try:
+            observations, info = self._inner("load")(url, env_ids, **options)
+        finally:  # It may have refused, or have got only part of the way.
+            self._drop_replaced()
+        after_load(self._writer, engine_of(self.env), loaded := info["env_id"].tolist())
+
+        def resume(at: int, env_id: int) -> None:
+            self._episodes.pop(env_id, None)
+            self._next_groups.pop(env_id, None)
+            if not info["done"][at]:
+                episode = RecordedEpisode.loaded(
+                    self._writer, self._seat(env_id), info_of(info, at)
+                )
+                self._episodes[env_id] = episode
+                episode.start(item_of(self.single_observation_space, observations, at), 0)
+
+        _for_each(loaded, resume)
         return observations, info
 
     def _note_groups(self, env_ids: Sequence[int], options: Info | None) -> None:
         size = as_integer((options or {}).get("group_size")) or 1
         for at, env_id in enumerate(env_ids):
             if not at % size:
-                name = next(self._group_names) if size > 1 else ""
+                name = self._writer.new_name() if size > 1 else ""
             self._next_groups[env_id] = name
 
     def _note_actions(self, actions: Any, env_ids: Iterable[int], sent_at: float) -> None:
+        space = self.single_action_space
         for at, env_id in enumerate(env_ids):
             self._sent_at[env_id] = sent_at
-            self._actions[env_id] = copy.deepcopy(item_of(self.single_action_space, actions, at))
+            action = item_of(space, actions, at)
+            self._actions[env_id] = action if type(action) is str else copy.deepcopy(action)
+
+    def _drop(self, env_id: int) -> None:
+        if last := self._episodes.get(env_id):
+            last.close()
+        self._episodes[env_id] = None
+
+    def _drop_replaced(self) -> None:
+        for env_id, episode in list(self._episodes.items()):
+            if self._inner_engine and self._inner_engine.records.get(env_id) is not episode:
+                self._drop(env_id)
+
+    def _seat(self, env_id: int) -> Seat:
+        return Seat(self._inner_engine, env_id)
 
     def _begin(
         self, env_id: int, seen: Any, info: Info, seconds: float, seed: int | None = None
     ) -> None:
-        self._episodes[env_id], group = None, self._next_groups.pop(env_id, "")
-        episode = self._episodes[env_id] = RecordedEpisode(self._writer, seen, info, seconds, seed)
-        episode.group, episode.id = episode.group or group, episode_id_of(self.env, env_id)
+        self._drop(env_id)
+        group = self._next_groups.pop(env_id, "")
+        episode = RecordedEpisode.new(self._writer, self._seat(env_id), info, seed, group=group)
+        self._episodes[env_id] = episode
+        episode.start(seen, seconds)
 
     def _note_step(self, steps: Any, now: float, at: int, env_id: int) -> None:
-        if isinstance(self.env.unwrapped, MachineVectorEnv):  # `step` waits for the slowest env.
-            now = engine_of(self.env).table.ready_at[env_id]
+        if self._inner_engine:  # `step` waits for the slowest env.
+            now = self._inner_engine.table.ready_at[env_id]
         seconds = now - self._sent_at.get(env_id, now)
         observations, rewards, terminated, truncated, infos = steps
         seen = item_of(self.single_observation_space, observations, at)
         if env_id not in self._episodes:  # This step was its reset.
             self._begin(env_id, seen, info_of(infos, at), seconds)
             return
-        episode, self._episodes[env_id] = self._episodes[env_id], None
+        episode, action = self._episodes[env_id], self._actions.get(env_id)
         if not (terminated[at] or truncated[at]):
             if episode:
-                info = _step_info_of(infos, at)
-                episode.add(self._actions[env_id], seen, rewards[at], info, seconds)
-                self._episodes[env_id] = episode
+                episode.add(action, seen, rewards[at], _step_info_of(infos, at), seconds)
             return
         info = info_of(infos, at)
         try:
             if episode:
                 last_seen, last_info = info.get("final_obs", seen), info.get("final_info", info)
-                episode.add(self._actions[env_id], last_seen, rewards[at], last_info, seconds)
-                episode.finish(truncated[at], last_info)
+                episode.finish(action, last_seen, rewards[at], truncated[at], last_info, seconds)
         finally:
             del self._episodes[env_id]
             if self.autoreset_mode is AutoresetMode.SAME_STEP:
@@ -345,9 +363,23 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
 def record(env: VectorEnv, path: config.StrPath) -> VectorRecorder: ...
 @overload
 def record(env: gymnasium.Env[Any, Any], path: config.StrPath) -> Recorder: ...
-def record(env: Any, path: config.StrPath) -> Recorder | VectorRecorder:
-    """Wrap any env or vector env, so that each finished episode goes to the folder at `path`."""
-    if not isinstance(env, gymnasium.Env | VectorEnv):
-        raise ArgumentTypeError(f"Only a Gymnasium env can be recorded, not {env!r:.80}")
-    writer = Writer(config.as_path("path", path), describe(env.spec))
-    return VectorRecorder(env, writer) if isinstance(env, VectorEnv) else Recorder(env, writer)
+@overload
+def record(env: Pool, path: config.StrPath) -> PoolRecorder: ...  # type: ignore[overload-overlap]
+@overload
+def record(env: Lending, path: config.StrPath) -> AsyncPoolRecorder: ...
+def record(env: Any, path: config.StrPath) -> Any:
+    """Wrap any env, vector env, `Pool` or `aio.Pool`. Its episodes go to the folder at `path`."""
+    folder = config.as_path("path", path)
+
+    def open_writer(spec: Any) -> Writer:
+        return Writer(folder, describe(spec))
+
+    if isinstance(env, VectorEnv):
+        return VectorRecorder(env, open_writer(env.spec))
+    if isinstance(env, gymnasium.Env):
+        return Recorder(env, open_writer(env.spec))
+    if isinstance(env, Pool) and (lender := lender_of(env)):
+        return PoolRecorder(env, open_writer(lender.spec))
+    if isinstance(env, Lending):
+        return AsyncPoolRecorder(env, open_writer)
+    raise ArgumentTypeError(f"Only a Gymnasium env or a pool can be recorded, not {env!r:.80}")

@@ -9,11 +9,14 @@ from markupsafe import Markup
 
 from agentenv.evaluation import ansi
 from agentenv.evaluation.overview import Overview, spread_evenly
+from agentenv.evaluation.recorded_episode import read_unfinished
+from agentenv.evaluation.trajectories import Row, read_episode
 from agentenv.evaluation.transcripts import ObservationReader, Transcript
 
 MAX_TASK_ROWS = 2000
 MAX_GROUP_ROWS = 500
 MAX_SUSPECT_ROWS = 20
+MAX_UNFINISHED = 20
 
 
 def _duration(seconds: float) -> str:
@@ -73,6 +76,12 @@ def write_page(overview: Overview, plot: bytes, most: int) -> str:
     listed = {*spread_evenly(overview.groups, MAX_GROUP_ROWS), *(group for group, _ in sample)}
     numbers = {member["number"] for member in shown}
     suspects = sorted(overview.suspects, key=lambda episode: episode["number"] not in numbers)
+    unfinished = spread_evenly(overview.unfinished, min(most, MAX_UNFINISHED))
+    count = len(shown) + len(unfinished)
+
+    def finished(members: list[Row]) -> Transcript:
+        return Transcript([each | read_episode(each["location"]) for each in members], count)
+
     page = _templates().get_template("report.html")
     return page.render(
         overview=overview,
@@ -86,6 +95,11 @@ def write_page(overview: Overview, plot: bytes, most: int) -> str:
         shown=numbers,
         first_shown={member["task"]: member["number"] for member in reversed(shown)},
         # One at a time, since each may hold thousands of tests.
-        transcripts=((group, Transcript(members, len(shown))) for group, members in sample),
+        transcripts=((group, finished(members)) for group, members in sample),
+        unfinished=(
+            Transcript([each | row], count)
+            for each in unfinished
+            if (row := read_unfinished(each["location"].path))
+        ),
         observations=ObservationReader(overview.folder),
     )

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import heapq
 import io
+import itertools
 import json
 import math
 import os
@@ -11,17 +12,20 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, SupportsFloat
 
 import numpy as np
 
 from agentenv._host.storage import write_whole
 from agentenv.errors import ArgumentError, UsageError, host_errors, needs_extra
+from agentenv.evaluation.earlier_records import EarlierRecords, Location
+from agentenv.evaluation.journals import Journal
 
-FORMAT = 1  # A new column does not change it, since earlier releases can still read the rows.
+FORMAT = 2  # A new column changes it only if earlier releases would misread the rows.
 NO_EXIT_CODE = -1
 
 Row = dict[str, Any]
@@ -32,21 +36,23 @@ _HEADER = "recording.json"
 
 # What stands in for the columns that earlier releases did not write.
 _LATER_COLUMNS = {
+    "record": "",
     "episode_id": "",
+    "first_step": 0,
+    "patch": "",
     "group": "",
     "reward_reason": "",
     "reward_parts": "{}",
     "verifier_output": None,  # unknown, which is not the same as empty
     "tests": "{}",
 }
-_LATER_STEP_COLUMNS = {"exit_code": NO_EXIT_CODE, "reward_reason": "", "seconds": 0.0}
-
-
-class Location(NamedTuple):
-    """Where a row is stored."""
-
-    path: Path
-    offset: int
+_LATER_STEP_COLUMNS = {
+    "exit_code": NO_EXIT_CODE,
+    "reward_reason": "",
+    "seconds": 0.0,
+    "elapsed": 0.0,
+    "calls": "[]",
+}
 
 
 def is_frame(value: Any) -> bool:
@@ -92,22 +98,39 @@ class Writer:
     def __init__(self, folder: Path, about: Mapping[str, Any]) -> None:
         self.folder = folder
         self.id = secrets.token_hex(4)
+        self.group_prefix = self.id  # A load brings that of the run which it continues.
         # Hugging Face takes the columns from the first file, and refuses a later one that has
         # more. Each release that adds a column adds a leading zero, to sort its files first.
-        self._name = f"00{time.time_ns()}-{self.id}.jsonl"
+        self._name = f"000{time.time_ns()}-{self.id}.jsonl"
         self._files: dict[str, BinaryIO] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._is_closed = False
+        self._numbers = itertools.count()
+        self._journals: weakref.WeakSet[Journal] = weakref.WeakSet()
+        self.earlier = EarlierRecords(folder)
         with host_errors(f"record to {folder}"):
-            for part in ("episodes", "scalars", "frames"):
+            old = _check_same(folder, about) if (folder / _HEADER).exists() else {}
+            for part in ("episodes", "unfinished", "scalars", "frames", "files"):
                 (folder / part).mkdir(parents=True, exist_ok=True)
-            if (folder / _HEADER).exists():
-                _check_same(folder, about)
-            else:
-                header = json.dumps({"format": FORMAT, **about}, indent=2)
+            if old.get("format") != FORMAT:
+                header = json.dumps({**old, "format": FORMAT, **about}, indent=2)
                 write_whole(folder / _HEADER, f"{header}\n")
-            for path in folder.glob("*/*.jsonl"):
+            for path in (*folder.glob("episodes/*.jsonl"), *folder.glob("scalars/*.jsonl")):
                 _drop_partial_line(path)
+
+    def new_name(self) -> str:
+        """For a record or a group. No other writer gives the same."""
+        return f"{self.id}-{next(self._numbers)}"
+
+    def journal(self, record: str) -> Journal:
+        with self._lock:
+            self._check_open()
+            self._journals.add(journal := Journal(self.folder, record))
+        return journal
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("The recording is closed")
 
     def keep_frame(self, frame: Any) -> str:
         """A picture that comes again is stored once."""
@@ -119,11 +142,32 @@ class Writer:
                 write_whole(path, png.getvalue())
         return name
 
-    def append(self, part: str, row: Row) -> None:
+    def keep_file(self, chunks: Callable[[], Iterable[bytes | memoryview]]) -> str:
+        """Content that comes again is stored once. `chunks` gives it anew at each call."""
+        digest = hashlib.sha256()
+        for chunk in chunks():
+            digest.update(chunk)
+        if not (path := self.folder / (name := f"files/{digest.hexdigest()}")).exists():
+            with host_errors(f"record to {self.folder}"):
+                write_whole(path, b"".join(chunks()))
+        return name
+
+    def expect_again(self, since: float) -> None:
+        """After a load. The episodes that still run are not undone by it."""
+        with self._lock:
+            running = {journal.record for journal in self._journals if not journal.is_closed}
+        self.earlier.expect_again(since, but=running)
+
+    def append_once(self, row: Row) -> None:
+        """For an episode that a load can have played to its end again."""
+        with self._lock:
+            if row["record"] not in self.earlier.finished:
+                self.earlier.finished[row["record"]] = self.append("episodes", row)
+
+    def append(self, part: str, row: Row) -> Location:
         line = json.dumps({**row, "time": time.time()}).encode() + b"\n"
         with self._lock, host_errors(f"record to {self.folder}"):
-            if self._is_closed:
-                raise UsageError("The recording is closed")
+            self._check_open()
             if not (file := self._files.get(part)):
                 file = self._files[part] = (self.folder / part / self._name).open("ab", buffering=0)
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -134,15 +178,23 @@ class Writer:
             except BaseException:  # A full disk must not leave half a line before the next.
                 file.seek(file.truncate(end))
                 raise
+            return Location(Path(file.name), end)
+
+    def log(self, scalars: Mapping[str, SupportsFloat]) -> None:
+        for name, value in scalars.items():
+            self.append("scalars", {"name": name, "value": finite_or_none(float(value))})
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
             while self._files:
                 self._files.popitem()[1].close()
+            journals = list(self._journals)
+        for journal in journals:
+            journal.close()
 
 
-def _check_same(folder: Path, about: Mapping[str, Any]) -> None:
+def _check_same(folder: Path, about: Mapping[str, Any]) -> Row:
     header = read_header(folder)
     for key, value in json.loads(json.dumps(about)).items():
         if header.get(key) != value:
@@ -150,6 +202,7 @@ def _check_same(folder: Path, about: Mapping[str, Any]) -> None:
                 f"{folder} was recorded with {key} = {header.get(key)!r:.200}, and this run has "
                 f"{value!r:.200}. Use a new folder."
             )
+    return header
 
 
 def _drop_partial_line(path: Path) -> None:
@@ -167,8 +220,8 @@ def read_header(folder: Path) -> Row:
         version = header["format"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ArgumentError(f"{folder} is no recording: {error}") from None
-    if version != FORMAT:
-        raise ArgumentError(f"{folder} has format {version!r}, and this release reads {FORMAT}")
+    if version not in (1, FORMAT):
+        raise ArgumentError(f"{folder} has format {version!r}, and this release reads 1 and 2")
     return header
 
 
@@ -186,8 +239,11 @@ def read_episode(location: Location) -> Row:
     """It has every column, whichever release wrote it."""
     with location.path.open("rb") as file:
         file.seek(location.offset)
-        row: Row = _LATER_COLUMNS | json.loads(file.readline())
-    return row | {"steps": [_LATER_STEP_COLUMNS | step for step in row["steps"]]}
+        return with_every_column(json.loads(file.readline()))
+
+
+def with_every_column(row: Row) -> Row:
+    return _LATER_COLUMNS | row | {"steps": [_LATER_STEP_COLUMNS | step for step in row["steps"]]}
 
 
 def _merged(folder: Path, part: str) -> Iterator[tuple[Location, Row]]:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentenv.evaluation.trajectories import FRAME_NAME, Row, from_columns, read_episode
+from agentenv.evaluation.calls import title_of
+from agentenv.evaluation.trajectories import FRAME_NAME, NO_EXIT_CODE, Row, from_columns
 
 MAX_PICTURE_BYTES = 64 << 20
 
@@ -37,7 +38,7 @@ class StepRow(NamedTuple):
     @property
     def is_shared(self) -> bool:
         """As the start is, and the steps before a fork."""
-        first, keys = self.cells[0], ("action", "observation", "exit_code", "reward")
+        first, keys = self.cells[0], ("action", "observation", "exit_code", "reward", "calls")
         return all(first and cell and all(cell[k] == first[k] for k in keys) for cell in self.cells)
 
 
@@ -59,11 +60,24 @@ def _longest_that_fits(lengths: list[int], total: int) -> int:
     return total
 
 
+def _as_step(call: Row, number: int) -> Row:
+    return {
+        "number": number,
+        "action": title_of(call),
+        "observation": "".join(call.get(key, "") for key in ("output", "stderr", "error")),
+        "observation_is_json": False,
+        "exit_code": call.get("exit_code", NO_EXIT_CODE),
+        "seconds": call["seconds"],
+        "reward": 0,
+    }
+
+
 class Transcript:
     """A group's members, side by side, or one episode."""
 
     def __init__(self, members: Sequence[Row], episode_count: int) -> None:
-        self.members = [each | read_episode(each["location"]) for each in members]
+        """Each member has its summary's columns, and its row's."""
+        self.members = members
         self.max_tests = max(MAX_TESTS // episode_count, _MIN_TESTS)
         self._max_steps = max(MAX_STEPS // episode_count, _MIN_STEPS)
         characters = MAX_CHARACTERS // episode_count
@@ -74,13 +88,16 @@ class Transcript:
         """The verifier's output may take a third of the characters, and the steps the rest."""
         third = max(characters // 3, _MIN_CHARACTERS)
         output = _shorten(member["verifier_output"] or "", third)
-        lengths = [len(step[key]) for step in member["steps"] for key in ("action", "observation")]
+        self._add_calls(member["steps"])
+        shown = [each for step in member["steps"] for each in (step, *step["shown_calls"])]
+        lengths = [len(step[key]) for step in shown for key in ("action", "observation")]
         each = max(_longest_that_fits(lengths, characters - len(output)), _MIN_CHARACTERS)
-        for step in member["steps"]:
+        for step in shown:
             step["max_characters"], step["shown_action"] = each, _shorten(step["action"], each)
         member["steps"][-1]["reward_reason"] = ""  # It is the episode's, which is shown first.
         tests = json.loads(member["tests"])
         member.update(
+            patch=_shorten(member["patch"], third),
             verifier_output=output,
             error=_shorten(member["error"].removesuffix(output.rstrip()) or member["error"], third),
             reward_parts=json.loads(member["reward_parts"]),
@@ -93,6 +110,18 @@ class Transcript:
                 key=lambda test: test[1] == "skipped",
             ),
         )
+
+    def _add_calls(self, steps: list[Row]) -> None:
+        """Of too many sandbox calls, the middle is left out."""
+        calls = [(step, call) for step in steps for call in json.loads(step["calls"])]
+        half = self._max_steps // 2
+        for step in steps:
+            step["shown_calls"], step["calls_left_out"] = [], 0
+        for number, (step, call) in enumerate(calls, start=1):
+            if number <= half or number > len(calls) - half:
+                step["shown_calls"].append(_as_step(call, number))
+            else:
+                step["calls_left_out"] += 1
 
     def step_rows(self) -> Iterator[StepRow]:
         """Of too many, the middle is left out. Each member's last step stays."""

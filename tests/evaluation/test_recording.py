@@ -169,12 +169,12 @@ def test_the_report_has_the_curves_and_keeps_text_as_text(tasks, run, tmp_path):
 
 
 def test_what_is_no_recording_is_named(run, capsys):
-    write_files(run, {"recording.json": '{"format": 2}'})
+    write_files(run, {"recording.json": '{"format": 3}'})
     assert [
         main([command, str(path)]) for command, path in (("report", run), ("replay", run / "x"))
     ] == [1, 1]
     complaints = capsys.readouterr().err
-    assert ("has format 2" in complaints, "is no recording" in complaints) == (True, True)
+    assert ("has format 3" in complaints, "is no recording" in complaints) == (True, True)
 
 
 def test_a_reset_that_partly_fails_joins_no_episodes(tmp_path):

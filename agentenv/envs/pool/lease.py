@@ -11,6 +11,7 @@ import gymnasium
 
 from agentenv._core import SlotState
 from agentenv._host import telemetry
+from agentenv._host.config import StrPath
 from agentenv._host.threads import in_daemon_thread
 from agentenv.engine.vector.single import MachineEnv, engine_of
 from agentenv.errors import AgentEnvError, UsageError
@@ -113,6 +114,12 @@ class LeasedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         return self._call(self.env.step, action)
+
+    def save(self, url: StrPath, **options: Any) -> None:
+        self._call(self._lease.env.save, url, **options)
+
+    def load(self, url: StrPath, **options: Any) -> tuple[Any, dict[str, Any]]:
+        return self._call(self._lease.env.load, url, **options)
 
     def render(self) -> Any:
         return self._call(self.env.render)

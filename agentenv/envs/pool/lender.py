@@ -72,6 +72,7 @@ class Lender:
         allow_envs(self.max_size)
         try:
             envs = [self._add_env() for _ in range(size or 1)]  # One shows that the options work.
+            self.spec = envs[0].spec
             own_mib = engine_of(envs[0]).machine_spec.mem_size_mib
             wanted = own_mib if min_free_mib is None else min_free_mib
             self._min_free_bytes = config.mebibytes("min_free_mib", wanted) << 20
@@ -218,6 +219,16 @@ class Lender:
             paused = sum(lease.is_paused for lease in self._leases)
             lent, waiting = len(self._leases) - paused, len(self._queue)
             return {"idle": len(self._idle), "lent": lent, "paused": paused, "waiting": waiting}
+
+
+class Lending:
+    """A `Pool` or an `aio.Pool`."""
+
+    _lender: Lender | None = None  # until it is open
+
+
+def lender_of(pool: Lending) -> Lender | None:
+    return pool._lender  # noqa: SLF001 (kept off the public classes)
 
 
 def _reap(

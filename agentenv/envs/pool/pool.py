@@ -6,15 +6,17 @@ from typing import Any, Self
 import gymnasium
 
 from agentenv.envs.pool.lease import EnvLease, LeasedEnv
-from agentenv.envs.pool.lender import Lender
+from agentenv.envs.pool.lender import Lender, Lending
 from agentenv.errors import ArgumentError
 
 
-class Pool:
+class Pool(Lending):
     """Lends out single envs, each with a warm spare. Any thread may use it.
 
     It takes the options of `agentenv.make`. docs/scaling.md describes its own.
     """
+
+    _lender: Lender
 
     def __init__(
         self,
@@ -60,7 +62,3 @@ class Pool:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def lender_of(pool: Pool) -> Lender:
-    return pool._lender  # noqa: SLF001 (kept off the public class)

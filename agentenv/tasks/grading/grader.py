@@ -30,6 +30,7 @@ from agentenv.tasks.grading.controls import Controls
 from agentenv.tasks.grading.downloads import CUT_OFF, is_cut_off
 from agentenv.tasks.grading.outcome import Outcome
 from agentenv.tasks.grading.scores import NO_VERIFIER, Grade, without_report
+from agentenv.tasks.grading.shell import Terminal
 from agentenv.tasks.grading.steps import combine, unmet_minimum
 from agentenv.tasks.grading.verifier import NoForkError, read_answer
 from agentenv.tasks.start import begin_next_step
@@ -46,11 +47,14 @@ class Grader:
         self, provisioner: Provisioner, rewards: RewardRunner, ask_trainer: AskTrainer
     ) -> None:
         self._rewards, self._ask_trainer = rewards, ask_trainer
-        self._controls = Controls(provisioner)
+        self._provisioner, self._controls = provisioner, Controls(provisioner)
         self.caller_loop: asyncio.AbstractEventLoop | None = None  # if a coroutine steps the env
+        self.is_held = False  # Then nothing is graded, and an episode's machine stays as it is.
 
     async def grade(self, episode: Episode, machine: Machine) -> Grade:
         """This also notes in the episode what it has been paid, and whether it goes on."""
+        if self.is_held:
+            return Grade()
         try:
             grade = await self._score_or_forfeit(episode, machine)
         except (MachineError, HostError) as error:
@@ -60,6 +64,14 @@ class Grader:
         if episode.damage:
             grade = grade._replace(reason=f"{episode.damage}. {grade.reason}".rstrip())
         return grade if grade.error or grade.instruction is not None else _pay(episode, grade)
+
+    async def open_shell(self, episode: Episode, terminal: Terminal, machine: Machine) -> None:
+        """Set up the verifier as `grade` would, and run a shell in its place until that ends."""
+        releases = functools.partial(
+            self._controls.releases, episode.spec, len(episode.step_grades)
+        )
+        verifier = episode.current.verifier.as_shell(terminal)
+        await verifier.run(self._provisioner, machine, episode.spec.seed, releases, math.inf)
 
     async def _score_or_forfeit(self, episode: Episode, machine: Machine) -> Grade:
         try:

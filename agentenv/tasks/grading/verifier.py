@@ -1,6 +1,7 @@
 """Runs a task's verifier: on the policy's own machine, on a fork of it, or on a new one."""
 
 import asyncio
+import copy
 import functools
 import itertools
 import os
@@ -10,7 +11,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from agentenv._core.channel import Reply
 from agentenv._core.results import StepFailedError
@@ -24,6 +25,7 @@ from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.provisioner import Provisioner
 from agentenv.tasks.containers import MAIN
 from agentenv.tasks.digest import digest_of, known_digest
+from agentenv.tasks.grading import shell
 from agentenv.tasks.grading.artifacts import copy_artifacts
 from agentenv.tasks.grading.collecting import copy_from_sidecars, run_hooks
 from agentenv.tasks.scripts import image_facts, network_prelude
@@ -160,6 +162,15 @@ class Verifier:
             prelude += image_facts((separate or played).machine.image.settings)
         network = network_prelude(played.network, "verifier", neighbours_of(task))
         self._script = (network + prelude + task.verify).encode()
+        self._timeout = task.verify_timeout
+        self._terminal: shell.Terminal | None = None
+
+    def as_shell(self, terminal: shell.Terminal) -> Self:
+        """One that does all the same, but runs an interactive shell in place of the script."""
+        other = copy.copy(self)
+        vars(other).update(_terminal=terminal, _timeout=shell.SECONDS)
+        vars(other).update(_files={**self._files, **shell.files(self._task)})
+        return other
 
     async def run(
         self,
@@ -222,14 +233,14 @@ class Verifier:
     ) -> Verdict:
         task, conventions = self._task, conventions_of(self._task)
         await self._collect(played, with_sidecars=False)
-        copy = functools.partial(copy_artifacts, task, played, machine)
+        take = functools.partial(copy_artifacts, task, played, machine)
         script, released = self._script, list[str]()
         if conventions.repository:  # Its verifier reads neither the seed nor an answer.
-            copied, seed = await in_thread(copy, conventions.repository.work), 0
+            copied, seed = await in_thread(take, conventions.repository.work), 0
         else:
-            copied = first = await in_thread(copy)
+            copied = first = await in_thread(take)
             if released := first.withheld and sorted({*first.withheld} & {*await releases()}):
-                copied = await in_thread(copy, released)
+                copied = await in_thread(take, released)
                 copied = copied._replace(digest=first.digest + copied.digest)
             answer = shlex.quote(os.fsdecode(await read_answer(played)))
             script = os.fsencode(f"ANSWER={answer}; ") + script
@@ -260,6 +271,15 @@ class Verifier:
     async def _run_on(
         self, machine: Machine, script: bytes, seed: int, releases: Releases
     ) -> Verdict:
+        if not self._terminal:
+            return await self._run_script(machine, script, seed, releases)
+        async with self._terminal(machine) as path:
+            script = shell.script(script.removesuffix(self._task.verify.encode()), path)
+            return await self._run_script(machine, script, seed, releases)
+
+    async def _run_script(
+        self, machine: Machine, script: bytes, seed: int, releases: Releases
+    ) -> Verdict:
         task = self._task
         released: list[str] = []
         if self._may_run_untrusted is None:
@@ -269,7 +289,7 @@ class Verifier:
         async def verify(pipeline: Pipeline, *, stops: bool) -> dict[str, Reply]:
             patterns = [*self._named, *map(_as_pattern, released)]
             pipeline.review("review", patterns, isolates=isolates, stops=stops)
-            pipeline.verify("verdict", script, seed, task.verify_timeout)
+            pipeline.verify("verdict", script, seed, self._timeout)
             async with scheduler().service(Admission).grading(machine):
                 return await machine.execute(pipeline)
 
