@@ -12,8 +12,9 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from agentenv._host import config
+from agentenv._host.config import StrPath
 from agentenv.engine.spaces import AnyText, join
-from agentenv.engine.vector.wrapper import OpenVectorWrapper
+from agentenv.engine.vector.wrapper import OpenVectorWrapper, OpenWrapper
 from agentenv.errors import ArgumentError, ArgumentTypeError
 
 
@@ -38,7 +39,7 @@ class _Codec:
         return vector
 
 
-class _Numeric(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _Numeric(OpenWrapper):
     def __init__(self, env: gymnasium.Env[Any, Any], codec: _Codec) -> None:
         super().__init__(env)
         self._codec = codec
@@ -51,6 +52,10 @@ class _Numeric(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         text, *rest = self.env.step(self._codec.command(action))
         return self._codec.words(text), *rest
+
+    def load(self, url: StrPath, **options: Any) -> Any:
+        text, info = super().load(url, **options)
+        return self._codec.words(text), info
 
 
 class _NumericVector(OpenVectorWrapper):
@@ -79,6 +84,10 @@ class _NumericVector(OpenVectorWrapper):
 
     def fork(self, source: int, env_ids: Iterable[int], **options: Any) -> Any:
         texts, info = self._inner("fork")(source, env_ids, **options)
+        return self._words(texts), info
+
+    def load(self, url: StrPath, env_ids: Iterable[int] | None = None, **options: Any) -> Any:
+        texts, info = super().load(url, env_ids, **options)
         return self._words(texts), info
 
     def _observe(self, texts: Sequence[str], *rest: Any) -> Any:
