@@ -9,8 +9,10 @@ from typing import Any, NoReturn
 from minisweagent.exceptions import Submitted
 from pydantic import BaseModel
 
+from agentenv._host.config import StrPath
 from agentenv.envs.registration import make
 from agentenv.errors import ArgumentError, GuestFileError, MachineError, UsageError
+from agentenv.evaluation import recording
 from agentenv.integrations.docker_exec import merged_output, shell_status, with_merged_streams
 from agentenv.integrations.episodes import (
     PROBE,
@@ -41,13 +43,21 @@ class Config(BaseModel):
 class Environment:
     """A sandbox, or with a `task` an episode of it, which is graded when the agent submits.
 
-    It takes the keys of `Config`, and the options of `agentenv.Sandbox` or `agentenv.make`.
+    It takes the keys of `Config`, and the options of `agentenv.Sandbox` or `agentenv.make`. With
+    `record`, the episode goes to the recording in that folder.
     """
 
     instruction: str
     """The task's, to give to `agent.run`."""
 
-    def __init__(self, *, task: Any = None, seed: int | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        task: Any = None,
+        seed: int | None = None,
+        record: StrPath | None = None,
+        **options: Any,
+    ) -> None:
         own = {key: options.pop(key) for key in Config.model_fields if key in options}
         self.config = Config(**own)
         self.instruction, self._env = "", None
@@ -57,16 +67,18 @@ class Environment:
             if task is not None:
                 options = episode_options(task) | options | {"max_episode_steps": 1}
                 self._env = undo.enter_context(make("Terminal-v0", **options))
+                if record is not None:
+                    self._env = undo.enter_context(recording.record(self._env, record))
                 self.instruction, _ = self._env.reset(seed=seed)
                 first = options["tasks"][0]
                 self._has_repository = isinstance(first, Task) and bool(
                     conventions_of(first).repository
                 )
                 self._box: BaseSandbox = self._env.get_wrapper_attr("sandbox")
-            elif seed is None:
+            elif seed is None and record is None:
                 self._box = undo.enter_context(Sandbox(**options))
             else:
-                raise ArgumentError("seed needs a task")
+                raise ArgumentError(f"{'record' if seed is None else 'seed'} needs a task")
             self._machines = undo.pop_all()
 
     def execute(

@@ -9,6 +9,7 @@ from minisweagent.environments import get_environment
 from minisweagent.models.test_models import DeterministicModel, make_output
 
 import agentenv
+from agentenv.cli import main
 from tests.integrations.harnesses.work import PATCH, WRITE_PATCH
 from tests.support import BRIEFLY, kill_machine
 from tests.tasks.swe import rows
@@ -54,6 +55,14 @@ def test_it_solves_a_graded_task_and_a_long_patch_comes_out_whole(
 @pytest.mark.parametrize("command", [f"{SUBMIT}; ls | xargs", "submit $(ls)"])
 def test_a_short_submission_is_the_answer(make_environment, command):
     assert agent_for(make_environment(task="list-files"), command).run("")["reward"] == 1
+
+
+def test_its_episode_is_recorded_and_replays(make_environment, task_file, tmp_path, capsys):
+    environment = make_environment(task=task_file, record=tmp_path / "run")
+    agent = agent_for(environment, "sed -i s/eh/he/ word", WRITE_PATCH, f"{SUBMIT} && cat patch")
+    assert agent.run("")["reward"] == 1
+    assert main(["replay", str(tmp_path / "run"), "--tasks", str(task_file)]) == 0
+    assert "1 of 1 episodes are the same." in capsys.readouterr().out
 
 
 def test_unsubmitted_work_is_graded_as_it_stands(make_environment, task_file):
