@@ -237,7 +237,7 @@ class RecordedEpisode:
         """Another of the same group, which is yet to `start`."""
         with self._lock:
             if not self._facts["group"]:
-                self._facts["group"] = self.writer.new_name()
+                self._facts["group"] = f"{self._facts['record']}/forks"  # the same after a load
                 self._write({"group": self._facts["group"]})
             facts = self._facts | {"record": "", "began": time.time()}
             return type(self)(self.writer, seat, facts, self._events)

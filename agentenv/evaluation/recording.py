@@ -22,7 +22,7 @@ from agentenv.engine.vector.wrapper import OpenVectorWrapper, OpenWrapper
 from agentenv.envs.pool.lender import Lending, lender_of
 from agentenv.envs.pool.pool import Pool
 from agentenv.envs.registration import is_registered
-from agentenv.errors import AgentEnvError, ArgumentTypeError
+from agentenv.errors import AgentEnvError, ArgumentTypeError, UsageError
 from agentenv.evaluation.async_recording import AsyncPoolRecorder
 from agentenv.evaluation.info_columns import STEP_KEYS, as_integer
 from agentenv.evaluation.recorded_episode import (
@@ -275,11 +275,16 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         self, url: config.StrPath, env_ids: Iterable[int] | None = None, **options: Any
     ) -> Any:
         """Each episode continues its record from the moment of the save."""
+        load, engine = self._inner("load"), self._inner_engine
+        if not engine:
+            raise UsageError("Only an env of agentenv's can be loaded into a recording")
+        engine.loaded_places = {}
         try:
-            observations, info = self._inner("load")(url, env_ids, **options)
+            observations, info = load(url, env_ids, **options)
         finally:  # It may have refused, or have got only part of the way.
-            self._drop_replaced()
-        after_load(self._writer, engine_of(self.env), loaded := info["env_id"].tolist())
+            for env_id in engine.loaded_places:
+                self._drop(env_id)
+        after_load(self._writer, engine, loaded := info["env_id"].tolist())
 
         def resume(at: int, env_id: int) -> None:
             self._episodes.pop(env_id, None)
@@ -312,11 +317,6 @@ class VectorRecorder(_Logging, OpenVectorWrapper):
         if last := self._episodes.get(env_id):
             last.close()
         self._episodes[env_id] = None
-
-    def _drop_replaced(self) -> None:
-        for env_id, episode in list(self._episodes.items()):
-            if self._inner_engine and self._inner_engine.records.get(env_id) is not episode:
-                self._drop(env_id)
 
     def _seat(self, env_id: int) -> Seat:
         return Seat(self._inner_engine, env_id)

@@ -203,3 +203,12 @@ def test_a_shell_says_what_it_lacks(tmp_path, capsys):
     ):
         assert main(["replay", str(run), *flags.split()]) == 1
         assert complaint in capsys.readouterr().err
+
+
+def test_a_shell_outlasts_the_episodes_time_limit(tmp_path):
+    run = recorded(tmp_path, WRONG[:1])
+    (tmp_path / "word/task.toml").write_text(TASK.replace("600", "0.001"))
+    with replay(run) as (_, press, _):
+        press(b"", b"# ")
+        press(b"tr a-z A-Z <out\r", b"FIRST")
+        press(b"exit\r")

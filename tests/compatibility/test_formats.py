@@ -15,7 +15,8 @@ from agentenv._host.storage import sha256_of
 from agentenv._host.userns.ids import choose_id_map
 from agentenv.builder.options import BuildOptions
 from agentenv.cli import main
-from agentenv.evaluation.trajectories import read_rows
+from agentenv.evaluation.recorded_episode import locate_all
+from agentenv.evaluation.trajectories import read_header, read_rows
 from agentenv.images.cache import catalog, inventory, store
 from agentenv.images.cache.draft import files_of
 from agentenv.images.cache.folders import leasing
@@ -63,6 +64,26 @@ def test_a_recording_with_groups_and_reasons(tmp_path):
     assert main(["report", str(V2 / "recording"), "--out", str(tmp_path)]) == 0
     page = (tmp_path / "report.html").read_text()
     assert all(each in page for each in ("group of 2", rows[1]["reward_reason"], ">checked<"))
+
+
+def test_a_recording_with_calls_and_an_unfinished_episode(tmp_path):
+    sample, flags = V3 / "recording", ["--tasks", str(V2 / "task")]
+    [row], (_, (_, unfinished)) = read_rows(sample), locate_all(sample)
+    calls = [call["call"] for step in row["steps"] for call in json.loads(step["calls"])]
+    assert " ".join(calls) == "upload write exec spawn stdin stdin.close stdout wait close"
+    assert (row["episode_id"], unfinished["episode_id"], unfinished["length"]) == ("a", "b", 1)
+    for words in ([], ["--id", "b"]):
+        assert main(["replay", str(sample), *flags, *words]) == 0
+    assert main(["report", str(sample), "--out", str(tmp_path)]) == 0
+
+
+def test_a_recording_of_format_1_is_continued(tmp_path):
+    folder = shutil.copytree(V1 / "recording", tmp_path / "recording")
+    header = read_header(folder)
+    with agentenv.record(agentenv.make(header["env_id"], **header["options"]), folder) as env:
+        env.reset(), env.sandbox.exec("submit $(ls)"), env.step("")
+    assert [row["reward"] for row in read_rows(folder)] == [1, 0, 1]
+    assert (read_header(folder), main(["replay", str(folder)])) == (header | {"format": 2}, 0)
 
 
 def resume(sample, folder):

@@ -2,6 +2,12 @@
 
 import pytest
 
+import agentenv
+from agentenv.evaluation.trajectories import read_rows
+from tests.evaluation.test_recording import replay
+from tests.evaluation.test_recording_agents import TASK, names_of, unfinished
+from tests.support import write_files
+
 pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("ignore")]
 
 

@@ -92,6 +92,15 @@ def test_episodes_that_began_after_the_save_count_once_and_keep_their_groups(tas
     assert len({(row["seed"], row["group"]) for row in rows}) == counts[2]
 
 
+def test_forks_that_are_made_again_count_once_and_in_one_group(tasks, run, url):
+    with agentenv.record(agentenv.make_vec("Terminal-v0", 3, tasks=tasks), run) as envs:
+        envs.reset(seed=0), envs.save(url)
+        for actions in (["true", "submit", "true"], ["submit"] * 3):
+            envs.load(url), envs.fork(0, [1, 2]), envs.step(actions)
+    groups = [row["group"] for row in read_rows(run)]
+    assert (len(groups), len(set(groups)), all(groups)) == (3, 1, True)
+
+
 def test_ids_that_a_trainer_repeats_still_count_after_a_load(tasks, run, url):
     def play(env):
         env.reset(seed=0, options={"episode_id": "problem"}), env.step("submit")
