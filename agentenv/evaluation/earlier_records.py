@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentenv.errors import host_errors
-from agentenv.evaluation.journals import Entry, journal_paths, read_journal
+from agentenv.evaluation.journals import Entry, journal_paths, naming_damage, read_journal
 
 _ROW_START, _END_OF_FACTS = b'{"record": ', b', "reward": '
 
@@ -41,7 +41,7 @@ class EarlierRecords:
         self._searched: dict[Path, int] = {}  # how much of each file
         self._known: dict[str, Earlier] = {}
         self._expected: dict[tuple[str, str, int | None], list[Earlier]] = {}
-        self._expected_since = math.inf
+        self._expected_since: float | None = None  # until it is asked for
         self._lock = threading.Lock()
         self.finished: dict[str, Location] = {}  # by their records' names
 
@@ -50,9 +50,10 @@ class EarlierRecords:
         with self._searching, host_errors(f"read {self._folder}"):
             for path in journal_paths(self._folder):
                 if path.stem not in self._known and (facts := next(read_journal(path), None)):
-                    self._add(facts)
+                    with naming_damage(path):
+                        self._add(facts)
             for path in self._folder.glob("episodes/*.jsonl"):
-                with path.open("rb") as file:
+                with naming_damage(path), path.open("rb") as file:
                     offset = file.seek(self._searched.get(path, 0))
                     while (line := file.readline()).endswith(b"\n"):
                         if line.startswith(_ROW_START):
@@ -72,7 +73,7 @@ class EarlierRecords:
                 if each.began >= since and each.record not in but:
                     alike = self._expected.setdefault(each.identity, [])
                     alike += [] if each in alike else [each]
-            self._note_oldest()
+            self._expected_since = None
 
     def take(self, facts: Entry) -> Earlier | None:
         """The record that a new episode repeats, or that a loaded one continues."""
@@ -85,14 +86,13 @@ class EarlierRecords:
             alike.remove(found)
             if not alike:
                 del self._expected[identity]
-            if found.began == self._expected_since:
-                self._note_oldest()
+            self._expected_since = None
             return found
-
-    def _note_oldest(self) -> None:
-        starts = (each.began for alike in self._expected.values() for each in alike)
-        self._expected_since = min(starts, default=math.inf)
 
     def undone_since(self, now: float) -> float:
         """For a save: a load of it must also expect those that are still expected now."""
-        return min(now, self._expected_since)
+        with self._lock:
+            if self._expected_since is None:
+                starts = (each.began for alike in self._expected.values() for each in alike)
+                self._expected_since = min(starts, default=math.inf)
+            return min(now, self._expected_since)

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +30,18 @@ def journal_paths(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (path.stem.partition("-")[0], len(path.stem), path.stem))
 
 
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise ArgumentError(f"{path} is damaged: {error!r}") from None
+
+
 def read_journal(path: Path) -> Iterator[Entry]:
     """Nothing, if its episode has just finished. A line that a kill cut short is left out."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                yield dict(json.loads(line))
-            except (ValueError, TypeError) as error:
-                if line.endswith(b"\n"):
-                    raise ArgumentError(f"{path}, line {number} is damaged: {error}") from None
+    with suppress(FileNotFoundError), naming_damage(path), path.open("rb") as file:
+        yield from (dict(json.loads(line)) for line in file if line.endswith(b"\n"))
 
 
 class Journal:

@@ -13,7 +13,13 @@ import numpy as np
 from agentenv.engine.engine import Engine
 from agentenv.evaluation.earlier_records import Location
 from agentenv.evaluation.info_columns import as_integer, as_text, outcome_columns, step_columns
-from agentenv.evaluation.journals import Entry, journal_path, journal_paths, read_journal
+from agentenv.evaluation.journals import (
+    Entry,
+    journal_path,
+    journal_paths,
+    naming_damage,
+    read_journal,
+)
 from agentenv.evaluation.recorded_sandbox import RecordedSandbox
 from agentenv.evaluation.trajectories import (
     Row,
@@ -26,8 +32,6 @@ from agentenv.evaluation.trajectories import (
 from agentenv.sandbox.base import EpisodeSandbox
 
 Info = dict[str, Any]
-
-UNFINISHED = "unfinished"  # its `failure_reason`
 
 # A row's first columns, which are known at its start
 _FACTS: Row = {
@@ -88,7 +92,8 @@ def read_unfinished(path: Path) -> Row | None:
     """A journal as a row. Nothing, if it lacks its start, or its episode has just finished."""
     entries = list(read_journal(path))
     has_start = any("action" in entry for entry in entries)
-    return _as_row(entries, False, {"failure_reason": UNFINISHED}) if has_start else None
+    with naming_damage(path):
+        return _as_row(entries, False, {"failure_reason": "unfinished"}) if has_start else None
 
 
 def locate_all(folder: Path) -> Iterator[tuple[Location, Row]]:
@@ -257,9 +262,10 @@ class RecordedEpisode:
         try:
             self._add(self._as_step(action, observation, reward, info), seconds, is_last=True)
             row = _as_row([self._facts, *self._events], truncated, info)
-            self.writer.append_once(row) if self._may_repeat else self.writer.append(
-                "episodes", row
-            )
+            if self._may_repeat:
+                self.writer.append_once(row)
+            else:
+                self.writer.append("episodes", row)
             self._journal.is_wanted = False
         finally:
             self.close()

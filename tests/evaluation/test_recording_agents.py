@@ -269,6 +269,9 @@ def test_they_outlast_a_kill(tasks, run):
     kept = {row["episode_id"]: names_of(row) for row in unfinished(run)}
     assert (kept, len(unfinished(run))) == ({"on": ["echo on", "mkdir"], "first": []}, 2)
     assert main(["report", str(run)]) == 0
+    on.write_bytes(on.read_bytes() + b"\n")
+    with pytest.raises(agentenv.ArgumentError, match=f"{on} is damaged"):
+        unfinished(run)
 
 
 def test_a_step_that_a_full_disk_refuses_is_written_with_the_next(env, run):

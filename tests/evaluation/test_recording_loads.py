@@ -203,7 +203,7 @@ def test_numeric_gives_numbers_after_a_load(tasks, url):
 @pytest.mark.timeout(900)
 def test_a_trainer_that_is_killed_at_random_records_each_episode_once(tasks, run, url, capsys):
     code = f"""
-        import agentenv
+        import agentenv, contextlib
         envs = agentenv.make_vec("Terminal-v0", 4, tasks={str(tasks)!r}, group_size=2)
         envs = agentenv.record(envs, {str(run)!r})
         try:
@@ -213,7 +213,8 @@ def test_a_trainer_that_is_killed_at_random_records_each_episode_once(tasks, run
             envs.reset(seed=0), envs.save({str(url)!r}, state=[step := 0] * 4)
         while step < 120:
             print(flush=True)
-            envs.sandbox(step % 4).exec("echo >>calls")
+            with contextlib.suppress(agentenv.UsageError):  # as if it was loaded at its end
+                envs.sandbox(step % 4).exec("echo >>calls")
             envs.step([f"echo >>n; cat calls | wc -l; [ $(wc -l <n) = {{n}} ] && submit"
                        for n in (1, 3, 4, 7)])
             if (step := step + 1) % 7 == 0:
