@@ -144,6 +144,7 @@ def test_a_replay_opens_at_any_step_or_call(tmp_path, flags, word):
     assert process.returncode == 0
 
 
+@pytest.mark.heavy_when_emulated
 @pytest.mark.parametrize("more", ["", 'artifacts = ["/app/work"]'], ids=["shared", "separate"])
 def test_a_replay_opens_where_the_verifier_runs(tmp_path, backend, more):
     run = recorded(

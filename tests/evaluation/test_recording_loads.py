@@ -11,7 +11,7 @@ import pytest
 
 import agentenv
 from agentenv import aio
-from agentenv.engine import saving
+from agentenv.engine.vector.single import MachineEnv
 from agentenv.evaluation.trajectories import read_rows
 from tests.evaluation.test_recording import replay
 from tests.evaluation.test_recording_agents import TASK, names_of, unfinished
@@ -157,7 +157,7 @@ def test_a_borrowed_env_saves_and_loads_only_while_it_is_borrowed(tasks, run, ur
 def test_aio_saves_and_loads_off_the_loop_and_bears_cancellation(tasks, run, url, monkeypatch):
     async def cancel_within(name, call):
         """The call's thread waits for the loop, which so must be free."""
-        entered, may_go, real = threading.Event(), threading.Event(), getattr(saving, name)
+        entered, may_go, real = threading.Event(), threading.Event(), getattr(MachineEnv, name)
 
         def held(*arguments, **options):
             entered.set()
@@ -165,7 +165,7 @@ def test_aio_saves_and_loads_off_the_loop_and_bears_cancellation(tasks, run, url
             return real(*arguments, **options)
 
         with monkeypatch.context() as patch:
-            patch.setattr(saving, name, held)
+            patch.setattr(MachineEnv, name, held)
             task = asyncio.create_task(call)
             await asyncio.to_thread(entered.wait, AMPLE)
             task.cancel(), may_go.set()
@@ -231,6 +231,7 @@ def test_a_trainer_that_is_killed_at_random_records_each_episode_once(tasks, run
         reap_orphans()
     rows = list(read_rows(run))
     assert collections.Counter(row["length"] for row in rows) == {1: 60, 3: 30, 4: 24, 7: 15}
-    assert (len({row["episode_id"] for row in rows}), unfinished(run)) == (129, [])
+    assert len({row["episode_id"] for row in (*rows, *unfinished(run))}) == 129 + 4
+    assert [row["length"] for row in unfinished(run)] == [0] * 4  # The last step began these.
     assert replay(capsys, run) == {"replayed": 129, "differences": []}
     print(kills, "kills")
