@@ -27,9 +27,9 @@ _SHELL = 'exec "${BASH:-/bin/sh}" -i'
 _LAST_OUTPUT_SECONDS = 0.5  # A background job can keep the terminal open.
 
 # It exits with its terminal's number, and so leaves the terminal for another session to take. The
-# job keeps it open meanwhile.
+# job keeps it open meanwhile, and uses no program, since the policy may have deleted any.
 _VACATE_TERMINAL = """
-trap '' HUP; sleep 2147483647 &
+trap '' HUP; read -r never </dev/ptmx &
 for each in /dev/pts/[0-9]*; do [ "$each" -ef /dev/stdin ] && exit $((${each##*/} + 128)); done
 """
 
