@@ -168,6 +168,7 @@ def test_a_replay_opens_where_the_verifier_runs(tmp_path, backend, more):
     assert process.returncode == 0
 
 
+@pytest.mark.heavy
 def test_the_grading_shell_has_the_verifier_of_the_tasks_step(tmp_path):
     actions = ["cp word out; submit", "submit"]
     run = recorded(tmp_path, actions, task=write_steps_task(tmp_path / "task"))
@@ -206,6 +207,7 @@ def test_a_shell_says_what_it_lacks(tmp_path, capsys):
         assert complaint in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_a_shell_outlasts_the_episodes_time_limit(tmp_path):
     run = recorded(tmp_path, WRONG[:1])
     (tmp_path / "word/task.toml").write_text(TASK.replace("600", "0.001"))
