@@ -148,7 +148,10 @@ def test_a_replay_opens_at_any_step_or_call(tmp_path, flags, word):
 @pytest.mark.parametrize("more", ["", 'artifacts = ["/app/work"]'], ids=["shared", "separate"])
 def test_a_replay_opens_where_the_verifier_runs(tmp_path, backend, more):
     run = recorded(
-        tmp_path, ["echo x >/outside; echo x >conftest.py; rm /usr/bin/sleep", *WRONG], more=more, backend=backend
+        tmp_path,
+        ["echo x >/outside; echo x >conftest.py; rm /usr/bin/sleep", *WRONG],
+        more=more,
+        backend=backend,
     )
     with replay(run, "--grading", backend=backend) as (process, press, terminal):
         start = press(b"", b"verifier# ")
