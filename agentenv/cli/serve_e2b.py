@@ -5,7 +5,9 @@ import json
 import re
 import secrets
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from agentenv._host import config
 from agentenv._host.network_rules import Rules
@@ -17,9 +19,12 @@ from agentenv.integrations.admission import is_loopback
 from agentenv.integrations.e2b.settings import Settings
 from agentenv.sandbox.resolution.machines import choose_backend
 
+if TYPE_CHECKING:
+    from agentenv.integrations.e2b.hosts import Hosts
+
 FLAGS = (
     *("state", "registry", "image_metadata", "max_sandboxes", "min_free_memory", "warm"),
-    *("certificate", "certificate_key"),
+    *("certificate", "certificate_key", "ray"),
 )
 
 _NOT_FOR_TEMPLATES = ("image", "rootfs", "snapshot_path")
@@ -44,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-sandboxes", type=int, metavar="N", help="that run at once; default: 1000")
     add("--min-free-memory", metavar="SIZE", help="to leave to the host; default: 512M")
     add("--warm", type=int, metavar="N", help="machines kept ready for each template; default: 4")
+    add(
+        "--ray",
+        nargs="?",
+        const="auto",
+        metavar="ADDRESS",
+        help="run the sandboxes on a Ray cluster's nodes; default: this host's cluster",
+    )
     add("--certificate", metavar="FILE", help="serve HTTPS, as any host but loopback needs")
     add("--certificate-key", metavar="FILE", help="if the certificate's file lacks it")
 
@@ -89,6 +101,18 @@ def _tls(arguments: argparse.Namespace) -> tuple[Path, Path | None] | None:
     return config.as_path("--certificate", arguments.certificate), key
 
 
+def _hosts(address: str | None) -> "Callable[[Settings], Hosts[Any]]":
+    if address is None:
+        from agentenv.integrations.e2b.pools import Pools
+
+        return Pools
+    with needs_extra("ray"):
+        from agentenv.integrations.e2b.cluster.nodes import Nodes, connect
+
+    connect(address or "auto")
+    return Nodes
+
+
 def run(arguments: argparse.Namespace, token: str) -> None:
     with needs_extra("e2b"):
         from agentenv.integrations.e2b.server import serve
@@ -106,4 +130,5 @@ def run(arguments: argparse.Namespace, token: str) -> None:
             f"export E2B_API_URL={url} E2B_SANDBOX_URL={url} E2B_API_KEY={shown}",
         ]
         said = json.dumps({"url": url, "api_key": key}) if arguments.json else "\n".join(lines)
-        serve(settings, folder, listener, tls, lambda: print(said, flush=True))
+        hosts = _hosts(arguments.ray)
+        serve(settings, folder, listener, tls, lambda: print(said, flush=True), hosts)

@@ -6,25 +6,18 @@ import logging
 import re
 import secrets
 import time
+from typing import Any
 
-from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import Response
-from starlette.routing import Mount, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from agentenv._host import telemetry
 from agentenv.errors import AgentEnvError
 from agentenv.integrations.e2b.errors import ApiError, as_api_error, not_running
-from agentenv.integrations.e2b.pools import Pools
-from agentenv.integrations.e2b.routes import (
-    connect,
-    filesystem,
-    interpreter,
-    ports,
-    processes,
-    transfers,
-)
-from agentenv.integrations.e2b.routes.caller import GUEST
+from agentenv.integrations.e2b.hosts import Hosts
+from agentenv.integrations.e2b.routes import connect, transfers
+from agentenv.integrations.e2b.routes.routers import router_of
 from agentenv.integrations.e2b.routes.sandboxes import SandboxRoutes
 from agentenv.integrations.e2b.routes.templates import UPLOADS, TemplateRoutes, is_signed_upload
 from agentenv.integrations.e2b.sandboxes import Sandbox, Sandboxes
@@ -39,6 +32,7 @@ _SANDBOX_HOST = re.compile(r"(\d{1,5})-([0-9a-f]{24})\.(.*)")
 _RPC_PATHS = ("/process.Process/", "/filesystem.Filesystem/")
 _INTERPRETER_PATHS = ("/execute", "/contexts")
 _GUEST_PATHS = (*_RPC_PATHS, *_INTERPRETER_PATHS, "/files", "/health")
+_TO_ENVD = "agentenv.envd"  # a key in the scope, if the request is not for a port
 _RETRY_SECONDS = 1
 
 logger = logging.getLogger("agentenv.e2b")
@@ -61,20 +55,6 @@ def is_from_another_site(origin: str | None, host: str) -> bool:
     return not (page and target and page.group(2, 3) == target.group(2, 3))
 
 
-async def _health(_: Request) -> Response:
-    return Response(status_code=204)
-
-
-async def _unknown(scope: Scope, receive: Receive, send: Send) -> None:
-    call = f"{scope.get('method', 'A WebSocket to')} {scope['path']:.200}"
-    raise ApiError(501, f"agentenv does not support {call}")
-
-
-def _router(*routes: Route) -> Router:
-    """The mount takes a known path with another method, which would get a bare 405."""
-    return Router([*routes, Mount("", _unknown)], redirect_slashes=False, default=_unknown)
-
-
 def _error_response(request: HTTPConnection, error: ApiError) -> Response:
     is_rpc = request.scope["path"].startswith(_RPC_PATHS)
     if request.headers.get("content-type") == connect.STREAM_TYPE and error.status != 502:
@@ -87,24 +67,23 @@ def _error_response(request: HTTPConnection, error: ApiError) -> Response:
 class App:
     """Make it on its event loop, and close it there."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, hosts: Hosts[Any]) -> None:
         self._key, self._requests = settings.key, 0
         self.responses: dict[int, int] = collections.Counter()
-        self._pools = Pools(settings, store)
-        self._sandboxes = Sandboxes(settings, store, self._pools)
-        self._templates = Templates(settings, store, self._pools)
+        self._hosts = hosts
+        self._sandboxes = Sandboxes(settings, store, hosts)
+        self._templates = Templates(settings, store, hosts)
         control = SandboxRoutes(settings, self._sandboxes, self._templates).routes()
         control += TemplateRoutes(settings.key, self._templates, store).routes()
-        guest = [*processes.ROUTES, *transfers.ROUTES, *filesystem.ROUTES, *interpreter.ROUTES]
-        self._control, self._guest = _router(*control), _router(*guest, Route("/health", _health))
+        self._control = router_of(*control)
         telemetry.servers.add(self)
 
     async def prepare(self, template: str) -> None:
         """Get its image, and see that a sandbox starts from it."""
-        await self._pools.warm_up(await self._templates.source(template))
+        await self._hosts.warm_up(await self._templates.source(template))
 
     def sandbox_counts(self) -> dict[str, int]:
-        return {**self._sandboxes.counts(), "warm": self._pools.warm_count}
+        return {**self._sandboxes.counts(), "warm": self._hosts.warm_count}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, begun = HTTPConnection(scope), dict[str, object]()
@@ -126,7 +105,7 @@ class App:
             error = as_api_error(cause)
             if not begun:
                 await _error_response(request, error)(scope, receive, send_and_note)
-            elif scope["path"].startswith(_RPC_PATHS) and GUEST in scope:
+            elif scope["path"].startswith(_RPC_PATHS) and _TO_ENVD in scope:
                 await send({"type": "http.response.body", "body": connect.last_frame(error)})
             # Any other answer that has begun is cut short, which its client notices.
         finally:
@@ -149,10 +128,11 @@ class App:
             if not sandbox.record.has_public_ports and not _shows_traffic_token(request, sandbox):
                 raise ApiError(403, "Send the sandbox's token as E2B-Traffic-Access-Token")
             async with self._sandboxes.serving(sandbox) as guest:
-                await ports.carry(guest, int(port), scope, receive, send)
+                await self._hosts.serve(guest, int(port), scope, receive, send)
         elif scope["type"] == "http" and scope["path"].startswith(_GUEST_PATHS):
-            async with self._sandboxes.serving(self._admit(request, sandbox_id)) as scope[GUEST]:
-                await self._guest(scope, receive, send)
+            async with self._sandboxes.serving(self._admit(request, sandbox_id)) as guest:
+                scope[_TO_ENVD] = True
+                await self._hosts.serve(guest, None, scope, receive, send)
         elif self._shows_key(request):
             await self._control(scope, receive, send)
         else:
@@ -202,4 +182,4 @@ class App:
         telemetry.servers.discard(self)
         await self._sandboxes.close()
         await self._templates.close()
-        await self._pools.close()
+        await self._hosts.close()

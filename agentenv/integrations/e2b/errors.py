@@ -1,6 +1,7 @@
 """The errors that clients get, and which of ours become which."""
 
 import errno
+from typing import Any
 
 from agentenv.errors import AgentEnvError, GuestFileError, HostError, MachineError, UsageError
 
@@ -23,14 +24,20 @@ class ApiError(AgentEnvError):
         super().__init__(message)
         self.status = status
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, str(self))
+
 
 def unsupported(feature: str) -> ApiError:
     return ApiError(400, f"agentenv does not support {feature}")
 
 
-def not_running(sandbox_id: str, *, is_paused: bool = False) -> ApiError:
+def not_running(sandbox_id: str, *, is_paused: bool = False, is_lost: bool = False) -> ApiError:
     """Clients look for the words "was not found"."""
-    why = "is paused: connect to it" if is_paused else "was killed or reached its end of life"
+    ended = (
+        "was lost: its machine or node died" if is_lost else "was killed or reached its end of life"
+    )
+    why = "is paused: connect to it" if is_paused else ended
     return ApiError(502, f"The running sandbox {sandbox_id:.40} was not found. The sandbox {why}.")
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
 
 from agentenv._host.network_rules import Rules
 from agentenv.aio.sandbox import on_machine, wrapping
@@ -15,6 +16,8 @@ from agentenv.integrations.e2b.filesystem import Filesystem, Watch
 from agentenv.integrations.e2b.interpreter import Interpreter
 from agentenv.integrations.e2b.processes import ProcessTable
 from agentenv.integrations.e2b.records import Running, Setup
+from agentenv.integrations.e2b.usage import Usage
+from agentenv.machines.base import MachineSpec
 from agentenv.machines.guest.handles import Command, Exit, Handle, Stream
 from agentenv.machines.guest.waiting import on_event_loop
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
@@ -57,7 +60,7 @@ class Guest:
 
     def __init__(self, spec: LaunchSpec, setup: Setup, accounts: Accounts) -> None:
         sandbox, self._launch = launch(spec)
-        self.spec, self.setup, self.launched_at = spec, setup, time.monotonic()
+        self.spec, self.setup, self._usage = spec, setup, Usage()
         self.variables = dict(setup.variables)  # for every new process
         self.box = wrapping(sandbox)
         self.access = access_to(sandbox)._replace(wait=on_event_loop, in_turn=None)
@@ -77,11 +80,15 @@ class Guest:
         """Take over what its snapshot kept, or else run the start command until it is ready."""
         if running.is_kept:
             await self.processes.inherit(running.processes)
-        elif self.spec.snapshot and self.spec.machine.keeps_processes:
+        elif self.spec.snapshot and self.machine.keeps_processes:
             await on_machine(self.box, lambda machine: machine.client.start_shell())
         await self.interpreter.inherit(self.access, running.contexts)
         if not running.is_kept and (self.setup.start_command or self.setup.ready_command):
             await self._run_start_command()
+
+    @property
+    def machine(self) -> MachineSpec:
+        return self.spec.machine
 
     @property
     def has_died(self) -> bool:
@@ -136,7 +143,7 @@ class Guest:
     async def snapshot(self, *, with_processes: bool) -> tuple[Snapshot, Running]:
         """Raises `SnapshotError` if the backend cannot keep those that run. It never needs to keep
         the start command, which runs again."""
-        is_kept = with_processes and self.spec.machine.keeps_processes
+        is_kept = with_processes and self.machine.keeps_processes
         before = self.processes.records
         try:
             snapshot = await self.box.snapshot(processes="keep" if with_processes else "drop")
@@ -162,6 +169,12 @@ class Guest:
             snapshot, running = await self.snapshot(with_processes=False)
         await self.box.pause()
         return snapshot, running, True
+
+    async def resume(self) -> None:
+        await self.box.resume()
+
+    async def sample(self) -> dict[str, Any]:
+        return await self._usage.sample(self.access.machine(), self.filesystem)
 
     async def enforce(self, rules: Rules) -> None:
         if rules != self.spec.network and (proxy := self.access.machine().proxy):

@@ -5,48 +5,34 @@ import copy
 import dataclasses
 import functools
 import os
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from agentenv._host.config import VmConfig
 from agentenv._host.lru import LruCache
 from agentenv._host.network_rules import Rules
 from agentenv.aio.waiting import off_loop
-from agentenv.errors import AgentEnvError, ImageError
-from agentenv.images.cache import catalog
-from agentenv.images.image import Image
+from agentenv.errors import AgentEnvError
 from agentenv.integrations.e2b.accounts import Accounts
 from agentenv.integrations.e2b.admission import Admission
 from agentenv.integrations.e2b.background import Background
-from agentenv.integrations.e2b.errors import ApiError, at_capacity
+from agentenv.integrations.e2b.errors import at_capacity
 from agentenv.integrations.e2b.guest import Guest
+from agentenv.integrations.e2b.hosts import Origin, ResolvedTemplate
 from agentenv.integrations.e2b.records import Running, Setup
+from agentenv.integrations.e2b.routes.routers import serve_guest
 from agentenv.integrations.e2b.settings import Settings
-from agentenv.integrations.e2b.store import Store
 from agentenv.machines.provisioning.launch_spec import LaunchSpec
 from agentenv.machines.provisioning.spares import Spares
 from agentenv.machines.selection import machine_spec
+from agentenv.sandbox.snapshot import Snapshot
 from agentenv.sandbox.source import find_source
 
 MAX_POOLS = 32
 MAX_WAITING_STARTS = 512
 IDLE_SECONDS = 600
-BUILD_WAIT_SECONDS = 600
 
-_RETRY_SECONDS = 5
 _REFILL_DELAY = 0.02  # so that it does not share a core with the sandbox's first command
-
-
-class ResolvedTemplate(NamedTuple):
-    """What a template's name stands for. Only a stored one's image can be found by its id."""
-
-    template_id: str
-    name: str
-    setup: Setup
-    image: Image | None = None
-    may_start_early: bool = True  # not if a client's processes would then run on unasked
 
 
 class _WarmGuest:
@@ -89,10 +75,12 @@ class _Pool:
 
 
 class Pools:
-    """Every guest comes from here, and goes back to `discard`."""
+    """The `Hosts` that is this host alone."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._settings, self._store = settings, store
+    serve = staticmethod(serve_guest)
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._pools: LruCache[Setup, _Pool] = LruCache(MAX_POOLS)
         self._guests: set[Guest] = set()
         self.background = Background()
@@ -104,21 +92,18 @@ class Pools:
     def warm_count(self) -> int:
         return sum(len(pool.warm) for pool in self._pools.values())
 
-    def resolve(self, setup: Setup, image: Image | None = None) -> LaunchSpec:
-        """This blocks. The spec has all of the network that the operator has opened."""
+    def _resolve(self, origin: Origin, setup: Setup) -> LaunchSpec:
+        """For an image, this blocks. The spec has all of the network that the operator opened."""
         machine, network = self._settings.machine, Rules(agent=self._settings.network.agent)
-        if setup.saved:
+        if isinstance(origin, Snapshot):
             placed = VmConfig(jailer=machine.jailer, cpu_affinity=machine.cpu_affinity)
-            spec = find_source(placed, network, self._store.load(setup.saved))
-            return spec._replace(network=network)
-        if not (image := image or catalog.own().image(setup.image)):
-            raise ImageError("The template's image was removed from the cache: build it again")
+            return find_source(placed, network, origin)._replace(network=network)
         sized = dataclasses.replace(
             machine,
             vcpus=setup.vcpus or machine.vcpus,
             mem_size_mib=setup.mem_size_mib or machine.mem_size_mib,
         )
-        return LaunchSpec(machine_spec(sized, self._settings.backend, image), network=network)
+        return LaunchSpec(machine_spec(sized, self._settings.backend, origin), network=network)
 
     def admit(self, mem_size_mib: int) -> None:
         self._admission.require_fit(mem_size_mib)
@@ -127,10 +112,18 @@ class Pools:
                 self._drain(pool)
             raise at_capacity(shortage)
 
-    async def start(
+    async def wake(self, guest: Guest) -> None:
+        self.admit(guest.machine.mem_size_mib)
+        await guest.resume()
+
+    async def start(self, origin: Origin, setup: Setup, running: Running, network: Rules) -> Guest:
+        resolve = functools.partial(self._resolve, origin, setup)
+        spec = resolve() if isinstance(origin, Snapshot) else await off_loop(resolve)
+        return await self._launch(spec._replace(network=network), setup, running)
+
+    async def _launch(
         self, spec: LaunchSpec, setup: Setup, running: Running, accounts: Accounts | None = None
     ) -> Guest:
-        """A guest that is ready. `running` is what its snapshot has."""
         guest = None
         try:
             if (waiting := self._waiting) >= MAX_WAITING_STARTS:
@@ -153,28 +146,23 @@ class Pools:
             raise
         return guest
 
-    async def start_when_there_is_room(self, spec: LaunchSpec, setup: Setup) -> Guest:
-        """For a build, which no client can try again."""
-        deadline = time.monotonic() + BUILD_WAIT_SECONDS
-        while True:
-            try:
-                return await self.start(spec, setup, Running())
-            except ApiError as error:
-                if error.status != 429 or time.monotonic() > deadline:
-                    raise
-            await asyncio.sleep(_RETRY_SECONDS)
-
     async def _start_from(self, pool: _Pool, network: Rules | None = None) -> Guest:
         spec, setup = await asyncio.shield(pool.spec), pool.source.setup
         running = setup.saved.running if setup.saved else Running()
         spec = spec._replace(network=network or spec.network)
-        guest = await self.start(spec, setup, running, pool.accounts)
+        guest = await self._launch(spec, setup, running, pool.accounts)
         pool.accounts = pool.accounts or copy.copy(guest.accounts)
         return guest
 
+    def has_pool(self, setup: Setup) -> bool:
+        """If so, a `take` that follows at once does not ask for the origin."""
+        return bool(self._pools.get(setup))
+
     def _pool_for(self, source: ResolvedTemplate) -> _Pool:
         if not (pool := self._pools.get(source.setup)):
-            spec = self.background.start(off_loop(self.resolve, source.setup, source.image))
+            spec = self.background.start(
+                off_loop(lambda: self._resolve(source.origin(), source.setup))
+            )
             for _, evicted in self._pools.put(source.setup, pool := _Pool(source, spec)):
                 self._drain(evicted)
         if pool.expiry:

@@ -1,6 +1,7 @@
 """The sandboxes that clients know by id, and their life: time-outs, pauses, forks and ends."""
 
 import asyncio
+import collections
 import enum
 import functools
 import logging
@@ -14,9 +15,8 @@ from agentenv.aio.waiting import off_loop
 from agentenv.errors import AgentEnvError, MachineError, UsageError
 from agentenv.integrations.e2b.background import Background
 from agentenv.integrations.e2b.errors import ApiError, as_api_error, at_capacity, not_running
-from agentenv.integrations.e2b.guest import Guest
+from agentenv.integrations.e2b.hosts import HostedGuest, Hosts, Origin, ResolvedTemplate
 from agentenv.integrations.e2b.network import rules_for
-from agentenv.integrations.e2b.pools import Pools, ResolvedTemplate
 from agentenv.integrations.e2b.records import (
     DEFAULT_TIMEOUT,
     Network,
@@ -26,9 +26,8 @@ from agentenv.integrations.e2b.records import (
 )
 from agentenv.integrations.e2b.settings import Settings
 from agentenv.integrations.e2b.store import Store
-from agentenv.integrations.e2b.usage import Usage
-from agentenv.machines.provisioning.launch_spec import LaunchSpec
-from agentenv.sandbox.snapshot import contents_of
+
+_KEPT_SAMPLES = 360
 
 logger = logging.getLogger("agentenv.e2b")
 
@@ -55,10 +54,10 @@ class Sandbox:
 
     def __init__(self, record: SandboxRecord) -> None:
         self.record, self.state, self.changing = record, Status.PAUSED, asyncio.Lock()
-        self.guest: Guest | None = None
+        self.guest: HostedGuest | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.calls: set[asyncio.Timeout] = set()  # to its guest, each of which can be cut short
-        self.usage = Usage()
+        self.samples = collections.deque[dict[str, Any]](maxlen=_KEPT_SAMPLES)
 
     @property
     def is_paused(self) -> bool:
@@ -73,8 +72,8 @@ class Sandbox:
 class Sandboxes:
     """All of a server's."""
 
-    def __init__(self, settings: Settings, store: Store, pools: Pools) -> None:
-        self._settings, self._store, self._pools = settings, store, pools
+    def __init__(self, settings: Settings, store: Store, hosts: Hosts[Any]) -> None:
+        self._settings, self._store, self._hosts = settings, store, hosts
         self.by_id = {record.id: Sandbox(record) for record in store.sandboxes}
         self._running: set[Sandbox] = set()
         self._starting, self._background = 0, Background()
@@ -109,7 +108,7 @@ class Sandboxes:
                 raise
 
     @asynccontextmanager
-    async def serving(self, sandbox: Sandbox) -> AsyncIterator[Guest]:
+    async def serving(self, sandbox: Sandbox) -> AsyncIterator[HostedGuest]:
         """For a call to its guest. A machine that fails is ended, and is then "not found"."""
         record = sandbox.record
         if sandbox.is_paused and record.resumes_on_traffic:
@@ -130,21 +129,28 @@ class Sandboxes:
                     raise
                 logger.warning("The sandbox %s is lost: %s", record.id, error)
                 self._end_later(sandbox)
+                raise not_running(record.id, is_lost=True) from None
             raise not_running(record.id, is_paused=sandbox.is_paused) from None
         finally:
             sandbox.calls.discard(call)
 
+    @property
+    def _is_full(self) -> bool:
+        return len(self._running) + self._starting >= self._settings.max_sandboxes
+
     async def _run(
-        self, sandbox: Sandbox, start: Callable[[], Awaitable[Guest]], timeout: float
+        self, sandbox: Sandbox, start: Callable[[], Awaitable[HostedGuest]], timeout: float
     ) -> Sandbox:
-        if len(self._running) + self._starting >= (most := self._settings.max_sandboxes):
-            raise at_capacity(f"--max-sandboxes is {most}")
+        if self._is_full:
+            self.all()  # Those of a lost node still count until they are looked at.
+        if self._is_full:
+            raise at_capacity(f"--max-sandboxes is {self._settings.max_sandboxes}")
         self._starting += 1
         try:
             sandbox.guest = guest = await start()
         finally:
             self._starting -= 1
-        record, machine = sandbox.record, guest.spec.machine
+        record, machine = sandbox.record, guest.machine
         sizes = {"vcpus": machine.vcpus, "mem_size_mib": machine.mem_size_mib}
         record.setup = record.setup.model_copy(update={**sizes, "saved": None})
         record.disk_mib = machine.disk_mib or machine.mem_size_mib // 2
@@ -162,7 +168,7 @@ class Sandboxes:
 
     async def create(self, source: ResolvedTemplate, record: SandboxRecord) -> Sandbox:
         rules = rules_for(self._settings.network.agent, record.network)
-        start = functools.partial(self._pools.take, source, rules)
+        start = functools.partial(self._hosts.take, source, rules)
         return await self._run(Sandbox(record), start, record.timeout)
 
     async def set_timeout(self, sandbox: Sandbox, seconds: float) -> None:
@@ -221,7 +227,7 @@ class Sandboxes:
     async def _discard_guest(self, sandbox: Sandbox) -> None:
         guest, sandbox.guest = sandbox.guest, None
         if guest:
-            await self._pools.discard(guest)
+            await self._hosts.discard(guest)
 
     async def pause(self, sandbox: Sandbox, *, with_processes: bool) -> None:
         """It is on disk when this returns. A server that is asked to stop finishes it."""
@@ -244,7 +250,7 @@ class Sandboxes:
         except BaseException:
             sandbox.state = Status.RUNNING
             await off_loop(self._store.remove, record)
-            await guest.box.resume()
+            await guest.resume()
             raise
         record.setup = setup
         self._stop(sandbox)
@@ -268,25 +274,25 @@ class Sandboxes:
         await self._run(sandbox, lambda: self._wake(sandbox, with_processes), timeout)
         await off_loop(self._store.remove, sandbox.record)
 
-    async def _wake(self, sandbox: Sandbox, with_processes: bool) -> Guest:
+    async def _wake(self, sandbox: Sandbox, with_processes: bool) -> HostedGuest:
         record = sandbox.record
         if with_processes and (guest := sandbox.guest):
-            self._pools.admit(guest.spec.machine.mem_size_mib)
             with suppress(MachineError):  # The store has it too.
-                await guest.box.resume()
+                await self._hosts.wake(guest)
                 return guest
         assert record.setup.saved
         running = record.setup.saved.running if with_processes else Running()
-        spec = await off_loop(self._pools.resolve, record.setup)
-        guest = await self._start(spec, record, running)
+        snapshot = await off_loop(self._store.load, record.setup.saved)
+        guest = await self._start(snapshot, record, running)
         await self._discard_guest(sandbox)
         return guest
 
-    async def _start(self, spec: LaunchSpec, record: SandboxRecord, running: Running) -> Guest:
+    async def _start(self, origin: Origin, record: SandboxRecord, running: Running) -> HostedGuest:
         rules = rules_for(self._settings.network.agent, record.network)
-        return await self._pools.start(spec._replace(network=rules), record.setup, running)
+        guest: HostedGuest = await self._hosts.start(origin, record.setup, running, rules)
+        return guest
 
-    def _running_guest(self, sandbox: Sandbox) -> Guest:
+    def _running_guest(self, sandbox: Sandbox) -> HostedGuest:
         if sandbox.is_paused or not sandbox.guest:
             raise ApiError(409, f"The sandbox {sandbox.record.id} is paused: connect to it first")
         return sandbox.guest
@@ -295,11 +301,10 @@ class Sandboxes:
         async with self._changing(sandbox):
             guest = self._running_guest(sandbox)
             snapshot, running = await guest.snapshot(with_processes=True)
-        spec = LaunchSpec(*contents_of(snapshot))
 
         async def start_one() -> Sandbox | ApiError:
             record = sandbox.record.model_copy(update=new_secrets())
-            start = functools.partial(self._start, spec, record, running)
+            start = functools.partial(self._start, snapshot, record, running)
             try:
                 return await self._run(Sandbox(record), start, timeout)
             except AgentEnvError as error:

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 import uvloop
@@ -15,6 +16,7 @@ from agentenv.aio.waiting import first_of
 from agentenv.engine.local import allow_envs
 from agentenv.errors import AgentEnvError, ArgumentError
 from agentenv.integrations.e2b.app import App
+from agentenv.integrations.e2b.hosts import Hosts
 from agentenv.integrations.e2b.routes.ports import MAX_MESSAGE_BYTES
 from agentenv.integrations.e2b.settings import Settings
 from agentenv.integrations.e2b.store import Store
@@ -41,13 +43,14 @@ def serve(
     listener: socket.socket,
     tls: tuple[Path, Path | None] | None,
     announce: Callable[[], None],
+    make_hosts: Callable[[Settings], Hosts[Any]],
 ) -> None:
     """Until SIGINT or SIGTERM. `tls` is a certificate's file, and its key's if that is another."""
     allow_envs(settings.max_sandboxes)
     logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
 
     async def run(store: Store) -> None:
-        app, stop = App(settings, store), asyncio.Event()
+        app, stop = App(settings, store, make_hosts(settings)), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         try:

@@ -21,9 +21,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentenv._host.storage import write_whole
-from agentenv.errors import HostError, host_errors
+from agentenv.errors import HostError, ImageError, host_errors
 from agentenv.images.cache import catalog, store
 from agentenv.images.cache.folders import leasing
+from agentenv.images.image import Image
+from agentenv.integrations.e2b.hosts import Origin
 from agentenv.integrations.e2b.records import Running, SandboxRecord, Saved, Setup, Template
 from agentenv.sandbox.snapshot import Snapshot, load_without_layers, save_without_layers
 
@@ -39,6 +41,12 @@ def _setups(record: Template | SandboxRecord) -> list[Setup]:
     if isinstance(record, SandboxRecord):
         return [record.setup]
     return [build.setup for build in record.builds.values() if build.setup]
+
+
+def stored_image(setup: Setup) -> Image:
+    if not (image := catalog.own().image(setup.image)):
+        raise ImageError("The template's image was removed from the cache: build it again")
+    return image
 
 
 class Store:
@@ -126,6 +134,10 @@ class Store:
 
     def load(self, saved: Saved) -> Snapshot:
         return load_without_layers(self._root / "snapshots" / saved.folder)
+
+    def origin_of(self, setup: Setup) -> Origin:
+        """For one that a record has."""
+        return self.load(setup.saved) if setup.saved else stored_image(setup)
 
     def upload_path(self, digest: str) -> Path:
         return self._root / "uploads" / digest

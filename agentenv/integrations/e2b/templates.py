@@ -9,39 +9,42 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
 from agentenv._host.lru import LruCache
+from agentenv._host.network_rules import Rules
 from agentenv._host.scheduler import JobGroup, in_thread
 from agentenv.aio.waiting import off_loop, until_done
 from agentenv.builder.options import BuildOptions
-from agentenv.errors import AgentEnvError, ImageError, host_errors
+from agentenv.errors import AgentEnvError, host_errors
 from agentenv.images.aliases import follow_aliases
-from agentenv.images.cache import catalog, store
+from agentenv.images.cache import store
 from agentenv.images.cache.folders import Lease, leasing
 from agentenv.images.image import Image
 from agentenv.integrations.e2b import building
 from agentenv.integrations.e2b.background import Background
 from agentenv.integrations.e2b.errors import ApiError, unsupported
-from agentenv.integrations.e2b.pools import Pools, ResolvedTemplate
-from agentenv.integrations.e2b.records import Build, Setup, Template
+from agentenv.integrations.e2b.hosts import HostedGuest, Hosts, ResolvedTemplate
+from agentenv.integrations.e2b.records import Build, Running, Setup, Template
 from agentenv.integrations.e2b.sandboxes import new_id
 from agentenv.integrations.e2b.settings import Settings
-from agentenv.integrations.e2b.store import Store
+from agentenv.integrations.e2b.store import Store, stored_image
 from agentenv.sandbox.resolution.machines import build_options
 
 DEFAULT_TAG = "default"
 MAX_BUILDS_AT_ONCE = 4
 MAX_WAITING_BUILDS = 1024
 MAX_STEPS = 256
+BUILD_WAIT_SECONDS = 600
 
 _Result = TypeVar("_Result")
 
 _NAME = re.compile(r"[A-Za-z0-9_][\w./-]{0,127}", re.ASCII)
 _KEPT_UNTAGGED_BUILDS = 8
 _KEPT_IMAGES = 1024
+_RETRY_SECONDS = 5
 _WAITING_SECONDS = 24 * 3600  # for its client to upload files and start it
 
 logger = logging.getLogger("agentenv.e2b")
@@ -68,8 +71,8 @@ def check_name(what: str, name: str) -> str:
 class Templates:
     """A reference is a name or an id, and after a colon perhaps a tag or a build's id."""
 
-    def __init__(self, settings: Settings, store: Store, pools: Pools) -> None:
-        self._settings, self._store, self._pools = settings, store, pools
+    def __init__(self, settings: Settings, store: Store, hosts: Hosts[Any]) -> None:
+        self._settings, self._store, self._hosts = settings, store, hosts
         self.by_id = {template.id: template for template in store.templates}
         self._by_name = {template.name: template for template in store.templates}
         self._images: LruCache[tuple[str, str], asyncio.Task[Image]] = LruCache(_KEPT_IMAGES)
@@ -123,7 +126,8 @@ class Templates:
         assert build.setup
         has_processes = bool(build.setup.saved and build.setup.saved.running.is_kept)
         may_start_early = not (template.sandbox_id and has_processes)
-        return ResolvedTemplate(template.id, template.name, build.setup, None, may_start_early)
+        origin = functools.partial(self._store.origin_of, build.setup)
+        return ResolvedTemplate(template.id, template.name, build.setup, origin, may_start_early)
 
     async def source_for_image(self, name: str) -> ResolvedTemplate:
         """The first call for a name can mean a pull or a build."""
@@ -135,7 +139,7 @@ class Templates:
         except AgentEnvError:
             self._images.pop(key)
             raise
-        return ResolvedTemplate(name, name, Setup(image=_id_of(image)), image)
+        return ResolvedTemplate(name, name, Setup(image=_id_of(image)), lambda: image)
 
     async def _save(
         self, template: Template, change: Callable[[Template], None] = lambda _: None
@@ -161,7 +165,7 @@ class Templates:
 
     def _forget(self, build: Build) -> None:
         if build.setup:
-            self._pools.forget(build.setup)
+            self._hosts.forget(build.setup)
 
     def check_reference(self, reference: str, *, is_snapshot: bool) -> None:
         """Raises unless a new build or snapshot can have it."""
@@ -257,9 +261,9 @@ class Templates:
         source = await self.source(reference)
         if (template := self.find(source.template_id)) and template.sandbox_id:
             raise unsupported("a build from a snapshot")
-        if not (image := source.image or catalog.own().image(source.setup.image)):
-            raise ImageError(f"The image of {reference!r} was removed from the cache")
-        return image
+        origin = stored_image(source.setup) if source.setup.saved else source.origin()
+        assert isinstance(origin, Image)
+        return origin
 
     async def _test_start(self, build: Build, recipe: Recipe, image: Image) -> Setup:
         """Where snapshots keep processes, sandboxes start from the moment that it was ready."""
@@ -270,15 +274,27 @@ class Templates:
             start_command=recipe.start_command or "",
             ready_command=recipe.ready_command or "",
         )
-        spec = await off_loop(self._pools.resolve, setup, image)
-        guest = await self._pools.start_when_there_is_room(spec, setup)
+        guest = await self._start_when_there_is_room(image, setup)
         try:
-            if not (setup.start_command and spec.machine.keeps_processes):
+            if not (setup.start_command and guest.machine.keeps_processes):
                 return setup
             saved = await off_loop(self._store.save, *await guest.snapshot(with_processes=True))
             return setup.model_copy(update={"saved": saved})
         finally:
-            await self._pools.discard(guest)
+            await self._hosts.discard(guest)
+
+    async def _start_when_there_is_room(self, image: Image, setup: Setup) -> HostedGuest:
+        """No client can try a build again."""
+        network = Rules(agent=self._settings.network.agent)
+        deadline = time.monotonic() + BUILD_WAIT_SECONDS
+        while True:
+            try:
+                guest: HostedGuest = await self._hosts.start(image, setup, Running(), network)
+                return guest
+            except ApiError as error:
+                if error.status != 429 or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def add_snapshot(self, reference: str, sandbox_id: str, setup: Setup) -> Template:
         template, build = self._new_build(reference, [])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.distributed.nodes import cluster
 from tests.integrations.e2b.servers import Server
 
 ALIASES = '"small" = "agentenv/minimal"\n"small.invalid/app:1" = "agentenv/minimal"\n'
@@ -19,9 +20,19 @@ def nothing_is_left():
     idle connections. Each server is checked when it stops."""
 
 
+@pytest.fixture(scope="module", params=["host", pytest.param("ray", marks=pytest.mark.heavy)])
+def nodes(request):
+    """Each test runs on one host, and again on three nodes of Ray."""
+    if request.param == "host":
+        yield None
+    else:
+        with cluster(3) as nodes:
+            yield nodes
+
+
 @pytest.fixture(scope="module")
-def shared_server(tmp_path_factory, aliases):
-    with Server(tmp_path_factory.mktemp("state"), env=aliases) as server:
+def shared_server(tmp_path_factory, aliases, nodes):
+    with Server(tmp_path_factory.mktemp("state"), env=aliases, nodes=nodes) as server:
         yield server
 
 
@@ -39,11 +50,11 @@ def server(shared_server, monkeypatch):
 
 
 @pytest.fixture
-def start_server(tmp_path, aliases, closing, monkeypatch):
+def start_server(tmp_path, aliases, closing, monkeypatch, nodes):
     """A test's servers have one folder. The SDK is pointed at the last."""
 
     def start(*flags, env=(), **options):
-        server = Server(tmp_path / "state", *flags, env=aliases | dict(env), **options)
+        server = Server(tmp_path / "state", *flags, env=aliases | dict(env), nodes=nodes, **options)
         return point_at(closing(server), monkeypatch)
 
     return start

@@ -3,24 +3,41 @@
 import http.client
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import urllib.parse
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 
 from tests.support import AMPLE, descendants, eventually, is_running
 
 
-class Server:
-    """Once it has ended, it must have left no process, and have said only what was `expected`."""
+def actors_on(nodes, *ids):
+    """The pids of the servers' actors, on those nodes or on all."""
+    found = []
+    for node in ids or nodes.running:
+        for pid in descendants(nodes.running[node].pid):
+            with suppress(psutil.Error):
+                if psutil.Process(pid).name().startswith("ray::Sandbox"):
+                    found.append(pid)
+    return found
 
-    def __init__(self, state, *flags, backend="namespace", env=(), prefix=()):
+
+class Server:
+    """Once it has ended, it must have left no process, and have said only what was `expected`.
+
+    With `nodes`, its sandboxes run on those.
+    """
+
+    def __init__(self, state, *flags, backend="namespace", env=(), prefix=(), nodes=None):
+        self.nodes, self._others = nodes, actors_on(nodes) if nodes else []
         self.expected, self._errors = (), tempfile.TemporaryFile("w+")  # noqa: SIM115
         argv = [sys.executable, "-m", "agentenv", "serve", "--api", "e2b", "--json", "--port", "0"]
         argv += ["--backend", backend, "--state", state, *flags]
+        argv += ["--ray", nodes.address] if nodes else []
         self.process = subprocess.Popen(
             list(map(str, [*prefix, *argv])),
             stdout=subprocess.PIPE,
@@ -57,19 +74,28 @@ class Server:
         listed = json.loads(self.ask("GET", "/v2/sandboxes?limit=1000").body)
         return [each["sandboxID"] for each in listed]
 
+    def owners(self):
+        """The pids of the processes that start its machines."""
+        actors = actors_on(self.nodes) if self.nodes else []
+        return [self.process.pid, *(pid for pid in actors if pid not in self._others)]
+
+    def machines(self):
+        return [pid for owner in self.owners() for pid in descendants(owner)]
+
     def holdings(self):
         """Its processes, and its descriptors but for TCP connections."""
-        own = psutil.Process(self.process.pid)
-        return len(descendants(own.pid)), own.num_fds() - len(own.net_connections("tcp"))
+        owners = map(psutil.Process, self.owners())
+        descriptors = sum(each.num_fds() - len(each.net_connections("tcp")) for each in owners)
+        return len(self.machines()), descriptors
 
     def stop(self, *, is_killed=False):
         if self.process.returncode is not None:
             return
-        machines = descendants(self.process.pid)
+        machines = self.owners() + self.machines()
         self.process.kill() if is_killed else self.process.terminate()
         status = self.process.wait()
         with self._errors:
-            errors = self.errors()
+            errors = re.sub(r"(?m)^\S*\(SandboxActor [^)]*\)\S* ", "", self.errors())
         eventually(lambda: not any(map(is_running, machines)))
         expected = ("Getting the image", "note: This host cannot enforce", *self.expected)
         assert all(line.startswith(expected) for line in errors.splitlines()), errors

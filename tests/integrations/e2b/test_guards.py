@@ -18,7 +18,7 @@ from e2b import (
 
 from agentenv.integrations.e2b.routes import connect
 from tests.integrations.e2b.servers import headers_of
-from tests.support import descendants, eventually, sleepers
+from tests.support import eventually, sleepers
 
 pytestmark = pytest.mark.isolated
 
@@ -141,11 +141,11 @@ def test_a_body_past_its_limit_is_refused(bare):
 @pytest.mark.parametrize("is_busy", [True, False], ids=["busy", "idle"])
 def test_a_killed_machine_is_a_sandbox_that_is_gone(bare, is_busy):
     bare.expected = ["The sandbox"]
-    other, before = Sandbox.create(), descendants(bare.process.pid)
+    other, before = Sandbox.create(), bare.machines()
     sandbox = Sandbox.create()
     command = is_busy and sandbox.commands.run("sleep 999", background=True)
-    eventually(lambda: not is_busy or sleepers(bare.process.pid))
-    os.kill(next(pid for pid in descendants(bare.process.pid) if pid not in before), signal.SIGKILL)
+    eventually(lambda: not is_busy or any(map(sleepers, bare.owners())))
+    os.kill(next(pid for pid in bare.machines() if pid not in before), signal.SIGKILL)
     if is_busy:
         with pytest.raises(TimeoutException, match="was not found"):
             command.wait()

@@ -47,7 +47,7 @@ async def cancel_the_request(sandbox, pause):
 @pytest.mark.parametrize("interfere", [time_out, cancel_the_request])
 def test_a_pause_that_has_begun_is_finished(tmp_path, interfere):
     async def main(store):
-        pools = Pools(SETTINGS, store)
+        pools = Pools(SETTINGS)
         sandboxes, templates = Sandboxes(SETTINGS, store, pools), Templates(SETTINGS, store, pools)
         try:
             source = await templates.source_for_image("agentenv/minimal")
@@ -76,7 +76,7 @@ def test_commands_and_relative_paths_start_in_the_default_users_home(tmp_path, m
     monkeypatch.setenv("AGENTENV_ALIASES", str(path))
 
     async def main(store):
-        pools = Pools(SETTINGS, store)
+        pools = Pools(SETTINGS)
         templates = Templates(SETTINGS, store, pools)
         try:
             guest = await pools.take(await templates.source("base"), Rules())
@@ -96,7 +96,7 @@ def test_only_a_client_hears_of_a_start_that_fails(tmp_path, monkeypatch, caplog
     settings = dataclasses.replace(SETTINGS, warm=1)
 
     async def main(store):
-        pools = Pools(settings, store)
+        pools = Pools(settings)
         templates = Templates(settings, store, pools)
         try:
             source = await templates.source_for_image("agentenv/minimal")

@@ -9,7 +9,7 @@ from agentenv.integrations.e2b.accounts import User
 from agentenv.integrations.e2b.errors import ApiError
 from agentenv.integrations.e2b.guest import Guest
 
-GUEST = "agentenv.guest"  # its key in the scope, once the request has been admitted
+GUEST = "agentenv.guest"  # its key in the scope
 
 
 def guest_of(request: HTTPConnection) -> Guest:

@@ -326,7 +326,7 @@ class SandboxRoutes:
         period, sandbox = query_of(request, _Period), self._named(request)
         if not sandbox.is_paused:
             async with self._sandboxes.serving(sandbox) as guest:
-                await sandbox.usage.sample(guest)
-        samples = sandbox.usage.samples
+                sandbox.samples.append(await guest.sample())
+        samples = sandbox.samples
         wanted = [each for each in samples if period.start <= each["timestampUnix"] <= period.end]
         return JSONResponse(wanted)
