@@ -154,9 +154,8 @@ class Pools:
         pool.accounts = pool.accounts or copy.copy(guest.accounts)
         return guest
 
-    def has_pool(self, setup: Setup) -> bool:
-        """If so, a `take` that follows at once does not ask for the origin."""
-        return bool(self._pools.get(setup))
+    def pooled(self, setup: Setup) -> ResolvedTemplate | None:
+        return pool.source if (pool := self._pools.get(setup)) else None
 
     def _pool_for(self, source: ResolvedTemplate) -> _Pool:
         if not (pool := self._pools.get(source.setup)):

@@ -20,7 +20,7 @@ def nothing_is_left():
     idle connections. Each server is checked when it stops."""
 
 
-@pytest.fixture(scope="module", params=["host", pytest.param("ray", marks=pytest.mark.heavy)])
+@pytest.fixture(scope="session", params=["host", pytest.param("ray", marks=pytest.mark.heavy)])
 def nodes(request):
     """Each test runs on one host, and again on three nodes of Ray."""
     if request.param == "host":

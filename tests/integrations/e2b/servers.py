@@ -21,7 +21,7 @@ def actors_on(nodes, *ids):
     for node in ids or nodes.running:
         for pid in descendants(nodes.running[node].pid):
             with suppress(psutil.Error):
-                if psutil.Process(pid).name().startswith("ray::Sandbox"):
+                if is_running(pid) and psutil.Process(pid).name().startswith("ray::Sandbox"):
                     found.append(pid)
     return found
 

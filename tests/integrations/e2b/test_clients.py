@@ -50,6 +50,7 @@ def test_https_with_the_operators_key(start_server, tmp_path):
         ("--api e2b --certificate missing", "Could not load the certificate"),
         ("--api e2b --registry https://docker.io", "--registry takes a host"),
         ("--api e2b --tasks a", "--api e2b has no --tasks"),
+        ("--ray", "--api openenv has no --ray"),
         ("--warm 1", "--api openenv has no --warm"),
     ],
 )

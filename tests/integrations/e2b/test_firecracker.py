@@ -5,7 +5,12 @@ from e2b import Sandbox, Template, wait_for_file
 
 from tests.support import eventually
 
-pytestmark = [pytest.mark.firecracker, pytest.mark.isolated, pytest.mark.heavy]
+pytestmark = [
+    pytest.mark.firecracker,
+    pytest.mark.isolated,
+    pytest.mark.heavy,
+    pytest.mark.parametrize("nodes", ["host"], indirect=True),
+]
 
 PATIENT = {"request_timeout": 600}
 COUNTER = "n=0; while read line; do echo $((++n)); done"

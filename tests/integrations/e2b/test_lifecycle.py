@@ -184,6 +184,7 @@ def test_a_full_host_answers_429(start_server, flags, cause):
         Sandbox.create()
 
 
+@pytest.mark.parametrize("nodes", ["host"], indirect=True)
 def test_a_server_that_is_short_of_descriptors_keeps_some_for_those_that_run(start_server):
     server = start_server(prefix=["prlimit", "--nofile=400"])
     while (reply := server.ask("POST", "/sandboxes", {})).status == 201:
@@ -206,7 +207,7 @@ def test_a_request_that_is_sent_again_makes_one_sandbox(server):
     assert len(server.sandbox_ids()) == 2
 
 
-def test_metrics_and_warm_pools(start_server, tmp_path):
+def test_metrics_and_warm_pools(start_server, tmp_path, nodes):
     (path := tmp_path / "a.toml").write_text(
         f"[monitoring.metrics]\nport = {(port := free_port())}"
     )
@@ -221,7 +222,9 @@ def test_metrics_and_warm_pools(start_server, tmp_path):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
             return response.read().decode().splitlines()
 
-    eventually(lambda: 'agentenv_e2b_sandboxes{state="warm"} 2.0' in scraped())
+    warm = 2.0 * (len(nodes.running) if nodes else 1)
+    eventually(lambda: f'agentenv_e2b_sandboxes{{state="warm"}} {warm}' in scraped())
+    eventually(lambda: f"agentenv_machines {3 + warm}" in scraped())
     assert {
         'agentenv_e2b_sandboxes{state="running"} 3.0',
         'agentenv_e2b_responses_total{status="201"} 3.0',

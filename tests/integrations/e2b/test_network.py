@@ -8,7 +8,8 @@ import websockets
 from e2b import Sandbox, SandboxException
 from websockets.sync.client import connect
 
-from tests.support import eventually
+from tests.distributed.nodes import TRAINER_IP
+from tests.support import Site, eventually
 
 pytestmark = pytest.mark.isolated
 
@@ -84,12 +85,19 @@ def test_a_websocket(server, sandbox):
         assert client.subprotocol == "b"
 
 
+@pytest.fixture
+def site(tmp_path, closing, nodes):
+    """Where the sandboxes' hosts reach it."""
+    return closing(Site(tmp_path / "site", ip=TRAINER_IP if nodes else "127.0.0.1"))
+
+
 def reaches(sandbox, site):
     return sandbox.commands.run(f"curl -fs -o /dev/null {site.url}; echo $?").stdout == "0\n"
 
 
 def test_the_network_is_closed_whatever_a_client_asks(server, site):
-    sandbox = Sandbox.create(allow_internet_access=True, network={"allow_out": ["127.0.0.1"]})
+    ip = site.server_address[0]
+    sandbox = Sandbox.create(allow_internet_access=True, network={"allow_out": [ip]})
     assert not reaches(sandbox, site)
     assert not site.requests
     with pytest.raises(SandboxException, match="does not support maskRequestHost"):
@@ -98,21 +106,20 @@ def test_the_network_is_closed_whatever_a_client_asks(server, site):
 
 @pytest.mark.new_sdk
 def test_a_client_narrows_what_the_operator_opened(start_server, site):
-    start_server("--allow", f"127.0.0.1:{site.port}").expected = ["Refused"]
+    ip = site.server_address[0]
+    start_server("--allow", f"{ip}:{site.port}").expected = ["Refused"]
     sandbox, closed = Sandbox.create(), Sandbox.create(allow_internet_access=False)
     closed.pause()
     tried = [sandbox, closed.connect(), *closed.fork()]
     assert [reaches(each, site) for each in tried] == [True, False, False]
 
-    tunnel = (
-        f"exec 3<>/dev/tcp/127.0.0.1/${{http_proxy##*:}}; printf 'CONNECT 127.0.0.1:{site.port}"
-    )
+    tunnel = f"exec 3<>/dev/tcp/127.0.0.1/${{http_proxy##*:}}; printf 'CONNECT {ip}:{site.port}"
     held = sandbox.commands.run(
         tunnel + r" HTTP/1.1\r\nHost: a\r\n\r\n' >&3; cat <&3", background=True
     )
     assert "200" in next(iter(held))[0]
-    sandbox.update_network({"deny_out": ["127.0.0.0/8"]})
+    sandbox.update_network({"deny_out": [f"{ip}/8"]})
     assert held.wait().exit_code == 0
     assert not reaches(sandbox, site)
-    sandbox.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": ["127.0.0.1"]})
+    sandbox.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": [ip]})
     assert reaches(sandbox, site)

@@ -17,6 +17,7 @@ from agentenv.errors import UsageError, host_errors
 from agentenv.images.cache import store
 from agentenv.images.cache.folders import Lease
 from agentenv.images.image import Image
+from agentenv.integrations.e2b.background import Background
 from agentenv.integrations.e2b.cluster.relay import Batch, Exchange
 from agentenv.integrations.e2b.cluster.snapshots import (
     IncomingSnapshot,
@@ -55,6 +56,7 @@ class SandboxActor:
         self._guests: dict[int, Guest] = {}
         self._capturing: set[int] = set()
         self._exchanges: dict[int, Exchange] = {}
+        self._answers = Background()
         self._incoming: dict[int, IncomingSnapshot] = {}
         self._outgoing: dict[int, Snapshot] = {}
         self._parts: dict[int, Iterator[Part]] = {}
@@ -120,15 +122,12 @@ class SandboxActor:
         delivered: Delivered | None = None,
     ) -> MachineSpec | None:
         """Nothing, if its origin must be delivered first."""
-        if delivered is None and not self._pools.has_pool(setup):
+        if delivered is not None:
+            source = ResolvedTemplate("", "", setup, self._origin(delivered), may_start_early)
+        elif pooled := self._pools.pooled(setup):
+            source = pooled
+        else:
             return None
-
-        def origin() -> Origin:
-            assert find
-            return find()
-
-        find = None if delivered is None else self._origin(delivered)
-        source = ResolvedTemplate("", "", setup, origin, may_start_early)
         self._guests[number] = await self._pools.take(source, network)
         return self._guests[number].machine
 
@@ -191,7 +190,7 @@ class SandboxActor:
     ) -> Batch | None:
         (guest := self._guest(guest_number)).variables = variables
         answer = functools.partial(self._pools.serve, guest, port, scope)
-        self._exchanges[number] = Exchange(answer, first)
+        self._exchanges[number] = Exchange(answer, first, self._answers)
         return await self.pull(number, is_first=True)
 
     async def push(self, number: int, batch: Batch) -> None:
@@ -205,8 +204,8 @@ class SandboxActor:
             return await exchange.pull(is_first=is_first)
         finally:
             if exchange.is_over:
-                await self.end(number)
+                self._exchanges.pop(number, None)
 
     async def end(self, number: int) -> None:
         if exchange := self._exchanges.pop(number, None):
-            exchange.end()
+            exchange.cancel()

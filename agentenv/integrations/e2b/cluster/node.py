@@ -4,10 +4,11 @@ import asyncio
 import dataclasses
 import functools
 import itertools
+import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
@@ -36,6 +37,7 @@ _Result = TypeVar("_Result")
 
 _TRANSFERS_AT_ONCE = 8
 _SILENT_SECONDS = 3
+_REFUSAL_SECONDS = 10  # for which a node that has refused a guest is asked last
 
 
 @dataclasses.dataclass
@@ -56,6 +58,7 @@ class Node(NodeClient):
         self.guests: set[int] = set()  # with those that are starting
         self.report = Report()
         self._reported_at = self._used_at = time.monotonic()
+        self.refused_at = -math.inf
         self._images = ImageSender(self)
         self._deliveries: dict[Hashable, _Delivery] = {}
         # Its own, so that a node that falls silent holds up no other.
@@ -77,13 +80,19 @@ class Node(NodeClient):
     async def follow(self) -> None:
         """Until it is lost."""
         while True:
-            self.report = await self.call("report")
             self._reported_at = time.monotonic()
+            self.report = await self.call("report")
 
-    def rank(self, setup: Setup) -> tuple[bool, float, bool, float]:
+    def rank(self, setup: Setup) -> tuple[float, ...]:
         """A new guest goes to the node for which this is least."""
-        is_silent = time.monotonic() > self._reported_at + _SILENT_SECONDS
-        return is_silent, len(self.guests) / self.cpus, setup.image not in self.has, self._used_at
+        now = time.monotonic()
+        return (
+            now > self._reported_at + _SILENT_SECONDS,  # Ray takes far longer to give up on it.
+            now < self.refused_at + _REFUSAL_SECONDS,
+            len(self.guests) / self.cpus,
+            setup.image not in self.has,
+            self._used_at,
+        )
 
     def _deliver(self, find: Callable[[], Origin], holds: ExitStack) -> Delivered:
         """This blocks. The node keeps it until `holds` is closed."""
@@ -124,8 +133,8 @@ class Node(NodeClient):
             incoming.write(part)
         return incoming.snapshot
 
-    @asynccontextmanager
-    async def _new_guest(self) -> AsyncIterator[int]:
+    @contextmanager
+    def _new_guest(self) -> Iterator[int]:
         self.guests.add(number := next(self.numbers))
         self._used_at = time.monotonic()
         try:
@@ -136,7 +145,7 @@ class Node(NodeClient):
 
     async def take(self, source: ResolvedTemplate, network: Rules) -> "RemoteGuest":
         setup = source.setup
-        async with self._new_guest() as number:
+        with self._new_guest() as number:
             take = functools.partial(self.call, "take", number, setup, source.may_start_early)
             if not (machine := await take(network)):
                 async with self._delivered(setup, source.origin, setup) as delivered:
@@ -146,11 +155,9 @@ class Node(NodeClient):
     async def start(
         self, origin: Origin, setup: Setup, running: Running, network: Rules
     ) -> "RemoteGuest":
-        async with (
-            self._new_guest() as number,
-            self._delivered(origin, lambda: origin, setup) as delivered,
-        ):
-            machine = await self.call("start", number, setup, running, network, delivered)
+        with self._new_guest() as number:
+            async with self._delivered(origin, lambda: origin, setup) as delivered:
+                machine = await self.call("start", number, setup, running, network, delivered)
             return RemoteGuest(self, number, machine, dict(setup.variables))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ from agentenv._host import telemetry
 from agentenv._host.network_rules import Rules
 from agentenv.aio.waiting import off_loop
 from agentenv.distributed.node_client import NodeLostError
-from agentenv.errors import AgentEnvError, HostError
+from agentenv.errors import AgentEnvError, HostError, MachineError
 from agentenv.integrations.e2b.background import Background
 from agentenv.integrations.e2b.cluster.actor import SandboxActor
 from agentenv.integrations.e2b.cluster.node import Node, RemoteGuest
@@ -49,6 +50,7 @@ class Nodes:
     def __init__(self, settings: Settings) -> None:
         self._settings = dataclasses.replace(settings, key="")  # Nodes have no use for it.
         self._nodes: dict[str, Node] = {}  # by Ray's id, with those that are not in use
+        self._cpus: dict[str, float] = {}  # of each live node that is large enough
         self._in_use: list[Node] = []
         self._default: ResolvedTemplate | None = None
         self._usages: dict[Node, telemetry.Usage] = {}
@@ -68,38 +70,46 @@ class Nodes:
 
     async def _find_nodes(self) -> None:
         """Returns once each new one is in use, or is left out."""
+        offers = {
+            each["NodeID"]: each["Resources"].get("CPU", 0)
+            for each in await off_loop(ray.nodes)
+            if each["Alive"]
+        }
+        self._cpus = {node_id: cpus for node_id, cpus in offers.items() if cpus >= _ACTOR_CPUS}
         joins = []
-        for each in await off_loop(ray.nodes):
-            node_id, cpus = each["NodeID"], each["Resources"].get("CPU", 0)
-            if each["Alive"] and cpus >= _ACTOR_CPUS and node_id not in self._nodes:
-                placed = ray.remote(SandboxActor).options(
-                    num_cpus=_ACTOR_CPUS,
-                    label_selector={"ray.io/node-id": node_id},
-                    max_concurrency=_CALLS_AT_ONCE,
-                )
-                node = self._nodes[node_id] = Node(placed.remote(), node_id, cpus)
-                joins.append(joining := self._background.start(self._join(node)))
-                self._background.start(self._keep(node, joining))
+        for node_id in self._cpus.keys() - self._nodes.keys():
+            placed = ray.remote(SandboxActor).options(
+                num_cpus=_ACTOR_CPUS,
+                label_selector={"ray.io/node-id": node_id},
+                max_concurrency=_CALLS_AT_ONCE,
+            )
+            node = self._nodes[node_id] = Node(placed.remote(), node_id, self._cpus[node_id])
+            joins.append(joining := self._background.start(self._join(node)))
+            self._background.start(self._keep(node, joining))
         await asyncio.gather(*joins)
 
     async def _join(self, node: Node) -> bool:
         try:
             async with asyncio.timeout(_OPEN_SECONDS):
                 await node.call("open", self._settings)
-            await self._try_default(node)
         except (AgentEnvError, TimeoutError) as error:
             why = str(error) or f"Ray gave it no actor with {_ACTOR_CPUS} CPUs in {_OPEN_SECONDS} s"
-            logger.warning("The node %.12s is left out: %s", node.node_id, why)
+            if node.node_id in self._cpus:
+                logger.warning("The node %.12s is left out: %s", node.node_id, why)
             return False
+        await self._try_default(node)
         self._in_use.append(node)
         return True
 
     async def _try_default(self, node: Node) -> None:
         """Sending its image can take longer than a client waits."""
-        if self._default:
-            with suppress(ApiError):  # It has no room just now.
-                network = Rules(agent=self._settings.network.agent)
-                await (await node.take(self._default, network)).discard()
+        if source := self._default:
+            try:
+                guest = await node.take(source, Rules(agent=self._settings.network.agent))
+                await guest.discard()
+            except AgentEnvError as error:
+                message = "The template %r is not ready on the node %.12s: %s"
+                logger.warning(message, source.name, node.node_id, error)
 
     async def _keep(self, node: Node, joining: Awaitable[bool]) -> None:
         """If only its actor was lost, the node then gets another."""
@@ -115,14 +125,15 @@ class Nodes:
     async def _place(
         self, setup: Setup, start: Callable[[Node], Awaitable[RemoteGuest]]
     ) -> RemoteGuest:
-        """Each node admits guests by its own memory, so one that refuses leaves it to the next."""
+        """Each node admits guests as one host does. A full or broken one leaves it to the next."""
         refusals: list[AgentEnvError] = []
         for node in sorted(self._in_use, key=lambda node: node.rank(setup)):
             try:
                 return await start(node)
             except NodeLostError:
                 continue
-            except (ApiError, HostError) as error:
+            except (ApiError, HostError, MachineError) as error:
+                node.refused_at = time.monotonic()
                 refusals.append(error)
         passing = (each for each in refusals if isinstance(each, ApiError) and each.status == 429)
         raise next(passing, refusals[0]) if refusals else at_capacity("no node of Ray is ready")

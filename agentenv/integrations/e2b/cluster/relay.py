@@ -12,6 +12,7 @@ from typing import Any
 from starlette.types import Message, Receive, Scope, Send
 
 from agentenv.aio.waiting import first_of
+from agentenv.integrations.e2b.background import Background
 
 Batch = list[Message]
 
@@ -58,12 +59,20 @@ class Exchange:
     """The node's end. It runs the application that answers the request."""
 
     def __init__(
-        self, answer: Callable[[Receive, Send], Coroutine[Any, Any, None]], first: Batch
+        self,
+        answer: Callable[[Receive, Send], Coroutine[Any, Any, None]],
+        first: Batch,
+        background: Background,
     ) -> None:
         self._inbox, self._outbox, self._unread = _Buffer(), _Buffer(), first
-        self.task = asyncio.create_task(answer(self._receive, self._outbox.put))
-        self.task.add_done_callback(lambda _: self._outbox.is_ready.set())
-        self.is_over = False
+        self._task = background.start(answer(self._receive, self._outbox.put))
+        self._task.add_done_callback(self._note_end)
+        self.is_over = False  # once its last message or its end has been pulled
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        self._outbox.is_ready.set()
+        if not task.cancelled():
+            task.exception()  # Otherwise asyncio logs one that the server no longer pulls.
 
     async def _receive(self) -> Message:
         self._unread = self._unread or await self._inbox.take()
@@ -76,23 +85,22 @@ class Exchange:
                 await self._inbox.put(message)
 
         async def until_done() -> None:
-            await asyncio.wait([self.task])
+            await asyncio.wait([self._task])
 
         await first_of(put_all(), until_done())
 
     async def pull(self, *, is_first: bool = False) -> Batch | None:
         """None if the application has returned. Raises what it raised."""
-        timeout = 0 if self.task.done() else _ANSWER_SECONDS if is_first else None
+        timeout = 0 if self._task.done() else _ANSWER_SECONDS if is_first else None
         if batch := await self._outbox.take(timeout):
             self.is_over = _is_last(batch[-1])
-        elif self.task.done():
+        elif self._task.done():
             self.is_over = True
-            return None if self.task.cancelled() else self.task.result()
+            return None if self._task.cancelled() else self._task.result()
         return batch
 
-    def end(self) -> None:
-        self.task.cancel()
-        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    def cancel(self) -> None:
+        self._task.cancel()
 
 
 async def relay(
@@ -128,6 +136,10 @@ async def relay(
         while await pass_on(await pull()):
             continue
 
+    def end_if_begun(call: asyncio.Future[Batch | None]) -> None:
+        if not (call.cancelled() or call.exception()):
+            end()
+
     reading, beginning = asyncio.create_task(read()), None
     try:
         plain = {key: scope[key] for key in _SCOPE_KEYS if key in scope}
@@ -135,8 +147,8 @@ async def relay(
         if await pass_on(await asyncio.shield(beginning)):
             await first_of(outward(), inward())
     except BaseException:
-        if beginning:  # Ray runs calls in any order.
-            beginning.add_done_callback(lambda done: done.cancelled() or done.exception() or end())
+        if beginning:  # Ray runs calls in any order, so `end` could overtake it.
+            beginning.add_done_callback(end_if_begun)
         raise
     finally:
         reading.cancel()
