@@ -1,11 +1,14 @@
 """The flags of `agentenv serve --api e2b`, and what it prints."""
 
 import argparse
+import functools
 import json
 import re
 import secrets
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -130,5 +133,6 @@ def run(arguments: argparse.Namespace, token: str) -> None:
             f"export E2B_API_URL={url} E2B_SANDBOX_URL={url} E2B_API_KEY={shown}",
         ]
         said = json.dumps({"url": url, "api_key": key}) if arguments.json else "\n".join(lines)
-        hosts = _hosts(arguments.ray)
-        serve(settings, folder, listener, tls, lambda: print(said, flush=True), hosts)
+        announce = functools.partial(print, said, file=sys.stdout, flush=True)
+        with redirect_stdout(sys.stderr):  # Ray prints its news, and scripts read ours.
+            serve(settings, folder, listener, tls, announce, _hosts(arguments.ray))

@@ -22,10 +22,14 @@ ANYTHING = [""]
 
 
 @pytest.fixture
-def start(start_server, tmp_path):
+def start(start_server, tmp_path, nodes):
     """With a small `base`, since each node gets that before it is used."""
     (aliases := tmp_path / "aliases.toml").write_text('base = "agentenv/minimal"')
-    return lambda *flags: start_server(*flags, env={"AGENTENV_ALIASES": str(aliases)})
+    yield lambda *flags: start_server(*flags, env={"AGENTENV_ALIASES": str(aliases)})
+    import ray
+
+    # Otherwise a later test's server would hear of the nodes that this one killed.
+    eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 1 + len(nodes.running))
 
 
 def node_of(sandbox, nodes):

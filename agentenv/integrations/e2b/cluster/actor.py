@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import ray
 from starlette.types import Scope
 
 from agentenv._host.network_rules import Rules
@@ -38,6 +39,7 @@ from agentenv.sandbox.snapshot import Snapshot
 Delivered = Image | int  # an image whose layers the node holds, or a snapshot's number
 
 _REPORT_SECONDS = 0.5
+_ABANDONED_SECONDS = 600  # with no call for a report, as when the server's host has vanished
 
 
 class Report(NamedTuple):
@@ -48,7 +50,35 @@ class Report(NamedTuple):
 
 
 class SandboxActor:
-    """Ray ends it with the server, and its machines end with it."""
+    """It ends itself after the server. Ray would end it too abruptly to remove its disks."""
+
+    def __init__(self) -> None:
+        self._background = Background()
+        self._ending: asyncio.TimerHandle | None = None
+        self._put_off_ending()
+
+    def _put_off_ending(self) -> None:
+        if self._ending:
+            self._ending.cancel()
+        loop = asyncio.get_running_loop()
+        self._ending = loop.call_later(
+            _ABANDONED_SECONDS, lambda: self._background.start(self._end())
+        )
+
+    async def _end(self) -> None:
+        try:
+            await self.close()
+        finally:
+            ray.kill(ray.get_runtime_context().current_actor)
+
+    async def never(self) -> None:
+        await asyncio.Event().wait()
+
+    async def watch_server(self, calls: list[Any]) -> None:
+        """The server owns the result of its call of `never`, so its end makes that fail here."""
+        with suppress(ray.exceptions.RayError):
+            await calls[0]
+        await self._end()
 
     async def open(self, settings: Settings) -> None:
         allow_envs(settings.max_sandboxes)
@@ -56,12 +86,12 @@ class SandboxActor:
         self._guests: dict[int, Guest] = {}
         self._capturing: set[int] = set()
         self._exchanges: dict[int, Exchange] = {}
-        self._answers = Background()
         self._incoming: dict[int, IncomingSnapshot] = {}
         self._outgoing: dict[int, Snapshot] = {}
         self._parts: dict[int, Iterator[Part]] = {}
 
     async def report(self) -> Report:
+        self._put_off_ending()
         await asyncio.sleep(_REPORT_SECONDS)
         dead = set()
         for number in self._guests.keys() - self._capturing:
@@ -190,7 +220,7 @@ class SandboxActor:
     ) -> Batch | None:
         (guest := self._guest(guest_number)).variables = variables
         answer = functools.partial(self._pools.serve, guest, port, scope)
-        self._exchanges[number] = Exchange(answer, first, self._answers)
+        self._exchanges[number] = Exchange(answer, first, self._background)
         return await self.pull(number, is_first=True)
 
     async def push(self, number: int, batch: Batch) -> None:

@@ -57,6 +57,7 @@ class Node(NodeClient):
         self.numbers = itertools.count()  # for its guests, snapshots and requests
         self.guests: set[int] = set()  # with those that are starting
         self.report = Report()
+        self.is_open = self.has_joined = False
         self._reported_at = self._used_at = time.monotonic()
         self.refused_at = -math.inf
         self._images = ImageSender(self)

@@ -51,7 +51,6 @@ class Nodes:
         self._settings = dataclasses.replace(settings, key="")  # Nodes have no use for it.
         self._nodes: dict[str, Node] = {}  # by Ray's id, with those that are not in use
         self._cpus: dict[str, float] = {}  # of each live node that is large enough
-        self._in_use: list[Node] = []
         self._default: ResolvedTemplate | None = None
         self._usages: dict[Node, telemetry.Usage] = {}
         self._background = Background()
@@ -60,8 +59,12 @@ class Nodes:
         telemetry.clusters.add(self)
 
     @property
+    def _in_use(self) -> list[Node]:
+        return [node for node in list(self._nodes.values()) if node.has_joined and not node.lost]
+
+    @property
     def warm_count(self) -> int:
-        return sum(node.report.warm_count for node in list(self._in_use))
+        return sum(node.report.warm_count for node in self._in_use)
 
     async def _watch(self) -> None:
         while True:
@@ -82,13 +85,16 @@ class Nodes:
                 num_cpus=_ACTOR_CPUS,
                 label_selector={"ray.io/node-id": node_id},
                 max_concurrency=_CALLS_AT_ONCE,
+                lifetime="detached",
             )
             node = self._nodes[node_id] = Node(placed.remote(), node_id, self._cpus[node_id])
-            joins.append(joining := self._background.start(self._join(node)))
-            self._background.start(self._keep(node, joining))
+            opening = self._background.start(self._open(node))
+            joins.append(self._join(node, opening))
+            self._background.start(self._keep(node, opening))
         await asyncio.gather(*joins)
 
-    async def _join(self, node: Node) -> bool:
+    async def _open(self, node: Node) -> None:
+        node.tell("watch_server", [node.actor.never.remote()])
         try:
             async with asyncio.timeout(_OPEN_SECONDS):
                 await node.call("open", self._settings)
@@ -96,10 +102,14 @@ class Nodes:
             why = str(error) or f"Ray gave it no actor with {_ACTOR_CPUS} CPUs in {_OPEN_SECONDS} s"
             if node.node_id in self._cpus:
                 logger.warning("The node %.12s is left out: %s", node.node_id, why)
-            return False
-        await self._try_default(node)
-        self._in_use.append(node)
-        return True
+        else:
+            node.is_open = True
+
+    async def _join(self, node: Node, opening: Awaitable[None]) -> None:
+        await opening
+        if node.is_open:
+            await self._try_default(node)
+            node.has_joined = True
 
     async def _try_default(self, node: Node) -> None:
         """Sending its image can take longer than a client waits."""
@@ -111,15 +121,15 @@ class Nodes:
                 message = "The template %r is not ready on the node %.12s: %s"
                 logger.warning(message, source.name, node.node_id, error)
 
-    async def _keep(self, node: Node, joining: Awaitable[bool]) -> None:
+    async def _keep(self, node: Node, opening: Awaitable[None]) -> None:
         """If only its actor was lost, the node then gets another."""
-        if is_fit := await joining:
+        await opening
+        if node.is_open:
             with suppress(NodeLostError):
                 await node.follow()
-            self._in_use.remove(node)
             logger.warning("%s", node.lost)
         ray.kill(node.actor)
-        await asyncio.sleep(0 if is_fit else _UNFIT_SECONDS)
+        await asyncio.sleep(0 if node.is_open else _UNFIT_SECONDS)
         del self._nodes[node.node_id]
 
     async def _place(
@@ -157,7 +167,7 @@ class Nodes:
 
     def usages(self) -> list[telemetry.Usage]:
         """This blocks. A lost node's CPU time stays in the sum, so that it never falls."""
-        calls = {node: node.actor.usage.remote() for node in list(self._in_use)}
+        calls = {node: node.actor.usage.remote() for node in self._in_use}
         usages = {k: telemetry.Usage(cpu_seconds=v.cpu_seconds) for k, v in self._usages.items()}
         for node, call in calls.items():
             with suppress(ray.exceptions.RayError):
@@ -170,9 +180,7 @@ class Nodes:
         await self._background.cancel()
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
-                calls = (
-                    node.call("close") for node in self._nodes.values() if node in self._in_use
-                )
+                calls = (node.call("close") for node in self._nodes.values() if node.is_open)
                 await asyncio.gather(*calls, return_exceptions=True)
         for node in self._nodes.values():
             node.lose("The server has stopped.")
