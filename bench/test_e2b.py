@@ -2,19 +2,24 @@
 
 import asyncio
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import psutil
 import pytest
 
 import agentenv
 from bench.support import PLAIN, think, time_starts
+from tests.distributed.nodes import cluster
+from tests.integrations.e2b.servers import Server
+from tests.support import has_only_loopback
 
 LIVE, BUSY, TURNS = 500, 100, 10
+LARGE = 64 << 20
 
 
 @pytest.fixture
@@ -78,6 +83,39 @@ def test_e2b_whole_lives(benchmark, e2b, server):
 
     benchmark.pedantic(live, rounds=3)
     benchmark.extra_info["count"] = 100
+
+
+@pytest.fixture(scope="module", params=["host", "ray"])
+def either_server(request, tmp_path_factory):
+    """On this host, or on three Ray nodes in its network namespaces."""
+    if request.param == "ray" and not has_only_loopback():
+        pytest.skip("Ray runs under tools/loopback-only.")
+    with (
+        cluster(3) if request.param == "ray" else nullcontext() as nodes,
+        Server(tmp_path_factory.mktemp("state"), nodes=nodes) as server,
+    ):
+        yield server
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("call", ["create", "command", "write", "read"])
+def test_e2b_call(benchmark, e2b, either_server, monkeypatch, call):
+    for name, value in either_server.variables.items():
+        monkeypatch.setenv(name, value)
+    with ExitStack() as stack:
+
+        def create():
+            stack.callback((sandbox := e2b.Sandbox.create()).kill)
+            return sandbox
+
+        (sandbox := create()).files.write("large", data := os.urandom(LARGE))
+        run, rounds = {
+            "create": (create, 60),
+            "command": (lambda: sandbox.commands.run("true"), 100),
+            "write": (lambda: sandbox.files.write("large", data), 5),
+            "read": (lambda: sandbox.files.read("large", format="bytes"), 5),
+        }[call]
+        benchmark.pedantic(run, setup=lambda: think("namespace"), rounds=rounds, warmup_rounds=1)
 
 
 def test_e2b_crowd(benchmark, e2b, server):

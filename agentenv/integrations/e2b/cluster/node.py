@@ -68,8 +68,7 @@ class Node(NodeClient):
     async def call(self, method: str, *arguments: Any) -> Any:
         if self.lost:
             raise self.lose(self.lost)
-        with self._translated():
-            return await getattr(self.actor, method).remote(*arguments)
+        return await self._call(method, *arguments)
 
     def tell(self, method: str, *arguments: Any) -> None:
         if not self.lost:

@@ -1,13 +1,12 @@
 """Moves a snapshot between the server and a node, in parts. All of it blocks."""
 
 import dataclasses
-import errno
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-from agentenv._host.storage import nameless_file, path_of
+from agentenv._host.storage import data_ranges, nameless_file, path_of
 from agentenv.errors import host_errors
 from agentenv.images.cache import layer, store
 from agentenv.images.cache.folders import Lease, layer_folder, leasing
@@ -28,22 +27,6 @@ class Outline(NamedTuple):
     sizes: dict[str, int]
 
 
-def _extents(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """A VM's memory and disk are mostly holes."""
-    with path_of(file).open("rb", buffering=0) as reader:  # Others share the original's offset.
-        start = 0
-        while True:
-            try:
-                start = reader.seek(start, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    return
-                raise
-            length = min(reader.seek(start, os.SEEK_HOLE) - start, _PART_BYTES)
-            yield start, (data := os.pread(reader.fileno(), length, start))
-            start += len(data)
-
-
 def outline_of(snapshot: Snapshot) -> Outline:
     spec, state = contents_of(snapshot)
     bare = spec.with_images([dataclasses.replace(each, make_again=None) for each in spec.images])
@@ -56,7 +39,9 @@ def parts_of(snapshot: Snapshot, layers: Sequence[str] = ()) -> Iterator[Part]:
 
     def pieces() -> Iterator[tuple[str, int, bytes]]:
         for name, file in contents_of(snapshot)[1].files.items():
-            yield from ((name, *extent) for extent in _extents(file))
+            for start, end in data_ranges(file):  # A VM's memory and disk are mostly holes.
+                for at in range(start, end, _PART_BYTES):
+                    yield name, at, os.pread(file.fileno(), min(end - at, _PART_BYTES), at)
         for digest in layers:
             offset = 0
             for chunk in layer.whole_file(layer_folder(digest)):
