@@ -88,6 +88,7 @@ def test_a_lost_node_costs_only_its_running_sandboxes(start, nodes):
     assert created_on(nodes.add(), nodes).commands.run("echo x").stdout == "x\n"
 
 
+@pytest.mark.heavy
 def test_nodes_open_no_port_and_keep_nothing_of_a_killed_server(start, nodes):
     before, server = leftovers(nodes), start("--allow", "example.invalid")
     for sandbox in one_on_each(nodes).values():

@@ -3,10 +3,13 @@
 import os
 import pickle
 
+import pytest
+
 import agentenv
 from agentenv.integrations.e2b.cluster.snapshots import IncomingSnapshot, outline_of, parts_of
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_snapshot_arrives_whole_and_without_its_holes(box):
     box.write("/data", data := os.urandom(5 << 20))
     box.run("word=kept")
