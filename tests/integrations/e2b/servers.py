@@ -9,6 +9,7 @@ import sys
 import tempfile
 import urllib.parse
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 
@@ -24,6 +25,21 @@ def actors_on(nodes, *ids):
                 if is_running(pid) and psutil.Process(pid).name().startswith("ray::Sandbox"):
                     found.append(pid)
     return found
+
+
+def descriptors_of(pid):
+    found = []
+    for entry in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.append(os.readlink(entry))
+    return found
+
+
+def tcp_states(pid):
+    """By socket, in its network namespace. psutil sees only those of our own."""
+    tables = (Path(f"/proc/{pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
+    rows = (row.split() for table in tables for row in table.splitlines()[1:])
+    return {f"socket:[{row[9]}]": row[3] for row in rows}
 
 
 class Server:
@@ -84,9 +100,10 @@ class Server:
 
     def holdings(self):
         """Its processes, and its descriptors but for TCP connections."""
-        owners = map(psutil.Process, self.owners())
-        descriptors = sum(each.num_fds() - len(each.net_connections("tcp")) for each in owners)
-        return len(self.machines()), descriptors
+        return len(self.machines()), sum(
+            len(links := descriptors_of(pid)) - len(tcp_states(pid).keys() & links)
+            for pid in self.owners()
+        )
 
     def stop(self, *, is_killed=False):
         if self.process.returncode is not None:

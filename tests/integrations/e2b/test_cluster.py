@@ -8,7 +8,7 @@ import pytest
 from e2b import Sandbox, Template, TimeoutException
 
 from agentenv.machines.namespace.tree import MAX_LAYERS
-from tests.integrations.e2b.servers import actors_on
+from tests.integrations.e2b.servers import actors_on, descriptors_of, tcp_states
 from tests.support import eventually, sleepers
 
 pytestmark = [
@@ -19,6 +19,7 @@ pytestmark = [
 
 # Ray tells of a lost node too, in several lines.
 ANYTHING = [""]
+LISTENING = "0A"
 
 
 @pytest.fixture
@@ -94,10 +95,8 @@ def test_nodes_open_no_port_and_keep_nothing_of_a_killed_server(start, nodes):
     for sandbox in one_on_each(nodes).values():
         sandbox.commands.run("sleep 999", background=True)
     for actor in actors_on(nodes):
-        with open(f"/proc/{actor}/net/tcp6") as six, open(f"/proc/{actor}/net/tcp") as four:
-            listening = {row[9] for row in map(str.split, [*six, *four]) if row[3] == "0A"}
-        links = {os.readlink(entry) for entry in os.scandir(f"/proc/{actor}/fd")}
-        assert len(links & {f"socket:[{inode}]" for inode in listening}) == 1  # Ray's own
+        states = map(tcp_states(actor).get, descriptors_of(actor))
+        assert list(states).count(LISTENING) == 1  # Ray's own
     assert leftovers(nodes) - before
     server.stop(is_killed=True)
     assert not actors_on(nodes)
