@@ -85,7 +85,7 @@ test-slow-rest: .venv/trainers
 test-isolated: .venv/trainers .cache/seaweedfs
 	tools/loopback-only $(PYTEST) tests -m "isolated and not heavy" --ignore tests/integrations/e2b
 
-test-e2b: .venv/e2b-clients
+test-e2b: .venv/e2b-clients .venv/trainers
 	tools/loopback-only $(PYTEST) tests/integrations/e2b -m "isolated and not heavy"
 
 test-harnesses: .venv/harnesses .cache/agent-toolkit

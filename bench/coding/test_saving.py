@@ -54,7 +54,10 @@ def played(task, url):
     def played(count):
         if not (url / "named" / (name := f"played-{count}")).exists():
             with make_envs(task, count) as envs:
-                replay(envs, COUNT)
+                if count == COUNT:
+                    replay(envs, COUNT)
+                else:
+                    envs.load(url, range(COUNT), name=played(COUNT))
                 for source in range(COUNT):
                     envs.fork(source, range(source + COUNT, count, COUNT))
                 envs.step([f"sed -i 's/  # [0-9]*$/  # {n}/' {episode.FILE}" for n in range(count)])
