@@ -32,7 +32,9 @@ def replay(envs, count):
     for step in range(STEPS):
         commands = [episode.commands(variant)[step] for variant in env_ids]
         envs.send([command for command, _ in commands], env_ids)
-        assert all(commands[0][1] in output for output in envs.recv(count)[0])
+        outputs, *_, info = envs.recv(count)
+        for output, error in zip(outputs, info["error"], strict=True):
+            assert commands[0][1] in output, (commands[0], output, error)
 
 
 def check_edits(envs):

@@ -47,10 +47,12 @@ static uint64_t shared_bytes;
 static char chunk[WIRE_CHUNK];
 static size_t chunk_length;
 
-/* A snapshot's chunks end where its files' names and sizes say, within about this many bytes. So a
- * change leaves the chunks of other files as they were, and a save need not store those again. */
+/* A snapshot's chunks end where its files' names and sizes say, within about this many bytes, and
+ * its time stamps come last. So equal files give equal chunks, which a save stores only once. */
 enum { STABLE_CHUNK_BYTES = 128 << 10, ENTRY_BYTES = 256 };
-static bool has_stable_chunks;
+static bool has_stable_chunks, postpones, must_cut;
+static struct step *postponed;
+static size_t postponed_count, postponed_capacity;
 
 static const char *guests_path(const char *source, char path[2 * PATH_MAX])
 {
@@ -59,16 +61,23 @@ static const char *guests_path(const char *source, char path[2 * PATH_MAX])
     return path;
 }
 
+static int make_room(struct step **list, size_t count, size_t *capacity)
+{
+    if (count < *capacity)
+        return 0;
+    struct step *grown = reallocarray(*list, 2 * count + 64, sizeof *grown);
+    if (!grown)
+        return fail("list the changed files");
+    *list = grown;
+    *capacity = 2 * count + 64;
+    return 0;
+}
+
 /* The step comes before all that are planned already. */
 static int plan(int kind, const char *source, const struct stat *status, const char *name)
 {
-    if (step_count == step_capacity) {
-        struct step *grown = reallocarray(steps, 2 * step_capacity + 64, sizeof *steps);
-        if (!grown)
-            return fail("list the changed files");
-        steps = grown;
-        step_capacity = 2 * step_capacity + 64;
-    }
+    if (make_room(&steps, step_count, &step_capacity))
+        return -1;
     char *texts, path[2 * PATH_MAX];
     if (asprintf(&texts, "%s%c%s%c%s", source, 0, guests_path(source, path), 0, name) < 0)
         return fail("list the changed files");
@@ -205,11 +214,37 @@ static void drop_step(void)
     next_offset = 0;
 }
 
+static int postpone_next(void)
+{
+    if (make_room(&postponed, postponed_count, &postponed_capacity))
+        return -1;
+    postponed[postponed_count++] = steps[--step_count];
+    return 0;
+}
+
+/* Once the stack is empty, they become the stack. Returns whether there are any. */
+static bool resume_postponed(void)
+{
+    if (!postponed_count)
+        return false;
+    free(steps);
+    steps = postponed, step_count = postponed_count, step_capacity = postponed_capacity;
+    postponed = NULL, postponed_count = postponed_capacity = 0;
+    for (size_t low = 0, high = step_count - 1; low < high; low++, high--) {
+        struct step lower = steps[low];
+        steps[low] = steps[high];
+        steps[high] = lower;
+    }
+    postpones = false;
+    must_cut = true;
+    return true;
+}
+
 static void forget_plan(void)
 {
-    while (step_count)
+    while (step_count || resume_postponed())
         drop_step();
-    has_stable_chunks = false;
+    has_stable_chunks = postpones = must_cut = false;
     tdestroy(originals, free);
     originals = NULL;
 }
@@ -289,31 +324,40 @@ static bool has_room_for(const struct step *step)
     return sizeof chunk - chunk_length > 4 * PATH_MAX + value;
 }
 
-/* The larger a file, the likelier it has chunks of its own. */
-static bool is_boundary(const struct step *step)
+static int64_t data_bytes(const struct step *step)
 {
-    if (!has_stable_chunks ||
-        (step->kind != WIRE_RECORD_CREATE && step->kind != WIRE_RECORD_FINISH))
-        return false;
+    const struct stat *status = &step->status;
+    bool has_data = step->kind == WIRE_RECORD_CREATE && S_ISREG(status->st_mode);
+    return has_data ? MIN(status->st_size, status->st_blocks * 512) : 0;
+}
+
+/* The larger a file, the likelier it starts a chunk. */
+static bool starts_chunk(const struct step *step)
+{
     uint32_t hash = 2166136261; /* FNV-1a */
     for (const char *letter = step->path; *letter; letter++)
         hash = (hash ^ (uint8_t)*letter) * 16777619;
-    int64_t bytes = MIN(step->status.st_size, step->status.st_blocks * 512);
-    return hash % STABLE_CHUNK_BYTES < ENTRY_BYTES + (S_ISREG(step->status.st_mode) ? bytes : 0);
+    return must_cut || hash % STABLE_CHUNK_BYTES < ENTRY_BYTES + data_bytes(step);
 }
 
 static int emit_chunk(struct call *call)
 {
     chunk_length = 0;
-    while (step_count && has_room_for(&steps[step_count - 1])) {
+    while ((step_count || resume_postponed()) && has_room_for(&steps[step_count - 1])) {
         const struct step *step = &steps[step_count - 1];
-        bool is_cut = is_boundary(step), is_finish = step->kind == WIRE_RECORD_FINISH;
-        if (is_cut && !is_finish && chunk_length)
-            break;
+        bool is_entry = step->kind == WIRE_RECORD_CREATE || step->kind == WIRE_RECORD_FINISH;
+        if (postpones && step->kind == WIRE_RECORD_FINISH) {
+            if (postpone_next())
+                return -1;
+            continue;
+        }
+        if (has_stable_chunks && is_entry) {
+            if (chunk_length && starts_chunk(step))
+                break;
+            must_cut = data_bytes(step) >= STABLE_CHUNK_BYTES;
+        }
         if (step->kind == UNVISITED ? visit_next() : emit_next())
             return -1;
-        if (is_cut && is_finish)
-            break;
     }
 
     call->output = chunk;
@@ -338,7 +382,7 @@ int archive_pack(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
-        has_stable_chunks = !*call->payload && !machine.owns_kernel;
+        has_stable_chunks = postpones = !*call->payload && !machine.owns_kernel;
         if (*call->payload ? plan_paths(call->payload, call->request.length)
                            : plan_other_changes() || plan_children("upper", plan_visit))
             return -1;
@@ -350,7 +394,7 @@ int archive_pack_layer(struct call *call)
 {
     if (!call->request.arg) {
         forget_plan();
-        has_stable_chunks = true;
+        has_stable_chunks = postpones = true;
         if (plan_children("upper", plan_visit))
             return -1;
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,6 +102,16 @@ def test_what_episodes_have_in_common_is_stored_once(tmp_path):
         assert 12 * MIB < added_by_save(envs, tmp_path) < 13 * MIB
         envs.load(tmp_path)
         assert envs.step(["cat /usr/prepared drawn | cksum"] * 4)[0] == expected
+
+
+def test_equal_files_that_were_written_at_other_times_are_stored_once(envs, tmp_path):
+    data = random.randbytes(4 * MIB)
+    for env_id in range(2):
+        envs.sandbox(env_id).write("all", data)
+    envs.step([f"split -b 8K -a 3 all; touch -d @{time} *" for time in (1, 2)])
+    assert 8 * MIB < added_by_save(envs, tmp_path) < 9 * MIB
+    envs.load(tmp_path)
+    assert envs.step(["stat -c %Y * | uniq"] * 2)[0] == ("1\n", "2\n")
 
 
 def test_a_save_does_not_grow_with_time(envs, tmp_path):
