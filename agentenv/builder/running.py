@@ -15,6 +15,7 @@ from agentenv.builder.steps import SCRIPT_PATH, Run
 from agentenv.errors import ImageError
 from agentenv.images.image import Image, Settings
 from agentenv.machines.base import MachineSpec
+from agentenv.machines.capabilities import CAPABILITIES
 from agentenv.machines.guest.client import GuestClient
 from agentenv.machines.guest.sidecars import NAME_SERVER
 from agentenv.machines.network.variables import looks_offline, proxy_variables
@@ -61,7 +62,7 @@ def run(step: Run, base: Image, options: BuildOptions, tree: FileTree, place: Pa
 def conditions(step: Run, options: BuildOptions) -> object:
     """What can make the same step give other files on another host."""
     hosts = options.network.entries if options.network and step.has_network else ()
-    has_one_id = options.backend == "namespace" and choose_id_map().count == 1
+    has_one_id = not CAPABILITIES[options.backend].has_own_ids and choose_id_map().count == 1
     return options.backend, has_one_id, sorted(set(map(repr, hosts)))
 
 

@@ -79,7 +79,6 @@ def awaited_starts(envs: Iterable[Facts]) -> dict[str, Group]:
     starts = {}
     for members in series.values():
         newest, group, root = max(members)
-        passed = min(members)[0] - (group.stride if len(members) < group.size else 0)
-        for group_id in range(newest, passed, -group.stride):
+        for group_id in range(newest, min(members)[0], -group.stride):
             starts[f"start-{fingerprint(root, group_id)}"] = group._replace(id=group_id, member=0)
     return starts

@@ -186,20 +186,16 @@ def _revive(
 
 
 def _start_the_rest(engine: Engine, env_ids: list[int], saved: Mapping[int, Position]) -> None:
-    """One that was not saved begins its next episode, or else joins the rest of its group."""
+    """One that was not saved begins an episode that none of its group has played."""
     size, new = engine.group_size or 1, {}
     for env_id in env_ids:
+        if (own := saved.get(env_id)) and own.episode_id:
+            engine.start(env_id, own.request, episode_id=own.episode_id)
+            continue
         first = env_id - env_id % size
-        members = (saved[i] for i in (env_id, *range(first, first + size)) if i in saved)
-        if not (position := next((each for each in members if each.episode_id), None)):
-            new[env_id] = Start()
-        elif position is saved.get(env_id):
-            engine.start(env_id, position.request, episode_id=position.episode_id)
-        else:
-            group = position.request.group
-            assert group
-            request = position.request._replace(group=group._replace(member=env_id - first))
-            engine.move_to(env_id, position._replace(ids=engine.position(env_id).ids))
-            engine.start(env_id, request)
+        if members := [saved[i] for i in range(first, first + size) if i in saved]:
+            leader = max(members, key=lambda member: member.episode_count)
+            engine.move_to(env_id, leader._replace(ids=engine.position(env_id).ids))
+        new[env_id] = Start()
     engine.async_reset(new)
     engine.finish_autoreset(env_ids)

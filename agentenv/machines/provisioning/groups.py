@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from agentenv._host.frozen import Frozen
 from agentenv._host.lru import LruCache
-from agentenv._host.scheduler import in_thread
+from agentenv._host.scheduler import PRIORITY, in_thread
 from agentenv._host.single_flight import SingleFlight
 from agentenv.errors import SnapshotError, TaskError
 from agentenv.machines.base import Machine, MachineSpec
@@ -60,7 +60,7 @@ _Key = tuple[int, tuple[object, Hashable, LaunchSpec]]  # a group's id, and whos
 
 @dataclasses.dataclass
 class _Series:
-    """One set of envs: the newest group that each member has asked for, and the groups' keys."""
+    """One set of envs: the newest group that each member has begun, and the groups' keys."""
 
     newest: dict[int, int] = dataclasses.field(default_factory=dict)
     waiting: collections.Counter[_Key] = dataclasses.field(default_factory=collections.Counter)
@@ -87,7 +87,9 @@ class GroupStarts:
         assert spec.group
         provisioner, group, alone = self._provisioner, spec.group, spec.alone
         key, series = (group.id, (self, group.series, alone)), self._series_of(group)
-        series.newest[group.member] = max(group.id, series.newest.get(group.member, 0))
+        # A member that asks only for its spare has yet to play that start, so a save needs it.
+        begun = group.id - (0 if PRIORITY.get().is_urgent else group.stride)
+        series.newest[group.member] = max(begun, series.newest.get(group.member, 0))
         series.waiting[key] += 1
 
         async def set_up() -> StartState:
@@ -105,7 +107,7 @@ class GroupStarts:
             model = series.models.get(key)
         finally:
             series.waiting[key] -= 1
-            self._drop_passed(series, group)
+            self._drop_passed(series, group.size)
         if model:
             return await self._start_like(model, start, alone)
         machine, _ = await provisioner.provision(
@@ -173,11 +175,8 @@ class GroupStarts:
             self._provisioner.discard(member.machine)
         return differences
 
-    def _drop_passed(self, series: _Series, group: Group) -> None:
-        """In a lasting group, a member may have asked only for its spare, and a save would still
-        need that start."""
-        has_all = len(series.newest) == group.size
-        passed = min(series.newest.values()) - group.stride if has_all else -1
+    def _drop_passed(self, series: _Series, size: int) -> None:
+        passed = min(series.newest.values()) if len(series.newest) == size else -1
         self._drop(series, passed.__ge__)
         series.loaded = {id_: start for id_, start in series.loaded.items() if id_ > passed}
 

@@ -54,7 +54,7 @@ static int probe(uint64_t number, struct wait *wait, bool *passes)
     struct child check = {0};
     probes.capture.total = 0;
     if (sidecar_spawn_logged(number, &check, wait->probe, wait->probe_length, &probes))
-        return -1;
+        return errno == ESRCH || errno == ENOMEM ? 0 : -1; /* Its container is just ending. */
     int64_t deadline = MIN(clock_now() + wait->request.probe_timeout_ms, wait->deadline);
     while (check.pid && goes_on(deadline))
         events_wait(deadline);

@@ -236,14 +236,15 @@ def test_envs_are_saved_and_loaded_in_part(make_envs, tmp_path):
 
 
 @pytest.mark.heavy_when_emulated
-def test_members_that_were_not_saved_join_their_group(make_envs, tmp_path):
+def test_members_that_were_not_saved_go_on_to_their_groups_next_episode(make_envs, tmp_path):
     envs, later = (make_envs(2, tasks=[NUMBER], group_size=2, warm_spares=False) for _ in range(2))
     envs.reset()
-    number = envs.step(["cat number; rm number"] * 2)[0][0]
+    envs.step(["true"] * 2)
     envs.save(tmp_path, [0])
     _, info = later.load(tmp_path)
-    assert (len(set(info["seed"])), info["steps"].tolist()) == (1, [1, 0])
-    assert later.step(["ls", "cat number"])[0] == ("", number)
+    assert listed((info["group"], info["steps"])) == [[0, 1], [1, 0]]
+    later.step(["submit", "true"]), later.step(["", "true"])
+    assert len(set(later.step(["cat number"] * 2)[0])) == 1
 
 
 @pytest.mark.heavy_when_emulated
