@@ -8,9 +8,8 @@ from agentenv.cli import main
 from examples import humaneval, intercode
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.timeout(900)
-@pytest.mark.heavy_when_emulated
 def test_humaneval_passes_with_its_solutions_and_fails_untouched(backend, monkeypatch):
     monkeypatch.setenv("AGENTENV_BACKEND", backend)
     tasks = humaneval.load_humaneval()

@@ -167,7 +167,7 @@ def test_nodes_that_are_lacking_are_demanded_of_the_autoscaler(make_remote):
         make_remote(1, resources={"CPU": 64}, node_timeout=1)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("mode", ["NextStep", pytest.param("SameStep", marks=pytest.mark.heavy)])
 def test_a_lost_node_truncates_only_its_own_episodes_and_a_new_one_is_used(
     make_remote, nodes, mode
 ):
@@ -200,6 +200,7 @@ def test_a_lost_node_truncates_only_its_own_episodes_and_a_new_one_is_used(
     assert all(not reward and f"{victim[:12]} was lost" in error for reward, error in lost.values())
 
 
+@pytest.mark.heavy
 def test_an_actor_that_dies_on_a_live_node_is_replaced(make_remote):
     import ray
 

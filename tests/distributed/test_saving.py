@@ -67,6 +67,7 @@ def test_a_lost_nodes_episodes_go_on_from_the_last_save_elsewhere(make_remote, n
     assert rewards.tolist() == [0.625 if i in lost else 0.5 for i in range(6)]
 
 
+@pytest.mark.heavy
 def test_a_member_that_lags_gets_its_groups_start(make_remote, nodes):
     options = {"tasks": [NUMBER], "group_size": 2, "autoreset_mode": "SameStep"}
     envs, url = make_remote(2, **options), nodes.private / "group"

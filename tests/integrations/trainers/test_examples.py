@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.timeout(900)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_ppo_from_pixels(tmp_path):
     from examples import ppo_browser
 

@@ -145,6 +145,7 @@ def test_the_harness_outlasts_the_folder_that_holds_it(machines):
     assert machines.ask("find . ! -type d | sort") == "./a/tests/x\n./b/conftest.py\n./tests/x\n"
 
 
+@pytest.mark.heavy_when_emulated
 def test_a_package_json_keeps_its_test_script_and_takes_entry_points(machines):
     start = {"name": "a", "main": "a.js", "module": "m.js", "scripts": {"test": "jest"}}
     edits = {
@@ -289,6 +290,7 @@ def test_what_was_built_from_a_removed_source_is_built_again(play):
 
 
 @pytest.mark.parametrize("artifact", ["/app", "/app/src"])
+@pytest.mark.heavy_when_emulated
 def test_output_from_the_future_is_built_again(play, artifact):
     task = make_task(setup="make; touch -d 2100-01-01 prog", artifacts=[artifact])
     assert play(task, f"{FIX}; submit")[1] == 1
