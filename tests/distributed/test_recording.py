@@ -11,6 +11,7 @@ from tests.support import write_files
 pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("ignore")]
 
 
+@pytest.mark.heavy
 def test_calls_are_recorded_and_a_load_continues_the_record(make_remote, tmp_path, capsys):
     tasks, run = write_files(tmp_path / "tasks", {"out.toml": TASK}), tmp_path / "run"
     with agentenv.record(make_remote(2, tasks=tasks), run) as envs:
