@@ -16,6 +16,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from agentenv._host.spool import Spooled, spool
 from agentenv._host.storage import data_ranges, memory_file, nameless_file
 
 FRAME_LENGTH = struct.Struct("<I")
@@ -34,8 +35,11 @@ class Chunk(NamedTuple):
     offset: int = APPENDED
 
 
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+def digest_of(*pieces: bytes) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:32]
 
 
 def write_chunk(file: BinaryIO, offset: int, data: bytes) -> None:
@@ -58,6 +62,20 @@ def _write_at(file: BinaryIO, data: memoryview, offset: int) -> None:
 
 class Part(abc.ABC):
     """Any thread may use it. Its calls block."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int: ...
+
+    @abc.abstractmethod
+    def chunks(self) -> Sequence[Chunk]: ...
+
+    @abc.abstractmethod
+    def read(self, chunk: Chunk) -> bytes: ...
+
+
+class _PagedPart(Part):
+    """It hashes its file when its chunks are first wanted."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._lock = file, threading.Lock()
@@ -88,21 +106,30 @@ class Part(abc.ABC):
 
 
 class FramedPart(Part):
-    """Payloads, each after its length. It takes the file over."""
+    """Payloads, each after its length. Machines have many in common, so they are spooled."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file)
-        weakref.finalize(self, file.close)
+    def __init__(self) -> None:
+        self._listed: list[Chunk] = []
+        self._frames: dict[Chunk, Spooled] = {}
 
-    def _cut(self) -> Iterator[tuple[int, int, bytes]]:
-        place = 0
-        while header := self._read(place, FRAME_LENGTH.size):
-            frame = self._read(place, len(header) + FRAME_LENGTH.unpack(header)[0])
-            yield APPENDED, place, frame
-            place += len(frame)
+    def append(self, payload: bytes) -> None:
+        """Only until it is used."""
+        digest = digest_of(header := FRAME_LENGTH.pack(len(payload)), payload)
+        self._listed.append(chunk := Chunk(digest, len(header) + len(payload)))
+        self._frames[chunk] = spool(digest, header, payload)
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self._listed)
+
+    def chunks(self) -> Sequence[Chunk]:
+        return self._listed
+
+    def read(self, chunk: Chunk) -> bytes:
+        return self._frames[chunk].read()
 
 
-class SparsePart(Part):
+class SparsePart(_PagedPart):
     """The pages of any file that are not zero."""
 
     def _cut(self) -> Iterator[tuple[int, int, bytes]]:
@@ -115,7 +142,7 @@ class SparsePart(Part):
         return _masked(pages, np.asarray(pages.any(axis=1)))
 
 
-class DiffPart(Part):
+class DiffPart(_PagedPart):
     """The pages of a memory file that are no holes, even those that are zero. It copies them."""
 
     def __init__(self, diff: BinaryIO) -> None:

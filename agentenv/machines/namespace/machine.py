@@ -179,7 +179,7 @@ class NamespaceMachine(Machine):
     async def _capture_for_save(self) -> Capture:
         def take() -> LayeredState:
             services = self._saved_services()
-            return capture(self, self._layers, services, True, Sharing.NONE, on_disk=True).state
+            return capture(self, self._layers, services, True, Sharing.NONE, for_save=True).state
 
         state = await in_thread(take)
         facts = dict(state.facts)

@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,6 +23,8 @@ from agentenv.machines.guest.state import GuestState, Service
 from agentenv.machines.namespace.disks import outgrows_memory
 from agentenv.machines.namespace.layers import SharedLayer
 from agentenv.machines.parts import FRAME_LENGTH, FramedPart, Part
+
+_Write = Callable[[bytes], None]  # takes each payload
 
 # A layer costs a process and a new machine. Each file counts as a page at least.
 _WORTH_A_LAYER = 1 << 20
@@ -80,6 +82,7 @@ class LayeredState(State):
         super().__init__(files, facts)
         self.layers: tuple[SharedLayer, ...] = ()
         self.lost_processes: Sequence[str] = ()
+        self.records: dict[str, FramedPart] = {}  # in place of those files, if it is for a save
         self._spec = spec
 
     @property
@@ -92,15 +95,16 @@ class LayeredState(State):
     def _check_room(self) -> None:
         changes = _changes_of(GuestState.from_facts(self.facts))
         size = self.shared_bytes + sum(os.fstat(self.files[n].fileno()).st_size for n in changes)
+        size += sum(part.size for part in self.records.values())
         if self.layers and size > _room(self._spec):
             raise SnapshotError(
                 f"The machine's own and shared files come to {size >> 20} MiB, with those since "
                 f"deleted or rewritten, and a snapshot has room for {_room(self._spec) >> 20} MiB"
             )
 
-    def _pack_layer(self, layer: SharedLayer, container: int, file: BinaryIO) -> None:
+    def _pack_layer(self, layer: SharedLayer, container: int, write: _Write) -> None:
         with _packing():
-            layer.pack(container, self._spec.max_changed_bytes, functools.partial(_append, file))
+            layer.pack(container, self._spec.max_changed_bytes, write)
 
     def standalone(self) -> State:
         if not self.layers:
@@ -113,7 +117,7 @@ class LayeredState(State):
             for name, container in changes.items():
                 files[name] = file = undo.enter_context(_new_file(self._spec, name))
                 for layer in self.layers:
-                    self._pack_layer(layer, container, file)
+                    self._pack_layer(layer, container, functools.partial(_append, file))
                 with _reopen(self.files[name]) as own:
                     shutil.copyfileobj(own, file)
             undo.pop_all()
@@ -124,17 +128,23 @@ class LayeredState(State):
         parts = super().parts()
         for name, container in _changes_of(GuestState.from_facts(self.facts)).items():
             parts[name] = [self._part_of(layer, container) for layer in self.layers]
-            parts[name].append(FramedPart(_reopen(self.files[name])))
+            parts[name].append(self.records.get(name) or _spooled(self.files[name]))
         return parts
 
     def _part_of(self, layer: SharedLayer, container: int) -> Part:
         """It is packed once, for all machines that have the layer."""
         with layer.lock:
             if container not in layer.parts:
-                part = FramedPart(file := nameless_file("layer"))
-                self._pack_layer(layer, container, file)
+                self._pack_layer(layer, container, (part := FramedPart()).append)
                 layer.parts[container] = part
             return layer.parts[container]
+
+
+def _spooled(changes: BinaryIO) -> FramedPart:
+    part = FramedPart()
+    for request in _unpack(changes):
+        part.append(bytes(request.payload))
+    return part
 
 
 def _changes_of(guest: GuestState) -> dict[str, int]:
@@ -170,7 +180,7 @@ def capture(
     drop_processes: bool,
     sharing: Sharing,
     *,
-    on_disk: bool = False,
+    for_save: bool = False,
 ) -> Captured:
     """Its clones will start those `services`."""
     client, shell = machine.client, b""
@@ -183,8 +193,9 @@ def capture(
 
     with ExitStack() as undo:
         names = "shell", *(changes := _changes_of(client.state))
-        new_file = nameless_file if on_disk else functools.partial(_new_file, machine.spec)
+        new_file = memory_file if for_save else functools.partial(_new_file, machine.spec)
         files = {name: undo.enter_context(new_file(name)) for name in names}
+        records = {name: FramedPart() for name in changes if for_save}
         files["shell"].write(shell)
         with ExitStack() as frozen:
             frozen.callback(client.thaw)
@@ -201,16 +212,16 @@ def capture(
                 size, shared = _split(machine, sharing, layers)
                 for name, number in changes.items():
                     if number not in shared:
-                        _pack(
-                            machine, number, files[name], is_split=size is not None and not number
-                        )
+                        to_file = functools.partial(_append, files[name])
+                        write: _Write = records[name].append if for_save else to_file
+                        _pack(machine, number, write, is_split=size is not None and not number)
                 if (scratch := None if size is None else client.seal(shared)) is not None:
                     frozen.pop_all()
         undo.pop_all()
     facts = client.state._replace(services=services)._asdict()
     facts["answer"] = os.fsdecode(answer.data) if answer.submitted else None
     state = LayeredState(files, {**facts, "layers": machine.held.layers}, machine.spec)
-    state.layers, state.lost_processes = layers, others
+    state.layers, state.lost_processes, state.records = layers, others, records
     return Captured(state, scratch, size or 0)
 
 
@@ -245,10 +256,10 @@ def _renames_no_folder(client: GuestClient, sidecar: Sidecar) -> bool:
         return not children_of(list_tree(client, f"{folder}/pg_replslot"))
 
 
-def _pack(machine: Machine, container: int, changes: BinaryIO, *, is_split: bool) -> None:
+def _pack(machine: Machine, container: int, write: _Write, *, is_split: bool) -> None:
     with machine.client.inside(container):
         for payload in machine.client.pack(machine.spec.max_changed_bytes, is_split=is_split):
-            _append(changes, payload)
+            write(payload)
 
 
 @contextmanager
