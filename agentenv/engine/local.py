@@ -6,8 +6,8 @@ import math
 import os
 import resource
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from agentenv._core import Batch, SlotState, SlotTable, channel
@@ -391,7 +391,8 @@ class LocalExecutor:
         return _Checkpoint(episode.copy(), launch, frame, self.buffer.save(env_id), has_submitted)
 
     def clone(self, checkpoint: _Checkpoint, episode_ids: Mapping[int, str]) -> None:
-        with self._cloning(episode_ids):
+        try:
+            self.drop_clones(episode_ids)
             clones = []
             for env_id, episode_id in episode_ids.items():
                 clones.append(clone := checkpoint.episode.copy())
@@ -400,14 +401,8 @@ class LocalExecutor:
                 clone.future.acquire()
             for clone in clones:
                 clone.future.result()
-
-    @contextmanager
-    def _cloning(self, env_ids: Collection[int]) -> Iterator[None]:
-        self.drop_clones(env_ids)
-        try:
-            yield
         except BaseException:
-            self.drop_clones(env_ids)
+            self.drop_clones(episode_ids)
             raise
 
     def drop_clones(self, env_ids: Iterable[int]) -> None:
@@ -450,8 +445,18 @@ class LocalExecutor:
     def revive(
         self, revivals: Mapping[int, Revival], starts: Mapping[Group, Item], incoming: Incoming
     ) -> dict[int, Any]:
+        try:
+            self.drop_clones(revivals)
+            return self._revive(revivals, starts, incoming)
+        except BaseException:
+            self.drop_clones(revivals)
+            raise
+
+    def _revive(
+        self, revivals: Mapping[int, Revival], starts: Mapping[Group, Item], incoming: Incoming
+    ) -> dict[int, Any]:
         provisioner, clones, revived = self._provisioner, {}, dict[int, Any]()
-        with self._cloning(revivals), host_errors("load the episodes"):
+        with host_errors("load the episodes"):
             for env_id, revival in revivals.items():
                 clone = revived_episode(revival, self._resolvers[env_id], provisioner, incoming)
                 self._slots[env_id].clone = clones[env_id] = clone
