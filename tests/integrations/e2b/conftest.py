@@ -1,5 +1,7 @@
 """The official SDK against a real server. `make test-e2b` runs these with 2.20 and the newest."""
 
+import gc
+
 import pytest
 
 from tests.distributed.nodes import cluster
@@ -18,6 +20,13 @@ def aliases(tmp_path_factory):
 def nothing_is_left():
     """In place of the usual check, which would see the shared server's warm machines and the SDK's
     idle connections. Each server is checked when it stops."""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collected():
+    """Or a later test's check would see the snapshots of these close."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session", params=["host", pytest.param("ray", marks=pytest.mark.heavy)])
